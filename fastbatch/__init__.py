@@ -1,0 +1,26 @@
+"""Batch sizes, workers, a shape log and exact multi-GPU training for fastai."""
+
+from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
+from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.callback.shapes import ShapeLogCallback
+from fastbatch.callback.sizes import BatchSizeCallback
+from fastbatch.callback.workers import WorkersCallback
+from fastbatch.data.factories import dls_from_dblock, dls_from_dsets, rebatch
+from fastbatch.distributed.launch import launch
+from fastbatch.distributed.local import local_only
+from fastbatch.sampler import DistributedBatchSampler
+
+__all__ = [
+    "BatchSizeCallback",
+    "DDPCallback",
+    "DistributedBatchSampler",
+    "MicroBatchCallback",
+    "ShapeLogCallback",
+    "WorkersCallback",
+    "dls_from_dblock",
+    "dls_from_dsets",
+    "launch",
+    "local_only",
+    "rebatch",
+]

@@ -1,0 +1,75 @@
+"""Every private name of fastai and torch that fastbatch relies on. tests/test_private.py checks each of them."""
+
+import inspect
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from fastai.learner import _ConstantFunc
+from torch import Tensor
+
+#: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
+LOOP_METHODS = {
+    "stage": "_with_events",  # runs a body between a `before_` and an `after_` event
+    "compute": "_do_one_batch",  # forward, loss and, in training, the update
+    "update": "_do_grad_opt",  # backward, optimizer step and zeroing
+    "event": "_call_one",
+    "backward": "_backward",
+    "step": "_step",
+}
+
+
+def loop_method(learn: Any, step: str) -> Callable[..., Any]:
+    """One of `LOOP_METHODS`, with whatever wraps it."""
+    method: Callable[..., Any] = getattr(learn, LOOP_METHODS[step])
+    return method
+
+
+def stock_workers(dl: Any) -> int:
+    """A fastai loader's worker count. Its own `num_workers` attribute is a stride, and always reads 1."""
+    return int(dl.fake_l.num_workers)
+
+
+def set_stock_workers(dl: Any, count: int) -> None:
+    """Set a fastai loader's worker count."""
+    dl.fake_l.num_workers = count
+
+
+def detach_engine(dl: Any) -> None:
+    """Give a shallow copy of a fastai loader an engine of its own; the shared one would read from the original."""
+    dl.fake_l = copy(dl.fake_l)
+    dl.fake_l.d = dl.fake_l.default = dl
+    dl.fake_l.dataset = dl.fake_l
+    vars(dl).pop("_DataLoader__idxs", None)
+
+
+def skip_type_probe(dl: Any) -> None:
+    """Stop a fastai loader with no items from loading one to learn its types, as `new` otherwise does."""
+    vars(dl).setdefault("_n_inp", 1)
+    vars(dl).setdefault("_types", None)
+
+
+def pinned_order(dl: Any) -> list[Any] | None:
+    """The list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
+    get_idxs = inspect.getattr_static(dl, "get_idxs", None)
+    return get_idxs.o if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list) else None
+
+
+def recorder_metrics(recorder: Any, training: bool) -> list[Any]:
+    """The metrics that fastai's `Recorder` feeds in a phase, less the smoothed training loss."""
+    return list(recorder._train_mets[1:] if training else recorder._valid_mets)
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the workers of a torch loader's iterator now, and not when it is collected."""
+    iterator._shutdown_workers()
+
+
+def workers_alive(iterator: Any) -> bool:
+    """Whether all the workers of a torch loader's iterator are running."""
+    return all(worker.is_alive() for worker in iterator._workers)

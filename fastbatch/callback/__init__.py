@@ -1,0 +1,1 @@
+"""The callbacks, one a file, and the hooks that they share."""

@@ -1,0 +1,320 @@
+"""Training on several processes with the results of one."""
+
+# %% ../../nbs/distributed.ipynb #api
+import io
+import math
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from fastai.callback.training import GradientAccumulation, bn_types
+from fastcore.xtras import join_path_file
+
+from fastbatch import checks, rng
+from fastbatch.callback._hooks import Wrapper
+from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
+from fastbatch.callback.base import HookedCallback
+from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.options import following
+from fastbatch.data.passes import Feed
+from fastbatch.distributed import agreement, gradients, group, quiet, team
+from fastbatch.distributed.local import alone, is_local, local_only, no_hidden_gathers
+from fastbatch.patches import patched
+from fastbatch.plan import Shard, derive_seed
+from fastbatch.step.losses import Reduction
+
+Inner = Callable[..., Any]
+
+
+class _NoHiddenGathers(Wrapper):
+    """Stays on a learner after its `DDPCallback` has gone, since `WORLD_SIZE` is still set and fastai would gather."""
+
+    depth = -50
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        if name in ("fit", "validate"):
+            with no_hidden_gathers():
+                inner(body, name, *rest)
+        else:
+            inner(body, name, *rest)
+
+
+class DDPCallback(HookedCallback):
+    """`DistributedDataParallel` with exact sharding, metrics and predictions. It does nothing in a single process."""
+
+    order = -100  # first, so that ranks have agreed before any other callback hears of a cancellation
+    depth = 0
+
+    def __init__(
+        self,
+        split_batches: bool = False,  # Read `bs` as the global batch, and not as each process's
+        scale_lr: Literal["linear", "sqrt"] | None = None,  # Multiply learning rates by the ranks, or by their root
+        sync_bn: bool | None = None,  # SyncBatchNorm; unless given, on with CUDA and without micro-batches
+        timeout: float | timedelta = 1800,  # Seconds that a rank waits for the others
+        **ddp_kwargs: Any,  # For `DistributedDataParallel`, such as `bucket_cap_mb`
+    ) -> None:
+        gradients.check_options(ddp_kwargs, ["split_batches", "scale_lr", "sync_bn", "timeout"])
+        if scale_lr not in (None, "linear", "sqrt"):
+            raise ValueError(f'scale_lr={scale_lr!r} is not a rule. Use "linear", "sqrt" or None.')
+        self.split_batches, self.scale_lr = checks.flag("split_batches", split_batches), scale_lr
+        if scale_lr and split_batches:
+            raise ValueError(
+                f"scale_lr={scale_lr!r} makes up for a global batch that grows with the ranks, and with "
+                "split_batches=True it does not grow. Use one or the other."
+            )
+        self.sync_bn = None if sync_bn is None else checks.flag("sync_bn", sync_bn)
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        self.timeout = timedelta(seconds=checks.positive_number("timeout", seconds))
+        self.ddp_kwargs = ddp_kwargs
+        self._pass: SharedTraining | SharedValidation | None = None
+        self._averager: gradients.Averager | None = None
+        self._reduction = Reduction()
+        self._synchronised = False
+        if self.active:
+            group.claim(group.current_place())
+
+    @property
+    def active(self) -> bool:
+        """Whether there are other ranks to work with."""
+        return not is_local() and group.current_place().world > 1
+
+    reshapes = active  # type: ignore[assignment]
+
+    @property
+    def shard(self) -> Shard:
+        """This rank's place, and how it reads `bs`."""
+        place = group.current_place()
+        return Shard(place.rank, place.world, self.split_batches) if self.active else Shard()
+
+    @property
+    def lr_factor(self) -> float:
+        """What `scale_lr` multiplies by."""
+        return {None: 1.0, "linear": float(self.shard.world), "sqrt": math.sqrt(self.shard.world)}[self.scale_lr]
+
+    def adjust(self, feed: Feed, dl: Any) -> Feed:
+        options = feed.options
+        if self.split_batches and not options.training and options.val_mult is not None:
+            train = self.learn.dls.loaders[0]
+            train_feed = replace(self.hooks.feed(train))
+            train_feed.options = replace(train_feed.options, training=True)
+            for wrapper in self.hooks.wrappers:
+                train_feed = wrapper.adjust(train_feed, train)
+            options = following(options, train_feed.options.bs, self.shard)
+        return replace(feed, options=options, shard=self.shard)
+
+    # Joining
+
+    def join(self, where: str) -> team.Team:
+        """The team, with the learner on this rank's device. All ranks must call it."""
+        learn, place = self.learn, group.current_place()
+        if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
+            raise ValueError(
+                "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
+                "wrap the model. Remove the `with learn.distrib_ctx():` line."
+            )
+        group.claim(place)
+        wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = group.gpu_of(place) if wanted.type == "cuda" else wanted
+        if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
+            learn.dls.to(device)  # they were built before this rank had chosen its GPU
+        learn.model.to(device)
+        if not any(isinstance(wrapper, _NoHiddenGathers) for wrapper in self.hooks.wrappers):
+            self.hooks.attach(_NoHiddenGathers())
+        return team.join(where, self.timeout, device)
+
+    def _agree_on_setup(self, ranks: team.Team, where: str, loaders: dict[str, Any]) -> None:
+        """Refuse ranks that differ, and give all of them rank 0's weights."""
+        learn = self.learn
+        facts: dict[tuple[str, str], Any] = {
+            ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in learn.model.named_parameters()],
+            ("", "metrics"): [metric.name for metric in learn.metrics],
+            ("", "fastbatch callbacks"): sorted(type(cb).__name__ for cb in learn.cbs if isinstance(cb, Wrapper)),
+            ("", "split_batches"): self.split_batches,
+        }
+        if "training" in loaders:
+            facts["", "number of epochs"] = learn.n_epoch
+            facts["", "learning rates"] = [float(h["lr"]) for h in learn.opt.hypers]
+            facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
+        for role, dl in loaders.items():
+            facts.update({(role, what): value for what, value in self.hooks.fingerprint(dl).items()})
+        agreement.require_same(ranks, where, facts)
+        ranks.copy_from_first(where, [*learn.model.parameters(), *learn.model.buffers()])
+
+    # The loop
+
+    def before_fit(self) -> None:
+        if self.active and self.shard.rank:
+            quiet.stand_down(self.learn)
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        if name in ("batch", "backward", "step") or not self.active:
+            inner(body, name, *rest)
+        elif name == "fit":
+            self._fit(inner, body, *rest)
+        elif name == "epoch":
+            inner(lambda: (body(), self._meet("the end of an epoch")), name, *rest)
+        elif isinstance(self.learn.dl, PlannedLoader):
+            self._shared_pass(inner, body, name, *rest)
+        else:  # a list of batches, as from `show_results`
+            with alone(), no_hidden_gathers(), patched(self, _pass=None), patched(self.hooks, team=None):
+                inner(body, name, *rest)
+
+    def _meet(self, where: str) -> None:
+        assert self.hooks.team is not None
+        self.hooks.team.meet(where).follow()
+
+    def _fit(self, inner: Inner, body: Inner, *rest: Any) -> None:
+        learn, where = self.learn, "the start of fit"
+        ranks = self.join(where)
+        sync_bn = self._wants_sync_bn(ranks.device)
+        self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
+        agreement.align_optimizer(ranks, learn.opt)
+        steps = len(self.hooks.loader(learn.dls.loaders[0], training=True))
+        if "lr_finder" in vars(learn):  # it counted on the steps of one process
+            learn.n_epoch = learn.lr_finder.num_it // steps + 1
+        seed = int(ranks.meet(where, [rng.draw_seed()]).follow().values[0][0])
+        with ExitStack() as stack:
+            # Each rank draws its own dropout and batch augmentation. Afterwards all go on alike, as they came.
+            stack.enter_context(rng.aside(derive_seed(seed, ranks.rank), cuda=True))
+            stack.enter_context(no_hidden_gathers())
+            stack.enter_context(patched(self.hooks, team=ranks))
+            averager = gradients.Averager(ranks, self.ddp_kwargs)
+            stack.enter_context(patched(self, _averager=averager, _synchronised=sync_bn))
+            if ranks.rank:
+                stack.enter_context(quiet.silenced(learn))
+            inner(lambda: (body(), self._meet("the end of fit")), "fit", *rest)
+
+    def _wants_sync_bn(self, device: torch.device) -> bool:
+        micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)
+        if micro is not None:
+            micro.check_sync_bn(bool(self.sync_bn))
+        if self.sync_bn and device.type != "cuda":
+            raise ValueError(f"sync_bn=True needs CUDA, and this rank runs on {device}. Leave sync_bn out.")
+        wanted = device.type == "cuda" and micro is None if self.sync_bn is None else self.sync_bn
+        return wanted and any(isinstance(module, bn_types) for module in self.learn.model.modules())
+
+    def _shared_pass(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        learn, hooks = self.learn, self.hooks
+        predicting = "gather_preds" in vars(learn)
+        where = "the training pass" if name == "train" else "get_preds" if predicting else "validation"
+        ranks = hooks.team or self.join(where)
+        if hooks.team is None or predicting:
+            self._agree_on_setup(ranks, where, {"validation": learn.dl})
+        elif name == "validate":
+            ranks.copy_from_first(where, learn.model.buffers())
+        shared: SharedTraining | SharedValidation
+        if name == "train":
+            assert self._averager is not None
+            shared = SharedTraining(hooks, ranks, where, self._averager, self._reduction, self._synchronised)
+        else:
+            shared = SharedValidation(hooks, ranks, where)
+        with ExitStack() as stack:
+            stack.enter_context(no_hidden_gathers())
+            stack.enter_context(patched(hooks, team=ranks))
+            stack.enter_context(patched(self, _pass=shared))
+            inner(lambda: shared.run(body), name, *rest)
+        shared.compare_values()
+
+    def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
+        if self._pass is not None and self._pass.running and not is_local():
+            self._pass.one_batch(inner, b)
+        else:
+            inner(i, b)
+        recorder = vars(self.learn).get("recorder")
+        if self.scale_lr and recorder is not None and self.hooks.fitting and self.learn.training and recorder.lrs:
+            recorder.lrs[-1] = self.learn.opt.hypers[-1]["lr"] * self.lr_factor  # the rate that was really used
+
+    def wrap_compute(self, inner: Inner) -> None:
+        if (training := self._training()) is None:
+            inner()
+        else:
+            training.compute(inner)
+
+    def wrap_backward(self, inner: Inner) -> None:
+        if (training := self._training()) is None or training.step.in_pieces:
+            inner()
+        else:
+            training.step.backward(inner)
+
+    def wrap_step(self, inner: Inner) -> None:
+        if (training := self._training()) is not None and (cancel := training.step.before_optimizer()):
+            raise team.agreed_cancel(cancel)
+        if self.lr_factor == 1:
+            inner()
+            return
+        # Scaled for this call only, so that schedules and callbacks never see a scaled rate and compound it.
+        opt = self.learn.opt
+        rates = [h["lr"] for h in opt.hypers]
+        opt.set_hyper("lr", [rate * self.lr_factor for rate in rates])
+        try:
+            inner()
+        finally:
+            opt.set_hyper("lr", rates)
+
+    def _training(self) -> SharedTraining | None:
+        shared = self._pass
+        return shared if isinstance(shared, SharedTraining) and self.hooks.step is not None and not is_local() else None
+
+    def settle(self) -> None:
+        if self._pass is not None:
+            self._pass.settle()
+
+    def after_fit(self) -> None:
+        if self._averager is not None and self.hooks.team is not None and self.hooks.stages == ["fit"]:
+            self.hooks.team.copy_from_first("the end of fit", self.learn.model.buffers())
+
+    # Cancelling
+
+    def _announce(self) -> None:
+        """Tell the other ranks of a cancellation that only this one may have raised, and follow a wider one."""
+        cancel = sys.exc_info()[1]
+        code = team.cancel_code(cancel)
+        if not code or is_local() or (ranks := self.hooks.team) is None:
+            return
+        widest = code
+        if not getattr(cancel, "agreed", False):
+            if self.hooks.stages[-1] not in ("batch", "backward", "step"):
+                widest = ranks.meet("a cancellation", cancel=code).cancel
+            elif (training := self._training()) is not None:
+                widest = training.step.announce(code)
+        if widest > code:
+            raise team.agreed_cancel(widest)
+
+    after_cancel_backward = after_cancel_step = after_cancel_batch = _announce
+    after_cancel_epoch = after_cancel_fit = _announce
+
+    def after_cancel_train(self) -> None:
+        self._announce()
+        self.settle()
+
+    after_cancel_validate = after_cancel_train
+
+    # Methods of the learner
+
+    def _locally(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        with alone():
+            return inner(*args, **kwargs)
+
+    wrap_predict = wrap_show_results = wrap_summary = _locally
+
+    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        if self.active and "lr_finder" in vars(self.learn):  # each rank keeps, and goes back to, a copy of its own
+            with local_only():
+                return inner(*args, **kwargs)
+        return inner(*args, **kwargs)
+
+    def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 has written the file, and other nodes may not see it."""
+        learn = self.learn
+        if not self.active:
+            return inner(file, *args, **kwargs)
+        if "lr_finder" not in vars(learn) and isinstance(file, str | Path):
+            path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+            file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
+        return self._locally(inner, file, *args, **kwargs)

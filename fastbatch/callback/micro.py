@@ -1,0 +1,99 @@
+"""Surviving out-of-memory errors without changing the update."""
+
+# %% ../../nbs/survival.ipynb #api
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from fastbatch import checks, nested
+from fastbatch.callback.base import HookedCallback, say
+from fastbatch.patches import patched
+from fastbatch.step.losses import Reduction
+from fastbatch.step.pieces import Splitter, carries_state
+from fastbatch.step.shares import Step
+
+
+class MicroBatchCallback(HookedCallback):
+    """Runs each batch in pieces that fit in memory. The update, schedule, metrics and predictions stay the same."""
+
+    depth = 30
+
+    def __init__(
+        self,
+        micro_bs: int | Literal["auto"] = "auto",  # The most items in a piece; "auto" halves it when memory runs out
+        **unknown: Any,  # Refused, with the nearest spelling
+    ) -> None:
+        checks.known_options("MicroBatchCallback", unknown, ["micro_bs"])
+        self.micro_bs = (
+            micro_bs if micro_bs == "auto" else checks.whole_number("micro_bs", micro_bs, also=', or "auto"')
+        )
+        fixed = None if self.micro_bs == "auto" else int(self.micro_bs)
+        self.sizes: dict[str, int | None] = {"train": fixed, "valid": fixed}  # None: whole batches have fitted so far
+        self._reduction = Reduction()
+        self._splitter: Splitter | None = None
+        self._gradients_held = True
+
+    def before_fit(self) -> None:
+        self._gradients_held = True  # an earlier fit may have left some
+
+    def check_sync_bn(self, synchronised: bool) -> None:
+        """Refuse "auto" together with SyncBatchNorm."""
+        if self.micro_bs == "auto" and (
+            synchronised or any(isinstance(m, nn.SyncBatchNorm) for m in self.model.modules())
+        ):
+            raise ValueError(
+                'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different numbers '
+                "of pieces would wait for each other for ever. Give micro_bs a number, or use sync_bn=False."
+            )
+
+    def wrap_compute(self, inner: Callable[[], None]) -> None:
+        learn, phase = self.learn, "train" if self.learn.training else "valid"
+        rows = nested.count_rows((learn.xb, learn.yb)) or 1
+        size = self.sizes[phase] or rows
+        if size < rows:
+            self._require_stateless(f"micro_bs={size} would cut a batch of {rows}")
+        shared = self.hooks.step if learn.training else None
+        step = shared or Step(learn, self._reduction)
+        splitter = Splitter(learn, step, inner)
+        with ExitStack() as stack:
+            stack.enter_context(patched(self, _splitter=splitter))
+            if shared is None:
+                stack.enter_context(step.counting_whole_batches())
+            held, self._gradients_held = self._gradients_held, self._gradients_held or splitter.training
+            splitter.run(size, self._smaller, held)
+            if (self.sizes[phase] or rows) < size:
+                say(
+                    f"Out of memory with {size} items: {phase} batches now run in pieces of at most {self.sizes[phase]}."
+                )
+            if splitter.training:
+                splitter.update()
+                self._gradients_held = False
+
+    def wrap_update(self, inner: Callable[[], None]) -> None:
+        (inner if self._splitter is None else self._splitter.backward)()
+
+    def _smaller(self, size: int, error: BaseException) -> int:
+        phase = "train" if self.learn.training else "valid"
+        if size == 1:
+            raise torch.OutOfMemoryError(
+                f"Not even one item fits in memory ({phase}), so micro-batches cannot help. Use smaller inputs, a "
+                "smaller model or mixed precision."
+            ) from error
+        if self.micro_bs != "auto":
+            raise torch.OutOfMemoryError(
+                f'A piece of {size} items does not fit in memory with micro_bs={self.micro_bs}. Lower it, or use "auto".'
+            ) from error
+        self._require_stateless(f"A batch of {size} does not fit in memory", torch.OutOfMemoryError, error)
+        smaller = self.sizes[phase] = -(-size // 2)
+        return smaller
+
+    def _require_stateless(self, what: str, kind: type[Exception] = ValueError, cause: Any = None) -> None:
+        if carries_state(self.learn.model):
+            raise kind(
+                f"{what}, but this model cannot be split: it is stateful (it has a `reset` method, as an RNN does), so "
+                "each row goes on from the batch before. Use a smaller bs, val_bs or seq_len, and GradientAccumulation "
+                "to keep the size of the update."
+            ) from cause

@@ -1,0 +1,39 @@
+"""Batch sizes for a fit."""
+
+# %% ../../nbs/loaders.ipynb #api
+from dataclasses import replace
+from typing import Any
+
+from fastbatch import checks
+from fastbatch.callback.base import HookedCallback
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
+from fastbatch.data.passes import Feed
+
+
+class BatchSizeCallback(HookedCallback):
+    """Sets batch sizes while it is attached. The learner's loaders are not changed, and neither are their workers."""
+
+    depth, reshapes = 20, True
+
+    def __init__(
+        self,
+        bs: int | None = None,  # Training batch size per process; the loader's own unless given
+        val_bs: int | None = None,  # Validation batch size per process
+        val_mult: float | None = None,  # That size as a multiple of `bs`; 2 unless you had set one apart from `bs`
+        **unknown: Any,  # Refused, with the nearest spelling
+    ) -> None:
+        given = {"bs": bs, "val_bs": val_bs, "val_mult": val_mult}
+        checks.known_options("BatchSizeCallback", unknown, given)
+        self.given = checked(given)
+
+    def adjust(self, feed: Feed, dl: Any) -> Feed:
+        options, loaders = feed.options, self.learn.dls.loaders
+        if options.training:
+            return replace(feed, options=for_training(options, self.given))
+        old_bs, *val_sizes = (self.hooks.feed(own).options.bs for own in loaders)
+        if options.bs not in val_sizes:  # a loader passed to `get_preds` with a size of its own
+            return feed
+        if not isinstance(dl, PlannedLoader):
+            options = doubled_by_default(options, old_bs)
+        return replace(feed, options=for_validation(options, self.given, self.given.get("bs", old_bs)))

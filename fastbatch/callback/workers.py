@@ -1,0 +1,32 @@
+"""Worker counts for a fit."""
+
+# %% ../../nbs/workers.ipynb #api
+from dataclasses import replace
+from typing import Any
+
+from fastbatch import checks
+from fastbatch.callback.base import HookedCallback
+from fastbatch.data.passes import Feed
+
+
+class WorkersCallback(HookedCallback):
+    """Sets worker counts while it is attached. The learner's loaders are not changed, and neither are their sizes."""
+
+    depth, reshapes = 21, True
+
+    def __init__(
+        self,
+        num_workers: checks.Workers = "auto",  # Per process
+        val_num_workers: checks.Workers | None = None,  # As `num_workers` unless given
+        **unknown: Any,  # Refused, with the nearest spelling
+    ) -> None:
+        checks.known_options("WorkersCallback", unknown, ["num_workers", "val_num_workers"])
+        self.num_workers = checks.worker_count("num_workers", num_workers)
+        own = num_workers if val_num_workers is None else val_num_workers
+        self.val_num_workers = checks.worker_count("val_num_workers", own)
+
+    def adjust(self, feed: Feed, dl: Any) -> Feed:
+        if feed.source.batches(feed.layout) < 2 and not feed.options.training:  # as in `predict`
+            return feed
+        count = self.num_workers if feed.options.training else self.val_num_workers
+        return replace(feed, options=replace(feed.options, num_workers=count))

@@ -1,0 +1,78 @@
+"""Refusing bad options at once, with the value and the way out."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from fastbatch.plan import Shard
+
+Workers = int | Literal["auto"]
+
+
+def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
+    """`value` as an int of at least `least`. `also` names what else the option accepts."""
+    advice = f"Use a whole number of at least {least}{also}."
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name}={value!r} is not a whole number. {advice}")
+    if int(value) < least:
+        raise ValueError(f"{name}={value!r} is too small. {advice}")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """`value` as a finite float above 0."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} is not a number. Use a number above 0.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} is out of range. Use a finite number above 0.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. Text is refused, since "False" would count as true."""
+    if value not in (True, False):
+        raise TypeError(f"{name}={value!r} is not a yes or a no. Use True or False.")
+    return bool(value)
+
+
+def worker_count(name: str, value: Any) -> Workers:
+    """`value` as a number of workers, or "auto"."""
+    return "auto" if value == "auto" else whole_number(name, value, 0, ', or "auto"')
+
+
+def known_options(caller: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Refuse any name in `given` that is not `known`, suggesting the nearest spelling."""
+    known = sorted(known)
+    torch_names = {"batch_size": "bs", "val_batch_size": "val_bs"}
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(torch_names.get(name, name), known, n=1, cutoff=0.5)
+            advice = f"Did you mean {near[0]!r}?" if near else f"Its options are: {', '.join(known)}."
+            raise TypeError(f"{caller} has no option {name!r}. {advice}")
+
+
+def no_batches(n: int, bs: int, shard: Shard) -> ValueError:
+    """The error for a training epoch that would be empty."""
+    if n == 0:
+        return ValueError(
+            "The training set has 0 items, so an epoch would have no batches. Check the source and split."
+        )
+    cause = f"the training set has {n} items and drop_last=True, so an epoch would have no batches."
+    if shard.global_bs(bs) == bs:
+        return ValueError(f"bs={bs}, but {cause} Use bs<={n} or drop_last=False.")
+    ways = [f"bs<={n // shard.world}"] * (n >= shard.world) + ["split_batches=True"] * (bs <= n) + ["drop_last=False"]
+    return ValueError(
+        f"bs={bs} on {shard.world} processes makes a global batch of {shard.global_bs(bs)}, but {cause} "
+        f"Use {' or '.join(ways)}."
+    )
+
+
+def every_rank_fed(bs: int, shard: Shard) -> None:
+    """Refuse a global batch that would leave some rank without an item in every step."""
+    if shard.global_bs(bs) < shard.world:
+        raise ValueError(
+            f"bs={bs} with split_batches=True cannot be shared among {shard.world} processes. "
+            f"Use bs>={shard.world}, fewer processes or split_batches=False."
+        )

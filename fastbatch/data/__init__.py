@@ -1,0 +1,1 @@
+"""Loaders that follow a plan. This layer knows fastai loaders, and no learner."""

@@ -1,0 +1,57 @@
+"""Items that fail to load: the error that names one, and the list of those that were let pass."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class BadItem:
+    """An item that raised while it was loaded."""
+
+    name: str  # its index, and its path or row
+    error: str
+    traceback: str
+    cause: Exception | None = None
+
+
+class ItemError(RuntimeError):
+    """An item could not be loaded."""
+
+
+class Ledger:
+    """The distinct bad items of the loaders that share it."""
+
+    def __init__(self) -> None:
+        self.items: dict[str, BadItem] = {}
+
+    def add(self, found: Iterable[BadItem], most: int, role: str = "") -> None:
+        """Note what was `found`, and raise if there are now more than `most`. `role` tells the loaders apart."""
+        for bad in found:
+            name = f"{role} {bad.name}".strip()
+            if name in self.items:
+                continue
+            if len(self.items) >= most:
+                raise ItemError(self._too_many(name, bad, most)) from _cause(bad)
+            self.items[name] = replace(bad, name=name, cause=None)
+            warnings.warn(f"Skipping {name}: {bad.error} ({len(self.items)} of max_bad_items={most})", stacklevel=2)
+
+    def _too_many(self, name: str, bad: BadItem, most: int) -> str:
+        message = f"Could not load {name}: {bad.error}"
+        if not most:
+            return f"{message}\nRepair or remove the item, or let some be skipped with max_bad_items=N."
+        earlier = "".join(f"\n  {item.name}: {item.error}" for item in self.items.values())
+        return (
+            f"{message}\nThat is more than max_bad_items={most}. Repair them or raise the limit. The others:{earlier}"
+        )
+
+
+def _cause(bad: BadItem) -> Exception:
+    """The original error. One from a worker has lost its traceback on the way, so that is attached as text."""
+    if bad.cause is not None and bad.cause.__traceback__ is not None:
+        return bad.cause
+    trace = RuntimeError(f"in the process that loaded it:\n{bad.traceback}")
+    if bad.cause is None:
+        return trace
+    bad.cause.__cause__ = trace
+    return bad.cause

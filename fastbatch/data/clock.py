@@ -1,0 +1,60 @@
+"""Where the seed of each pass comes from."""
+
+import random
+from copy import copy
+from typing import Any
+
+from fastbatch.plan import derive_seed
+
+
+class Clock:
+    """A seed and a count of passes."""
+
+    def __init__(self, seed: int, passes: int = 0) -> None:
+        self.seed, self.passes = seed, passes
+        self._branches: dict[str, int] = {}
+
+    def peek(self) -> int:
+        """The seed of the next pass."""
+        return derive_seed(self.seed, self.passes)
+
+    def advance(self) -> None:
+        """Note that the next pass has begun."""
+        self.passes += 1
+
+    def branch(self, purpose: str) -> "Clock":
+        """A clock for passes that must not count, such as those of `tta`. Each call gives another."""
+        count = self._branches[purpose] = self._branches.get(purpose, -1) + 1
+        return Clock(derive_seed(self.seed, purpose, count))
+
+    def get_state(self) -> Any:
+        """Plain values from which `set_state` repeats the passes to come."""
+        return self.seed, self.passes
+
+    def set_state(self, state: Any) -> None:
+        """Go to a state of this process, of another rank or from a checkpoint."""
+        self.seed, self.passes = state
+
+
+class StockClock(Clock):
+    """The generator of a stock fastai loader, so that a callback keeps the order that fastai would have drawn."""
+
+    def __init__(self, dl: Any) -> None:
+        self.dl = dl
+        super().__init__(self.peek())
+
+    def peek(self) -> int:
+        return int(copy(self.dl.rng).randint(0, 2**32 - 1))
+
+    def advance(self) -> None:
+        # fastai goes on from the generator as the shuffle has left it.
+        self.dl.randomize()
+        if self.dl.shuffle and self.dl.n:
+            self.dl.rng.sample(range(self.dl.n), self.dl.n)
+
+    def get_state(self) -> Any:
+        return self.dl.rng.getstate()
+
+    def set_state(self, state: Any) -> None:
+        self.dl.rng = random.Random()
+        self.dl.rng.setstate(state)

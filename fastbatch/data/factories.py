@@ -1,0 +1,156 @@
+"""The three ways to get `DataLoaders` whose loaders follow a plan."""
+
+# %% ../../nbs/loaders.ipynb #api
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastai.data.block import DataBlock
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.torch_core import default_device
+from fastcore.foundation import L
+from torch.utils.data import IterableDataset
+
+from fastbatch import _private, checks, rng
+from fastbatch.data.bad_items import Ledger
+from fastbatch.data.clock import Clock
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
+from fastbatch.data.passes import Feed
+from fastbatch.data.sources import source_for, stock
+from fastbatch.plan import derive_seed
+
+
+def rebatch(
+    dls: DataLoaders,  # Vision, text, tabular, collab, weighted or plain torch loaders
+    *,
+    bs: int | None = None,  # Training batch size per process
+    val_bs: int | None = None,  # Size per process of every later loader, and of `test_dl`
+    val_mult: float | None = None,  # That size as a multiple of `bs`; 2 unless you had set one apart from `bs`
+    num_workers: checks.Workers | None = None,  # Per process; "auto" unless the loader had 0
+    val_num_workers: checks.Workers | None = None,  # As `num_workers` unless given
+    persistent_workers: bool | None = None,  # Keep workers between passes; on unless given
+    prefetch_factor: int | None = None,  # Batches that each worker builds ahead; 2 unless given
+    pin_memory: bool | None = None,  # On with CUDA unless given
+    device: Any = None,  # Where batches go
+    shuffle: bool | None = None,  # Of the training loader
+    drop_last: bool | None = None,  # Of the training loader
+    seed: int | None = None,  # Of the order and the item augmentations; drawn from torch's generator unless given
+    cache: bool | int | None = None,  # Keep items in memory; a number is a budget in bytes
+    fast_images: bool | None = None,  # Run the standard image pipeline on uint8 tensors
+    max_bad_items: int | None = None,  # Skip up to this many distinct items that fail to load
+    **unknown: Any,  # Refused, with the nearest spelling
+) -> DataLoaders:
+    """A copy of `dls` with other sizes and workers. Options that are not given keep their value."""
+    arguments = locals()
+    checks.known_options("rebatch", unknown, FACTORY_OPTIONS)
+    given = checked({name: arguments[name] for name in FACTORY_OPTIONS})
+    if not isinstance(dls, DataLoaders) or not dls.loaders:
+        raise TypeError(
+            f"rebatch takes a DataLoaders with at least one loader, not {type(dls).__name__}. Wrap loaders as "
+            "DataLoaders(train, valid), or use dls_from_dsets for datasets."
+        )
+    feeds = [_own_feed(dl) for dl in dls.loaders]
+    old_bs, ledger = feeds[0].options.bs, Ledger()
+    if seed is None and not isinstance(dls.loaders[0], PlannedLoader):
+        given["seed"] = rng.draw_seed()
+    train_options = for_training(feeds[0].options, given)
+    loaders = []
+    for i, (dl, feed) in enumerate(zip(dls.loaders, feeds, strict=True)):
+        options = feed.options if isinstance(dl, PlannedLoader) else doubled_by_default(feed.options, old_bs)
+        if "seed" in given:
+            feed.clock = Clock(derive_seed(given["seed"], "loader", i) if i else given["seed"])
+        feed.ledger = ledger
+        loaders.append(PlannedLoader(feed))
+        loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)
+    loaders[0].followers = loaders[1:]
+    return _repack(dls, loaders, device)
+
+
+def _own_feed(dl: Any) -> Feed:
+    """A feed around a copy of `dl`."""
+    if isinstance(dl, PlannedLoader):
+        return Feed(dl.feed.source.clone(), dl.feed.options, copy(dl.feed.clock))
+    source = source_for(dl).clone()
+    options = source.options()
+    return Feed(source, replace(options, num_workers="auto" if options.num_workers else 0), Clock(0))
+
+
+def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> DataLoaders:
+    """A copy of `dls` that holds `loaders`."""
+    result = copy(dls)
+    result.loaders = loaders
+    if device is not None:
+        for dl in loaders:
+            if hasattr(dl.after_batch, "fs"):  # moving changes transforms in place, and the original shares them
+                dl.after_batch.fs = L([copy(tfm) for tfm in dl.after_batch.fs])
+    elif loaders[0].device is None:
+        device = default_device()
+    result.to(loaders[0].device if device is None else device)
+    if not hasattr(loaders[0].dataset, "new_empty"):
+        result.new_empty = partial(_without_items, result)
+    return result
+
+
+def _without_items(dls: DataLoaders) -> DataLoaders:
+    """Stock loaders with no items, for `export`. fastai's `new_empty` works only with its own datasets."""
+    empty = copy(dls)
+    del empty.new_empty
+    empty.loaders = [stock.clone(dl.feed.source.dl if isinstance(dl, PlannedLoader) else dl) for dl in dls.loaders]
+    for dl in empty.loaders:
+        dl.dataset, dl.n, dl.indexed = [], 0, True
+        _private.skip_type_probe(dl)
+    return empty
+
+
+def dls_from_dsets(
+    train: Any,  # A torch-style dataset: indexed, or iterable with a `__len__`
+    valid: Any = None,  # Likewise; without one, validation is empty
+    *,
+    bs: int = 64,  # Training batch size per process
+    collate_fn: Callable[[list[Any]], Any] | None = None,  # Makes a batch from a list of items
+    n_inp: int | None = None,  # How many parts of an item are inputs; all but the last unless given
+    path: str | Path = ".",  # Where the learner saves and exports
+    **options: Any,  # Any option of `rebatch`
+) -> DataLoaders:
+    """`DataLoaders` for torch-style datasets. Training is shuffled and drops a short last batch unless told not to."""
+    checks.known_options("dls_from_dsets", options, FACTORY_OPTIONS | {"collate_fn", "n_inp", "path"})
+    given = checked({"bs": bs, **options})
+    datasets = (train, [] if valid is None else valid)
+    for name, dataset in zip(("train", "valid"), datasets, strict=True):
+        if hasattr(dataset, "dataset") and hasattr(dataset, "num_workers"):
+            raise TypeError(f"`{name}` is a loader, not a dataset. Use rebatch(DataLoaders(train, valid)) for loaders.")
+        if not hasattr(dataset, "__iter__") and not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+            raise TypeError(
+                f"`{name}` must have `__getitem__` or `__iter__`, and `__len__`; got {type(dataset).__name__}."
+            )
+    with rng.aside():
+        dls = DataLoaders(*(TfmdDL(d, bs=1, create_batch=stock.as_hook(collate_fn)) for d in datasets), path=path)
+    if n_inp is not None:
+        dls.n_inp = checks.whole_number("n_inp", n_inp)
+    indexed = hasattr(train, "__getitem__") and not isinstance(train, IterableDataset)
+    return rebatch(dls, **{"shuffle": indexed, "drop_last": True, "num_workers": "auto", **given})
+
+
+def dls_from_dblock(
+    dblock: DataBlock,  # Describes the items, their split and their transforms
+    source: Any,  # What `dblock` gets its items from
+    *,
+    bs: int = 64,  # Training batch size per process
+    dl_kwargs: Sequence[dict[str, Any]] | None = None,  # For the constructor of each stock loader, such as `wgts`
+    path: str | Path = ".",  # Where the learner saves and exports
+    **options: Any,  # Any option of `rebatch`
+) -> DataLoaders:
+    """`DataLoaders` for a `DataBlock`. Training is shuffled and drops a short last batch unless told not to."""
+    checks.known_options("dls_from_dblock", options, FACTORY_OPTIONS | {"dl_kwargs", "path"})
+    given = checked({"bs": bs, **options})
+    if not isinstance(dblock, DataBlock):
+        raise TypeError(f"dls_from_dblock takes a DataBlock, not {type(dblock).__name__}. For DataLoaders use rebatch.")
+    # Without dropping, so that a transform's set-up finds a batch and the error for a large `bs` is ours.
+    dls = dblock.dataloaders(source, path=path, bs=bs, drop_last=False, dl_kwargs=dl_kwargs, device=given.get("device"))
+    own = (dl_kwargs or [{}])[0]
+    defaults = {"drop_last": own.get("drop_last", True), "num_workers": own.get("num_workers", "auto")}
+    return rebatch(dls, **{**defaults, **given})

@@ -1,0 +1,114 @@
+"""Describing a loader's data so that another process, on any mount point, can tell whether it has the same."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from fastcore.foundation import L
+from torch import Tensor
+
+from fastbatch.data.sources import Source, stock
+
+_SAMPLED = 2000  # evenly spaced items of a large dataset
+_VALUES = 64  # evenly spaced values of an item that is held in memory
+_DEPTH = 4
+
+#: How to make each part of a fingerprint agree.
+ADVICE = {
+    "items": "For a random split, give it a `seed`, as in RandomSplitter(seed=42), or pass `valid_idx`. "
+    "For files listed on several machines, sort them.",
+    "size": "Use the same data and the same split in every process.",
+    "vocabulary": "Pass the same `vocab`, or give a random split a `seed`.",
+    "column order": "Pass `cat_names` and `cont_names` as lists: fastai infers them from a set, in any order.",
+    "statistics": "Use Normalize.from_stats, or call set_seed before the loaders are built.",
+}
+
+
+def fingerprint(source: Source) -> dict[str, Any]:
+    """Small values for the keys of `ADVICE`. No item is loaded: they come from what the dataset holds."""
+    dl, dataset = source.dl, source.dl.dataset
+    columns = [list(getattr(dataset, name, None) or ()) for name in ("cat_names", "cont_names", "y_names")]
+    vocabularies = [getattr(dataset, name, None) for name in ("vocab", "classes")]
+    statistics = [[vars(tfm).get("mean"), vars(tfm).get("std")] for tfm in stock.transforms(dl.after_batch)
+                  if isinstance(getattr(tfm, "__dict__", {}).get("mean"), Tensor)]  # fmt: skip
+    return {
+        "column order": [str(name) for names in columns for name in names],
+        "size": dl.n,
+        "items": _digest(_items(dataset, _DEPTH)),
+        "vocabulary": _digest(_vocabulary(vocabularies)),
+        "statistics": _digest([[f"{v:.4g}" for t in pair for v in t.flatten().tolist()] for pair in statistics]),
+    }
+
+
+def _digest(summary: Any) -> str:
+    return hashlib.sha1(repr(summary).encode(errors="replace"), usedforsecurity=False).hexdigest()[:12]
+
+
+def _vocabulary(x: Any) -> Any:
+    if isinstance(x, Mapping):
+        return sorted((str(name), _vocabulary(value)) for name, value in x.items())
+    if isinstance(x, str | Number):
+        return str(x)
+    return [_vocabulary(o) for o in x] if hasattr(x, "__len__") and hasattr(x, "__getitem__") else None
+
+
+def _items(x: Any, depth: int) -> Any:
+    """A summary of the collections behind a dataset."""
+    if hasattr(x, "tls"):  # fastai's Datasets
+        return [_items(column.items, depth) for column in x.tls]
+    if hasattr(x, "tfms") or hasattr(x, "procs"):  # fastai's TfmdLists and Tabular
+        return _items(getattr(x, "items", None), depth) if "items" in vars(x) else _attributes(x, depth)
+    if isinstance(x, pd.DataFrame | pd.Series):
+        rows = pd.DataFrame(x.iloc[:: 1 + len(x) // _SAMPLED])
+        return _column(list(rows.index)), sorted((str(name), _column(list(values))) for name, values in rows.items())
+    if isinstance(x, Tensor | np.ndarray | list | tuple | range | L) and getattr(x, "ndim", 1):
+        sample = [x[i] for i in range(0, len(x), 1 + len(x) // _SAMPLED)]
+        return _column(sample)
+    return _attributes(x, depth)
+
+
+def _attributes(dataset: Any, depth: int) -> Any:
+    """Of a torch-style dataset: the datasets inside it, and whatever has one entry for each item."""
+    if not depth or not hasattr(dataset, "__len__"):
+        return None
+    found = []
+    for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
+        if name in ("tensors", "datasets"):
+            found.append([_items(part, depth - 1) for part in value])
+        elif name == "dataset" or (_has_rows(value) and len(value) == len(dataset)):
+            found.append(_items(value, depth - 1))
+    return found
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray | list | tuple | range | L | pd.DataFrame | pd.Series) and bool(
+        getattr(x, "ndim", 1)
+    )
+
+
+def _column(values: Sequence[Any]) -> list[Any]:
+    """Paths lose the folder that they all share, since that is where mount points differ."""
+    if values and all(isinstance(v, str | os.PathLike) for v in values):
+        texts = [str(v).replace(os.sep, "/") for v in values]
+        shared = os.path.commonprefix(texts).rfind("/") + 1
+        return [text[shared:] for text in texts]
+    if values and all(isinstance(v, tuple | list) and len(v) == len(values[0]) <= 8 for v in values):
+        return [_column(part) for part in zip(*values, strict=True)]
+    return [_value(v) for v in values]
+
+
+def _value(v: Any) -> Any:
+    if isinstance(v, Tensor | np.ndarray):
+        flat = (v.as_subclass(Tensor) if isinstance(v, Tensor) else v).reshape(-1)
+        return [_value(o) for o in flat[:: 1 + len(flat) // _VALUES].tolist()]
+    if isinstance(v, Mapping):
+        return [_value(o) for o in v.values()]
+    if isinstance(v, list | tuple | L):
+        return [_value(o) for o in list(v)[:_VALUES]]
+    if isinstance(v, str | os.PathLike):
+        return os.path.basename(v)
+    return str(v) if isinstance(v, Number) else type(v).__name__

@@ -1,0 +1,208 @@
+"""The loader that users hold: a stand-in for a stock fastai loader, whose passes follow a plan."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy, deepcopy
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fastai.torch_core import to_detach
+from fasttransform import Pipeline
+
+from fastbatch import _private, rng
+from fastbatch.data.bad_items import BadItem
+from fastbatch.data.clock import Clock
+from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following
+from fastbatch.data.passes import Feed, Pass
+from fastbatch.data.sources import Source, source_for, stock
+from fastbatch.data.workers import Pool
+
+
+class PlannedLoader:
+    """Iterates by its `feed`, and leaves all else (`vocab`, `decode`, transforms) to the stock loader in it."""
+
+    feed: Feed
+    followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
+    next_up: "PlannedLoader | None"  # the loader whose pass comes after this one's
+    current: Pass | None  # the pass under way, or the one planned for the next `iter`
+
+    #: Entered with whatever iterates a loader, and the loader. The callback layer guards a learner's pass with it.
+    around_pass: ClassVar[Callable[[Any, "PlannedLoader"], AbstractContextManager[Any]]] = lambda *_: nullcontext()
+
+    def __init__(self, feed: Feed) -> None:
+        vars(self).update(feed=feed, followers=[], next_up=None, current=None, _planned=False)
+
+    # Standing in for the stock loader
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # fastai asks `isinstance(dl, TabDataLoader)` and the like, and gives wrong answers without a yes.
+        return type(self.feed.source.dl)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "feed" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.feed.options if name in LOADER_OPTIONS else self.feed.source.dl, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        elif name in LOADER_OPTIONS:
+            if value is None:
+                raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
+            self.configure(_changed(self.feed.options, {name: value}))
+        else:
+            setattr(self.feed.source.dl, name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self.feed.source.dl), *LOADER_OPTIONS})
+
+    def __repr__(self) -> str:
+        return f"<fastbatch loader of {self.__class__.__name__}: {len(self)} batches, bs={self.bs}>"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if self.feed.source.dl.n == 0:  # as in an export, which must open where fastbatch is not installed
+            return operator.getitem, ((self.feed.source.dl,), 0)
+        return _restore, (self.feed, self.followers)
+
+    def __copy__(self) -> "PlannedLoader":
+        return self.new()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedLoader":
+        return _restore(*deepcopy((self.feed, self.followers), memo))
+
+    # Settings
+
+    @property
+    def num_workers(self) -> int:
+        """The workers that a pass uses, with "auto" worked out."""
+        return self.feed.worker_count()
+
+    @property
+    def pin_memory(self) -> bool:
+        """Whether batches go through page-locked memory."""
+        return self.feed.pinned
+
+    @property
+    def bad_items(self) -> list[BadItem]:
+        """The items that `max_bad_items` has let pass."""
+        return list(self.feed.ledger.items.values())
+
+    def configure(self, options: Options) -> None:
+        """Take on `options`, or refuse them and stay as before."""
+        replace(self.feed, options=options).check()
+        self.feed.options = options
+        self.feed.source.configure(options)
+        for follower in self.followers:
+            follower.configure(following(follower.feed.options, options.bs))
+
+    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> "PlannedLoader":
+        """A loader like this one, with some settings changed or for another dataset."""
+        feed = self.feed
+        if "batch_size" in kwargs:
+            kwargs["bs"] = kwargs.pop("batch_size")
+        given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
+        seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
+        options = _changed(feed.options, given)
+        same_data = dataset is None or dataset is self.dataset
+        for_predictions = "get_idxs" in kwargs or (feed.options.shuffle and not options.shuffle)
+        source = feed.source.unshuffled() if feed.options.shuffle and not options.shuffle else feed.source
+        with rng.aside():
+            source = _renewed(source, None if same_data else dataset, cls, options, kwargs)
+        if options.bs is None:  # the old source made its own batches, and the new one may not
+            options = replace(options, bs=source.options().bs)
+        if for_predictions or not same_data:
+            options = replace(options, training=False)
+        clock = feed.clock.branch("predictions") if "get_idxs" in kwargs else copy(feed.clock)
+        result = PlannedLoader(Feed(source, options, clock if seed is None else Clock(seed)))
+        if same_data:
+            result.feed.ledger, result.feed.learned = feed.ledger, feed.learned
+            # `get_preds` makes a loader for every call, and should not start workers for each.
+            result.feed.pool = feed.pool if not options.training else Pool()
+        result.configure(options)
+        return result
+
+    # Passes
+
+    def __len__(self) -> int:
+        return len(self.feed)
+
+    def plan_pass(self, first_turn: int = 0) -> Pass:
+        """Plan the pass that the next `iter` will run."""
+        self.current, self._planned = Pass(self.feed, first_turn), True
+        return self.current
+
+    def __iter__(self) -> Iterator[Any]:
+        current = self.current if self._planned and self.current is not None else self.plan_pass()
+        self._planned = False
+        later = self.followers[0] if self.followers else self.next_up
+        with PlannedLoader.around_pass(sys._getframe(1).f_locals.get("self"), self):
+            yield from current.batches(then=None if later is None else later.feed)
+
+    def get_idxs(self) -> list[Any]:
+        """The keys of the next pass, in order."""
+        pinned = _private.pinned_order(self.feed.source.dl)
+        keys: list[Any] = self.feed.source.order(self.feed.layout, self.feed.clock.peek()).tolist()
+        return keys if pinned is None else list(pinned)
+
+    def one_batch(self) -> Any:
+        """A batch, built in this process. It does not count as a pass."""
+        return self.feed.one_batch()
+
+    def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
+        """fastai's `show_batch`, which leaves the plan and the random state alone."""
+        dl = self.feed.source.clone().dl
+        with rng.aside(self.feed.clock.branch("show").seed, cuda=True):
+            return dl.show_batch(self.one_batch() if b is None and not unique else b, *args, unique=unique, **kwargs)
+
+    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
+        """What `learn.to_detach` calls. It never gathers: under `torchrun`, fastai's own would."""
+        return to_detach(b, cpu=cpu, gather=False)
+
+    def close(self) -> None:
+        """End this loader's workers now. The next pass starts new ones."""
+        self.feed.pool.close()
+
+
+def _restore(feed: Feed, followers: list[PlannedLoader]) -> PlannedLoader:
+    loader = PlannedLoader(feed)
+    loader.followers = followers
+    return loader
+
+
+def _changed(options: Options, given: dict[str, Any]) -> Options:
+    """`options` after the user has set some on one loader. A size or worker count set so no longer follows another."""
+    given = checked(given)
+    own: dict[str, Any] = {"val_mult": None} if "bs" in given else {}
+    return replace(options, **given, **own, own_workers=options.own_workers or "num_workers" in given)
+
+
+def _renewed(source: Source, dataset: Any, cls: type | None, options: Options, kwargs: dict[str, Any]) -> Source:
+    """The source of `new`. Only what a copy cannot do goes through fastai's `new`, which forgets settings."""
+    simple = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
+    if dataset is None and cls is None and kwargs.keys() <= simple:
+        source = source.clone()
+        for name in kwargs.keys() - {"shuffled", "device"}:  # `shuffled` is a slip in fastai's `tta`
+            as_pipeline = isinstance(getattr(source.dl, name), Pipeline)
+            setattr(source.dl, name, Pipeline(kwargs[name]) if as_pipeline else kwargs[name])
+        if "device" in kwargs:
+            source.dl.to(kwargs["device"])
+        return source
+    template = source.clone()
+    if dataset is not None:
+        vars(template.dl).pop("get_idxs", None)
+        # Whether the old dataset could be indexed says nothing about the new one.
+        kwargs = {"indexed": None, **kwargs} if not template.dl.indexed else kwargs
+    if template.dl.n == 0:
+        _private.skip_type_probe(template.dl)
+    sizes = {"bs": options.bs or template.dl.bs, "shuffle": options.shuffle, "drop_last": options.drop_last}
+    dl = template.new_loader(dataset, cls=cls, **sizes, **kwargs)
+    if dataset is not None or cls is not None:
+        return source_for(dl)
+    asked = {name: vars(dl)[name] for name in kwargs.keys() & vars(dl).keys()}
+    template.carry_over(dl)
+    vars(dl).update(asked)
+    template.dl = dl
+    return template

@@ -1,0 +1,91 @@
+"""A loader's settings, and how those of the validation loaders follow from the training loader's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+from fastbatch import checks
+from fastbatch.plan import Shard
+
+DEFAULT_VAL_MULT = 2.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """What one loader does."""
+
+    bs: int | None  # None: the source makes its own batches
+    shuffle: bool = False
+    drop_last: bool = False
+    num_workers: checks.Workers = 0
+    persistent_workers: bool = True
+    prefetch_factor: int = 2
+    pin_memory: bool | None = None  # None: on with CUDA
+    cache: bool | int = False
+    fast_images: bool = False
+    max_bad_items: int = 0
+    training: bool = False
+    val_mult: float | None = None  # set while `bs` is derived from the training loader's
+    own_workers: bool = False  # `num_workers` was chosen apart from the training loader's
+
+
+def _cache_budget(name: str, value: Any) -> bool | int:
+    return value if isinstance(value, bool) else checks.whole_number(name, value, also=" (bytes), True or False")
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "bs": checks.whole_number,
+    "val_bs": checks.whole_number,
+    "val_mult": checks.positive_number,
+    "num_workers": checks.worker_count,
+    "val_num_workers": checks.worker_count,
+    "persistent_workers": checks.flag,
+    "prefetch_factor": checks.whole_number,
+    "pin_memory": checks.flag,
+    "shuffle": checks.flag,
+    "drop_last": checks.flag,
+    "seed": partial(checks.whole_number, least=0),
+    "cache": _cache_budget,
+    "fast_images": checks.flag,
+    "max_bad_items": partial(checks.whole_number, least=0),
+    "device": lambda name, value: value,
+}
+#: The options of the factories, and those that a single loader has.
+FACTORY_OPTIONS = frozenset(_CHECKS)
+LOADER_OPTIONS = FACTORY_OPTIONS & {field.name for field in fields(Options)} - {"val_mult"}
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in `given` that are not None, each validated."""
+    return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+
+
+def for_training(options: Options, given: Mapping[str, Any]) -> Options:
+    """The training loader's `options` after the user has `given` some."""
+    return replace(options, training=True, **{name: given[name] for name in LOADER_OPTIONS & given.keys()})
+
+
+def for_validation(options: Options, given: Mapping[str, Any], train_bs: int | None) -> Options:
+    """A later loader's `options` after the user has `given` some."""
+    shared = (LOADER_OPTIONS & given.keys()) - {"bs", "shuffle", "drop_last", "num_workers"}
+    options = replace(options, training=False, **{name: given[name] for name in shared})
+    if "val_num_workers" in given:
+        options = replace(options, num_workers=given["val_num_workers"], own_workers=True)
+    elif "num_workers" in given and not options.own_workers:
+        options = replace(options, num_workers=given["num_workers"])
+    if "val_bs" in given:
+        return replace(options, bs=given["val_bs"], val_mult=None)
+    return following(replace(options, val_mult=given.get("val_mult", options.val_mult)), train_bs)
+
+
+def doubled_by_default(options: Options, train_bs: int | None) -> Options:
+    """A stock validation loader's `options`: its size becomes a derived one, unless the user had set it apart."""
+    return replace(options, val_mult=DEFAULT_VAL_MULT) if train_bs is not None and options.bs == train_bs else options
+
+
+def following(options: Options, train_bs: int | None, shard: Shard | None = None) -> Options:
+    """`options` with a derived size brought up to date."""
+    if options.val_mult is None or train_bs is None:
+        return options
+    return replace(options, bs=max(1, round(options.val_mult * (shard or Shard()).local_bs(train_bs))))

@@ -1,0 +1,209 @@
+"""The adapter for fastai's ordinary indexed loaders. The other adapters override what differs."""
+
+import random
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from fastai.data.core import TfmdDL
+from fastai.data.load import DataLoader
+from numpy.typing import NDArray
+from torch.utils.data import TensorDataset
+
+from fastbatch import _private, rng
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.tasks import Job, Layout, Task, plan_tasks
+from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, item_order
+
+
+def as_order(keys: Iterable[Any]) -> NDArray[Any]:
+    """`keys` as an array: of int64 if they are indices, of objects otherwise."""
+    keys = list(keys)
+    try:
+        return np.fromiter((key.__index__() for key in keys), np.int64, len(keys))
+    except (AttributeError, TypeError):
+        return np.fromiter(keys, object, len(keys))
+
+
+class Source:
+    """Asks a stock loader for its order, and builds batches with its own methods."""
+
+    by_row = False  # rows carry on from batch to batch, so ranks slice validation batches too
+    in_workers = True  # jobs can be sent to our workers
+
+    def __init__(self, dl: Any) -> None:
+        self.dl = dl  # always a fastai loader
+        self.fastai_order = False  # shuffle as fastai itself does; an array is faster
+        self._drawn: int | None = None
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        """Whether this is the adapter for `dl`."""
+        return isinstance(dl, DataLoader)
+
+    @classmethod
+    def wrap(cls, dl: Any) -> "Source":
+        """The adapter around `dl`, which it does not copy."""
+        return cls(dl)
+
+    # Settings
+
+    def options(self) -> Options:
+        """The loader's own settings."""
+        dl = self.dl
+        return Options(dl.bs, dl.shuffle, dl.drop_last, _private.stock_workers(dl), pin_memory=dl.pin_memory or None)
+
+    def check(self, options: Options) -> None:
+        """Refuse `options` that this kind of loader cannot follow."""
+
+    def configure(self, options: Options) -> None:
+        """Write `options` into the stock loader, so that its own methods and its exports agree with ours."""
+        self.dl.bs, self.dl.shuffle, self.dl.drop_last = options.bs, options.shuffle, options.drop_last
+        if options.num_workers != "auto":
+            _private.set_stock_workers(self.dl, options.num_workers)
+
+    def clone(self) -> "Source":
+        """An adapter around a copy of the loader."""
+        twin = copy(self)
+        twin.dl = stock.clone(self.dl)
+        return twin
+
+    def unshuffled(self) -> "Source":
+        """The source of `new(shuffle=False)`, by which fastai means every item once, for predictions."""
+        return self
+
+    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
+        """A stock loader like this one for another dataset."""
+        return self.dl.new(dataset, **kwargs)
+
+    def carry_over(self, new: Any) -> None:
+        """Put into `new`, a stock loader of the same dataset, what fastai's `new` forgets."""
+        new.n = self.dl.n
+
+    # The plan
+
+    def layout(self, options: Options, shard: Shard) -> Layout:
+        """Training batches are sliced across ranks; validation batches are dealt whole."""
+        bs, training = options.bs or 1, options.training
+        bs = shard.global_bs(bs) if training else bs
+        return Layout(bs, options.shuffle, options.drop_last, training, shard, sliced=training or self.by_row)
+
+    def plain_order(self) -> bool:
+        """Whether a pass is each index once, so that the loader need not be asked."""
+        return stock.inherits(self.dl, DataLoader, "get_idxs", "shuffle_fn")
+
+    def foreseeable(self) -> bool:
+        """Whether drawing a plan ahead of time has no side effects."""
+        return self.plain_order()
+
+    def size(self, layout: Layout) -> int:
+        """The number of items in a pass."""
+        if self.plain_order():
+            return int(self.dl.n)
+        return len(self.order(layout, 0)) if self._drawn is None else self._drawn
+
+    def batches(self, layout: Layout) -> int:
+        """The number of batches in the plan."""
+        return count_batches(self.size(layout), layout.bs, layout.drop_last, layout.min_tail)
+
+    def order(self, layout: Layout, seed: int) -> NDArray[Any]:
+        """The keys of one pass."""
+        if self.plain_order() and not (self.fastai_order and layout.shuffle):
+            return item_order(self.dl.n, seed, layout.shuffle)
+        with self._set(bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.aside(seed):
+            order = as_order(self.dl.get_idxs())
+        self._drawn = len(order)
+        return order
+
+    @contextmanager
+    def _set(self, **values: Any) -> Iterator[None]:
+        old = {name: getattr(self.dl, name) for name in values}
+        vars(self.dl).update(values)
+        try:
+            yield
+        finally:
+            vars(self.dl).update(old)
+
+    def plan(self, layout: Layout, seed: int) -> Plan:
+        """The batches of one pass."""
+        order = self.order(layout, seed)
+        return Plan(order, batch_bounds(len(order), layout.bs, layout.drop_last, layout.min_tail))
+
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
+        """A digest of the pass, equal on ranks that agree about it, and this rank's turns in it."""
+        plan = self.plan(layout, seed)
+        if (pinned := _private.pinned_order(self.dl)) is not None and len(pinned) == len(plan.order):
+            plan = replace(plan, order=as_order(pinned))
+        return plan.digest(), plan_tasks(plan, layout, seed, first_turn)
+
+    # Building batches
+
+    def set_split(self) -> None:
+        """Tell the transforms whether they are training, as `before_iter` will, but without the user's own hook."""
+        if isinstance(self.dl, TfmdDL):
+            TfmdDL.before_iter(self.dl)
+
+    def begin(self, job: Job) -> None:
+        """Get ready for `job`, in the process that builds it."""
+
+    def whole_batch(self, job: Job) -> Any:
+        """The batch of `job` in one go, if that draws no random numbers and equals the item-wise batch; else None."""
+        return None
+
+    def item(self, key: Any) -> Any:
+        """One item after its transforms, or None if it is skipped."""
+        return self.dl.do_item(key)
+
+    def collate(self, items: list[Any]) -> Any:
+        """`items` as a batch."""
+        return self.dl.do_batch(items)
+
+    def after_batch(self, batch: Any) -> Any:
+        """The batch transforms, which run in the main process and on the device."""
+        return self.dl.after_batch(batch)
+
+    def start_worker(self, worker: int) -> None:
+        """The loader's own hook for a new worker."""
+        self.dl.wif()
+
+    def in_memory(self) -> bool:
+        """Whether items cost so little that handing them over from a worker would cost more."""
+        held = type(self.dl.dataset) in (list, tuple, TensorDataset, np.ndarray)
+        plain = stock.inherits(self.dl, DataLoader, "do_item", "create_item")
+        return held and plain and not stock.transforms(self.dl.after_item)
+
+    def watched(self) -> Any:
+        """What workers hold a copy of, and would go on using after it has changed."""
+        settings = {"bs", "shuffle", "drop_last", "rng", "fake_l", "get_idxs", "after_batch", "it"}
+        own = {name: value for name, value in vars(self.dl).items() if name not in settings and name[0] != "_"}
+        return type(self.dl), own
+
+    def describe(self, key: Any, position: int) -> str:
+        """An item as an error should name it: its index, and its path or row where the dataset tells."""
+        dataset, index = self.dl.dataset, key
+        while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
+            dataset, index = dataset.dataset, dataset.indices[index]
+        for name in ("items", "samples", "files", "paths"):
+            try:
+                items = getattr(dataset, name)
+                raw = items.iloc[index] if hasattr(items, "iloc") else items[index]
+            except (AttributeError, LookupError, TypeError):
+                continue
+            if hasattr(items, "iloc") and hasattr(raw, "to_dict"):
+                return f"item {key} (row {raw.name}: {_brief(raw.to_dict())})"
+            return f"item {key} ({_brief(raw)})"
+        return f"item {key}"
+
+
+def _brief(raw: Any) -> str:
+    if isinstance(raw, dict):
+        return ", ".join(f"{name}={_brief(value)}" for name, value in list(raw.items())[:6])
+    if isinstance(raw, tuple) and raw:
+        return _brief(raw[0])
+    return str(raw)[:400] if isinstance(raw, str | PathLike) else reprlib.repr(raw)

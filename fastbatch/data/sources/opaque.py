@@ -1,0 +1,129 @@
+"""The adapter for loaders that make their batches in a way of their own, and for plain lists of batches."""
+
+import random
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from fastai.data.load import DataLoader
+from torch.utils import data
+
+from fastbatch import _private, nested, rng
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.stream import content_digest
+from fastbatch.data.tasks import Job, Layout, Task
+from fastbatch.plan import Shard
+
+
+class OpaqueSource(Source):
+    """Each rank runs the loader itself, from the same seed, and keeps its share of the batches.
+
+    That is correct for any loader, but every rank loads everything, and workers are the loader's own.
+    """
+
+    in_workers = False
+
+    def __init__(self, dl: Any) -> None:
+        super().__init__(dl)
+        self.foreign: Any = None  # the real loader, if it is not fastai's
+        self._options = Options(None)
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        if isinstance(dl, DataLoader):
+            return dl.bs is None or not stock.inherits(
+                dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify"
+            )
+        if isinstance(dl, data.DataLoader):
+            return dl.batch_sampler is None or not stock.inherits(dl, data.DataLoader, "__iter__")
+        return True
+
+    @classmethod
+    def wrap(cls, dl: Any) -> Source:
+        if not hasattr(dl, "__iter__") or not hasattr(dl, "__len__"):
+            raise TypeError(f"Expected a loader or a list of batches, with a length, but got {type(dl).__name__}.")
+        if isinstance(dl, DataLoader):
+            self = cls(dl)
+        else:
+            with rng.aside():
+                self = cls(stock.from_torch(dl) if isinstance(dl, data.DataLoader) else DataLoader(dl, indexed=False))
+            self.foreign, self.dl.bs = dl, getattr(dl, "batch_size", None)
+        self._options = self.options()
+        return self
+
+    def check(self, options: Options) -> None:
+        own = self.options()
+        if own.bs is None and options.bs is not None:
+            raise ValueError(f"This loader yields ready-made batches, so bs={options.bs} cannot apply. Leave it out.")
+        if self.foreign is not None and options.shuffle:
+            raise ValueError(f"shuffle=True cannot apply to a {type(self.foreign).__name__}. Set it on that loader.")
+
+    def layout(self, options: Options, shard: Shard) -> Layout:
+        self._options = options
+        return replace(super().layout(options, shard), bs=options.bs or 1, sliced=options.training and shard.split)
+
+    def _loader(self, seed: int) -> Any:
+        """A copy of the real loader with the settings of this pass."""
+        options = self._options
+        workers = self.options().num_workers if options.num_workers == "auto" else options.num_workers
+        if self.foreign is None:
+            twin = self.clone()
+            twin.configure(replace(options, num_workers=workers))
+            twin.dl.rng = random.Random(seed)
+            return twin.dl
+        if not isinstance(self.foreign, data.DataLoader):
+            return self.foreign
+        dl = copy(self.foreign)
+        dl.num_workers, dl.prefetch_factor = int(workers), options.prefetch_factor if workers else None
+        # torch refuses to assign these after construction, and a subclass's constructor is unknown.
+        vars(dl).update(persistent_workers=False, generator=torch.Generator().manual_seed(seed))
+        if dl.batch_size is not None and options.bs is not None:
+            batches = data.BatchSampler(dl.sampler, options.bs, options.drop_last)
+            vars(dl).update(batch_size=options.bs, drop_last=options.drop_last, batch_sampler=batches)
+        return dl
+
+    def foreseeable(self) -> bool:
+        return False
+
+    def size(self, layout: Layout) -> int:
+        return int(self.dl.n or self.batches(layout))
+
+    def batches(self, layout: Layout) -> int:
+        return len(self._loader(0))
+
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
+        dl, state = self._loader(seed), rng.Sideline(seed)
+        if (pinned := _private.pinned_order(self.dl)) is not None:
+            dl.get_idxs = lambda: pinned
+        with state.resumed():
+            batches = iter(dl)
+            head = list(islice(batches, 1))
+        turns = self._turns(chain(head, batches), state, layout, layout.rounds(len(dl)), seed)
+        return content_digest(head), islice(turns, first_turn, None)
+
+    def _turns(self, batches: Iterator[Any], state: rng.Sideline, layout: Layout, n: int, seed: int) -> Iterator[Task]:
+        for turn in range(n):
+            with state.resumed():
+                read = list(islice(batches, 1 if layout.sliced else layout.shard.world))
+            if not read:
+                return
+            mine = read if layout.sliced else read[layout.shard.rank :][:1]
+            rows = nested.count_rows(mine) or 0
+            start, stop = layout.part(0, rows)
+            if stop - start < rows:
+                mine = [nested.take_rows(mine[0], slice(start, stop), rows)] if stop > start else []
+            yield Task(turn if layout.training else layout.batch_of(turn), Job(mine, seed, 0, 1, False), rows, read[:1])
+
+    def whole_batch(self, job: Job) -> Any:
+        return job.keys[0]
+
+    def after_batch(self, batch: Any) -> Any:
+        return batch if self.foreign is None else super().after_batch(batch)  # a fastai loader has applied its own
+
+    def in_memory(self) -> bool:
+        return True

@@ -1,0 +1,47 @@
+"""Adapters for fastai's loaders that draw a sample each epoch."""
+
+from typing import Any
+
+from fastai.callback.data import PartialDL, WeightedDL
+
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.base import Source
+from fastbatch.data.tasks import Layout
+
+
+class WeightedSource(Source):
+    """Draws with replacement, by `wgts`."""
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return isinstance(dl, WeightedDL)
+
+    def foreseeable(self) -> bool:
+        return stock.inherits(self.dl, WeightedDL, "get_idxs")
+
+    def carry_over(self, new: Any) -> None:
+        super().carry_over(new)
+        new.wgts = self.dl.wgts
+
+
+class PartialSource(Source):
+    """Draws `partial_n` of the items."""
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return isinstance(dl, PartialDL)
+
+    def foreseeable(self) -> bool:
+        return stock.inherits(self.dl, PartialDL, "get_idxs")
+
+    def size(self, layout: Layout) -> int:
+        return int(self.dl.partial_n or self.dl.n) if self.foreseeable() else super().size(layout)
+
+    def unshuffled(self) -> Source:
+        twin = self.clone()
+        twin.dl.partial_n = None
+        return twin
+
+    def carry_over(self, new: Any) -> None:
+        super().carry_over(new)
+        new.partial_n = self.dl.partial_n

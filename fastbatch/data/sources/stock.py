@@ -1,0 +1,62 @@
+"""Inspecting, copying and making stock fastai loaders."""
+
+from copy import copy
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from fastai.data.core import TfmdDL
+from fastcore.foundation import L
+from fastcore.imports import noop
+from fasttransform import Pipeline
+from torch.utils.data import DataLoader as TorchLoader
+
+from fastbatch import _private, rng
+
+PIPELINES = ("after_item", "before_batch", "after_batch")
+
+
+def inherits(obj: Any, owner: type, *methods: str) -> bool:
+    """Whether `obj` has each of `methods` from `owner`, replaced neither by a subclass nor on the instance."""
+    return all(getattr(getattr(obj, name), "__func__", None) is getattr(owner, name) for name in methods)
+
+
+def transforms(stage: Any) -> list[Any]:
+    """What a stage of a loader, such as `after_item`, applies. Placeholders that do nothing are left out."""
+    if isinstance(stage, Pipeline):
+        return [tfm for tfm in stage.fs if getattr(tfm, "name", None) != noop.__name__]
+    return [] if getattr(stage, "__module__", None) == "fastai.data.load" else [stage]
+
+
+def clone(dl: Any) -> Any:
+    """A copy of a fastai loader that shares its dataset and transforms, but not its settings or lists of transforms."""
+    twin = copy(dl)
+    for name, value in vars(dl).items():
+        if isinstance(value, MethodType) and value.__self__ is dl:
+            setattr(twin, name, MethodType(value.__func__, twin))
+        elif name in PIPELINES and isinstance(value, Pipeline):
+            setattr(twin, name, copy(value))
+            getattr(twin, name).fs = L(list(value.fs))
+    twin.rng = copy(dl.rng)
+    _private.detach_engine(twin)
+    return twin
+
+
+def as_hook(f: Any) -> Any:
+    """`f` in a form that a fastai loader calls as it is. A bound method would be bound to the loader instead."""
+    return partial(f) if isinstance(f, MethodType) else f
+
+
+def from_torch(dl: TorchLoader[Any]) -> Any:
+    """A fastai loader with the dataset and collation of a torch loader, to give it `show_batch`, `new` and the rest."""
+    sampler = dl.batch_sampler
+    with rng.aside():
+        return TfmdDL(
+            dl.dataset,
+            bs=dl.batch_size or getattr(sampler, "batch_size", 1),
+            drop_last=getattr(sampler, "drop_last", False),
+            num_workers=dl.num_workers,
+            pin_memory=dl.pin_memory,
+            timeout=dl.timeout,
+            create_batch=as_hook(dl.collate_fn),
+        )

@@ -1,0 +1,113 @@
+"""The adapter for iterable datasets."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from fastai.data.load import DataLoader, SkipItemException
+from torch.utils import data
+
+from fastbatch import nested
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.base import Source
+from fastbatch.data.tasks import Job, Layout, Task
+from fastbatch.plan import Plan, batch_bounds
+from fastbatch.rng import Sideline
+
+
+class StreamSource(Source):
+    """The main process of each rank reads the whole stream and keeps its share; workers transform and collate.
+
+    Reading in one place is what makes each item come once, whether or not the dataset knows about workers.
+    """
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return not dl.indexed if isinstance(dl, DataLoader) else isinstance(dl.dataset, data.IterableDataset)
+
+    @classmethod
+    def wrap(cls, dl: Any) -> Source:
+        self = cls(dl if isinstance(dl, DataLoader) else stock.from_torch(dl))
+        if self.dl.n is None:
+            raise TypeError(
+                f"{type(dl.dataset).__name__} is a stream with no length, and fastai must know the steps in an epoch "
+                "to run its schedules. Give the dataset a `__len__` that returns the number of items in one epoch."
+            )
+        return self
+
+    def check(self, options: Options) -> None:
+        if options.shuffle:
+            raise ValueError("shuffle=True cannot apply to a stream. Leave it out, and shuffle inside the dataset.")
+
+    def plain_order(self) -> bool:
+        return True
+
+    def foreseeable(self) -> bool:
+        return False
+
+    def _read(self) -> Iterator[Any]:
+        """The raw items, with None for each that is skipped."""
+        self.dl.it = iter(self.dl.dataset)
+        try:
+            for _ in range(self.dl.n):
+                try:
+                    yield self.dl.create_item(None)
+                except SkipItemException:
+                    yield None
+                except StopIteration:
+                    return
+        finally:
+            vars(self.dl).pop("it", None)
+
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
+        # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
+        reader, random_state = StreamSource(stock.clone(self.dl))._read(), Sideline(seed)
+        with random_state.resumed():
+            head = list(islice(reader, 1))
+        plan = Plan(self.order(layout, seed), batch_bounds(self.dl.n, layout.bs, layout.drop_last, layout.min_tail))
+        turns = self._turns(chain(head, reader), random_state, plan, layout, seed)
+        return plan.digest() + content_digest(head), islice(turns, first_turn, None)
+
+    def _turns(self, items: Iterator[Any], state: Sideline, plan: Plan, layout: Layout, seed: int) -> Iterator[Task]:
+        per_turn = 1 if layout.sliced else layout.shard.world
+        earlier: list[Any] = []
+        for turn in range(layout.rounds(len(plan))):
+            first, last = plan.span(turn * per_turn)[0], plan.span((turn + 1) * per_turn - 1)[1]
+            with state.resumed():
+                read = list(islice(items, last - first))
+            end = first + len(read)
+            if end < last:
+                warnings.warn(f"The stream ended after {end} items, though its length is {self.dl.n}.", stacklevel=2)
+            if read:
+                batch = layout.batch_of(turn)
+                whole = [min(position, end) for position in plan.span(batch)]
+                start, stop = layout.part(*whole)
+                job = Job(read[start - first : stop - first], seed, start, layout.bs, False)
+                yield Task(batch, job, whole[1] - whole[0], read + earlier)
+            if end < last:
+                return
+            earlier = read
+
+    def item(self, key: Any) -> Any:
+        try:
+            return None if key is None else self.dl.after_item(key)
+        except SkipItemException:
+            return None
+
+    def in_memory(self) -> bool:
+        return not stock.transforms(self.dl.after_item)
+
+    def watched(self) -> Any:
+        return self.dl.after_item, self.dl.before_batch, self.dl.create_batch
+
+    def describe(self, key: Any, position: int) -> str:
+        return f"item {position} of the stream"
+
+
+def content_digest(x: Any) -> str:
+    """A digest of the tensors in `x`, by which ranks can tell that they read the same stream."""
+    values = b"".join(t.detach().cpu().double().numpy().tobytes() for t in nested.tensors(x))
+    return hashlib.sha1(values, usedforsecurity=False).hexdigest()

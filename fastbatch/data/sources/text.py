@@ -1,0 +1,108 @@
+"""Adapters for fastai's text loaders."""
+
+from copy import copy
+from typing import Any
+
+import numpy as np
+from fastai.text.data import LMDataLoader, SortedDL
+from numpy.typing import NDArray
+
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.base import Source
+from fastbatch.data.tasks import Job, Layout
+from fastbatch.plan import item_order
+
+
+class SortedSource(Source):
+    """Batches of texts of similar length."""
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return isinstance(dl, SortedDL)
+
+    def foreseeable(self) -> bool:
+        return stock.inherits(self.dl, SortedDL, "get_idxs", "shuffle_fn")
+
+    def size(self, layout: Layout) -> int:
+        return int(self.dl.n) if self.foreseeable() and not layout.shuffle else super().size(layout)
+
+    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
+        return self.dl.new(dataset, **{"sort_func": self.dl.sort_func, **kwargs})
+
+
+class LanguageSource(Source):
+    """All documents as one stream, cut into `bs` rows that carry on from batch to batch."""
+
+    by_row = True
+
+    def __init__(self, dl: Any) -> None:
+        super().__init__(dl)
+        self._laid_out: tuple[tuple[Any, ...], Any] | None = None
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return isinstance(dl, LMDataLoader)
+
+    def _columns(self, bs: int) -> int:
+        """Tokens in each row. The corpus's last token is only ever a target."""
+        return max(0, int(sum(self.dl.lens.coll)) - 1) // bs
+
+    def _resize(self, dl: Any, bs: int) -> None:
+        dl.bs, dl.bl = bs, self._columns(bs)
+        dl.n_batches = -(-dl.bl // dl.seq_len)
+        dl.last_len = dl.bl - (dl.n_batches - 1) * dl.seq_len
+        dl.n = dl.n_batches * bs
+
+    def _reorder(self, dl: Any, documents: list[int]) -> None:
+        """Give `dl` an order of documents of its own; fastai shuffles the shared one in place."""
+        dl.items, dl.lens = copy(dl.items), copy(dl.lens)
+        dl.items.idxs = dl.lens.idxs = documents
+        dl.make_chunks()
+
+    def configure(self, options: Options) -> None:
+        super().configure(options)
+        self._resize(self.dl, options.bs or 1)
+
+    def clone(self) -> Source:
+        twin = super().clone()
+        self._reorder(twin.dl, list(range(len(self.dl.lens))))
+        return twin
+
+    def carry_over(self, new: Any) -> None:
+        """Nothing: `n` follows from the layout."""
+
+    def foreseeable(self) -> bool:
+        return True
+
+    def size(self, layout: Layout) -> int:
+        return int(-(-self._columns(layout.bs) // self.dl.seq_len) * layout.bs)
+
+    def order(self, layout: Layout, seed: int) -> NDArray[Any]:
+        return np.arange(self.size(layout))
+
+    def documents(self, job: Job) -> NDArray[np.int64]:
+        """The order of the documents in the pass that `job` belongs to."""
+        return item_order(len(self.dl.lens), job.seed, job.shuffle)
+
+    def begin(self, job: Job) -> None:
+        key = (job.bs, job.shuffle and job.seed, self.dl.seq_len, id(self.dl), id(self.dl.after_item))
+        if self._laid_out is None or self._laid_out[0] != key:
+            dl = stock.clone(self.dl)
+            dl.after_item = self.dl.after_item
+            self._resize(dl, job.bs)
+            self._reorder(dl, self.documents(job).tolist())
+            self._laid_out = key, dl
+
+    def item(self, key: Any) -> Any:
+        assert self._laid_out is not None
+        return self._laid_out[1].do_item(key)
+
+    def watched(self) -> Any:
+        return self.dl.dataset, self.dl.seq_len, self.dl.after_item, self.dl.before_batch
+
+    def describe(self, key: Any, position: int) -> str:
+        return f"piece {key} of the token stream"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_laid_out": None}

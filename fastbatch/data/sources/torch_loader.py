@@ -1,0 +1,141 @@
+"""The adapter for plain torch loaders of indexed datasets."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.data.load import SkipItemException
+from numpy.typing import NDArray
+from torch.utils import data
+
+from fastbatch import rng
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.base import Source, as_order
+from fastbatch.data.tasks import Layout
+from fastbatch.plan import Plan, Shard
+from fastbatch.sampler import DistributedBatchSampler
+
+_RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+
+
+class TorchSource(Source):
+    """Keeps the loader's sampler, batch sampler and collate function."""
+
+    def __init__(self, dl: Any) -> None:
+        super().__init__(dl)
+        self.sampler: Any = None  # None: each index once
+        self.batch_sampler: Any = None  # None: batches of `bs`
+        self.worker_init_fn: Any = None
+
+    @staticmethod
+    def accepts(dl: Any) -> bool:
+        return isinstance(dl, data.DataLoader)
+
+    @classmethod
+    def wrap(cls, dl: Any) -> Source:
+        self = cls(stock.from_torch(dl))
+        self.worker_init_fn = dl.worker_init_fn
+        batches = dl.batch_sampler
+        if isinstance(batches, DistributedBatchSampler):  # sharing out is our job, and must not happen twice
+            self.dl.bs, self.dl.shuffle = batches.shard.local_bs(batches.bs), batches.shuffle
+        elif type(batches) is not data.BatchSampler:
+            self.batch_sampler, self.dl.bs, self.dl.drop_last = batches, 1, False
+        elif type(batches.sampler) is data.DistributedSampler:  # likewise
+            self.dl.shuffle = batches.sampler.shuffle
+        else:
+            sampler = batches.sampler
+            self.dl.shuffle = isinstance(sampler, _RANDOM)
+            once_each = type(sampler) is data.SequentialSampler or (
+                type(sampler) is data.RandomSampler and not sampler.replacement
+            )
+            if not (once_each and len(sampler) == self.dl.n):  # type: ignore[arg-type]
+                self.sampler = sampler
+        return self
+
+    def options(self) -> Options:
+        options = super().options()
+        return options if self.batch_sampler is None else replace(options, bs=None)
+
+    def check(self, options: Options) -> None:
+        if self.batch_sampler is not None and (options.bs is not None or options.drop_last):
+            raise ValueError(
+                f"This loader's batches come from its own {type(self.batch_sampler).__name__}, so bs={options.bs} and "
+                f"drop_last={options.drop_last} cannot apply. Leave them out and set the size on the batch sampler."
+            )
+        if options.shuffle and not self.dl.shuffle and not self.plain_order():
+            raise ValueError("shuffle=True would replace this loader's own sampler. Shuffle in the sampler instead.")
+
+    def configure(self, options: Options) -> None:
+        super().configure(replace(options, bs=options.bs or 1))
+
+    def layout(self, options: Options, shard: Shard) -> Layout:
+        layout = super().layout(options, shard)
+        # The sampler's batches are per process unless they are to be split, so a step is one of them on each rank.
+        return layout if self.batch_sampler is None else replace(layout, sliced=layout.training and shard.split)
+
+    def plain_order(self) -> bool:
+        return self.sampler is None and self.batch_sampler is None
+
+    def foreseeable(self) -> bool:
+        return self.plain_order() or type(self.sampler) in _RANDOM
+
+    def _sampler(self, layout: Layout) -> Any:
+        """Without shuffling, torch's random samplers give way to their population in order."""
+        if layout.shuffle or not isinstance(self.sampler, _RANDOM):
+            return self.sampler
+        return sorted(self.sampler.indices) if isinstance(self.sampler, data.SubsetRandomSampler) else range(self.dl.n)
+
+    def size(self, layout: Layout) -> int:
+        sampler = self._sampler(layout)
+        return len(sampler) if hasattr(sampler, "__len__") else super().size(layout)
+
+    def batches(self, layout: Layout) -> int:
+        if self.batch_sampler is None:
+            return super().batches(layout)
+        return len(self.batch_sampler if hasattr(self.batch_sampler, "__len__") else self.plan(layout, 0))
+
+    def order(self, layout: Layout, seed: int) -> NDArray[Any]:
+        if self.batch_sampler is not None:
+            return self.plan(layout, seed).order
+        if self.sampler is None:
+            return super().order(layout, seed)
+        with rng.aside(seed):
+            return as_order(_draw(self._sampler(layout), seed))
+
+    def plan(self, layout: Layout, seed: int) -> Plan:
+        if self.batch_sampler is None:
+            return super().plan(layout, seed)
+        with rng.aside(seed):
+            batches = [list(batch) for batch in _draw(self.batch_sampler, seed)]
+        return Plan(as_order(key for batch in batches for key in batch), np.cumsum([0, *map(len, batches)]))
+
+    def item(self, key: Any) -> Any:
+        try:
+            item = self.dl.dataset[key]
+            return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
+        except SkipItemException:
+            return None
+
+    def collate(self, items: list[Any]) -> Any:
+        if stock.transforms(self.dl.before_batch):
+            items = self.dl.before_batch(items)
+        batch = self.dl.create_batch(items)
+        return tuple(batch) if type(batch) is list else batch  # fastai's callbacks expect a tuple
+
+    def start_worker(self, worker: int) -> None:
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+
+def _draw(sampler: Any, seed: int) -> Iterator[Any]:
+    """One pass of a sampler, with an epoch and a generator that follow from `seed`."""
+    if isinstance(getattr(sampler, "generator", None), torch.Generator):
+        sampler = copy(sampler)
+        sampler.generator = torch.Generator().manual_seed(seed)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(seed >> 1)
+    return iter(sampler)

@@ -1,0 +1,80 @@
+"""Turning a plan into the work of one rank."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastbatch.plan import Plan, Shard, rank_slice
+
+
+class Job(NamedTuple):
+    """What a worker needs to build one batch."""
+
+    keys: Sequence[Any]  # dataset indices, or the raw items of a stream
+    seed: int  # of the pass
+    start: int  # the position of the first key in the plan
+    bs: int  # of a whole batch of the plan; with `shuffle` and `seed` it lays out a language model's text
+    shuffle: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a pass is cut into batches and shared among ranks."""
+
+    bs: int  # of a whole batch of the plan
+    shuffle: bool
+    drop_last: bool
+    training: bool
+    shard: Shard
+    sliced: bool  # every rank takes part of each batch; otherwise batches are dealt whole, one to a rank
+
+    @property
+    def min_tail(self) -> int:
+        """A lone last training item joins the batch before it, since BatchNorm cannot train on one."""
+        return 2 if self.training else 1
+
+    def rounds(self, batches: int) -> int:
+        """How many turns each rank takes. A training step needs a full set of dealt batches under `drop_last`."""
+        if self.sliced:
+            return batches
+        full, rest = divmod(batches, self.shard.world)
+        return full + (rest > 0 and not (self.training and self.drop_last))
+
+    def batch_of(self, turn: int) -> int:
+        """The batch of the plan that this rank works on in a turn."""
+        return turn if self.sliced else turn * self.shard.world + self.shard.rank
+
+    def part(self, start: int, stop: int) -> tuple[int, int]:
+        """This rank's positions within its batch."""
+        if not self.sliced:
+            return start, stop
+        # A short last batch goes to fewer ranks rather than in slices of one, which BatchNorm and MixUp cannot take.
+        at_least = 2 if self.training and self.bs >= 2 * self.shard.world else 1
+        return rank_slice(start, stop, self.shard.rank, self.shard.world, at_least)
+
+
+@dataclass
+class Task:
+    """One turn of one rank."""
+
+    index: int  # what `learn.iter` reads: the step in training, the batch of the plan in validation
+    job: Job
+    planned: int  # the items in the whole batch of the plan
+    spare: Iterable[Any] = ()  # keys from which a rank with nothing to do can build a batch to go through the motions
+    idle: bool = False  # the rank has no items in this turn
+    lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
+
+
+def plan_tasks(plan: Plan, layout: Layout, seed: int, first_turn: int = 0) -> Iterator[Task]:
+    """This rank's turns in `plan`."""
+    for turn in range(first_turn, layout.rounds(len(plan))):
+        batch = layout.batch_of(turn)
+        whole = plan.span(batch)
+        start, stop = layout.part(*whole)
+        job = Job(plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle)
+        yield Task(turn if layout.training else batch, job, whole[1] - whole[0], _keys_from(plan, whole[0]))
+
+
+def _keys_from(plan: Plan, start: int) -> Iterator[Any]:
+    n = len(plan.order)
+    return (plan.order.item((start + i) % n) for i in range(n))

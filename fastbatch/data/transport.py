@@ -1,0 +1,67 @@
+"""Pickling for the way to a worker and back."""
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
+
+#: Below this, copying through the pipe is faster than setting up a block of shared memory.
+INLINE_BYTES = 256 * 1024
+
+
+class Parcel:
+    """An object that is pickled now, and arrives as itself.
+
+    multiprocessing pickles in a background thread, where an error (shared memory that is full, an object that cannot
+    be pickled) is only printed, and the receiver waits for ever.
+    """
+
+    def __init__(self, content: Any, by_value: bool) -> None:
+        buffer = io.BytesIO()
+        (_CloudPickler if by_value else _Pickler)(buffer, pickle.HIGHEST_PROTOCOL).dump(content)
+        self.data = buffer.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
+    return _with_type(torch.frombuffer(data, dtype=dtype).view(shape), kind, state)
+
+
+def _with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
+    tensor = tensor if kind is Tensor else tensor.as_subclass(kind)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _reduce(obj: Any) -> Any:
+    """Small tensors travel as bytes, and large ones through shared memory."""
+    if isinstance(obj, torch.UntypedStorage):
+        return reduce_storage(obj)
+    if isinstance(obj, torch.TypedStorage):
+        return reduce_typed_storage(obj)
+    if not isinstance(obj, Tensor) or obj.requires_grad or obj.layout != torch.strided or obj.is_quantized:
+        return NotImplemented
+    plain = obj.as_subclass(Tensor)
+    if plain.is_cpu and 0 < plain.nbytes < INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():
+        data = bytearray(plain.reshape(-1).view(torch.uint8).numpy().data)
+        return _from_bytes, (data, plain.dtype, tuple(plain.shape), type(obj), vars(obj))
+    return reduce_tensor(obj) if type(obj) is Tensor else (_with_type, (plain, type(obj), vars(obj)))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce(obj)
+
+
+class _CloudPickler(cloudpickle.Pickler):
+    """Also takes lambdas and what a notebook defines, which a spawned worker could not import."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = _reduce(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced

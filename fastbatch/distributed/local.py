@@ -1,0 +1,48 @@
+"""Letting one rank work alone."""
+
+# %% ../../nbs/distributed.ipynb #api
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import fastai.learner
+import fastai.text.learner
+import fastai.torch_core
+
+from fastbatch.patches import patched
+
+_depth = 0
+
+
+def is_local() -> bool:
+    """Whether this rank is working alone."""
+    return _depth > 0
+
+
+def _ungathered(x: Any, axis: int = 0) -> Any:
+    return x
+
+
+def no_hidden_gathers() -> AbstractContextManager[None]:
+    """With `WORLD_SIZE` set, each `to_detach` in fastai is an `all_gather`. Inside this block it is not."""
+    return patched(fastai.torch_core, maybe_gather=_ungathered)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """No collectives, ours or fastai's. Files are still written by rank 0 only."""
+    global _depth
+    _depth += 1
+    try:
+        with patched(fastai.torch_core, num_distrib=lambda: 1):
+            yield
+    finally:
+        _depth -= 1
+
+
+@contextmanager
+def local_only() -> Iterator[None]:
+    """A block in which this rank works as a single process would: it shares nothing and waits for no other rank."""
+    first = {"rank_distrib": lambda: 0}  # fastai's `save` does nothing on other ranks, and `lr_find` depends on it
+    with alone(), patched(fastai.learner, **first), patched(fastai.text.learner, **first):
+        yield

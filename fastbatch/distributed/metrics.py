@@ -1,0 +1,119 @@
+"""Giving every rank the metrics and predictions of all batches, in the order of one process."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fastai.callback.core import GatherPredsCallback
+from fastai.learner import AvgLoss, AvgMetric, Metric, Recorder
+from fastai.metrics import Dice, DiceMulti, LossMetric
+
+from fastbatch import _private, nested
+from fastbatch.patches import patched
+
+#: `accumulate` methods that only add to these attributes. Such metrics send their sums, and no predictions.
+_SUMS = {
+    AvgLoss.accumulate: ("total", "count"),
+    AvgMetric.accumulate: ("total", "count"),
+    LossMetric.accumulate: ("total", "count"),
+    Dice.accumulate: ("inter", "union"),
+    DiceMulti.accumulate: ("inter", "union"),
+    Metric.accumulate: (),
+}
+_BATCH = ("xb", "yb", "pred", "loss")
+_GATHERED = ("inputs", "preds", "targets", "losses")
+
+
+@dataclass
+class Record:
+    """What one rank's batch adds."""
+
+    index: int = 0
+    sums: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the metric's place
+    batch: dict[str, Any] | None = None  # for metrics that must see the batch itself
+    gathered: dict[str, Any] = field(default_factory=dict)  # for `get_preds`
+
+
+def _add(a: Any, b: Any) -> Any:
+    return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}} if isinstance(a, dict) else a + b
+
+
+class Tally:
+    """Stands between the `Recorder` and its metrics for one pass.
+
+    A metric of unknown workings is shown every rank's batch, so it needs no notion of ranks.
+    """
+
+    def __init__(self, learn: Any, training: bool) -> None:
+        recorder = next((cb for cb in learn.cbs if isinstance(cb, Recorder)), None)
+        self.learn, self.record = learn, Record()
+        self.metrics = [] if recorder is None else _private.recorder_metrics(recorder, training)
+        self._accumulate = [metric.accumulate for metric in self.metrics]
+        self._sums = [_SUMS.get(getattr(f, "__func__", None)) for f in self._accumulate]
+        self._gatherer = next((cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback)), None)
+
+    @property
+    def needs_batches(self) -> bool:
+        """Whether some metric must be shown the batches."""
+        return None in self._sums
+
+    @contextmanager
+    def recording(self, index: int) -> Iterator[Record]:
+        """Divert what one batch would add into a record."""
+        self.record = Record(index)
+        lists = self._lists()
+        lengths = {name: len(values) for name, values in lists.items()}
+        try:
+            with ExitStack() as stack:
+                for place, metric in enumerate(self.metrics):
+                    stack.enter_context(patched(metric, accumulate=partial(self._divert, place)))
+                yield self.record
+        finally:
+            for name, values in lists.items():
+                if len(values) > lengths[name]:
+                    self.record.gathered[name] = nested.detached(values.pop())
+
+    def _lists(self) -> dict[str, list[Any]]:
+        held = {} if self._gatherer is None else vars(self._gatherer)
+        return {name: held[name] for name in _GATHERED if isinstance(held.get(name), list)}
+
+    def _divert(self, place: int, learn: Any) -> None:
+        if (names := self._sums[place]) is None:
+            self.record.batch = self.record.batch or {name: nested.detached(getattr(learn, name)) for name in _BATCH}
+            return
+        blank = copy(self.metrics[place])
+        blank.reset()
+        self._accumulate[place].__func__(blank, learn)
+        self.record.sums[place] = {name: nested.detached(getattr(blank, name)) for name in names}
+
+    def absorb(self, records: list[Record], slices: bool, device: Any) -> None:
+        """Add `records`: one batch each or, with `slices`, the parts of one batch."""
+        for record in records:
+            for place, sums in record.sums.items():
+                for name, value in sums.items():
+                    setattr(self.metrics[place], name, _add(getattr(self.metrics[place], name), value))
+        for record in _joined(records) if slices else records:
+            for name, value in record.gathered.items():
+                self._lists()[name].append(value)
+            if record.batch is not None:
+                batch = nested.map_tensors(lambda t: t.to(device), record.batch)
+                with patched(self.learn, iter=record.index, **batch):
+                    for accumulate, names in zip(self._accumulate, self._sums, strict=True):
+                        if names is None:
+                            accumulate(self.learn)
+
+
+def _joined(records: list[Record]) -> list[Record]:
+    """The slices of a batch as the whole batch. Each part that was padded to a width of its own stays apart."""
+    records = [record for record in records if record.batch is not None or record.gathered]
+    if not records:
+        return []
+    try:
+        gathered = nested.join_rows([record.gathered for record in records])
+        batches = [record.batch for record in records if record.batch is not None]
+        return [Record(records[0].index, {}, nested.join_rows(batches) if batches else None, gathered)]
+    except ValueError:
+        return records

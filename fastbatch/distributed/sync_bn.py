@@ -1,0 +1,35 @@
+"""SyncBatchNorm for the length of a forward pass, without replacing any layer of the user's model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+class SynchronisedBatchNorm(TorchFunctionMode):
+    """Sends each training-mode `batch_norm` call through `nn.SyncBatchNorm`.
+
+    Catching the call leaves the layers alone: hooks, freezing, `BnFreeze` and exports work as ever, and so do
+    subclasses that add an activation, such as timm's, which a conversion would silently strip.
+    """
+
+    def __init__(self, group: Any, idle: bool) -> None:
+        super().__init__()
+        self.idle = idle
+        self.twin = nn.SyncBatchNorm(1, affine=False, track_running_stats=False, process_group=group)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm and (kwargs or {}).get("training") and torch.is_grad_enabled():
+            return self._batch_norm(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _batch_norm(self, x: Tensor, running_mean: Any, running_var: Any, training: bool, **settings: Any) -> Any:
+        # The calling layer has counted the batch and worked out the momentum already.
+        vars(self.twin).update(settings, running_mean=running_mean, running_var=running_var, track_running_stats=True)
+        vars(self.twin)["num_batches_tracked"] = torch.zeros((), dtype=torch.long, device="cpu")
+        plain = x.as_subclass(Tensor)  # SyncBatchNorm's autograd function has trouble with tensor subclasses
+        # A stand-in batch must stay out of the statistics, but its rank has to join both collectives.
+        result = plain + self.twin(plain[:0]).sum() if self.idle else self.twin(plain)
+        return result.as_subclass(type(x))

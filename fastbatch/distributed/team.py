@@ -1,0 +1,177 @@
+"""Talking among ranks.
+
+Every exchange opens with the same small message, a *meeting*. So wherever the others are waiting, a rank that has
+been cancelled can tell them, and ranks that have come to different places get an error and not each other's bytes.
+"""
+
+import io
+import pickle
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from fastai.callback import core as events
+from torch import Tensor
+
+from fastbatch.distributed import group
+from fastbatch.resources import Place
+
+#: From the narrowest to the widest. When ranks cancel different things, the widest wins.
+CANCELS: tuple[type[Exception], ...] = (
+    events.CancelBackwardException,
+    events.CancelStepException,
+    events.CancelBatchException,
+    events.CancelValidException,
+    events.CancelTrainException,
+    events.CancelEpochException,
+    events.CancelFitException,
+)
+_HEADER, _VALUES = 3, 8
+
+
+class RankError(RuntimeError):
+    """Another rank has failed, has not come, or is somewhere else in the program."""
+
+
+def cancel_code(cancel: BaseException | None) -> int:
+    """A cancellation as a number that can be sent. 0 is none."""
+    return next((code for code, kind in enumerate(CANCELS, 1) if isinstance(cancel, kind)), 0)
+
+
+def agreed_cancel(code: int) -> Exception:
+    """The cancellation for a code, marked as one that all ranks know of."""
+    cancel = CANCELS[code - 1]()
+    vars(cancel)["agreed"] = True
+    return cancel
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What the ranks told each other."""
+
+    values: list[list[float]]  # by rank
+    cancel: int  # the widest code
+
+    def follow(self) -> "Meeting":
+        """Raise the cancellation, if a rank had one."""
+        if self.cancel:
+            raise agreed_cancel(self.cancel)
+        return self
+
+
+class Team:
+    """The ranks of a job. Small messages go through gloo, so that they never queue behind a GPU."""
+
+    def __init__(self, place: Place, timeout: timedelta, device: torch.device) -> None:
+        self.rank, self.world, self.timeout, self.device = place.rank, place.world, timeout, device
+        self.wants_to_stop = False  # set on this rank, by a signal
+        self.stopping = False  # some rank wanted to, as of the last meeting
+        self._control = dist.new_group(backend="gloo", timeout=timeout)
+        nccl = device.type == "cuda" and dist.get_backend() != "gloo"
+        self.data_group = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
+
+    def meet(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> Meeting:
+        """The one small collective. `where` names the call, for errors."""
+        header = [zlib.crc32(where.encode()), cancel, self.wants_to_stop]
+        mine = torch.tensor([*header, *values, *[0] * (_VALUES - len(values))], dtype=torch.float64, device="cpu")
+        rows = [row.tolist() for row in self._gather(where, mine)]
+        self.stopping = any(row[2] for row in rows)
+        widest = int(max(row[1] for row in rows))
+        if not widest and len({row[0] for row in rows}) > 1:
+            names: list[Any] = [None] * self.world
+            dist.all_gather_object(names, where, group=self._control)
+            raise RankError(
+                "The ranks are out of step: " + "; ".join(f"rank {r} is at {name}" for r, name in enumerate(names))
+                + ". Every rank must make the same calls in the same order; put what one does alone in local_only()."
+            )  # fmt: skip
+        return Meeting([row[_HEADER:] for row in rows], widest)
+
+    def _gather(self, where: str, mine: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(mine) for _ in range(self.world)]
+        with waiting(where, self.rank, self.timeout):
+            dist.all_gather(parts, mine, group=self._control)
+        return parts
+
+    def exchange(self, where: str, mine: Any) -> list[Any]:
+        """One object from each rank, on all of them."""
+        data = bytearray(cloudpickle.dumps(mine))
+        sizes = [int(row[0]) for row in self.meet(where, [len(data)]).follow().values]
+        padded = torch.frombuffer(data.ljust(max(sizes), b"\0"), dtype=torch.uint8)
+        return [
+            pickle.loads(part.numpy().data[:size])
+            for part, size in zip(self._gather(where, padded), sizes, strict=True)
+        ]
+
+    def from_first(self, where: str, produce: Any) -> Any:
+        """What `produce()` gives on rank 0, on all ranks. If it raises there, it raises everywhere."""
+        result, buffer = None, io.BytesIO()
+        if self.rank == 0:
+            try:
+                result = (produce(), None)
+            except Exception as error:
+                result = (None, error)
+            torch.save(result, buffer, pickle_module=cloudpickle)
+        size = int(self.meet(where, [buffer.tell()]).follow().values[0][0])
+        data = torch.frombuffer(buffer.getbuffer() if self.rank == 0 else bytearray(size), dtype=torch.uint8)
+        with waiting(where, self.rank, self.timeout):
+            dist.broadcast(data, 0, group=self._control)
+        value, failure = result or torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=False)
+        if failure is not None:
+            raise failure
+        return value
+
+    def copy_from_first(self, where: str, tensors: Iterable[Tensor]) -> None:
+        """Overwrite `tensors` with rank 0's. Any whose shape differs between ranks, such as a hidden state, is left."""
+        tensors = [t.detach().as_subclass(Tensor) for t in tensors]
+        shapes = self.exchange(where, [tuple(t.shape) for t in tensors])
+        with waiting(where, self.rank, self.timeout):
+            for tensor, *shape in zip(tensors, *shapes, strict=True):
+                if tensor.numel() and len(set(shape)) == 1:
+                    dense = tensor.to(self.device).contiguous()
+                    dist.broadcast(dense, 0, group=self.data_group)
+                    if dense.data_ptr() != tensor.data_ptr():
+                        tensor.copy_(dense)
+
+
+@contextmanager
+def waiting(where: str, rank: int, timeout: timedelta) -> Iterator[None]:
+    """Turn the errors of a collective into one that says which call was waiting, and why it may have been."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error).lower()
+        if isinstance(error, RankError) or not (
+            isinstance(error, dist.DistError) or "gloo" in text or "timeout" in text
+        ):
+            raise
+        if "timed out" in text or "timeout" in text:
+            raise RankError(
+                f"Rank {rank} waited {timeout.total_seconds():g} s at {where}, and another rank never came. Most likely "
+                "only some ranks make this call: make it on all, or inside local_only(). If a rank is only slow, raise "
+                "DDPCallback(timeout=)."
+            ) from error
+        raise RankError(
+            f"Rank {rank} lost contact with another rank at {where}. That rank has failed, was killed or has already "
+            "finished; its own output has the cause. If one rank makes this call alone, put it inside local_only()."
+        ) from error
+
+
+_teams: "weakref.WeakKeyDictionary[Any, dict[Any, Team]]" = weakref.WeakKeyDictionary()
+
+
+def join(where: str, timeout: timedelta, device: torch.device) -> Team:
+    """The team of this job, formed at the first call."""
+    place = group.current_place()
+    with waiting(where, place.rank, timeout):
+        group.ensure_group(place, timeout)
+        teams = _teams.setdefault(dist.group.WORLD, {})
+        if (timeout, device) not in teams:
+            teams[timeout, device] = Team(place, timeout, device)
+    return teams[timeout, device]

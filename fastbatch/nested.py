@@ -1,0 +1,100 @@
+"""Working on batches and predictions of any structure: tensors inside tuples, lists, dicts and dataclasses."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from fastcore.foundation import L
+from torch import Tensor
+
+
+def _children(x: Any) -> list[Any] | None:
+    if isinstance(x, Mapping):
+        return list(x.values())
+    if isinstance(x, tuple | list | L):
+        return list(x)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return [getattr(x, field.name) for field in dataclasses.fields(x)]
+    return None
+
+
+def _like(x: Any, children: list[Any]) -> Any:
+    """A container of the kind of `x` that holds `children`."""
+    if isinstance(x, Mapping):
+        mapping = copy(x) if isinstance(x, MutableMapping) else {}
+        for key, child in zip(x, children, strict=True):
+            mapping[key] = child
+        return mapping
+    if isinstance(x, tuple | list | L):
+        return type(x)(*children) if hasattr(x, "_fields") else type(x)(children)
+    result = copy(x)
+    for field, child in zip(dataclasses.fields(x), children, strict=True):
+        object.__setattr__(result, field.name, child)
+    return result
+
+
+def map_tensors(f: Callable[[Tensor], Any], x: Any) -> Any:
+    """`x` with `f` applied to each tensor in it."""
+    if isinstance(x, Tensor):
+        return f(x)
+    children = _children(x)
+    return x if children is None else _like(x, [map_tensors(f, child) for child in children])
+
+
+def tensors(x: Any) -> Iterator[Tensor]:
+    """Each tensor in `x`."""
+    if isinstance(x, Tensor):
+        yield x
+    else:
+        for child in _children(x) or ():
+            yield from tensors(child)
+
+
+def detached(x: Any) -> Any:
+    """`x` on the CPU and without its graph, in storage of its own size, so that it is cheap to send."""
+    return map_tensors(lambda t: t.detach().to("cpu", copy=True), x)
+
+
+def _is_column(x: Any) -> bool:
+    """Whether `x` holds one plain value per item, as torch collates strings."""
+    return isinstance(x, tuple | list | L) and len(x) > 0 and all(isinstance(o, str | bytes | int | float) for o in x)
+
+
+def count_rows(x: Any) -> int | None:
+    """The number of items in a batch, or None if nothing in it has rows."""
+    if isinstance(x, Tensor | np.ndarray):
+        return int(x.shape[0]) if x.ndim else None
+    if _is_column(x):
+        return len(x)
+    return next((n for child in _children(x) or () if (n := count_rows(child)) is not None), None)
+
+
+def take_rows(x: Any, rows: slice, of: int) -> Any:
+    """Some rows of a batch `of` so many items. What has no row per item, such as a shared mask, stays whole."""
+    if isinstance(x, Tensor | np.ndarray):
+        return x[rows] if x.ndim and x.shape[0] == of else x
+    if _is_column(x):
+        return x[rows] if len(x) == of else x
+    children = _children(x)
+    return x if children is None else _like(x, [take_rows(child, rows, of) for child in children])
+
+
+def join_rows(parts: Sequence[Any]) -> Any:
+    """The inverse of `take_rows`. Scalars are averaged. Raises `ValueError` for parts of different widths."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Tensor | np.ndarray) and len({tuple(part.shape[1:]) for part in parts}) > 1:
+        raise ValueError(f"Cannot join parts of shapes {[tuple(part.shape) for part in parts]}.")
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts)) if first.ndim else torch.stack(list(parts)).double().mean().to(first.dtype)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    if _is_column(first):
+        return type(first)([value for part in parts for value in part])
+    if _children(first) is None:
+        return first
+    return _like(first, [join_rows(column) for column in zip(*(_children(p) or () for p in parts), strict=True)])

@@ -1,0 +1,95 @@
+"""An epoch as a list of global batches, and how ranks share it out. Index arithmetic only."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 32-bit seed that depends on all of `parts` and on nothing else."""
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=4).digest(), "little")
+
+
+def item_seeds(seed: int, start: int, stop: int) -> list[int]:
+    """One 32-bit seed for each of the positions `start:stop` in the pass that has `seed`."""
+    # SplitMix64's output function, applied to (seed, position).
+    z = (np.arange(start, stop, dtype=np.uint64) + np.uint64(seed << 32)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    seeds: list[int] = (z >> np.uint64(32)).tolist()
+    return seeds
+
+
+def item_order(n: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
+    """The indices below `n`, in the order of one pass."""
+    return np.random.default_rng(seed).permutation(n) if shuffle else np.arange(n)
+
+
+def count_batches(n: int, bs: int, drop_last: bool, min_tail: int = 1) -> int:
+    """How many batches `n` items make, when a tail of fewer than `min_tail` joins the batch before it."""
+    full, tail = divmod(n, bs)
+    return full + (not drop_last and tail > 0 and (tail >= min_tail or full == 0))
+
+
+def batch_bounds(n: int, bs: int, drop_last: bool, min_tail: int = 1) -> NDArray[np.int64]:
+    """The position at which each batch starts, followed by the end of the last."""
+    bounds = np.arange(count_batches(n, bs, drop_last, min_tail) + 1) * bs
+    if not drop_last:
+        bounds[-1] = n
+    return bounds
+
+
+def rank_slice(start: int, stop: int, rank: int, world: int, at_least: int = 1) -> tuple[int, int]:
+    """The part of positions `start:stop` that falls to `rank`.
+
+    Low ranks take the remainder, and high ranks stay empty rather than get fewer than `at_least`:
+
+        7 items, 3 ranks               0 0 0 1 1 2 2
+        5 items, 3 ranks, at_least=2   0 0 0 1 1
+    """
+    busy = max(1, min(world, (stop - start) // at_least))
+    if rank >= busy:
+        return stop, stop
+    size, extra = divmod(stop - start, busy)
+    first = start + rank * size + min(rank, extra)
+    return first, first + size + (rank < extra)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's place among the ranks that share a pass."""
+
+    rank: int = 0
+    world: int = 1
+    split: bool = False  # the training batch size counts the items of all ranks, not of one
+
+    def global_bs(self, bs: int) -> int:
+        """The items of all ranks in one training step."""
+        return bs if self.split else bs * self.world
+
+    def local_bs(self, bs: int) -> int:
+        """The items of the busiest rank in one training step."""
+        return -(-bs // self.world) if self.split else bs
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One pass: batch `i` holds `order[bounds[i]:bounds[i + 1]]`."""
+
+    order: NDArray[Any]
+    bounds: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def span(self, batch: int) -> tuple[int, int]:
+        """The positions of a batch; none for a batch past the end."""
+        return int(self.bounds[min(batch, len(self))]), int(self.bounds[min(batch + 1, len(self))])
+
+    def digest(self) -> str:
+        """Equal for equal plans, in any process."""
+        order = repr(self.order.tolist()).encode() if self.order.dtype == object else self.order.tobytes()
+        return hashlib.sha1(order + self.bounds.tobytes(), usedforsecurity=False).hexdigest()

@@ -1,0 +1,214 @@
+"""Running a batch in pieces, and in smaller ones when memory runs out."""
+
+import gc
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from fastai.callback.core import CancelBackwardException, CancelStepException
+from fastai.callback.mixup import MixHandler
+from fastai.text.models.core import SentenceEncoder
+from torch import Tensor
+
+from fastbatch import _private, nested, rng
+from fastbatch.patches import patched
+from fastbatch.plan import rank_slice
+from fastbatch.step.shares import Part, Step, combine, tolerating_one_item
+
+_OUT_OF_MEMORY = (
+    "out of memory",  # CUDA, MPS and XPU
+    "can't allocate memory",  # torch's CPU allocator
+    "not enough memory",  # the same on Windows
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "std::bad_alloc",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation, on any device."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def free_attempt(learn: Any, error: BaseException) -> None:
+    """Let go of the tensors that a failed attempt holds, through the learner and through the error's frames."""
+    traceback.clear_frames(error.__traceback__)
+    learn.pred = learn.loss_grad = None
+    learn.loss = learn.loss.detach() if isinstance(getattr(learn, "loss", None), Tensor) else None
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def carries_state(model: Any) -> bool:
+    """Whether each row of a batch goes on from the same row of the last one. fastai's text classifier does not."""
+    return hasattr(model, "reset") and not any(isinstance(module, SentenceEncoder) for module in model.modules())
+
+
+class _Reenterable:
+    """fastai's `MixedPrecision` enters autocast once a batch, and leaves it after each loss."""
+
+    def __init__(self, context: Any) -> None:
+        self.context, self.entered = context, True
+
+    def __enter__(self) -> None:
+        if not self.entered:
+            self.context.__enter__()
+        self.entered = True
+
+    def __exit__(self, *error: Any) -> None:
+        if self.entered:
+            self.context.__exit__(None, None, None)
+        self.entered = False
+
+
+class _Undo:
+    """What an attempt at a training batch changes: gradients, buffers and the random state."""
+
+    def __init__(self, model: Any, gradients_held: bool) -> None:
+        self.random = rng.get_state(cuda=True)
+        self.buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        # Gradients that are being accumulated are set aside. Zeroed ones need no copy.
+        self.grads = [(p, p.grad) for p in model.parameters() if p.requires_grad]
+        self.held = gradients_held
+        if gradients_held:
+            for p, _ in self.grads:
+                p.grad = None
+
+    def drop_gradients(self) -> None:
+        """Forget the gradients of the attempt."""
+        for p, before in self.grads:
+            p.grad = None if self.held or before is None else before.zero_()
+
+    def rewind(self) -> None:
+        """Go back to before the attempt."""
+        self.drop_gradients()
+        rng.set_state(self.random)
+        for buffer, before in self.buffers:
+            buffer.detach().copy_(before)
+
+    def merge(self) -> None:
+        """Add back the gradients that were set aside."""
+        for p, before in self.grads if self.held else ():
+            if before is not None:
+                p.grad = before if p.grad is None else before.add_(p.grad)
+
+
+class Splitter:
+    """Runs one batch. `after_pred`, `after_loss` and `before_backward` fire for each piece; other events fire once."""
+
+    def __init__(self, learn: Any, step: Step, compute: Callable[[], None]) -> None:
+        self.learn, self.step, self.compute = learn, step, compute
+        self.batch = learn.xb, learn.yb
+        self.rows = nested.count_rows(self.batch) or 1
+        self.training = learn.training and len(learn.yb) > 0
+        self.cancelled = False  # backward
+        self._autocasts: list[_Reenterable] = []
+
+    def run(self, size: int, smaller: Callable[[int, BaseException], int], gradients_held: bool = False) -> None:
+        """Forward and backward in pieces of at most `size`. When memory runs out, `smaller` gives a size or raises."""
+        learn = self.learn
+        if self.training:
+            self.step.open()
+        undo = _Undo(learn.model, gradients_held) if self.training else None
+        try:
+            with self._autocast_for_each_piece():
+                own = self._until_it_fits(min(size, self.rows), smaller, undo)
+            self.cancelled = self.step.close(own, self.cancelled)
+            if undo is not None and self.cancelled:
+                undo.drop_gradients()
+        except BaseException:
+            if undo is not None:
+                undo.drop_gradients()
+            raise
+        finally:
+            learn.xb, learn.yb = self.batch
+            if undo is not None:
+                undo.merge()
+
+    def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: _Undo | None) -> Part:
+        while True:
+            count = -(-self.rows // size)
+            try:
+                return self._attempt(count)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                size = smaller(-(-self.rows // count), error)
+                free_attempt(self.learn, error)
+                if undo is not None:
+                    undo.rewind()
+
+    def _attempt(self, count: int) -> Part:
+        learn, preds, parts = self.learn, [], []
+        self.cancelled = False
+        if count == 1 and not self.training:
+            with self._piece(slice(0, self.rows)):
+                self.compute()
+            return Part()
+        for piece in range(count):
+            with self._piece(slice(*rank_slice(0, self.rows, piece, count))), self.step.watching():
+                self.compute()
+            learn.pred = nested.map_tensors(lambda t: t.detach(), learn.pred)
+            preds.append(learn.pred)
+            parts.append(self.step.part)
+        learn.pred = nested.join_rows(preds)
+        if not len(learn.yb):
+            return Part()
+        if learn.loss.ndim:  # one for each item, for `get_preds`
+            learn.loss = nested.join_rows([part.loss for part in parts])
+            return Part()
+        own = combine(parts) if count > 1 else parts[0]
+        learn.loss = torch.as_tensor(own.loss, dtype=learn.loss.dtype, device=learn.loss.device)
+        return own
+
+    @contextmanager
+    def _piece(self, rows: slice) -> Iterator[None]:
+        learn, whole = self.learn, rows.stop - rows.start == self.rows
+        learn.xb, learn.yb = self.batch if whole else nested.take_rows(self.batch, rows, self.rows)
+        with ExitStack() as stack:
+            if self.training and not whole:
+                for mixer in (cb for cb in learn.cbs if isinstance(cb, MixHandler)):
+                    held = {name: vars(mixer)[name] for name in ("lam", "yb1") if name in vars(mixer)}
+                    stack.enter_context(patched(mixer, **nested.take_rows(held, rows, self.rows)))
+                if rows.stop - rows.start == 1:
+                    stack.enter_context(tolerating_one_item(learn.model))
+            for autocast in self._autocasts:
+                autocast.__enter__()
+            yield
+
+    @contextmanager
+    def _autocast_for_each_piece(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for cb in self.learn.cbs:
+                if isinstance(vars(cb).get("autocast"), torch.autocast) and cb.run:
+                    self._autocasts.append(_Reenterable(cb.autocast))
+                    stack.enter_context(patched(cb, autocast=self._autocasts[-1]))
+            yield
+
+    def backward(self) -> None:
+        """In place of the learner's update, for one piece."""
+        learn = self.learn
+        try:
+            learn("before_backward")
+        except CancelBackwardException:
+            self.cancelled = True
+            return
+        with patched(learn, loss_grad=self.step.weighted_loss()):
+            _private.loop_method(learn, "backward")()
+        learn.loss_grad = learn.loss_grad.detach()
+
+    def update(self) -> None:
+        """The rest of the learner's update, after the last piece."""
+        learn = self.learn
+        if self.cancelled:
+            learn("after_cancel_backward")
+        else:
+            self.step.reduce()
+        learn("after_backward")
+        _private.loop_method(learn, "stage")(_private.loop_method(learn, "step"), "step", CancelStepException)
+        learn.opt.zero_grad()
