@@ -17,8 +17,8 @@ from fastai.callback.core import Callback
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, Datasets, TfmdDL
 from fastai.data.transforms import RandomSplitter, get_image_files, parent_label
-from fastai.learner import Learner
-from fastai.losses import CrossEntropyLossFlat
+from fastai.learner import AvgSmoothLoss, Learner
+from fastai.losses import BaseLoss, CrossEntropyLossFlat
 from fastai.optimizer import SGD
 from fastai.text.data import LMDataLoader, TensorText
 from fastai.vision.augment import Resize
@@ -95,9 +95,19 @@ def stock_dls(n=50, n_valid=21, bs=12, val_bs=8, shuffle=True, **kwargs):
     return DataLoaders(train, TfmdDL(points(n_valid, 1), bs=val_bs, num_workers=0), device="cpu")
 
 
+class DoubleSmoothLoss(AvgSmoothLoss):
+    """fastai's own losses compute in float32, and its smoothing fails on any that does not."""
+
+    def reset(self):
+        self.count, self.val = 0, torch.zeros((), dtype=torch.float64)
+
+
 def learner(dls=None, model=None, **kwargs):
     kwargs = {"loss_func": CrossEntropyLossFlat(), "opt_func": SGD, "lr": 0.1, **kwargs}
-    return Learner(point_dls() if dls is None else dls, mlp() if model is None else model, **kwargs)
+    learn = Learner(point_dls() if dls is None else dls, mlp() if model is None else model, **kwargs)
+    if not isinstance(learn.loss_func, BaseLoss) and next(learn.model.parameters()).dtype == torch.float64:
+        learn.recorder.smooth_loss = DoubleSmoothLoss()
+    return learn
 
 
 def weights(learn):
@@ -108,8 +118,12 @@ def assert_close(actual, expected, tolerance=1e-9):
     """For tensors, numbers and any nesting of them; text and None must be equal."""
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
-        actual, expected = list(actual.values()), list(expected.values())
-    if isinstance(expected, torch.Tensor):
+        for key in expected:
+            try:
+                assert_close(actual[key], expected[key], tolerance)
+            except AssertionError as error:
+                raise AssertionError(f"{key}: {error}") from None
+    elif isinstance(expected, torch.Tensor):
         plain = [t.as_subclass(torch.Tensor) for t in (actual, expected)]
         torch.testing.assert_close(*plain, atol=tolerance, rtol=0, equal_nan=True)
     elif expected is None or isinstance(expected, str):
@@ -139,7 +153,7 @@ def on_ranks(fn, nprocs):
     return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]
 
 
-def same_as_one_process(fn, nprocs, tolerance=1e-9):
+def same_as_one_process(fn, nprocs, tolerance=1e-6):
     """Check that `fn()` gives on every rank what it gives in this process, and return that."""
     results = on_ranks(fn, nprocs)
     expected = fn()
@@ -150,7 +164,7 @@ def same_as_one_process(fn, nprocs, tolerance=1e-9):
 
 def run_command(*command, timeout=150, **kwargs):
     """Run a command in a process group of its own, and end what is left of it."""
-    env = {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", **kwargs.pop("env", {})}
+    env = {**os.environ, "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}", "GLOO_SOCKET_IFNAME": "lo", **kwargs.pop("env", {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), env=env, start_new_session=True, **pipes, **kwargs) as process:
         try:

@@ -51,6 +51,7 @@ class Hooks:
         self.team: Team | None = None  # while ranks work together
         self.step: Step | None = None  # while a batch is shared or in pieces
         self.first_turn = 0  # of the next training pass
+        self._refresh: Callable[[], None] | None = None
         self._replaced: dict[str, Any] = {}  # the learner's own instance attributes of the wrapped names
         self._adopted: dict[int, tuple[Any, Feed]] = {}
         self._fingerprints: dict[int, tuple[Any, int, dict[str, Any]]] = {}
@@ -87,8 +88,11 @@ class Hooks:
         for wrapper in (*reversed(self.wrappers), self) if self.wrappers or self._adopted else ():
             for wrap in (name for name in dir(type(wrapper)) if name.startswith("wrap_")):
                 name = _private.LOOP_METHODS.get(wrap[5:], wrap[5:])
+                first = name not in self._replaced
                 self._replaced.setdefault(name, attributes.get(name))
                 inner = attributes.get(name) or partial(getattr(type(self.learn), name), self.learn)
+                if wrap == "wrap_stage" and first:
+                    inner = partial(self._innermost_stage, inner)
                 attributes[name] = partial(getattr(wrapper, wrap), inner)
         if self._replaced:
             attributes[_ATTRIBUTE] = self
@@ -147,14 +151,19 @@ class Hooks:
         self.stages.append(name)
         try:
             if name in ("train", "validate"):
-                with self._own_loader(training=name == "train") as refresh:
-                    inner(lambda: (refresh(), body()), name, *rest)
+                with self._own_loader(training=name == "train") as refresh, patched(self, _refresh=refresh):
+                    inner(body, name, *rest)
             else:
                 inner(body, name, *rest)
         finally:
             self.stages.pop()
             if name == "fit" and not self.stages:
                 self.close_adopted()
+
+    def _innermost_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
+        """Refreshes the loader after the `before_` event, and ahead of all that wrappers have added to the body."""
+        refresh = self._refresh if name in ("train", "validate") else None
+        inner(body if refresh is None else lambda: (refresh(), body()), name, *rest)
 
     @contextmanager
     def _own_loader(self, training: bool) -> Iterator[Callable[[], None]]:

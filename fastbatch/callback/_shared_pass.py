@@ -42,15 +42,16 @@ class _SharedPass:
         """The body of the pass, on rank 0's plan."""
         dl, team = self.learn.dl, self.team
         pinned = _private.pinned_order(dl.feed.source.dl)
-        state, order = team.from_first(self.where, lambda: (dl.feed.clock.get_state(), pinned))
+        start = dl.feed.clock.get_state(), pinned, self.learn.train_iter
+        # A rank that cancels after its optimizer step has counted one step less than the others.
+        state, order, self.learn.train_iter = team.from_first(self.where, lambda: start)
         dl.feed.clock.set_state(state)
         if pinned is not None and order is not None:
             pinned[:] = order  # `get_preds` sorts by this list afterwards
         self.plan = dl.plan_pass(self.hooks.first_turn if self.training else 0)
         layout, role = self.plan.layout, "training" if self.training else "validation"
-        facts = {(role, "batch size"): layout.bs, (role, "drop_last"): layout.drop_last}
-        agreement.require_same(team, self.where, facts)
-        agreement.require_same(team, self.where, {(role, "order"): self.plan.digest})
+        facts = {"batch size": layout.bs, "drop_last": layout.drop_last, "order": self.plan.digest}
+        agreement.require_same(team, self.where, {(role, what): value for what, value in facts.items()})
         self.tally = Tally(self.learn, self.training)
         with patched(self, running=True):
             body()
