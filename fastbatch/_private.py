@@ -73,3 +73,13 @@ def stop_workers(iterator: Any) -> None:
 def workers_alive(iterator: Any) -> bool:
     """Whether all the workers of a torch loader's iterator are running."""
     return all(worker.is_alive() for worker in iterator._workers)
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of the hooks that have been registered on a tensor."""
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
+
+
+def forget_workers(dl: Any) -> None:
+    """Keep a shallow copy of a torch loader from using the original's persistent workers."""
+    dl._iterator = None

@@ -1,0 +1,3 @@
+"""Measuring a learner, and saying what to set. Importing this adds three methods to `Learner`."""
+
+from fastbatch.tune import diagnose  # noqa: F401

@@ -1,0 +1,113 @@
+"""What the trials of `diagnose` have shown, and which bottleneck that makes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+
+from fastbatch.data.passes import Feed
+from fastbatch.tune.ladder import Rung
+from fastbatch.tune.loading import Loading
+from fastbatch.tune.report import PHASES, Bottleneck
+from fastbatch.tune.trial import OWN_PHASES, Run
+
+_DISTINCT = 0.85  # below this share the ranks repeat each other; two that draw at random from one set come to 0.68
+_STRAGGLING = 1.25
+
+
+def split_phases(runs: list[Run]) -> list[dict[str, float]]:
+    """The seconds in a step of each rank.
+
+    In a collective, the rank that came last waits for nobody. So the least time that any rank spent there is the cost
+    of communicating, and the rest is spent waiting for others.
+    """
+    steps = list(zip(*(run.laps for run in runs), strict=False))
+    sync = sum(fmean(min(lap.get(phase, 0.0) for lap in step) for step in steps) for phase in ("meet", "sync"))
+    result = []
+    for run in runs:
+        own = {phase: run.seconds(phase) for phase in OWN_PHASES}
+        own |= {"sync": sync, "peers": max(0.0, run.seconds("meet") + run.seconds("sync") - sync)}
+        result.append({phase: own[phase] for phase in PHASES})
+    return result
+
+
+def own_work(phases: dict[str, float]) -> float:
+    """The seconds in a step that do not depend on other ranks."""
+    return sum(phases[phase] for phase in OWN_PHASES)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The measurements of all ranks."""
+
+    feed: Feed
+    workers: int
+    runs: list[Run]  # by rank
+    loadings: list[Loading]  # by rank
+    rungs: list[Rung]  # the present batch size, then larger ones that fit with headroom
+    distinct: float | None
+
+    @cached_property
+    def phases(self) -> list[dict[str, float]]:
+        """Those of each rank."""
+        return split_phases(self.runs)
+
+    @cached_property
+    def slowest(self) -> int:
+        """The rank that sets the pace."""
+        return max(range(len(self.runs)), key=lambda rank: own_work(self.phases[rank]))
+
+    @property
+    def times(self) -> dict[str, float]:
+        """The phases of the slowest rank."""
+        return self.phases[self.slowest]
+
+    @property
+    def step(self) -> float:
+        """The seconds of a whole step."""
+        return sum(self.times.values())
+
+    @property
+    def rows(self) -> float:
+        """The mean number of items in a step of one rank."""
+        return fmean(self.runs[self.slowest].rows)
+
+    @property
+    def loading(self) -> Loading:
+        """That of the slowest rank."""
+        return self.loadings[self.slowest]
+
+    @property
+    def duplicated(self) -> bool:
+        """Whether several ranks process the same items."""
+        return self.distinct is not None and self.distinct < _DISTINCT
+
+    @property
+    def straggler(self) -> int | None:
+        """The slowest rank, if the others lose much time to it."""
+        others = [own_work(own) for rank, own in enumerate(self.phases) if rank != self.slowest]
+        usual, own = median(others or [0.0]), own_work(self.times)
+        return self.slowest if others and own > _STRAGGLING * usual and own - usual > 0.15 * self.step else None
+
+    def at_size(self, rung: Rung) -> dict[str, float]:
+        """What each of a rank's own phases would take for the items of one step, in batches of another size."""
+        now, scaled = self.rungs[0], {}
+        for phase in OWN_PHASES:
+            before, after = now.run.seconds(phase) / now.size, rung.run.seconds(phase) / rung.size
+            counted = phase != "data" or before > 0.02 * now.run.seconds() / now.size  # loading is mostly left out
+            scaled[phase] = self.times[phase] * (after / before if counted and before else 1.0)
+        return scaled
+
+    @property
+    def bottleneck(self) -> Bottleneck:
+        """The largest part of the step. Overhead is the time that larger batches were seen to save."""
+        if self.duplicated:
+            return "duplicated-data"
+        best = min([self.times, *map(self.at_size, self.rungs)], key=own_work)
+        data = best["data"] + best["transfer"]
+        costs: dict[Bottleneck, float] = {
+            "compute": own_work(best) - data,
+            "data": data,
+            "communication": self.times["sync"],
+            "overhead": own_work(self.times) - own_work(best),
+        }
+        return max(costs, key=costs.__getitem__)

@@ -1,0 +1,171 @@
+"""Trying batch sizes, from small to large, without running out of memory or time.
+
+Each rank takes these steps alone, since one that ran out of memory in a shared step would leave the others waiting.
+They compare results after each size.
+"""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from fastbatch import nested
+from fastbatch.step.pieces import is_out_of_memory
+from fastbatch.tune.lab import Lab
+from fastbatch.tune.memory import memory_of
+from fastbatch.tune.samples import Samples
+from fastbatch.tune.stopwatch import Stopwatch
+from fastbatch.tune.trial import Length, Replay, Run, run_trial
+
+T = TypeVar("T")
+HEADROOM = 0.15  # of the memory, and of the largest size that fits in it
+_STRETCHES = 4  # into which the steps of a trial are cut, so that a hiccup spoils only one
+
+
+@dataclass
+class Rung:
+    """A batch size that has run on every rank."""
+
+    size: int
+    peak: int  # bytes, on the rank that took most
+    roomy: bool  # it leaves headroom on every rank
+    own_peak: int
+    stretches: list[Run] = field(default_factory=list)  # of the slowest rank
+
+    @property
+    def run(self) -> Run:
+        """The stretch of median speed."""
+        return sorted(self.stretches, key=Run.seconds)[(len(self.stretches) - 1) // 2]
+
+
+class Ladder:
+    """The sizes tried for training or for validation. All ranks must make the same calls, and get the same answers."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        samples: Samples,
+        *,
+        seconds: float,  # For timing one size
+        sync: float = 0.0,  # Seconds that averaging gradients adds to a step
+        training_batch: Callable[[Stopwatch], Any] | None = None,  # Makes this a ladder for validation
+        without: tuple[type, ...] = (),  # Callbacks to leave out
+    ) -> None:
+        self.lab, self.samples, self.seconds, self.sync = lab, samples, seconds, sync
+        self.training_batch, self.without = training_batch, without
+        self.memory = memory_of(lab.sandbox.device)
+        self.rungs: list[Rung] = []  # by size
+        self.too_large: int | None = None  # the smallest size that memory has ruled out
+        self._workers = samples.feed.worker_count()
+        self._overhead = 0.0  # seconds that a size takes besides its steps
+
+    def rate(self, rung: Rung) -> float:
+        """Items a second in one process."""
+        return rung.size / (rung.run.seconds() + self.sync)
+
+    def roomy(self) -> list[Rung]:
+        """The sizes that fit with headroom, or else the smallest."""
+        most = math.inf if self.too_large is None else (1 - HEADROOM) * self.rungs[-1].size
+        return [rung for rung in self.rungs if rung.roomy and rung.size <= most] or self.rungs[:1]
+
+    def attempt(self, size: int, until: float = 0.0) -> Literal["memory", "time"] | None:
+        """Add a rung, or return what stands in its way. `until` seconds of the lab's time must remain afterwards."""
+        peers = self.lab.peers
+        if self.rungs and self._duration(size) > self.lab.left() - until:
+            return "time"
+        self.lab.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
+        began = perf_counter()
+        safe = all(peers.gather(self.memory.raises or self._forecast(size) <= self.memory.capacity))
+        peaks = self._on_all(lambda: self._probe(size)) if safe else None
+        if peaks is not None:
+            memory = self.memory
+            roomy = peaks[peers.rank] - memory.base <= (1 - HEADROOM) * (memory.capacity - memory.base)
+            rung = Rung(size, max(peaks), all(peers.gather(roomy)), peaks[peers.rank])
+            if self.time(rung):
+                self.rungs = sorted([*self.rungs, rung], key=lambda rung: rung.size)
+                self._overhead = max(0.0, max(peers.gather(perf_counter() - began)) - self._in_steps(rung, size))
+                return None
+        self.too_large = min(size, self.too_large or size)
+        return "memory"
+
+    def time(self, rung: Rung) -> bool:
+        """Time a size, or time it once more. Returns whether it still fitted."""
+        length = Length(2, self.seconds, math.inf)
+        runs = self._on_all(lambda: self._trial(self.samples.batches(rung.size), length).warm())
+        if runs is not None:
+            run = max(runs, key=Run.seconds)
+            count = max(1, len(run.laps) // _STRETCHES)
+            rung.stretches += [run.part(slice(i, i + count)) for i in range(0, len(run.laps) - count + 1, count)]
+        return runs is not None
+
+    def retime(self, rungs: list[Rung], until: float = 0.0) -> None:
+        """Time `rungs` once more if there is time for all, since a machine's speed drifts."""
+        if sum(self._duration(rung.size) for rung in rungs) <= self.lab.left() - until:
+            for rung in rungs:
+                self.lab.show(f"size {rung.size} again")
+                self.time(rung)
+
+    def _in_steps(self, known: Rung, size: int) -> float:
+        step = known.run.seconds() * max(1.0, size / known.size)
+        return 3 * step + max(step, self.seconds)
+
+    def _duration(self, size: int) -> float:
+        """About how long `attempt` takes."""
+        known = next((rung for rung in self.rungs if rung.size >= size), self.rungs[-1])
+        return self._in_steps(known, size) + self._overhead * max(1.0, size / self.rungs[-1].size)
+
+    def _forecast(self, size: int) -> float:
+        """The peak of `size` on this rank, from how it has grown so far. It may grow as the square of the size."""
+        known = [(0, self.memory.base), *((rung.size, rung.own_peak) for rung in self.rungs)]
+        if len(known) == 1 or size <= known[-1][0]:
+            return 0.0
+        last, peak = known[-1]
+        # Over at least half of the sizes so far, so that noise in a peak is not magnified.
+        start, start_peak = next(point for point in reversed(known) if 2 * point[0] <= last)
+        first, first_peak = next(point for point in reversed(known) if 2 * point[0] <= start)
+        slope = max(0.0, (peak - start_peak) / (last - start))
+        earlier = (start_peak - first_peak) / (start - first) if first else 0.0
+        steepening = min(max(1.0, slope / earlier), (size + last) / (last + start)) if earlier > 0 else 1.0
+        return peak + slope * steepening * (size - last)
+
+    def _probe(self, size: int) -> int:
+        """The peak of two steps on the longest items. The second meets what the first has left behind."""
+        batches, ballast = self.samples.batches(size, longest=True), list[torch.Tensor]()
+
+        def batch(watch: Stopwatch) -> Any:
+            made = batches(watch)
+            if not ballast:
+                ballast.append(torch.ones(self._unseen_bytes(made), dtype=torch.uint8, device=self.lab.sandbox.device))
+            return made
+
+        return self.memory.peak(lambda: self._trial(batch, Length(2, 0, 0)))
+
+    def _unseen_bytes(self, batch: Any) -> int:
+        """What a real fit holds and these steps do not: DDP's copy of the gradients, and the workers' batches."""
+        sandbox = self.lab.sandbox
+        gradients = sum(p.nbytes for p in sandbox.learn.model.parameters() if p.requires_grad)
+        queued = self._workers * self.samples.feed.options.prefetch_factor * (sandbox.device.type != "cuda")
+        return int(gradients * (self.lab.peers.ddp is not None) + queued * sum(t.nbytes for t in nested.tensors(batch)))
+
+    def _trial(self, batch: Callable[[Stopwatch], Any], length: Length) -> Run:
+        replay = Replay(batch) if self.training_batch is None else Replay(self.training_batch, batch)
+        return run_trial(self.lab.sandbox, length, replay=replay, without=self.without)
+
+    def _on_all(self, work: Callable[[], T]) -> list[T] | None:
+        """What `work()` gives on each rank, or None if it runs out of memory on any."""
+
+        def guarded() -> T | None:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            gc.collect()  # out here, where the error no longer holds the frames of the failed step
+            return None
+
+        results = self.lab.peers.each(guarded)
+        return None if None in results else [result for result in results if result is not None]

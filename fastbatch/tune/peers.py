@@ -1,0 +1,66 @@
+"""The ranks that measure together. Whatever decides what to do next is agreed first, or they would part ways."""
+
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar
+
+import cloudpickle
+import torch
+from fastai.learner import Learner
+
+from fastbatch.callback.ddp import DDPCallback
+from fastbatch.distributed import group, team
+from fastbatch.distributed.local import is_local
+
+T = TypeVar("T")
+_TIMEOUT = timedelta(minutes=10)  # for a job that has no DDPCallback to set one
+
+
+class Peers:
+    """All ranks of the job, with or without a `DDPCallback`; or this process alone."""
+
+    def __init__(self, learn: Learner, where: str) -> None:
+        self.where = where
+        self.team: team.Team | None = None
+        self.ddp: DDPCallback | None = None
+        if not is_local() and group.current_place().world > 1:
+            if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
+                raise ValueError(
+                    f"{where} cannot run inside fastai's distrib_ctx or to_distributed, whose steps it can neither "
+                    "time nor undo. Use DDPCallback in their place."
+                )
+            self.ddp = next((cb for cb in learn.cbs if isinstance(cb, DDPCallback)), None)
+            self.team = team.join(where, _TIMEOUT, torch.device("cpu")) if self.ddp is None else self.ddp.join(where)
+        self.rank, self.world = (0, 1) if self.team is None else (self.team.rank, self.team.world)
+
+    def gather(self, mine: T) -> list[T]:
+        """One value from each rank."""
+        return [mine] if self.team is None else self.team.exchange(self.where, mine)
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """What `work()` gives on each rank. If it raises on one, it raises on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, _portable(error) if self.team else None))
+            raise
+        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                raise failure from RuntimeError(f"on rank {rank}, during {self.where}")
+        return [value for value, _ in outcomes]
+
+    def own(self, work: Callable[[], T]) -> T:
+        """As `each`, for a result that stays on its rank."""
+        held: list[T] = []
+        self.each(lambda: held.append(work()))
+        return held[0]
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copied: Exception = pickle.loads(cloudpickle.dumps(error))
+    except Exception:  # not every exception survives the trip
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copied
