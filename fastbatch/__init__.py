@@ -3,6 +3,7 @@
 from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.callback.sizes import BatchSizeCallback
 from fastbatch.callback.workers import WorkersCallback
@@ -16,6 +17,7 @@ __all__ = [
     "DDPCallback",
     "DistributedBatchSampler",
     "MicroBatchCallback",
+    "ResumeCallback",
     "ShapeLogCallback",
     "WorkersCallback",
     "dls_from_dblock",

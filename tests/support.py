@@ -89,6 +89,12 @@ def point_dls(n=50, n_valid=21, bs=12, **options):
     return dls_from_dsets(points(n), points(n_valid, 1), bs=bs, **options)
 
 
+def float_dls(n=50, bs=12, **options):
+    """In float32, which MixUp and autocast need."""
+    train, valid = ([(x.float(), y) for x, y in part] for part in (points(n), points(21, 1)))
+    return dls_from_dsets(train, valid, bs=bs, **{"seed": 1, "val_bs": 8, "drop_last": False, **options})
+
+
 def stock_dls(n=50, n_valid=21, bs=12, val_bs=8, shuffle=True, **kwargs):
     random.seed(3)
     train = TfmdDL(points(n), bs=bs, shuffle=shuffle, num_workers=0, **kwargs)
@@ -164,7 +170,12 @@ def same_as_one_process(fn, nprocs, tolerance=1e-6):
 
 def run_command(*command, timeout=150, **kwargs):
     """Run a command in a process group of its own, and end what is left of it."""
-    env = {**os.environ, "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}", "GLOO_SOCKET_IFNAME": "lo", **kwargs.pop("env", {})}
+    env = {
+        **os.environ,
+        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **kwargs.pop("env", {}),
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), env=env, start_new_session=True, **pipes, **kwargs) as process:
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 
+from fastbatch import _private
 from fastbatch.callback._hooks import Hooks, Wrapper
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
@@ -72,7 +73,8 @@ class _DoublingGuard(Wrapper):
 def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     """Attach the guards that apply, if `consumer` is a learner that is running a pass over `dl`."""
     guards: list[Wrapper] = []
-    if isinstance(consumer, Learner) and vars(consumer).get("dl") is dl:
+    in_learner = isinstance(consumer, Learner) and vars(consumer).get("dl") is dl
+    if in_learner:
         if dl.feed.options.num_workers:
             guards.append(_WorkerGuard(dl))
         derived = dl.feed.options.val_mult is not None and not consumer.training
@@ -85,6 +87,14 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     finally:
         for guard in guards:
             Hooks.of(consumer).detach(guard)
+    # A pass whose rows `get_preds` will sort gives this warning itself, with the items.
+    unsorted = in_learner and "gather_preds" in vars(consumer) and _private.pinned_order(dl.feed.source.dl) is None
+    if unsorted and dl.current is not None and (lost := dl.current.lost):
+        warnings.warn(
+            f"The predictions have no row for {len(lost)} skipped items, so later rows have moved up. They were at "
+            f"positions {sorted(lost)} of the loader's order.",
+            stacklevel=2,
+        )
 
 
 PlannedLoader.around_pass = guard_pass

@@ -27,6 +27,16 @@ from fastbatch.step.shares import Step
 _ATTRIBUTE = "_fastbatch_hooks"
 
 
+def in_turn(*steps: Callable[[], None]) -> Callable[[], None]:
+    """One body made of several."""
+
+    def body() -> None:
+        for step in steps:
+            step()
+
+    return body
+
+
 class Wrapper:
     """Something that takes part in a learner's loop."""
 
@@ -36,6 +46,9 @@ class Wrapper:
     def adjust(self, feed: Feed, dl: Any) -> Feed:
         """The feed for a pass over `dl`."""
         return feed
+
+    def after_turn(self, turn: Pass) -> None:
+        """A batch of one of our loaders is over, with all its events. Called on all ranks, also on an idle one."""
 
     def settle(self) -> None:
         """Bring up to date whatever is only gathered at the end of a pass. Called on all ranks."""
@@ -51,6 +64,7 @@ class Hooks:
         self.team: Team | None = None  # while ranks work together
         self.step: Step | None = None  # while a batch is shared or in pieces
         self.first_turn = 0  # of the next training pass
+        self.before_pass: Callable[[], None] | None = None  # called between `before_train` and the planning of a pass
         self._refresh: Callable[[], None] | None = None
         self._replaced: dict[str, Any] = {}  # the learner's own instance attributes of the wrapped names
         self._adopted: dict[int, tuple[Any, Feed]] = {}
@@ -118,7 +132,7 @@ class Hooks:
 
     def wrap_export(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         learn = self.learn
-        ours = [cb for cb in learn.cbs if isinstance(cb, Wrapper)]
+        ours: list[Any] = [cb for cb in learn.cbs if isinstance(cb, Wrapper)]
         # fastai's export clears the batch and replaces the optimizer, which must not happen on one rank in mid-fit.
         kept = {
             name: vars(learn)[name] for name in ("dls", "opt", "dl", "xb", "yb", "pred", "loss") if name in vars(learn)
@@ -163,7 +177,16 @@ class Hooks:
     def _innermost_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
         """Refreshes the loader after the `before_` event, and ahead of all that wrappers have added to the body."""
         refresh = self._refresh if name in ("train", "validate") else None
-        inner(body if refresh is None else lambda: (refresh(), body()), name, *rest)
+        inner(body if refresh is None else in_turn(refresh, body), name, *rest)
+
+    def wrap_one_batch(self, inner: Callable[..., None], i: int, b: Any) -> None:
+        turn = self.current_pass if self.stages[-1:] in (["train"], ["validate"]) else None
+        if turn is None or turn.task is None:
+            inner(i, b)
+            return
+        inner(turn.task.index, b)  # its place in the plan, also after skipped batches and when resuming
+        for wrapper in self.wrappers:
+            wrapper.after_turn(turn)
 
     @contextmanager
     def _own_loader(self, training: bool) -> Iterator[Callable[[], None]]:
@@ -176,6 +199,10 @@ class Hooks:
             nonlocal given, view
             given = given if learn.dl is view else learn.dl
             view = learn.dl = self.loader(given, training)
+            if training and self.before_pass is not None:
+                self.before_pass()
+            if training and self.team is None and self.first_turn:
+                view.plan_pass(self.first_turn)
 
         try:
             yield refresh

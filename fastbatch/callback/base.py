@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from fastai.callback.core import Callback
+from fastcore.imports import IN_NOTEBOOK
 
 from fastbatch.callback._hooks import Hooks, Wrapper
 from fastbatch.distributed.local import is_local
@@ -21,14 +22,15 @@ class HookedCallback(Wrapper, Callback):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and value is not None:
             Hooks.of(value).refuse_twins([self])
-            vars(self)["hooks"] = Hooks.of(value)
+            self.hooks = Hooks.of(value)
             self.hooks.attach(self)
         elif name == "learn" and self.learn is not None:
             self.hooks.detach(self)
         object.__setattr__(self, name, value)  # fastai's would warn about any name that the model has too
 
 
-def say(line: str) -> None:
-    """Print on rank 0 only, over the progress bar if a terminal shows one."""
+def say(line: str, mid_pass: bool = False) -> None:
+    """Print on rank 0 only. In mid-pass fastai's progress bar holds the line, and has to be got out of the way."""
     if find_place().rank == 0 or is_local():
-        print(("\r\033[K" if sys.stdout.isatty() else "") + line, flush=True)
+        clear = "" if not mid_pass or IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\n"
+        print(clear + line, flush=True)

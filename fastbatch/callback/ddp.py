@@ -16,7 +16,7 @@ from fastai.callback.training import GradientAccumulation, bn_types
 from fastcore.xtras import join_path_file
 
 from fastbatch import checks, rng
-from fastbatch.callback._hooks import Wrapper
+from fastbatch.callback._hooks import Wrapper, in_turn
 from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
 from fastbatch.callback.base import HookedCallback
 from fastbatch.callback.micro import MicroBatchCallback
@@ -84,7 +84,7 @@ class DDPCallback(HookedCallback):
         """Whether there are other ranks to work with."""
         return not is_local() and group.current_place().world > 1
 
-    reshapes = active  # type: ignore[assignment]
+    reshapes = active
 
     @property
     def shard(self) -> Shard:
@@ -158,7 +158,7 @@ class DDPCallback(HookedCallback):
         elif name == "fit":
             self._fit(inner, body, *rest)
         elif name == "epoch":
-            inner(lambda: (body(), self._meet("the end of an epoch")), name, *rest)
+            inner(in_turn(body, lambda: self._meet("the end of an epoch")), name, *rest)
         elif isinstance(self.learn.dl, PlannedLoader):
             self._shared_pass(inner, body, name, *rest)
         else:  # a list of batches, as from `show_results`
@@ -188,7 +188,7 @@ class DDPCallback(HookedCallback):
             stack.enter_context(patched(self, _averager=averager, _synchronised=sync_bn))
             if ranks.rank:
                 stack.enter_context(quiet.silenced(learn))
-            inner(lambda: (body(), self._meet("the end of fit")), "fit", *rest)
+            inner(in_turn(body, lambda: self._meet("the end of fit")), "fit", *rest)
 
     def _wants_sync_bn(self, device: torch.device) -> bool:
         micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)

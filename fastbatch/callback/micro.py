@@ -45,8 +45,8 @@ class MicroBatchCallback(HookedCallback):
             synchronised or any(isinstance(m, nn.SyncBatchNorm) for m in self.model.modules())
         ):
             raise ValueError(
-                'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different numbers '
-                "of pieces would wait for each other for ever. Give micro_bs a number, or use sync_bn=False."
+                'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different '
+                "numbers of pieces would hang. Give micro_bs a number, or use sync_bn=False."
             )
 
     def wrap_compute(self, inner: Callable[[], None]) -> None:
@@ -65,9 +65,8 @@ class MicroBatchCallback(HookedCallback):
             held, self._gradients_held = self._gradients_held, self._gradients_held or splitter.training
             splitter.run(size, self._smaller, held)
             if (self.sizes[phase] or rows) < size:
-                say(
-                    f"Out of memory with {size} items: {phase} batches now run in pieces of at most {self.sizes[phase]}."
-                )
+                pieces = f"{phase} batches now run in pieces of at most {self.sizes[phase]}"
+                say(f"Out of memory with {size} items: {pieces}.", mid_pass=True)
             if splitter.training:
                 splitter.update()
                 self._gradients_held = False
@@ -84,7 +83,7 @@ class MicroBatchCallback(HookedCallback):
             ) from error
         if self.micro_bs != "auto":
             raise torch.OutOfMemoryError(
-                f'A piece of {size} items does not fit in memory with micro_bs={self.micro_bs}. Lower it, or use "auto".'
+                f'{size} items do not fit in memory with micro_bs={self.micro_bs}. Lower it, or use "auto".'
             ) from error
         self._require_stateless(f"A batch of {size} does not fit in memory", torch.OutOfMemoryError, error)
         smaller = self.sizes[phase] = -(-size // 2)

@@ -109,7 +109,10 @@ class ShapeLogCallback(HookedCallback):
                 runs.add(self._new_run(form, shapes, idle, runs))
             if self.every_batch:
                 run = self._new_run(form, shapes, idle, Runs())
-                say(f"  epoch {self.epoch} {'train' if self.training else 'valid'} batch {self.iter}: {run.shapes}")
+                say(
+                    f"  epoch {self.epoch} {'train' if self.training else 'valid'} batch {self.iter}: {run.shapes}",
+                    True,
+                )
         inner()
 
     def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
@@ -128,7 +131,7 @@ class ShapeLogCallback(HookedCallback):
         whole, full = (task.planned, current.layout.bs) if task and current else (rows, bs)
         if task and task.lost:
             return f"{len(task.lost)} of its items skipped"
-        if bs is None:
+        if bs is None or full is None:
             return "as the loader makes them"
         if task and not dl.feed.source.in_workers:
             loaded = rows
@@ -165,10 +168,9 @@ class ShapeLogCallback(HookedCallback):
             lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, team is not None)
             # Ranges of lengths shift a little with every shuffle, which is no news.
             gist = [line if "vary" not in line else "vary" for line in lines]
-            if gist != self._printed.get(phase):
+            if lines and gist != self._printed.get(phase):
                 self._printed[phase] = gist
-                for line in lines:
-                    say(line)
+                say("\n".join(lines), mid_pass=not complete)
 
 
 def _lines(phase: str, by_rank: dict[int, list[Run]], name_ranks: bool) -> list[str]:

@@ -22,13 +22,14 @@ class ItemError(RuntimeError):
 class Ledger:
     """The distinct bad items of the loaders that share it."""
 
-    def __init__(self) -> None:
-        self.items: dict[str, BadItem] = {}
+    def __init__(self, role: str = "", items: dict[str, BadItem] | None = None) -> None:
+        self.role = role  # tells apart the loaders that share `items`
+        self.items = {} if items is None else items
 
     def add(self, found: Iterable[BadItem], most: int, role: str = "") -> None:
         """Note what was `found`, and raise if there are now more than `most`. `role` tells the loaders apart."""
         for bad in found:
-            name = f"{role} {bad.name}".strip()
+            name = bad.name if not role else f"{self.role} {bad.name}".strip()
             if name in self.items:
                 continue
             if len(self.items) >= most:

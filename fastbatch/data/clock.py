@@ -1,8 +1,7 @@
 """Where the seed of each pass comes from."""
 
-import random
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 
 from fastbatch.plan import derive_seed
 
@@ -33,7 +32,7 @@ class Clock:
 
     def set_state(self, state: Any) -> None:
         """Go to a state of this process, of another rank or from a checkpoint."""
-        self.seed, self.passes = state
+        self.seed, self.passes = state if len(state) == 2 else _mismatch()
 
 
 class StockClock(Clock):
@@ -56,5 +55,11 @@ class StockClock(Clock):
         return self.dl.rng.getstate()
 
     def set_state(self, state: Any) -> None:
-        self.dl.rng = random.Random()
-        self.dl.rng.setstate(state)
+        self.dl.rng.setstate(state if len(state) == 3 else _mismatch())
+
+
+def _mismatch() -> NoReturn:
+    raise ValueError(
+        "The order of the data was drawn by another kind of loader: stock loaders and those from rebatch shuffle "
+        "differently. Use the same kind on every rank, and the kind that wrote the checkpoint."
+    )

@@ -15,7 +15,7 @@ from fastcore.foundation import L
 from torch.utils.data import IterableDataset
 
 from fastbatch import _private, checks, rng
-from fastbatch.data.bad_items import Ledger
+from fastbatch.data.bad_items import BadItem, Ledger
 from fastbatch.data.clock import Clock
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
@@ -54,7 +54,8 @@ def rebatch(
             "DataLoaders(train, valid), or use dls_from_dsets for datasets."
         )
     feeds = [_own_feed(dl) for dl in dls.loaders]
-    old_bs, ledger = feeds[0].options.bs, Ledger()
+    old_bs = feeds[0].options.bs
+    bad_items: dict[str, BadItem] = {}
     if seed is None and not isinstance(dls.loaders[0], PlannedLoader):
         given["seed"] = rng.draw_seed()
     train_options = for_training(feeds[0].options, given)
@@ -63,7 +64,7 @@ def rebatch(
         options = feed.options if isinstance(dl, PlannedLoader) else doubled_by_default(feed.options, old_bs)
         if "seed" in given:
             feed.clock = Clock(derive_seed(given["seed"], "loader", i) if i else given["seed"])
-        feed.ledger = ledger
+        feed.ledger = Ledger(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
         loaders.append(PlannedLoader(feed))
         loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)
     loaders[0].followers = loaders[1:]

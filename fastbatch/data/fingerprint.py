@@ -65,9 +65,8 @@ def _items(x: Any, depth: int) -> Any:
     if isinstance(x, pd.DataFrame | pd.Series):
         rows = pd.DataFrame(x.iloc[:: 1 + len(x) // _SAMPLED])
         return _column(list(rows.index)), sorted((str(name), _column(list(values))) for name, values in rows.items())
-    if isinstance(x, Tensor | np.ndarray | list | tuple | range | L) and getattr(x, "ndim", 1):
-        sample = [x[i] for i in range(0, len(x), 1 + len(x) // _SAMPLED)]
-        return _column(sample)
+    if _has_rows(x):
+        return _column([x[i] for i in range(0, len(x), 1 + len(x) // _SAMPLED)])
     return _attributes(x, depth)
 
 
@@ -94,7 +93,7 @@ def _column(values: Sequence[Any]) -> list[Any]:
     """Paths lose the folder that they all share, since that is where mount points differ."""
     if values and all(isinstance(v, str | os.PathLike) for v in values):
         texts = [str(v).replace(os.sep, "/") for v in values]
-        shared = os.path.commonprefix(texts).rfind("/") + 1
+        shared = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071  (cut back to a whole folder)
         return [text[shared:] for text in texts]
     if values and all(isinstance(v, tuple | list) and len(v) == len(values[0]) <= 8 for v in values):
         return [_column(part) for part in zip(*values, strict=True)]

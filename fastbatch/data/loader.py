@@ -1,7 +1,7 @@
 """The loader that users hold: a stand-in for a stock fastai loader, whose passes follow a plan."""
 
+import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
@@ -86,6 +86,21 @@ class PlannedLoader:
         return self.feed.pinned
 
     @property
+    def n_inp(self) -> int:
+        """How many parts of a batch are inputs. fastai may load item 0 to find out, which must disturb nothing."""
+        dl = self.feed.source.dl
+        if hasattr(dl.dataset, "n_inp"):
+            return int(dl.dataset.n_inp)
+        if "n_inp" not in self.feed.learned:
+            try:
+                with rng.aside(0, cuda=True):
+                    self.feed.learned["n_inp"] = dl.n_inp
+            except Exception:  # item 0 is skipped or bad, or there is no such index
+                batch = self.one_batch()
+                self.feed.learned["n_inp"] = max(1, len(batch) - 1) if isinstance(batch, tuple | list) else 1
+        return self.feed.learned["n_inp"]
+
+    @property
     def bad_items(self) -> list[BadItem]:
         """The items that `max_bad_items` has let pass."""
         return list(self.feed.ledger.items.values())
@@ -138,7 +153,7 @@ class PlannedLoader:
         current = self.current if self._planned and self.current is not None else self.plan_pass()
         self._planned = False
         later = self.followers[0] if self.followers else self.next_up
-        with PlannedLoader.around_pass(sys._getframe(1).f_locals.get("self"), self):
+        with PlannedLoader.around_pass(_consumer(), self):
             yield from current.batches(then=None if later is None else later.feed)
 
     def get_idxs(self) -> list[Any]:
@@ -164,6 +179,13 @@ class PlannedLoader:
     def close(self) -> None:
         """End this loader's workers now. The next pass starts new ones."""
         self.feed.pool.close()
+
+
+def _consumer() -> Any:
+    """The object whose method is looping over the calling generator. fastai tells a loader nothing of its learner."""
+    frame = inspect.currentframe()
+    loop = frame and frame.f_back and frame.f_back.f_back
+    return loop.f_locals.get("self") if loop and loop.f_code.co_name == "all_batches" else None
 
 
 def _restore(feed: Feed, followers: list[PlannedLoader]) -> PlannedLoader:

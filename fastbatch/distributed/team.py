@@ -8,7 +8,7 @@ import io
 import pickle
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -73,9 +73,9 @@ class Team:
         self.rank, self.world, self.timeout, self.device = place.rank, place.world, timeout, device
         self.wants_to_stop = False  # set on this rank, by a signal
         self.stopping = False  # some rank wanted to, as of the last meeting
-        self._control = dist.new_group(backend="gloo", timeout=timeout)
+        self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
         nccl = device.type == "cuda" and dist.get_backend() != "gloo"
-        self.data_group = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
+        self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
 
     def meet(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> Meeting:
         """The one small collective. `where` names the call, for errors."""
@@ -109,9 +109,10 @@ class Team:
             for part, size in zip(self._gather(where, padded), sizes, strict=True)
         ]
 
-    def from_first(self, where: str, produce: Any) -> Any:
+    def from_first(self, where: str, produce: Callable[[], Any]) -> Any:
         """What `produce()` gives on rank 0, on all ranks. If it raises there, it raises everywhere."""
-        result, buffer = None, io.BytesIO()
+        result: tuple[Any, Exception | None] | None = None
+        buffer = io.BytesIO()
         if self.rank == 0:
             try:
                 result = (produce(), None)
@@ -153,9 +154,9 @@ def waiting(where: str, rank: int, timeout: timedelta) -> Iterator[None]:
             raise
         if "timed out" in text or "timeout" in text:
             raise RankError(
-                f"Rank {rank} waited {timeout.total_seconds():g} s at {where}, and another rank never came. Most likely "
-                "only some ranks make this call: make it on all, or inside local_only(). If a rank is only slow, raise "
-                "DDPCallback(timeout=)."
+                f"Rank {rank} waited {timeout.total_seconds():g} s at {where}, and another rank never came. Most "
+                "likely only some ranks make this call: make it on all, or inside local_only(). If a rank is only "
+                "slow, raise DDPCallback(timeout=)."
             ) from error
         raise RankError(
             f"Rank {rank} lost contact with another rank at {where}. That rank has failed, was killed or has already "

@@ -112,7 +112,11 @@ class Step:
         size = Part() if self.idle else measure(learn)
         is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb)
         part = self.part = Part(size.rows, size.weight, learn.loss.detach().as_subclass(Tensor), is_sum)
-        if learn.training and part.rows:
+        if not (learn.training and part.rows):
+            return
+        if not (part.weight or is_sum):  # every target is ignored, so the loss is 0/0
+            learn.loss_grad = nothing_of(nested.tensors(learn.pred)).to(learn.loss.dtype)
+        else:
             learn.loss_grad = _scale_later(learn.loss_grad, lambda: self._share(part) * self.whole.rows / part.rows)
 
     def _share(self, part: Part) -> float:
@@ -121,8 +125,8 @@ class Step:
     def weighted_loss(self) -> Tensor:
         """What this part backpropagates."""
         part, learn = self.part, self.learn
-        if not part.rows or (not part.weight and not part.is_sum and not torch.isfinite(part.loss)):
-            return nothing_of(nested.tensors(learn.pred))  # its loss may be 0/0; SyncBatchNorm still needs a backward
+        if not part.rows:  # through the model, since SyncBatchNorm's backward is a collective
+            return nothing_of(nested.tensors(learn.pred))
         loss: Tensor = learn.loss_grad.as_subclass(Tensor) * (self.ranks * part.rows / self.whole.rows)
         return loss
 

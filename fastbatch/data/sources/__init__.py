@@ -10,6 +10,8 @@ from fastbatch.data.sources.tabular import TabularSource
 from fastbatch.data.sources.text import LanguageSource, SortedSource
 from fastbatch.data.sources.torch_loader import TorchSource
 
+__all__ = ["Source", "source_for"]
+
 _KINDS: tuple[type[Source], ...] = (
     OpaqueSource,
     StreamSource,

@@ -1,0 +1,218 @@
+"""Carrying on where a killed run stopped."""
+
+# %% ../../nbs/survival.ipynb #api
+import os
+import signal
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastai.callback.progress import CSVLogger
+from fastcore.foundation import L
+
+from fastbatch import checks, rng
+from fastbatch.callback.base import HookedCallback, say
+from fastbatch.callback.ddp import DDPCallback
+from fastbatch.checkpoint import files, settings, state
+from fastbatch.data.passes import Feed, Pass
+from fastbatch.distributed.agreement import checksum
+from fastbatch.patches import patched
+
+Inner = Callable[..., None]
+
+
+@dataclass
+class _Script:
+    """How far one learner has come in the fits that it keeps in one folder."""
+
+    fit: int = 0
+    interrupted: bool = False
+    settings: dict[str, Any] | None = None  # of the last fit that was started
+
+
+# Kept apart from the callback, since a script may pass a new one to each fit.
+_scripts: "weakref.WeakKeyDictionary[Any, dict[Path, _Script]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Fit:
+    """The fit under way."""
+
+    slot: files.Slot
+    settings: dict[str, Any]
+    saved: dict[str, Any] | None  # the checkpoint that is yet to be restored
+    stop: bool = False  # SIGTERM has come
+    before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
+
+    @property
+    def continues(self) -> bool:
+        """Whether there is a checkpoint, and it is of this very fit."""
+        return self.saved is not None and not settings.differences(self.saved["settings"], self.settings)
+
+
+class ResumeCallback(HookedCallback):
+    """Writes checkpoints, and continues from the last one when the same script is run again."""
+
+    depth, reshapes = 10, True  # inside DDPCallback, whose ranks it needs
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],  # A folder for the checkpoints of this script
+        every: int = 500,  # Training steps between checkpoints
+        **unknown: Any,  # Refused, with the nearest spelling
+    ) -> None:
+        checks.known_options("ResumeCallback", unknown, ["path", "every"])
+        self.folder, self.every = Path(path).expanduser().absolute(), checks.whole_number("every", every)
+        self._fit: _Fit | None = None
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        saved = self._fit.saved if self._fit is not None and self.hooks.fitting else None
+        if name == "fit" and self.hooks.fitting:
+            self._run_fit(lambda: inner(body, name, *rest))
+        elif saved is not None and name == "epoch" and self.learn.epoch < saved["epoch"]:
+            self._pass_over_epoch(saved)
+        elif saved is not None and name == "train":
+            # As late as the body of the pass, so that `before_train` cannot reset what has been restored.
+            with patched(self.hooks, first_turn=saved["step"], before_pass=lambda: self._restore(saved)):
+                inner(body, name, *rest)
+        else:
+            inner(body, name, *rest)
+
+    # Starting
+
+    def _on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """Only rank 0 touches the folder, which other nodes may not see."""
+        return action() if self.hooks.team is None else self.hooks.team.from_first("a checkpoint", action)
+
+    def _run_fit(self, fit: Inner) -> None:
+        script = _scripts.setdefault(self.learn, {}).setdefault(self.folder, _Script())
+        with ExitStack() as stack:
+            self._on_first_rank(lambda: stack.enter_context(files.locked(self.folder)))
+            current = self._find_checkpoint(script)
+            stack.enter_context(patched(self, _fit=current))
+            script.interrupted = True
+            if current.saved is not None and current.saved["finished"]:
+                self._restore(current.saved)
+                say(f"This fit has already finished. Its result was loaded from {current.slot.newest}.")
+            else:
+                stack.enter_context(self._catching_sigterm(current))
+                if current.saved is not None:
+                    say(
+                        f"Resuming at epoch {current.saved['epoch']}, step {current.saved['step']}, from {self.folder}."
+                    )
+                fit()
+                self._write(self._snapshot(None))
+            script.fit, script.interrupted = script.fit + 1, False
+        if current.stop:  # it came too late to cut anything short
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _find_checkpoint(self, script: _Script) -> _Fit:
+        learn, hooks = self.learn, self.hooks
+        train: Feed = hooks.loader(learn.dls.loaders[0], training=True).feed
+        with rng.aside(0, cuda=True):  # a stock loader would load an item for this in the first step, resumed or not
+            getattr(learn.dls, "n_inp", None)
+        loaders = zip(("training", "validation"), learn.dls.loaders, strict=False)
+        lr_factor = next((cb.lr_factor for cb in learn.cbs if isinstance(cb, DDPCallback)), 1.0)
+        now = settings.settings_of(learn, train, {role: hooks.fingerprint(dl) for role, dl in loaders}, lr_factor)
+        current = self._open(script.fit, now)
+        if script.interrupted and not current.continues:
+            # After Ctrl-C in a notebook, the cell that is run again may begin with an earlier fit, as `fine_tune` does.
+            for fit in range(script.fit):
+                if (earlier := self._open(fit, now)).continues and now != script.settings:
+                    script.fit, current = fit, earlier
+                    break
+        if current.saved is not None and not current.continues:
+            raise settings.refusal(current.slot.newest, current.saved["settings"], now, train.shard)
+        script.settings = now
+        return current
+
+    def _open(self, fit: int, now: dict[str, Any]) -> _Fit:
+        slot = files.Slot(self.folder, fit)
+        return _Fit(slot, now, self._on_first_rank(slot.read))
+
+    def _pass_over_epoch(self, saved: dict[str, Any]) -> None:
+        """Callbacks still hear that the epoch begins, as they may unfreeze or resize then. Its row is shown again."""
+        learn = self.learn
+        learn("before_epoch")
+        rows = saved["recorder"]["values"]
+        if learn.epoch < len(rows) and not any(isinstance(cb, CSVLogger) and cb.append for cb in learn.cbs):
+            learn.logger(L(learn.epoch, *rows[learn.epoch], *["-"] * learn.recorder.add_time))
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        assert self._fit is not None
+        self._fit.saved, team = None, self.hooks.team
+        for dl, clock in zip(self.learn.dls.loaders, saved["clocks"], strict=False):
+            self.hooks.feed(dl).clock.set_state(clock)
+        state.restore(self.learn, saved, *((team.rank, team.world) if team else (0, 1)))
+
+    # Saving
+
+    def after_turn(self, turn: Pass) -> None:
+        fit, team = self._fit, self.hooks.team
+        if fit is None or turn.task is None or not self.hooks.fitting or self.hooks.stages[:-1] != ["fit", "epoch"]:
+            return
+        stop = fit.stop if team is None else team.stopping
+        if turn.layout.training:
+            step, due = turn.task.index + 1, self.learn.train_iter % self.every == 0
+            if stop or due or step == self.learn.n_iter:
+                snapshot = self._snapshot(turn)
+                if step == self.learn.n_iter:
+                    fit.before_validation = snapshot, checksum(self.learn.model.parameters())
+                if stop or due:
+                    self._write(snapshot)
+        elif stop:
+            # Validation is redone. If a callback has swapped the weights for it, stopping waits for the next step.
+            snapshot, weights = fit.before_validation or ({}, None)
+            unchanged = snapshot.get("epoch") == self.learn.epoch and weights == checksum(self.learn.model.parameters())
+            if stop := self._on_first_rank(lambda: unchanged):
+                self._write(snapshot)
+        if stop:
+            say(f"Stopped by SIGTERM. Run the same command again to go on from {self.folder}.", mid_pass=True)
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _snapshot(self, turn: Pass | None) -> dict[str, Any]:
+        """All but the weights and the optimizer, after a turn of training or at the end of the fit."""
+        learn, team = self.learn, self.hooks.team
+        assert self._fit is not None
+        for wrapper in self.hooks.wrappers:
+            wrapper.settle()
+        clocks = [self.hooks.feed(dl).clock.get_state() for dl in learn.dls.loaders]
+        own = state.rank_state(learn)
+        return {
+            "settings": self._fit.settings,
+            "finished": turn is None,
+            "epoch": learn.epoch,
+            "step": 0 if turn is None or turn.task is None else turn.task.index + 1,
+            "clocks": clocks if turn is None else [turn.clock_state, *clocks[1:]],
+            "ranks": [own] if team is None else team.exchange("a checkpoint", own),
+            **state.shared_state(learn),
+        }
+
+    def _write(self, snapshot: dict[str, Any]) -> None:
+        assert self._fit is not None
+        slot = self._fit.slot
+        self._on_first_rank(lambda: slot.write({**snapshot, **state.trained_state(self.learn)}))
+
+    @contextmanager
+    def _catching_sigterm(self, fit: _Fit) -> Iterator[None]:
+        """Note the signal, and leave it to `after_turn`, where all ranks can act on it together."""
+        team, previous = self.hooks.team, None
+
+        def note(number: int, frame: Any) -> None:
+            fit.stop = True
+            if team is not None:
+                team.wants_to_stop = True
+
+        with suppress(ValueError):  # only the main thread may set handlers
+            previous = signal.signal(signal.SIGTERM, note)
+        try:
+            yield
+        finally:
+            if previous is not None:
+                signal.signal(signal.SIGTERM, previous)
+            if team is not None:
+                fit.stop = fit.stop or team.stopping
+                team.wants_to_stop = team.stopping = False

@@ -1,0 +1,89 @@
+"""What decides the result of a fit, so that a checkpoint is only ever continued by the run that wrote it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastai.callback.schedule import ParamScheduler
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastcore.foundation import L
+
+from fastbatch.checkpoint.files import plain
+from fastbatch.data.fingerprint import ADVICE
+from fastbatch.data.passes import Feed
+from fastbatch.plan import Shard
+
+GLOBAL_BATCH = "global batch"
+
+
+def settings_of(
+    learn: Any, train: Feed, fingerprints: Mapping[str, Mapping[str, Any]], lr_factor: float
+) -> dict[str, Any]:
+    """The settings of the fit that is about to start. Ranks, workers and micro-batches are not among them."""
+    shard, bs, growth = train.shard, train.options.bs, train.shard.global_bs(1)
+    hypers = {name: [h[name] for h in learn.opt.hypers] for name in learn.opt.hypers[0]}
+    for scheduler in (cb for cb in learn.cbs if isinstance(cb, ParamScheduler)):
+        for name, schedule in scheduler.scheds.items():
+            hypers[name] = [value for point in (0.0, 0.1, 0.5, 0.9) for value in L(plain(schedule(point)))]
+    hypers["lr"] = [rate * lr_factor for rate in hypers["lr"]]
+    inner_loss = getattr(learn.loss_func, "func", learn.loss_func)
+    found = {
+        **{f"{role} {what}": value for role, facts in fingerprints.items() for what, value in facts.items()},
+        "model": {name: list(t.shape) for name, t in learn.model.named_parameters()},
+        "epochs": learn.n_epoch,
+        GLOBAL_BATCH: None if bs is None else shard.global_bs(bs),
+        "steps an epoch": len(train),
+        "shuffle": train.options.shuffle,
+        "optimizer": [_name(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
+        "loss": _name(inner_loss),
+        "metrics": [metric.name for metric in learn.metrics],
+        "accumulation": [cb.n_acc * growth for cb in learn.cbs if isinstance(cb, GradientAccumulation)],
+        "clipping": [cb.max_norm for cb in learn.cbs if isinstance(cb, GradientClip)],
+        **{f"hyperparameter {name}": values for name, values in hypers.items()},
+    }
+    settings: dict[str, Any] = plain(found)
+    return settings
+
+
+def _name(f: Any) -> str:
+    f = getattr(f, "func", f)
+    return str(getattr(f, "__name__", type(f).__name__))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The names of the saved settings that are different now."""
+    return [name for name in saved if not _same(saved[name], now.get(name))]
+
+
+def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard: Shard) -> ValueError:
+    """The error for a checkpoint of another run."""
+    parts, advice = [], []
+    for name in differences(saved, now):
+        old, new, kind = saved[name], now.get(name), name.partition(" ")[2]
+        if name == "model":
+            layer = next(key for key in {**old, **now[name]} if old.get(key) != now[name].get(key))
+            parts.append(f"model ({layer} was {old.get(layer, 'absent')}, is {now[name].get(layer, 'absent')})")
+        elif kind in ADVICE and isinstance(old, str):  # a digest
+            parts.append(name)
+            advice.append(ADVICE[kind])
+        else:
+            parts.append(f"{name} (was {_brief(old)}, is {_brief(new)})")
+        if name == GLOBAL_BATCH and old is not None:
+            growth = shard.global_bs(1)
+            way = f"bs={old // growth}" if old % growth == 0 else f"bs={old} with split_batches=True"
+            advice.append(f"{way} restores the global batch.")
+    advice.append("To start another run, use another path; the checkpoint has not been touched.")
+    return ValueError(f"{path} is from a run that differs in: {'; '.join(parts)}. {' '.join(dict.fromkeys(advice))}")
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_brief, value[:6])) + (", ...]" if value[6:] else "]")
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

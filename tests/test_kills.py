@@ -1,0 +1,80 @@
+"""Kill a job on two ranks at random moments. FASTBATCH_KILLS=20 (`make kills`) runs the long version."""
+
+import io
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from support import assert_close, on_ranks, rank
+from test_resume import script
+
+from fastbatch.distributed.team import RankError
+
+KILLS = int(os.environ.get("FASTBATCH_KILLS", 4))
+STEPS = 20  # of training in `script`, which writes a checkpoint after each here
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class KillSoonAfter(Callback):
+    """From another thread, so that the kill lands anywhere in the steps, validation or exchanges that follow."""
+
+    def __init__(self, step, delay):
+        self.left, self.delay = step, delay
+
+    def before_batch(self):
+        self.left -= self.training
+        if self.left == 0 and self.training:
+            threading.Timer(self.delay, die).start()
+
+
+def kill_during_write(count, moment):
+    """In the middle of writing the file, or between the two renames."""
+    save, replace, calls = torch.save, os.replace, [0]
+
+    def save_half(content, file, **kwargs):
+        calls[0] += isinstance(file, io.BufferedWriter)
+        save(content, file, **kwargs)
+        if calls[0] == count and moment == "write":
+            file.truncate(file.tell() // 2)
+            die()
+
+    def replace_once(source, target):
+        replace(source, target)
+        if calls[0] == count and moment == "rename":
+            die()
+
+    torch.save, os.replace = save_half, replace_once
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return {}
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_a_killed_job_ends_on_the_weights_of_an_unbroken_one(seed, unbroken):
+    dice = random.Random(seed)
+    step, victim, delay = dice.randint(1, STEPS), dice.randint(0, 1), dice.uniform(0, 0.05)
+    moment = ("any", "write", "any", "rename")[seed % 4]
+
+    def doomed():
+        if moment != "any" and rank() == 0:
+            kill_during_write(step, moment)
+        script(every=1, workers=1, cbs=[KillSoonAfter(step, delay)] * (moment == "any" and rank() == victim))
+        time.sleep(30)  # the kill may come after the last step
+
+    with pytest.raises(RankError, match="killed by SIGKILL"):
+        on_ranks(doomed, 2)
+    assert moment != "write" or list(Path("run").glob("*.tmp"))
+    if not unbroken:
+        unbroken["results"] = on_ranks(lambda: script("unbroken"), 2)
+    assert_close(on_ranks(script, 2), unbroken["results"], 0)

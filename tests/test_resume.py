@@ -1,0 +1,343 @@
+"""A run that is stopped and started again against one that is not."""
+
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
+from fastai.callback.training import GradientAccumulation
+from fastai.metrics import F1Score, accuracy
+from fastai.optimizer import Adam, OptimWrapper
+from fastai.torch_core import params, set_seed
+from support import TESTS, Noisy, assert_close, learner, mlp, on_ranks, point_dls, rank, stock_dls, weights, world
+from test_applications import language_model
+from torch import nn
+
+from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
+from fastbatch.checkpoint import files
+
+
+class PowerCut(Exception):
+    pass
+
+
+class Cut(Callback):
+    """Fails in a batch of the script, counted from 1. Among ranks, only training batches count."""
+
+    def __init__(self, at):
+        self.left = at
+
+    def before_batch(self):
+        self.left -= self.training or world() == 1
+        if self.left == 0:
+            raise PowerCut("planted")
+
+
+def script(folder="run", cut=None, exact=False, workers=0, every=2, seed=0, cbs=(), train_metrics=False):
+    """`fine_tune` and one more fit: 5 training and 3 validation batches in each of 4 epochs."""
+    set_seed(seed)
+    dls = dls_from_dsets(Noisy(60), Noisy(21, 1), bs=12 // world(), val_bs=8, num_workers=workers)
+    model = mlp(*[] if exact else [nn.BatchNorm1d(8), nn.Dropout(0.3)])
+    cbs = [ResumeCallback(folder, every), DDPCallback(timeout=30), GradientAccumulation(24 // world()), *cbs]
+    splitter = lambda model: [params(model[0]), params(model[1:])]  # noqa: E731
+    learn = learner(dls, model, cbs=cbs + [Cut(cut)] * bool(cut), opt_func=Adam, splitter=splitter)
+    learn.metrics, learn.recorder.train_metrics = [accuracy, F1Score(average="macro")], train_metrics
+    learn.fine_tune(2, 0.05)
+    tuned = weights(learn), learn.recorder.values, learn.recorder.losses, learn.recorder.lrs
+    learn.fit(1, 0.01)
+    return tuned, dict(learn.model.state_dict()), learn.recorder.values
+
+
+def broken(cut, **options):
+    with pytest.raises(PowerCut):
+        script(cut=cut, **options)
+
+
+@pytest.mark.parametrize("cut", [1, 4, 7, 9, 12, 14, 16, 20, 24, 28, 32])
+def test_bit_identical_wherever_it_is_cut(cut):
+    broken(cut)
+    assert_close(script(workers=cut % 2), script("unbroken"), 0)
+
+
+def test_training_metrics_and_several_cuts():
+    for cut in (4, 9, 6):
+        broken(cut, every=1, train_metrics=True)
+    assert_close(script(train_metrics=True), script("unbroken", train_metrics=True), 0)
+
+
+def test_the_seed_of_the_plan_comes_from_the_checkpoint():
+    broken(4)
+    assert_close(script(seed=1), script("unbroken"), 0)
+
+
+@pytest.mark.parametrize("nprocs", [2, 3])
+def test_bit_identical_on_the_same_ranks_without_a_shared_folder(nprocs):
+    def run():
+        broken(8, folder=f"node-{rank()}", every=1, train_metrics=True)
+        return script(f"node-{rank()}", train_metrics=True), script("unbroken", train_metrics=True)
+
+    for resumed, unbroken in on_ranks(run, nprocs):
+        assert_close(resumed, unbroken, 0)
+    assert not Path("node-1").exists()
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1), (1, 2)])
+def test_on_another_number_of_ranks(before, after):
+    on_ranks(lambda: broken(9 if world() > 1 else 12, exact=True, every=1), before)  # in the middle of an accumulation
+    expected = script("unbroken", exact=True)
+    assert_close(on_ranks(lambda: script(exact=True, workers=1), after), [expected] * after, 1e-6)
+
+
+def test_skipped_items_are_not_loaded():
+    class Counted(Noisy):
+        loads = 0
+
+        def __getitem__(self, i):
+            type(self).loads += 1
+            return super().__getitem__(i)
+
+    def run(*cbs):
+        learn = learner(dls_from_dsets(Counted(100), bs=10, num_workers=0), cbs=[ResumeCallback("run", 1), *cbs])
+        learn.dls.n_inp, Counted.loads = 1, 0
+        learn.fit(3)
+
+    with pytest.raises(PowerCut):
+        run(Cut(28))
+    run()
+    assert Counted.loads == 30
+
+
+def test_stock_loaders_a_torch_optimizer_and_a_new_callback_for_each_fit():
+    def run(folder, *cbs):
+        learn = learner(stock_dls(), opt_func=lambda p, lr: OptimWrapper(p, torch.optim.AdamW, lr=lr), cbs=list(cbs))
+        learn.fit(1, 0.01, cbs=ResumeCallback(folder, 2))
+        learn.get_preds(), learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
+        learn.fit(2, 0.02, cbs=ResumeCallback(folder, 2))
+        return weights(learn)
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(29))
+    assert torch.equal(run("run"), run("unbroken"))
+    assert sorted(path.name for path in Path("run").glob("fit-?.pt")) == ["fit-0.pt", "fit-1.pt"]
+
+
+def test_a_language_model_goes_on_with_its_hidden_state(images):
+    def run(folder, *cbs):
+        learn, _ = language_model(images, lambda dls: rebatch(dls, seed=0), cbs=[ResumeCallback(folder, 3), *cbs])
+        learn.fit(1, 0.01)
+        return weights(learn)
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(6))
+    assert torch.equal(run("run"), run("unbroken"))
+
+
+class Counter(Callback):
+    """A callback with state of its own, and an effect at the start of an epoch."""
+
+    steps = 0
+
+    def before_epoch(self):
+        if self.epoch == 1:
+            self.model[1].marked = True
+
+    def after_step(self):
+        self.steps += 1
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_trackers_logs_scaler_and_callbacks_with_state():
+    class Scaling(Callback):
+        def before_fit(self):
+            self.learn.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+
+        def after_step(self):
+            self.scaler.scale(torch.ones(()))
+            self.scaler.update(self.scaler.get_scale() + 1)
+
+    def run(folder, *cbs):
+        trackers = [
+            SaveModelCallback(comp=np.greater),
+            ReduceLROnPlateau(min_delta=9),
+            EarlyStoppingCallback(min_delta=9, patience=4),
+        ]
+        learn = learner(
+            path=folder, cbs=[ResumeCallback(folder, 2), CSVLogger(), Counter(), Scaling(), *trackers, *cbs]
+        )
+        learn.fit(9)
+        log = pd.read_csv(Path(folder, "history.csv")).drop(columns="time").to_numpy().tolist()
+        return weights(learn), log, learn.counter.steps, learn.model[1].marked, learn.scaler.get_scale()
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(28))
+    resumed = run("run")
+    assert_close(resumed, run("unbroken"), 0)
+    assert len(resumed[1]) == 5
+
+
+def test_a_finished_run_loads_its_result_and_says_so(capsys):
+    expected = script()
+    capsys.readouterr()
+    assert_close(script(cut=1), expected, 0)
+    assert capsys.readouterr().out.count("already finished") == 3
+
+
+def test_running_a_notebook_cell_again_after_ctrl_c():
+    def make(folder):
+        splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
+        return learner(cbs=ResumeCallback(folder, 2), splitter=splitter, opt_func=Adam)
+
+    unbroken = make("unbroken")
+    unbroken.fine_tune(2)
+    for cut in (9, 14):  # before and after the second fit's first checkpoint
+        learn = make(f"run-{cut}")
+        with pytest.raises(PowerCut):
+            learn.fine_tune(2, cbs=Cut(cut))
+        learn.fine_tune(2)
+        assert torch.equal(weights(learn), weights(unbroken))
+
+
+class Terminate(Callback):
+    def __init__(self, training):
+        self.in_training = training
+
+    def after_batch(self):
+        if self.train_iter == 5 - 2 * self.in_training and self.training == self.in_training and rank() == world() - 1:
+            self.run = False
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("nprocs", [1, 2])
+@pytest.mark.parametrize("training", [True, False])
+def test_sigterm_on_one_rank_saves_and_ends_all(nprocs, training):
+    def run():
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as stopped:
+            script(every=500, cbs=[Terminate(training)])
+        assert stopped.value.code == 143 and signal.getsignal(signal.SIGTERM) is handler
+        saved = torch.load("run/fit-0.pt", weights_only=True)
+        assert not saved["finished"] and saved["step"] in ((3, 4) if training else (5,))
+        return script(every=500), script("unbroken")
+
+    for resumed, unbroken in on_ranks(run, nprocs):
+        assert_close(resumed, unbroken, 0)
+
+
+def simple(n=50, bs=12, epochs=2, lr=0.1, model=None, dls=None, cut=None, **kwargs):
+    cbs = [ResumeCallback("run", 2), *[Cut(cut)] * bool(cut)]
+    learn = learner(point_dls(n, bs=bs) if dls is None else dls, model, cbs=cbs, **kwargs)
+    learn.fit_one_cycle(epochs, lr)
+    return weights(learn)
+
+
+def stored():
+    return {path.name: path.read_bytes() for path in Path("run").glob("fit-*")}
+
+
+@pytest.fixture
+def interrupted():
+    """Leaves checkpoints of steps 2 and 4, and gives the weights of the unbroken run."""
+    expected = simple()
+    shutil.rmtree("run")
+    with pytest.raises(PowerCut):
+        simple(cut=5)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n": 51}, r"training size \(was 50, is 51\)"),
+        ({"dls": dls_from_dsets(Noisy(50, 9), Noisy(21), bs=12, drop_last=False)}, "training items"),
+        ({"model": mlp(out=4)}, r"model \(2.weight was \[3, 8\], is \[4, 8\]\)"),
+        ({"epochs": 3}, r"epochs \(was 2, is 3\)"),
+        ({"lr": 0.2}, "hyperparameter lr"),
+        ({"wd": 0.3}, "hyperparameter wd"),
+        ({"opt_func": Adam}, "optimizer"),
+        ({"bs": 10}, r"global batch \(was 12, is 10\).*bs=12 restores"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_is_overwritten(interrupted, change, message):
+    before = stored()
+    with pytest.raises(ValueError, match=message):
+        simple(**change)
+    assert stored() == before and torch.equal(simple(), interrupted)
+
+
+def test_the_refusal_names_the_bs_for_this_number_of_ranks(interrupted):
+    def run():
+        with pytest.raises(ValueError, match=r"was 12, is 24.*bs=6 restores"):
+            learner(cbs=[ResumeCallback("run"), DDPCallback()]).fit_one_cycle(2, 0.1)
+        return True
+
+    assert on_ranks(run, 2) == [True, True]
+
+
+def test_a_newer_format_and_a_foreign_file_are_refused(interrupted):
+    torch.save({**torch.load("run/fit-0.pt", weights_only=True), "version": 2}, "run/fit-0.pt")
+    before = stored()
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        simple()
+    assert stored() == before
+    torch.save(mlp().state_dict(), "run/fit-0.pt")
+    with pytest.raises(ValueError, match="not a fastbatch checkpoint"):
+        simple()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:900] + b"\xff\x00" + b[902:]]
+)
+def test_a_damaged_checkpoint_falls_back_on_the_previous(interrupted, damage):
+    newest = Path("run/fit-0.pt")
+    newest.write_bytes(damage(newest.read_bytes()))
+    with pytest.warns(UserWarning, match="damaged"), pytest.raises(PowerCut):
+        simple(cut=3)  # writes once, and must not push the damaged file over the good one
+    assert [torch.load(f"run/{name}", weights_only=True)["step"] for name in sorted(stored())] == [2, 4]
+    assert torch.equal(simple(), interrupted)
+
+
+def test_with_no_whole_checkpoint_nothing_is_overwritten(interrupted):
+    for name in stored():
+        Path("run", name).write_bytes(b"PK")
+    with pytest.raises(ValueError, match="No checkpoint can be read"):
+        simple()
+    assert set(stored().values()) == {b"PK"}
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(interrupted, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = stored()
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        assert torch.equal(simple(), interrupted)
+    assert stored() == before and torch.equal(simple(), interrupted)
+
+
+def test_a_second_writer_is_refused(monkeypatch):
+    monkeypatch.setattr(files, "LOCK_SECONDS", 0.1)
+    with files.locked(Path("run")), pytest.raises(RuntimeError, match="Another run"):
+        simple()
+
+
+def test_a_version_1_checkpoint_still_resumes():
+    """tests/data/version-1.pt is `simple` at step 4. It must never be written again."""
+    expected = simple()
+    shutil.rmtree("run")
+    Path("run").mkdir()
+    shutil.copy(TESTS / "data" / "version-1.pt", "run/fit-0.pt")
+    assert_close(simple(model=mlp(seed=9)), expected, 1e-6)
