@@ -20,6 +20,7 @@ from fastai.vision.data import SegmentationDataLoaders
 from fastai.vision.learner import unet_learner, vision_learner
 from PIL import Image
 from support import assert_close, convnet, image_block, learner, point_dls, reviews, run_python, table
+from torch import nn
 from torchvision.models import resnet18
 
 from fastbatch import (
@@ -44,6 +45,11 @@ def mask_of(path):
     return (np.array(Image.open(path))[..., 0] > 110).astype(np.uint8)
 
 
+def small_encoder(**kwargs):
+    layers = [(nn.Conv2d(a, b, 3, 2, 1), nn.ReLU()) for a, b in ((3, 8), (8, 16), (16, 16))]
+    return nn.Sequential(*(layer for pair in layers for layer in pair))
+
+
 def segmentation(images, wrap, **kwargs):
     files = sorted(images.glob("*/*.png"))[::4]
     masks = {file: mask_of(file) for file in files}
@@ -51,12 +57,19 @@ def segmentation(images, wrap, **kwargs):
         ".", files, masks.get, codes=["dark", "light"], item_tfms=Resize(32), bs=6, seed=0, num_workers=0
     )
     torch.manual_seed(0)
-    return unet_learner(wrap(stock), resnet18, pretrained=False, **kwargs), files[0]
+    return unet_learner(wrap(stock), small_encoder, pretrained=False, cut=6, **kwargs), files[0]
 
 
 def text_dls(**kwargs):
     return TextDataLoaders.from_df(
-        reviews(), text_col="text", valid_col="is_valid", tok_tfm=BaseTokenizer(), bs=6, seq_len=8, num_workers=0, **kwargs
+        reviews(),
+        text_col="text",
+        valid_col="is_valid",
+        tok_tfm=BaseTokenizer(),
+        bs=6,
+        seq_len=8,
+        num_workers=0,
+        **kwargs,
     )
 
 

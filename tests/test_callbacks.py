@@ -115,7 +115,8 @@ def test_importing_shadows_nothing_and_only_adds_learner_methods():
 import fastai.vision.all, fastai.text.all, fastai.tabular.all, fastai.collab
 from fastai.data.all import DataLoader, DataLoaders, TfmdDL
 from fastai.learner import Learner, defaults
-state = lambda: {(o, k): id(v) for o in (Learner, DataLoader, DataLoaders, TfmdDL, fastai.torch_core) for k, v in vars(o).items()}
+owners = Learner, DataLoader, DataLoaders, TfmdDL, fastai.torch_core
+state = lambda: {(o, k): id(v) for o in owners for k, v in vars(o).items()}
 before, callbacks = state(), list(defaults.callbacks)
 import fastbatch
 modules = (fastai.vision.all, fastai.text.all, fastai.tabular.all, fastai.collab)

@@ -17,7 +17,18 @@ from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, Sa
 from fastai.callback.training import BnFreeze
 from fastai.metrics import Dice, accuracy
 from fastai.optimizer import Adam
-from support import assert_close, learner, mlp, on_ranks, point_dls, rank, same_as_one_process, weights, world
+from support import (
+    assert_close,
+    float_dls,
+    learner,
+    mlp,
+    on_ranks,
+    point_dls,
+    rank,
+    same_as_one_process,
+    weights,
+    world,
+)
 from test_ddp_validation import mask_learner
 from torch import nn
 
@@ -139,7 +150,11 @@ def test_ranks_stay_equal_when_one_cancels_after_its_optimizer_step():
 @ranks
 def test_logs_are_written_and_printed_once(nprocs, capfd):
     def run():
-        logs = [CSVLogger(append=True), TensorBoardCallback("board", trace_model=False, log_preds=False), SaveModelCallback()]
+        logs = [
+            CSVLogger(append=True),
+            TensorBoardCallback("board", trace_model=False, log_preds=False),
+            SaveModelCallback(),
+        ]
         learner(cbs=[DDPCallback(), *logs], metrics=accuracy).fit(2)
 
     on_ranks(run, nprocs)
@@ -151,9 +166,9 @@ def test_logs_are_written_and_printed_once(nprocs, capfd):
 @ranks
 def test_mixup_mixed_precision_bn_freeze_and_hooks(nprocs):
     def run():
-        model = mlp(nn.BatchNorm1d(8).requires_grad_(False))
+        model = mlp(nn.BatchNorm1d(8).requires_grad_(False)).float()
         cbs = [DDPCallback(), MixUp(), MixedPrecision("bf16"), BnFreeze(), ActivationStats()]
-        learn = learner(point_dls(16 * nprocs + 3, bs=4), model, cbs=cbs)
+        learn = learner(float_dls(16 * nprocs + 3, bs=4), model, cbs=cbs)
         learn.fit(4)
         assert not model[2].running_mean.any() and len(learn.activation_stats.stats) == 20
         assert learn.recorder.values[-1][1] < learn.recorder.values[0][1]

@@ -58,7 +58,9 @@ def test_499_and_101_items(nprocs):
     def run():
         dls = dls_from_dsets(Noisy(499), Noisy(101, 1), bs=48 // world(), val_bs=16, drop_last=False, seed=rank())
         metrics = [accuracy, F1Score(average="macro")]
-        learn = learner(dls, mlp(seed=rank()), metrics=metrics, opt_func=Adam, cbs=[WorkersCallback(rank()), DDPCallback()])
+        learn = learner(
+            dls, mlp(seed=rank()), metrics=metrics, opt_func=Adam, cbs=[WorkersCallback(rank()), DDPCallback()]
+        )
         learn.fit_one_cycle(2, 0.01), learn.fit(1)
         assert type(learn.model) is nn.Sequential
         return outcome(learn)
@@ -84,7 +86,7 @@ LOSSES = {
     "mean": CrossEntropyLossFlat(),
     "sum": CrossEntropyLossFlat(reduction="sum"),
     "a function that sums": summed,
-    "class weights": CrossEntropyLossFlat(weight=CLASS_WEIGHTS),
+    "class weights": CrossEntropyLossFlat(weight=CLASS_WEIGHTS.float()),
     "a class of weight zero": nn.CrossEntropyLoss(weight=torch.tensor([0.0, 1, 2], dtype=torch.float64)),
     "ignore_index": nn.CrossEntropyLoss(ignore_index=0),
     "partial": partial(functional.cross_entropy, weight=CLASS_WEIGHTS, ignore_index=1, label_smoothing=0.1),
@@ -96,7 +98,9 @@ LOSSES = {
 def test_gradients_are_exact_on_uneven_and_empty_slices(nprocs):
     # Batches of 7 leave slices of 4 and 3, or 3, 2 and 2; the last batch, of 2, leaves ranks with nothing.
     same_as_one_process(
-        lambda: {name: fitted(point_dls(51, bs=7, seed=2), loss_func=loss) for name, loss in LOSSES.items()}, nprocs, 1e-6
+        lambda: {name: fitted(point_dls(51, bs=7, seed=2), loss_func=loss) for name, loss in LOSSES.items()},
+        nprocs,
+        1e-6,
     )
 
 
@@ -140,7 +144,11 @@ class Branching(nn.Module):
         self.body, self.never, self.rare, self.reentrant = mlp(), mlp(seed=1), mlp(seed=2), reentrant
 
     def forward(self, x):
-        out = checkpoint(self.body, x.requires_grad_(), use_reentrant=True) if self.reentrant and self.training else self.body(x)
+        out = (
+            checkpoint(self.body, x.requires_grad_(), use_reentrant=True)
+            if self.reentrant and self.training
+            else self.body(x)
+        )
         rare = x[:, :1] > 1.5
         return out + rare * self.rare(x) if rare.any() else out
 
@@ -196,7 +204,9 @@ class Thaw(Callback):
 def test_fine_tune_and_freezing_in_mid_fit(nprocs):
     def run():
         splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
-        learn = learner(splitter=splitter, opt_func=Adam, cbs=[BatchSizeCallback(9, val_bs=5), DDPCallback(split_batches=True)])
+        learn = learner(
+            splitter=splitter, opt_func=Adam, cbs=[BatchSizeCallback(9, val_bs=5), DDPCallback(split_batches=True)]
+        )
         learn.fine_tune(1)
         learn.freeze()
         learn.fit(2, 0.01, cbs=Thaw())
@@ -297,7 +307,7 @@ def without_batch_effects(learn):
     for module in learn.model.modules():
         for name in ("p", "weight_p", "embed_p"):
             if isinstance(vars(module).get(name), float):
-                setattr(module, name, 0.0)
+                setattr(module, name, 1e-12)  # fastai's WeightDropout fails at 0
 
     class FrozenNorm(Callback):
         def before_train(self):
@@ -323,7 +333,9 @@ def test_real_models_match_one_process(application, nprocs, images):
 @ranks
 def test_a_text_classifier_learns_and_all_ranks_agree(nprocs, images):
     def run():
-        learn, _ = classifier(images, lambda dls: dls, cbs=DDPCallback(split_batches=True), metrics=accuracy, drop_mult=0)
+        learn, _ = classifier(
+            images, lambda dls: dls, cbs=DDPCallback(split_batches=True), metrics=accuracy, drop_mult=0.01
+        )
         learn.fit(6, 0.02)
         return outcome(learn), learn.get_preds()
 

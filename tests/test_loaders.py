@@ -300,7 +300,7 @@ def test_a_stream_must_have_a_true_length():
         def __len__(self):
             return 20
 
-    with pytest.raises(TypeError, match="no length.*__len__"):
+    with pytest.raises(TypeError, match=r"no length.*__len__"):
         dls_from_dsets(Endless())
     with pytest.warns(UserWarning, match="ended after 10 items"):
         assert len(list(dls_from_dsets(Overstated(points(10)), bs=4).train)) == 3
@@ -321,7 +321,7 @@ def test_skipped_items_shorten_their_batch_at_any_worker_count():
         learn = learner(dls_from_dsets(Skipping(), Skipping(), bs=8, seed=0, num_workers=workers))
         assert len(list(learn.dls.train)) == len(learn.dls.train) == 5
         learn.fit(1)
-        with pytest.warns(UserWarning, match="no row for 6 skipped items.*item 3, item 10"):
+        with pytest.warns(UserWarning, match=r"no row for 6 skipped items.*item 3, item 10"):
             return weights(learn), *learn.get_preds()
 
     alone = run(0)

@@ -1,0 +1,122 @@
+"""`fastbatch finetune`: from a folder of images to an exported model."""
+
+import os
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import fastai.callback.schedule  # noqa: F401  (adds `fine_tune`)
+from fastai.callback.core import Callback
+from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.transforms import IndexSplitter, ItemGetter
+from fastai.torch_core import set_seed
+from fastai.vision.augment import Flip, RandomResizedCrop, Resize
+from fastai.vision.core import PILImage, PILImageBW
+from fastai.vision.data import ImageBlock
+
+from fastbatch.callback.base import say
+from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.resume import ResumeCallback
+from fastbatch.callback.shapes import ShapeLogCallback
+from fastbatch.cli import images, models
+from fastbatch.cli.images import InputError, Split
+from fastbatch.data.factories import dls_from_dblock
+from fastbatch.distributed.launch import launch
+from fastbatch.resources import find_place
+
+CHECKPOINT_EVERY = 100
+
+
+class _Speed(Callback):
+    """Counts the training items of all ranks, and the time they took."""
+
+    items, seconds = 0, 0.0
+
+    def before_train(self) -> None:
+        self.began = time.perf_counter()
+
+    def after_batch(self) -> None:
+        if self.training:
+            self.items += self.dl.current.task.planned
+
+    def after_train(self) -> None:
+        self.seconds += time.perf_counter() - self.began
+
+
+def finetune(options: Namespace) -> None:
+    """Check all that can be checked in this process, and then train on `--nprocs` of them."""
+    place = find_place()
+    if place.world > 1 and options.nprocs not in (None, place.world):
+        raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {place.world} processes. Leave it out.")
+    split = images.digits(options.seed) if options.folder is None else images.from_folder(options.folder, options.seed)
+    if options.folder is not None:
+        options.arch = options.arch or "resnet18"
+    if options.arch is not None:
+        models.resolve(options.arch)
+    options.bs = options.bs or min(64, len(split.train))
+    if not (nprocs := max(2 * bool(options.arch), options.nprocs or place.world)) <= options.bs <= len(split.train):
+        raise InputError(
+            f"--bs {options.bs} does not suit {len(split.train)} training images on {options.nprocs or place.world} "
+            f"processes. It must be at least {nprocs}, and at most the number of images."
+        )
+    options.out = _writable(options.out)
+    say(f"{len(split.train)} training and {len(split.valid)} validation images in {len(split.classes)} classes")
+    if place.world > 1:
+        _train(options, split)
+    else:
+        launch(_train, options, split, nprocs=options.nprocs)
+
+
+def _writable(out: Path) -> Path:
+    """The file to export to. It is tried now, and not after hours of training."""
+    out = (out / "export.pkl" if out.is_dir() else out).absolute()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
+    return out
+
+
+def _loaders(options: Namespace, split: Split) -> Any:
+    if options.folder is not None:
+        tfms = {"item_tfms": RandomResizedCrop(options.size or 224, min_scale=0.6), "batch_tfms": Flip()}
+    else:
+        tfms = {"item_tfms": Resize(options.size or (32 if options.arch else 8))}
+    items = split.train + split.valid
+    block = DataBlock(
+        (ImageBlock(PILImage if options.arch else PILImageBW), CategoryBlock(split.classes)),
+        getters=[ItemGetter(0), ItemGetter(1)],
+        splitter=IndexSplitter(range(len(split.train), len(items))),
+        **tfms,
+    )
+    sizes = {"bs": options.bs, "val_bs": options.val_bs, "num_workers": options.workers}
+    return dls_from_dblock(block, items, seed=abs(options.seed), fast_images=options.folder is not None, **sizes)
+
+
+def _train(options: Namespace, split: Split) -> None:
+    ddp = DDPCallback(split_batches=True)  # first, so that this rank has its GPU before any tensor is made
+    set_seed(options.seed)
+    dls = _loaders(options, split)
+    learn = models.small_learner(dls) if options.arch is None else models.pretrained_learner(dls, options.arch)
+    learn.add_cb(ddp)
+    if options.diagnose:
+        say(str(learn.diagnose()))
+        return
+    speed = _Speed()
+    cbs = [ShapeLogCallback(), speed]
+    if options.resume:
+        cbs.append(ResumeCallback(options.out.with_suffix(".checkpoints"), CHECKPOINT_EVERY))
+    if options.arch is None:
+        learn.fit_one_cycle(options.epochs or 6, 5e-3, cbs=cbs)
+    else:
+        learn.fine_tune(options.epochs or 3, cbs=cbs)
+    if speed.items:
+        say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
+    if find_place().rank == 0:
+        partial = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
+        learn.export(partial)
+        os.replace(partial, options.out)
+    say(f"Validation accuracy {learn.final_record[-1]:.2%}. Exported to {options.out}")

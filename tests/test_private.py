@@ -1,0 +1,95 @@
+"""fastbatch/_private.py holds every private name of fastai and torch that we use. These fail first if one changes."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.data.core import TfmdDL
+from fastai.learner import Learner
+from fastai.metrics import accuracy
+from support import learner, points, stock_dls
+from torch.utils.data import DataLoader
+
+import fastbatch
+from fastbatch import _private
+from fastbatch.data.sources import stock
+
+CHANGED = "fastai or torch has changed this; update fastbatch/_private.py"
+SIGNATURES = {"stage": ["f", "event_type", "ex", "final"], "event": ["event_name"]}
+
+
+@pytest.mark.parametrize("step", _private.LOOP_METHODS)
+def test_the_loop_calls_each_method_through_the_instance(step):
+    name, learn, calls = _private.LOOP_METHODS[step], learner(stock_dls()), []
+    assert hasattr(Learner, name), f"Learner.{name}: {CHANGED}"
+    method = _private.loop_method(learn, step)
+    assert list(inspect.signature(method).parameters) == SIGNATURES.get(step, []), f"Learner.{name}: {CHANGED}"
+    setattr(learn, name, lambda *args: (calls.append(args), method(*args))[1])
+    learn.fit(1)
+    assert calls, f"Learner.{name}: {CHANGED}"
+    if step == "stage":
+        assert {args[1] for args in calls} == {"fit", "epoch", "train", "validate", "batch", "backward", "step"}, (
+            CHANGED
+        )
+
+
+def test_the_engine_of_a_fastai_loader():
+    dl = TfmdDL(points(8), bs=4, num_workers=0)
+    twin = stock.clone(dl)
+    twin.bs = 2
+    assert (len(list(dl)), len(list(twin))) == (2, 4), CHANGED
+    _private.set_stock_workers(twin, 3)
+    assert (_private.stock_workers(dl), _private.stock_workers(twin)) == (0, 3), CHANGED
+
+
+def test_the_type_probe_can_be_skipped():
+    empty = TfmdDL([], num_workers=0)
+    _private.skip_type_probe(empty)
+    assert len(empty.new(points(8), bs=4)) == 2, CHANGED
+
+
+def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
+    class Reverse(Callback):
+        def after_validate(self):
+            _private.pinned_order(self.dl).reverse()
+
+    learn = learner(stock_dls())
+    assert torch.equal(learn.get_preds(cbs=Reverse())[0], learn.get_preds()[0].flip(0)), CHANGED
+
+
+def test_the_recorders_metrics():
+    learn = learner(metrics=accuracy)
+    assert _private.recorder_metrics(learn.recorder, training=False) == [learn.recorder.loss, *learn.metrics], CHANGED
+    assert _private.recorder_metrics(learn.recorder, training=True) == [], CHANGED
+
+
+def test_torch():
+    tensor = torch.zeros(2)
+    assert _private.write_count(tensor) < _private.write_count(tensor.add_(1)), CHANGED
+    iterator = iter(DataLoader(points(4), num_workers=1, persistent_workers=True))
+    assert _private.workers_alive(iterator), CHANGED
+    _private.stop_workers(iterator)
+    assert not _private.workers_alive(iterator), CHANGED
+
+
+def test_no_other_module_uses_a_private_name():
+    """A private attribute must be defined somewhere in the package, and nothing private comes from another one."""
+    trees = {
+        p: ast.parse(p.read_text()) for p in Path(fastbatch.__file__).parent.rglob("*.py") if p.name != "_private.py"
+    }
+    nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    ours = {"_replace", "_asdict", "_exit"}  # public in spite of their names
+    ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {
+        getattr(n, "attr", None) or n.id
+        for _, n in nodes
+        if isinstance(n, ast.Attribute | ast.Name) and isinstance(n.ctx, ast.Store)
+    }
+    used = [(file, node.attr) for file, node in nodes if isinstance(node, ast.Attribute) and node.attr not in ours]
+    for file, node in nodes:
+        if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastbatch"):
+            used += [(file, name) for name in (*node.module.split("."), *(alias.name for alias in node.names))]
+    assert [(file, name) for file, name in used if name == "fake_l" or (name[0] == "_" and name[:2] != "__")] == []
