@@ -263,7 +263,11 @@ def test_the_report_prints_renders_plots_and_escapes_names():
 
 # No trace
 
-MEASUREMENTS = (lambda learn: learn.diagnose(time_limit=0.3),)
+MEASUREMENTS = (
+    lambda learn: learn.diagnose(time_limit=0.3),
+    lambda learn: learn.bs_find(max_bs=4, time_limit=0.2, show_plot=False),
+    lambda learn: learn.workers_find(max_workers=1, time_limit=0.3, show_plot=False),
+)
 
 
 class Averaging(Callback):

@@ -14,6 +14,7 @@ from fastbatch import checks
 from fastbatch.tune.peers import Peers
 from fastbatch.tune.sandbox import Sandbox
 
+NEAR = 0.95  # the finders count a setting with this share of the best speed as just as good
 _RESERVE = 0.1  # of the time limit, for ending workers and putting the learner back
 
 
@@ -49,7 +50,7 @@ def open_lab(learn: Learner, caller: str, time_limit: float) -> Iterator[Lab]:
     began = perf_counter()
     with closing(peers.own(lambda: Sandbox(learn))) as sandbox:
         lab = Lab(sandbox, peers, min(peers.gather(limit)), began)
-        if not peers.each(lambda: len(sandbox.feed(0)))[0]:
+        if not all(peers.each(lambda: len(sandbox.feed(0)))):
             raise ValueError(f"The training loader has no batches for {caller} to run. Check bs and the data.")
         if peers.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
             lab.bar = progress_bar(range(100), leave=False)

@@ -4,8 +4,8 @@ Each rank takes these steps alone, since one that ran out of memory in a shared 
 They compare results after each size.
 """
 
-import gc
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -79,7 +79,7 @@ class Ladder:
             return "time"
         self.lab.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
         began = perf_counter()
-        safe = all(peers.gather(self.memory.raises or self._forecast(size) <= self.memory.capacity))
+        safe = all(peers.gather(self.memory.allows(self._forecast(size))))
         peaks = self._on_all(lambda: self._probe(size)) if safe else None
         if peaks is not None:
             memory = self.memory
@@ -164,8 +164,8 @@ class Ladder:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            gc.collect()  # out here, where the error no longer holds the frames of the failed step
-            return None
+                traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed step
+                return None
 
         results = self.lab.peers.each(guarded)
         return None if None in results else [result for result in results if result is not None]

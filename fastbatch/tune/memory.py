@@ -1,7 +1,9 @@
 """How much memory a device has left, and the most that a piece of work takes."""
 
+import ctypes
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -15,9 +17,8 @@ _SAFE_SHARE = 0.8  # of the available host memory: beyond all of it there is no 
 class HostMemory:
     """The memory of this process. The ranks on a node share what is available."""
 
-    raises = False  # whether asking for too much is an error that can be caught
-
     def __init__(self) -> None:
+        self.release()
         self.base = self.used()
         self.capacity = self.base + self.room()
 
@@ -28,6 +29,16 @@ class HostMemory:
     def room(self) -> int:
         """Bytes that may still be taken."""
         return int(_SAFE_SHARE * resources.available_memory()) // resources.find_place().local_world
+
+    def release(self) -> None:
+        """Hand back what has been freed. glibc keeps it, which would hide how much the next piece of work takes."""
+        with suppress(AttributeError, OSError, TypeError):  # any other C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def allows(self, peak: float) -> bool:
+        """Whether it is safe to try work that is expected to reach `peak`."""
+        self.release()
+        return peak <= min(self.capacity, self.used() + self.room())
 
     def peak(self, work: Callable[[], Any]) -> int:
         """The most bytes in use during `work()`."""
@@ -54,11 +65,12 @@ class MpsMemory(HostMemory):
     def used(self) -> int:
         return super().used() + int(torch.mps.driver_allocated_memory())
 
+    def release(self) -> None:
+        torch.mps.empty_cache()
+
 
 class CudaMemory(HostMemory):
     """The memory of one GPU, as torch's allocator counts it."""
-
-    raises = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -70,8 +82,14 @@ class CudaMemory(HostMemory):
     def room(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device) - self.used()
 
-    def peak(self, work: Callable[[], Any]) -> int:
+    def release(self) -> None:
         torch.cuda.empty_cache()  # blocks cut for another batch size would fragment this one's memory
+
+    def allows(self, peak: float) -> bool:
+        self.release()
+        return True  # asking for too much is only an error, and that is the surest way to find the limit
+
+    def peak(self, work: Callable[[], Any]) -> int:
         torch.cuda.reset_peak_memory_stats(self.device)
         work()
         return torch.cuda.max_memory_allocated(self.device)

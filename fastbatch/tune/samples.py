@@ -21,7 +21,7 @@ _TYPICAL = 64  # items from which typical batches are made
 
 
 class Samples:
-    """Reads items for at most `seconds`, to find the longest. Each rank reads other ones."""
+    """Reads items for at most `seconds`, to find the longest. Each rank shuffles them in its own way."""
 
     def __init__(self, feed: Feed, seconds: float, rank: int = 0) -> None:
         self.feed = replace(feed, shard=Shard(), options=replace(feed.options, drop_last=False))

@@ -1,0 +1,204 @@
+"""Finding batch sizes that are fast and that fit."""
+
+# %% ../../nbs/tuning.ipynb #api
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from fastai.learner import Learner
+from fastcore.basics import patch
+
+from fastbatch import checks
+from fastbatch.callback.base import say
+from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.data.passes import Feed
+from fastbatch.distributed.team import waiting
+from fastbatch.tune import plots
+from fastbatch.tune.lab import NEAR, Lab, open_lab
+from fastbatch.tune.ladder import HEADROOM, Ladder, Rung
+from fastbatch.tune.samples import Samples
+from fastbatch.tune.stopwatch import device_wait
+
+_CONTENDING = 0.75  # sizes with this share of the best speed are timed again
+_RETIMINGS = 3
+_LONGEST_TIMING = 0.5  # seconds for one size
+_ENDINGS = {
+    "memory": "the largest that fits",
+    "time": "the largest for which there was time; raise time_limit to go on",
+    "max_bs": "the largest that max_bs allows",
+    "data": "the largest that the data allows",
+}
+
+
+class SuggestedSizes(NamedTuple):
+    """The validation sizes are None if there is no validation data."""
+
+    bs: int
+    val_bs: int | None
+    max_bs: int  # the largest that has run, on the longest inputs
+    max_val_bs: int | None
+
+
+@patch  # type: ignore[untyped-decorator]
+def bs_find(
+    self: Learner,
+    *,
+    min_bs: int = 2,  # The smallest size to try, per process
+    max_bs: int = 8192,  # The largest size to try, per process
+    time_limit: float = 60,  # The most seconds to take; the smallest size is always tried
+    show_plot: bool = True,  # Plot speed and memory against size
+    **unknown: Any,  # Refused, with the nearest spelling
+) -> SuggestedSizes:
+    """Suggest the smallest `bs` and `val_bs` near the best speed that fit with headroom. The learner is not changed."""
+    checks.known_options("bs_find", unknown, ["min_bs", "max_bs", "time_limit", "show_plot"])
+    min_bs = checks.whole_number("min_bs", min_bs)
+    max_bs = checks.whole_number("max_bs", max_bs, least=min_bs)
+    show_plot = checks.flag("show_plot", show_plot)
+    with open_lab(self, "bs_find", time_limit) as lab:
+        train_feed = lab.sandbox.feed(0)
+        if train_feed.options.bs is None:
+            raise ValueError(
+                "The training loader makes its own batches, so bs_find has no size to vary. Set the size where they "
+                "are made, or give the dataset to dls_from_dsets."
+            )
+        valid_feed = _validation_feed(lab)
+        train = _Search(lab, train_feed)
+        train.run(min_bs, max_bs, until=0.0 if valid_feed is None else 0.4 * lab.left())
+        valid = None if valid_feed is None else _Search(lab, valid_feed, train)
+        if valid is not None:
+            valid.run(min_bs, max_bs, until=0.0)
+    searches = [search for search in (train, valid) if search is not None]
+    for line in (line for search in searches for line in search.summary()):
+        say(line)
+    if any(not p.requires_grad for p in self.model.parameters()):
+        say("Part of the model is frozen, and will need more memory once it is not. Run bs_find after unfreeze().")
+    if show_plot and lab.peers.rank == 0:
+        plots.plot_curves([search.curve() for search in searches])
+    val_bs, max_val_bs = (None, None) if valid is None else (valid.suggested, valid.largest)
+    return SuggestedSizes(train.suggested, val_bs, train.largest, max_val_bs)
+
+
+def _validation_feed(lab: Lab) -> Feed | None:
+    """None unless there is validation data whose batch size can be set."""
+    feed = lab.sandbox.feed(1) if len(lab.sandbox.loaders) > 1 else None
+    return feed if all(lab.peers.gather(feed is not None and feed.options.bs is not None and len(feed) > 0)) else None
+
+
+class _Search:
+    """Doubles the size, closes in on the edge of memory if it meets one, and times the best sizes again."""
+
+    def __init__(self, lab: Lab, feed: Feed, after: "_Search | None" = None) -> None:
+        self.lab, self.feed, self.name = lab, feed, "bs" if after is None else "val_bs"
+        # Sizes are per process, but with split_batches=True `bs` counts the items of all.
+        self.factor = feed.shard.world if after is None and feed.shard.split else 1
+        with lab.sandbox.entered(solo=True):
+            self.samples = lab.peers.own(lambda: Samples(feed, 0.05 * lab.limit, lab.peers.rank))
+        self.unread = any(lab.peers.gather(self.samples.unread_lengths))
+        self.ladder: Ladder = Ladder(
+            lab,
+            self.samples,
+            seconds=min(_LONGEST_TIMING, lab.limit / 100),
+            sync=_averaging_time(lab) if after is None else 0.0,
+            training_batch=None if after is None else after.samples.batches(after.ladder.rungs[0].size),
+            without=(MicroBatchCallback,),  # it would hide running out of memory
+        )
+        self.ending = "max_bs"
+
+    def run(self, least: int, most: int, until: float) -> None:
+        """Search until `until` seconds of the lab's time are left."""
+        ladder, layout = self.ladder, self.feed.layout
+        items = min(self.lab.peers.gather(self.feed.source.size(layout))) // (
+            layout.shard.world if layout.sliced else 1
+        )
+        if items < most:
+            most, self.ending = max(1, items), "data"
+        size = min(least, most)
+        # A part of the time is kept for timing the best sizes again.
+        climbing_until = until + 0.25 * (self.lab.left() - until)
+        while (obstacle := ladder.attempt(size, climbing_until)) is None and size < most:
+            size = min(2 * size, most)
+        if not ladder.rungs:
+            ways = "min_bs=1, " * (size > 1)
+            raise torch.OutOfMemoryError(
+                f"Not even {self.name}={size} fits in memory. Use {ways}smaller inputs, a smaller model or mixed "
+                "precision."
+            )
+        self.ending = obstacle or self.ending
+        if ladder.too_large is not None:
+            self._close_in(least, until)
+        for _ in range(_RETIMINGS):
+            best = max(map(ladder.rate, ladder.roomy()))
+            contenders = [rung for rung in ladder.roomy() if ladder.rate(rung) >= _CONTENDING * best]
+            if len(contenders) > 1:
+                ladder.retime(contenders, until)
+
+    def _close_in(self, least: int, until: float) -> None:
+        """Find the largest size to within an eighth, and try the largest that leaves headroom."""
+        ladder = self.ladder
+        while ladder.too_large and ladder.too_large - (fits := ladder.rungs[-1].size) > max(1, fits // 8):
+            if ladder.attempt((fits + ladder.too_large) // 2, until) == "time":
+                self.ending = "time"
+                return
+        roomy = int((1 - HEADROOM) * ladder.rungs[-1].size)
+        roomy -= roomy % 8 if roomy >= 32 else 0
+        if roomy >= least and all(rung.size != roomy for rung in ladder.rungs):
+            ladder.attempt(roomy, until)
+
+    def _chosen(self) -> Rung:
+        ladder = self.ladder
+        best = max(map(ladder.rate, ladder.roomy()))
+        return next(rung for rung in ladder.roomy() if ladder.rate(rung) >= NEAR * best)
+
+    @property
+    def suggested(self) -> int:
+        """The smallest size near the best speed, among those with headroom."""
+        return self.factor * self._chosen().size
+
+    @property
+    def largest(self) -> int:
+        """The largest size that has run."""
+        return self.factor * self.ladder.rungs[-1].size
+
+    def summary(self) -> list[str]:
+        """What the numbers alone do not say."""
+        lines = [f"{self.name}: {self.largest} is {_ENDINGS[self.ending]}."]
+        if self.unread:
+            lines.append(
+                f"{self.name}: items differ in length and there was time to read only {self.samples.read}, so a longer "
+                "one may need more memory. Raise time_limit, or add MicroBatchCallback."
+            )
+        return lines
+
+    def curve(self) -> plots.Curve:
+        """Speed and memory at each size."""
+        rungs, ranks = self.ladder.rungs, self.lab.peers.world
+        return plots.Curve(
+            title="Training" if self.name == "bs" else "Validation",
+            setting=self.name,
+            values=[self.factor * rung.size for rung in rungs],
+            rates=[ranks * self.ladder.rate(rung) for rung in rungs],
+            suggested=self.suggested,
+            second_name="Peak memory (MiB)",
+            second=[rung.peak / 2**20 for rung in rungs],
+            edge=(self.largest, f"largest that fits: {self.largest}") if self.ending == "memory" else None,
+        )
+
+
+def _averaging_time(lab: Lab) -> float:
+    """The seconds that averaging the gradients takes. It is the same at any size, and so favours larger ones."""
+    team, model = lab.peers.team, lab.sandbox.learn.model
+    if team is None or lab.peers.ddp is None:
+        return 0.0
+    total = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    group: Any = team.data_group
+    sample = torch.zeros(min(total, 2**25) // 4 + 1, device=team.device)  # about one of DDP's buckets
+    wait, seconds = device_wait(team.device), []
+    with waiting("bs_find", team.rank, team.timeout):
+        for _ in range(5):
+            began = perf_counter()
+            dist.all_reduce(sample, group=group)
+            wait()
+            seconds.append(perf_counter() - began)
+    return min(lab.peers.gather(median(seconds))) * max(1.0, total / sample.nbytes)
