@@ -1,5 +1,6 @@
 """Batch sizes, workers, a shape log and exact multi-GPU training for fastai."""
 
+from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_find to Learner)
 from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.micro import MicroBatchCallback

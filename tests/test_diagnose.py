@@ -48,7 +48,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 from torchvision.transforms import Compose
 
-import fastbatch.tune
+import fastbatch
 from fastbatch import DDPCallback, MicroBatchCallback, ShapeLogCallback, WorkersCallback, dls_from_dsets
 from fastbatch.distributed import gradients
 from fastbatch.tune import trial
