@@ -6,7 +6,7 @@ from copy import copy
 from typing import Any
 
 from fastai.learner import _ConstantFunc
-from torch import Tensor
+from torch import _C, Tensor
 
 #: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
 LOOP_METHODS = {
@@ -83,3 +83,14 @@ def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
 def forget_workers(dl: Any) -> None:
     """Keep a shallow copy of a torch loader from using the original's persistent workers."""
     dl._iterator = None
+
+
+def open_arguments(kind: Any) -> dict[str, Any]:
+    """What `create` of a fastai image class passes to `load_image`."""
+    return dict(kind._open_args)
+
+
+def retyped(tensor: Tensor, kind: type) -> Tensor:
+    """`tensor` as a `kind`, with none of its attributes. fastai replaces `as_subclass` with one that copies them."""
+    result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
+    return result

@@ -1,14 +1,15 @@
 """Seeding, saving and restoring the global generators of `random`, NumPy and torch."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 State = dict[str, Any]
+T = TypeVar("T")
 
 
 def seed_cpu(seed: int) -> None:
@@ -52,6 +53,34 @@ def aside(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
         yield
     finally:
         set_state(state)
+
+
+@contextmanager
+def as_in_a_worker() -> Iterator[None]:
+    """One torch thread, since sums differ in the last bit between thread counts, and generators of its own."""
+    threads = torch.get_num_threads()
+    with aside():
+        if threads > 1:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+
+def watched(seed: int, f: Callable[[], T]) -> tuple[T, bool]:
+    """What `f()` gives from `seed`, and whether it used the generators. They are left at `seed`."""
+    seed_cpu(seed)
+    untouched = _position(seed)
+    return f(), _position(seed) != untouched
+
+
+def _position(then: int) -> tuple[Any, ...]:
+    """Tells where the generators stand, and seeds them anew. A draw is much cheaper than a copy of the state."""
+    position = random.random(), np.random.random(), torch.get_rng_state().numpy().tobytes()
+    seed_cpu(then)
+    return position
 
 
 class Sideline:

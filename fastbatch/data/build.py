@@ -2,16 +2,20 @@
 
 import pickle
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from fastai.data.load import SkipItemException
 
 from fastbatch import nested, rng
 from fastbatch.data.bad_items import BadItem
+from fastbatch.data.cache import NotDeterministicError, Shelf
 from fastbatch.data.options import Options
+from fastbatch.data.recipe import Recipe
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Job
 from fastbatch.plan import derive_seed, item_seeds
@@ -30,44 +34,77 @@ class Built:
         return replace(self, batch=nested.map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, self.batch))
 
 
-@contextmanager
-def as_in_a_worker() -> Iterator[None]:
-    """One torch thread, since sums differ in the last bit between thread counts, and generators of its own."""
-    threads = torch.get_num_threads()
-    with rng.aside():
-        if threads > 1:
-            torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
-
-
 class Builder:
-    """Builds the batches of one pass over a source."""
+    """Builds the batches of one pass over a source, each by the shortest way that gives the same batch."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(
+        self, source: Source, options: Options, recipe: Recipe | None = None, shelf: Shelf | None = None
+    ) -> None:
         self.source, self.options = source, options
+        self.recipe, self.shelf = recipe, shelf  # without them, the source makes each item itself
+        self._fetch = source.fetcher() if recipe is None else None
 
     def __call__(self, job: Job) -> Built:
         if not len(job.keys):
             return Built()
-        self.source.begin(job)
-        if (batch := self.source.whole_batch(job)) is not None:
+        if (batch := self._at_once(job)) is not None:
             return Built(batch)
-        with as_in_a_worker():
-            return self._item_by_item(job)
+        self.source.begin(job)
+        with rng.as_in_a_worker():
+            return self._fetched(job) or self._item_by_item(job, job.keys, self._item)
 
-    def _item_by_item(self, job: Job) -> Built:
+    @cached_property
+    def _whole_batch(self) -> Callable[[Job], Any]:
+        return self.source.batcher()
+
+    def _at_once(self, job: Job) -> Any:
+        """The batch, or None. An error is left for the way item by item, which tells whose it is."""
+        with suppress(Exception):
+            return self._whole_batch(job) if self.shelf is None else self._from_shelf(self.shelf, job)
+        return None
+
+    def _from_shelf(self, shelf: Shelf, job: Job) -> Any:
+        lacking = shelf.lacking(job.keys)
+        if lacking is None or (lacking and not shelf.serves_alone(job.bs)):
+            return None
+        if lacking:
+            with rng.as_in_a_worker():
+                for key in lacking:
+                    shelf.item(key, job.seed)
+        return shelf.batch(job.keys)
+
+    def _fetched(self, job: Job) -> Built | None:
+        """By the dataset's `__getitems__`, unless that draws random numbers: each item has its own seed."""
+        if self._fetch is None:
+            return None
+        try:
+            fetched, drew = rng.watched(_batch_seed(job), partial(self._fetch, list(job.keys)))
+        except Exception:
+            return None
+        if not isinstance(fetched, list) or len(fetched) != len(job.keys):
+            batch = self.source.collate_fetched(fetched)
+            return None if batch is None else Built(batch)
+        if drew:
+            self._fetch = None
+            return None
+        return self._item_by_item(job, fetched, lambda item, seed: self.source.transform(item))
+
+    def _item(self, key: Any, seed: int) -> Any:
+        if self.recipe is None:
+            return self.source.item(key)
+        return self.recipe.finish(self.recipe.start(key) if self.shelf is None else self.shelf.item(key, seed))
+
+    def _item_by_item(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any]) -> Built:
         built, items = Built(), []
         seeds = item_seeds(job.seed, job.start, job.start + len(job.keys))
-        for position, (key, seed) in enumerate(zip(job.keys, seeds, strict=True), job.start):
+        for position, (key, given, seed) in enumerate(zip(job.keys, inputs, seeds, strict=True), job.start):
             rng.seed_cpu(seed)
             try:
-                item = self.source.item(key)
-            except MemoryError:
+                item = make(given, seed)
+            except (MemoryError, NotDeterministicError):
                 raise
+            except SkipItemException:
+                item = None
             except Exception as error:
                 item = None
                 built.bad.append(self._bad_item(key, position, error))
@@ -76,7 +113,7 @@ class Builder:
             else:
                 items.append(item)
         if items:
-            rng.seed_cpu(derive_seed(job.seed, "collate", job.start))
+            rng.seed_cpu(_batch_seed(job))
             built.batch = self.source.collate(items)
         return built
 
@@ -89,3 +126,7 @@ class Builder:
             except Exception:  # not every exception survives the trip from a worker
                 cause = None
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
+
+
+def _batch_seed(job: Job) -> int:
+    return derive_seed(job.seed, "collate", job.start)

@@ -1,7 +1,8 @@
 """Running one pass of a loader: from its plan to batches on the device."""
 
 import warnings
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 from fastai.torch_core import to_device
 
 from fastbatch import _private, checks, nested, resources, rng
-from fastbatch.data import changes, workers
+from fastbatch.data import changes, images, recipe, workers
 from fastbatch.data.bad_items import Ledger
 from fastbatch.data.build import Builder, Built
+from fastbatch.data.cache import Cache, Shelf, UncacheableError
 from fastbatch.data.clock import Clock
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
@@ -21,6 +23,18 @@ from fastbatch.plan import Shard
 
 #: With fewer items than this, a spawned worker spends longer importing fastai than it can save.
 _FEWEST_ITEMS_TO_SPAWN = 1000
+
+
+@dataclass
+class _Family:
+    """What the loaders of one `DataLoaders` have in common, and no copy or pickle of them should have."""
+
+    cache: Cache = field(default_factory=Cache)
+    said: set[str] = field(default_factory=set)
+
+
+#: By the ledger that they share, as do the loaders that `get_preds` and `tta` make of them.
+_families: "weakref.WeakKeyDictionary[Ledger, _Family]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -64,7 +78,45 @@ class Feed:
 
     def builder(self) -> Builder:
         """What builds the batches of the next pass."""
-        return Builder(self.source, self.options)
+        fast = self._fast_recipe()
+        shelf = self._shelf(fast)
+        return Builder(self.source, self.options, fast if shelf is None else shelf.recipe, shelf)
+
+    @property
+    def _family(self) -> _Family:
+        return _families.setdefault(self.ledger, _Family())
+
+    @property
+    def cache(self) -> Cache:
+        """That of all loaders of the same `DataLoaders`."""
+        return self._family.cache
+
+    def _say_once(self, message: str) -> None:
+        # `predict` makes a new loader of one item for each call.
+        if message not in self._family.said and self.source.dl.n not in (0, 1):
+            self._family.said.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _fast_recipe(self) -> recipe.Recipe | None:
+        try:
+            return images.fast_recipe(self.source) if self.options.fast_images else None
+        except images.NotCoveredError as reason:
+            self._say_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
+            return None
+
+    def _shelf(self, fast: recipe.Recipe | None) -> Shelf | None:
+        source = self.source
+        try:
+            if self.options.cache and not source.loads_by_key():
+                raise UncacheableError(f"this {type(source.dl).__name__} does not load its items one by one, by index")
+            if self.options.cache and len(source.dl.dataset) > 1 and not source.in_memory():
+                return self.cache.shelf(
+                    source, fast or recipe.cut(source.get, source.dl.after_item), self.options.cache
+                )
+        except UncacheableError as reason:
+            self._say_once(f"cache has no effect: {reason}.")
+        self.cache.drop(source)
+        return None
 
     def worker_count(self) -> int:
         """`num_workers`, with "auto" worked out."""
@@ -84,13 +136,20 @@ class Feed:
             return 0
         batch_bytes = 0
         if source.foreseeable() and (task := next(source.tasks(layout, 0)[1], None)) is not None:
-            one_item = self.builder()(task.job._replace(keys=task.job.keys[:1])).batch
+            one_item = Builder(source, self.options)(task.job._replace(keys=task.job.keys[:1])).batch
             batch_bytes = len(task.job.keys) * sum(t.nbytes for t in nested.tensors(one_item))
         return resources.auto_workers(turns, batch_bytes, self.options.prefetch_factor)
 
-    def state(self) -> int:
+    def workers_for(self, builder: Builder) -> int:
+        """The workers that a pass with `builder` is worth."""
+        if not self.source.in_workers or not len(self):
+            return 0
+        return 0 if builder.shelf and builder.shelf.serves_alone(self.layout.bs) else self.worker_count()
+
+    def state(self, builder: Builder | None = None) -> int:
         """Changes when workers started earlier would no longer build what this process would."""
-        return changes.signature((self.source.watched(), self.options.cache, self.options.fast_images))
+        store = builder.shelf.store.file.name if builder and builder.shelf else None
+        return changes.signature((self.source.watched(), store, self.options.fast_images))
 
     def finish(self, batch: Any) -> Any:
         """Move a built batch to the device, and apply the batch transforms."""
@@ -103,11 +162,13 @@ class Feed:
         """Have the workers begin the next pass, so that its first batches are ready when it is asked for."""
         if not (self.options.persistent_workers and self.source.in_workers and self.source.foreseeable()):
             return
-        if (count := self.worker_count()) and len(self) and workers.obstacle(builder := self.builder()) is None:
-            self.source.set_split()
+        if not self.worker_count():
+            return
+        self.source.set_split()
+        if (count := self.workers_for(builder := self.builder())) and workers.obstacle(builder) is None:
             layout, seed = self.layout, self.clock.peek()
             digest, tasks = self.source.tasks(layout, seed)
-            self.pool.prime(builder, count, self.pinned, self.state(), tasks, (digest, layout, seed, 0))
+            self.pool.prime(builder, count, self.pinned, self.state(builder), tasks, (digest, layout, seed, 0))
 
     def one_batch(self) -> Any:
         """The first batch of a pass that does not count, built in this process."""
@@ -131,14 +192,20 @@ class Pass:
         self.task: Task | None = None  # of the batch last yielded
         self.lost: list[int] = []  # the positions of the items skipped so far
 
+    def share_cache(self, exchange: Callable[[Any], Sequence[Any]]) -> None:
+        """Let the ranks on a node keep one copy of the cache. All call it, with a way to gather a value from each."""
+        if self.feed.options.cache:
+            self.feed.builder()
+        self.feed.cache.share(self.feed.source, exchange)
+
     def batches(self, then: Feed | None = None) -> Generator[Any, None, None]:
         """The batches. Among several ranks there is one for each turn, even if this rank has no items in it.
 
-        The feed `then` is primed as the end of the pass comes near.
+        The feed `then` is primed when the workers of this pass are about to run out of jobs.
         """
         feed, builder = self.feed, self.feed.builder()
         feed.clock.advance()
-        near_end = 0 if then is None else len(feed) - 1 - 2 * feed.options.prefetch_factor
+        near_end = 0 if then is None else len(feed) - 1 - max(2, feed.worker_count()) * feed.options.prefetch_factor
         with closing(self._built(builder)) as results:
             for task, built in results:
                 feed.ledger.add(
@@ -161,12 +228,14 @@ class Pass:
 
     def _built(self, builder: Builder) -> Generator[tuple[Task, Built], None, None]:
         feed = self.feed
-        count = feed.worker_count() if feed.source.in_workers and len(feed) else 0
+        count = feed.workers_for(builder)
+        if not count and feed.worker_count():
+            feed.pool.close()
         if count and (reason := workers.obstacle(builder)) is not None:
             warnings.warn(f"Loading in the main process in place of {count} workers: {reason}.", stacklevel=2)
             count, feed.options = 0, replace(feed.options, num_workers=0)
         if count:
-            return feed.pool.run(builder, count, feed.pinned, feed.state(), self._tasks, self._name)
+            return feed.pool.run(builder, count, feed.pinned, feed.state(builder), self._tasks, self._name)
         return _build_here(builder, self._tasks, feed.pinned)
 
     def settle_order(self) -> None:

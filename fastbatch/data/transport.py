@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
+from fastbatch import _private
+
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
 INLINE_BYTES = 256 * 1024
 
@@ -30,13 +32,19 @@ class Parcel:
 
 
 def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
-    return _with_type(torch.frombuffer(data, dtype=dtype).view(shape), kind, state)
+    return with_type(torch.frombuffer(data, dtype=dtype).view(shape), kind, state)
 
 
-def _with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
-    tensor = tensor if kind is Tensor else tensor.as_subclass(kind)
+def with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
+    """A plain `tensor` as a `kind` with the attributes in `state`."""
+    tensor = tensor if kind is Tensor else _private.retyped(tensor, kind)
     vars(tensor).update(state)
     return tensor
+
+
+def is_plain_data(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than its values, shape and attributes."""
+    return not tensor.requires_grad and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def _reduce(obj: Any) -> Any:
@@ -45,13 +53,13 @@ def _reduce(obj: Any) -> Any:
         return reduce_storage(obj)
     if isinstance(obj, torch.TypedStorage):
         return reduce_typed_storage(obj)
-    if not isinstance(obj, Tensor) or obj.requires_grad or obj.layout != torch.strided or obj.is_quantized:
+    if not isinstance(obj, Tensor) or not is_plain_data(obj):
         return NotImplemented
-    plain = obj.as_subclass(Tensor)
+    plain = _private.retyped(obj, Tensor)
     if plain.is_cpu and 0 < plain.nbytes < INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():
         data = bytearray(plain.reshape(-1).view(torch.uint8).numpy().data)
         return _from_bytes, (data, plain.dtype, tuple(plain.shape), type(obj), vars(obj))
-    return reduce_tensor(obj) if type(obj) is Tensor else (_with_type, (plain, type(obj), vars(obj)))
+    return reduce_tensor(obj) if type(obj) is Tensor else (with_type, (plain, type(obj), vars(obj)))
 
 
 class _Pickler(pickle.Pickler):

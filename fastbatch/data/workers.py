@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from fastbatch import _private, rng
+from fastbatch.data import store
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.tasks import Job, Task
 from fastbatch.data.transport import Parcel
@@ -77,7 +78,8 @@ def _start_worker(worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_end_with_parent, daemon=True).start()
     info: Any = get_worker_info()
-    source = info.dataset.builder.source
+    source, shelf = info.dataset.builder.source, info.dataset.builder.shelf
+    store.close_inherited(kept=shelf and shelf.store)
     # The user's hooks look for their own dataset here.
     object.__setattr__(info, "dataset", source.dl.dataset)
     source.start_worker(worker)
@@ -226,14 +228,15 @@ def explain_failure(error: BaseException, count: int) -> RuntimeError | None:
         return None
     if any(sign in text for sign in ("shared memory", "Bus error", "No space left on device", "/torch_")):
         return RuntimeError(
-            f"Shared memory ran out while {count} workers were handing over batches. Lower num_workers, prefetch_factor "
-            "or bs (num_workers=0 needs none), or enlarge /dev/shm (for Docker: --shm-size)."
+            f"Shared memory ran out while {count} workers were handing over batches. Lower num_workers, "
+            "prefetch_factor or bs (num_workers=0 needs none), or enlarge /dev/shm (for Docker: --shm-size)."
         )
     lost_contact = isinstance(error, ConnectionError | EOFError | FileNotFoundError) and "worker process" not in text
     if lost_contact or "DataLoader worker (pid" in text:
         guard = "" if start_method() == "fork" else ' A script also needs an `if __name__ == "__main__":` guard.'
+        sign = text.strip().splitlines()[-1].strip() if text else type(error).__name__
         return RuntimeError(
-            f"A loader worker died ({text.strip().splitlines()[-1].strip() if text else type(error).__name__}). If it was killed, memory has probably run out: lower "
+            f"A loader worker died ({sign}). If it was killed, memory has probably run out: lower "
             f"num_workers={count} or prefetch_factor. Otherwise num_workers=0 shows the crash in this process.{guard}"
         )
     return None

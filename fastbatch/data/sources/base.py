@@ -2,7 +2,7 @@
 
 import random
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -10,12 +10,16 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
+from fastai.torch_core import TensorBase
+from fasttransform import Pipeline
 from numpy.typing import NDArray
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fastbatch import _private, rng
+from fastbatch.data import floats
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.tasks import Job, Layout, Task, plan_tasks
@@ -150,10 +154,59 @@ class Source:
             TfmdDL.before_iter(self.dl)
 
     def begin(self, job: Job) -> None:
-        """Get ready for `job`, in the process that builds it."""
+        """Get ready to build `job` item by item, in the process that does so."""
+
+    def batcher(self) -> Callable[[Job], Any]:
+        """`whole_batch`, or a faster one that is good for one pass."""
+        return self.whole_batch
 
     def whole_batch(self, job: Job) -> Any:
         """The batch of `job` in one go, if that draws no random numbers and equals the item-wise batch; else None."""
+        dataset, keys = _unwrapped(self.dl.dataset, job.keys)
+        if type(dataset) is not TensorDataset or not self._gives_dataset_items() or not self.stacks():
+            return None
+        if stock.transforms(self.dl.after_item) or not all(map(_stacks_as_it_is, dataset.tensors)):
+            return None
+        rows = torch.from_numpy(np.asarray(keys))
+        return tuple(tensor.index_select(0, rows).contiguous() for tensor in dataset.tensors)
+
+    def loads_by_key(self) -> bool:
+        """Whether `item(key)` is `transform(get(key))`, for an index of the dataset."""
+        dl = self.dl
+        indexed = self.in_workers and dl.indexed and hasattr(dl.dataset, "__len__")
+        return bool(indexed) and stock.inherits(dl, DataLoader, "do_item")
+
+    def _gives_dataset_items(self) -> bool:
+        return self.loads_by_key() and stock.inherits(self.dl, DataLoader, "create_item")
+
+    def stacks(self) -> bool:
+        """Whether `collate` does nothing to tuples of tensors but stack them."""
+        dl = self.dl
+        usual = dl.create_batch is default_collate or stock.inherits(dl, DataLoader, "create_batch")
+        return usual and stock.inherits(dl, DataLoader, "do_batch", "retain") and not stock.transforms(dl.before_batch)
+
+    def get(self, key: Any) -> Any:
+        """One item before its transforms."""
+        return self.dl.create_item(key)
+
+    def getters(self) -> Any:
+        """What `get` depends on."""
+        return self.dl.dataset if self._gives_dataset_items() else self.watched()
+
+    def transform(self, item: Any) -> Any:
+        """The item transforms."""
+        return self.dl.after_item(item)
+
+    def fetcher(self) -> Callable[[list[Any]], Any] | None:
+        """`get` for many keys at once, if the dataset has a `__getitems__`."""
+        dataset = self.dl.dataset
+        # A subclass that overrides only `__getitem__` would be bypassed by its parent's `__getitems__`.
+        classes = type(_unwrapped(dataset, [])[0]).__mro__
+        nearest: Any = next((vars(c) for c in classes if vars(c).keys() & {"__getitem__", "__getitems__"}), {})
+        return dataset.__getitems__ if callable(nearest.get("__getitems__")) and self._gives_dataset_items() else None
+
+    def collate_fetched(self, fetched: Any) -> Any:
+        """The batch from a `__getitems__` that gives something other than a list of items, or None."""
         return None
 
     def item(self, key: Any) -> Any:
@@ -166,7 +219,12 @@ class Source:
 
     def after_batch(self, batch: Any) -> Any:
         """The batch transforms, which run in the main process and on the device."""
-        return self.dl.after_batch(batch)
+        if type(after_batch := self.dl.after_batch) is Pipeline:
+            if not (tfms := after_batch.fs.items):
+                return batch
+            if stock.only_makes_floats(tfms[0]):
+                batch = floats.widened(batch)
+        return after_batch(batch)
 
     def start_worker(self, worker: int) -> None:
         """The loader's own hook for a new worker."""
@@ -174,7 +232,7 @@ class Source:
 
     def in_memory(self) -> bool:
         """Whether items cost so little that handing them over from a worker would cost more."""
-        held = type(self.dl.dataset) in (list, tuple, TensorDataset, np.ndarray)
+        held = type(_unwrapped(self.dl.dataset, [])[0]) in (list, tuple, TensorDataset, np.ndarray)
         plain = stock.inherits(self.dl, DataLoader, "do_item", "create_item")
         return held and plain and not stock.transforms(self.dl.after_item)
 
@@ -199,6 +257,17 @@ class Source:
                 return f"item {key} (row {raw.name}: {_brief(raw.to_dict())})"
             return f"item {key} ({_brief(raw)})"
         return f"item {key}"
+
+
+def _unwrapped(dataset: Any, keys: Any) -> tuple[Any, Any]:
+    """The dataset within any of torch's `Subset`s, and what `keys` are there."""
+    while type(dataset) is Subset:
+        dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+    return dataset, keys
+
+
+def _stacks_as_it_is(tensor: Any) -> bool:
+    return (type(tensor) is torch.Tensor or isinstance(tensor, TensorBase)) and tensor.layout == torch.strided
 
 
 def _brief(raw: Any) -> str:

@@ -6,9 +6,11 @@ from types import MethodType
 from typing import Any
 
 from fastai.data.core import TfmdDL
+from fastai.data.transforms import IntToFloatTensor, ToTensor
+from fastai.vision.augment import RandomResizedCrop, Resize
 from fastcore.foundation import L
 from fastcore.imports import noop
-from fasttransform import Pipeline
+from fasttransform import Pipeline, Transform
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import _private, rng
@@ -24,8 +26,32 @@ def inherits(obj: Any, owner: type, *methods: str) -> bool:
 def transforms(stage: Any) -> list[Any]:
     """What a stage of a loader, such as `after_item`, applies. Placeholders that do nothing are left out."""
     if isinstance(stage, Pipeline):
-        return [tfm for tfm in stage.fs if getattr(tfm, "name", None) != noop.__name__]
+        return [tfm for tfm in stage.fs.items if getattr(tfm, "name", None) != noop.__name__]
     return [] if getattr(stage, "__module__", None) == "fastai.data.load" else [stage]
+
+
+def wrapped_function(tfm: Any) -> Any:
+    """The function that a pipeline has made `tfm` of, or None."""
+    methods = tfm.encodes.methods if type(tfm) is Transform and "encodes" in vars(tfm) else ()
+    return methods[0].implementation if len(methods) == 1 else None
+
+
+def encoders(tfm: Any, value: Any) -> list[Any]:
+    """The `encodes` of a transform's class that accept `value`."""
+    return [method.implementation for method in type(tfm).encodes.methods if method.signature.match((tfm, value))]
+
+
+def leave_alone(tfms: list[Any], *values: Any) -> bool:
+    """Whether `tfms` are known to pass `values` on as they are, as those for images do with a label."""
+    known = all(type(tfm) in (ToTensor, Resize, RandomResizedCrop) for tfm in tfms)
+    return known and not any(isinstance(v, tuple) or encoders(tfm, v) for tfm in tfms for v in values)
+
+
+def only_makes_floats(tfm: Any) -> bool:
+    """Whether `tfm` is fastai's `IntToFloatTensor`, with nothing added."""
+    if type(tfm) is not IntToFloatTensor or tfm.split_idx is not None:
+        return False
+    return all(method.implementation.__module__.startswith("fastai.") for method in IntToFloatTensor.encodes.methods)
 
 
 def clone(dl: Any) -> Any:

@@ -1,9 +1,15 @@
 """The adapter for tabular and collaborative-filtering loaders."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from fastai.tabular.core import TabDataLoader, TabWeightedDL
+import torch
+from fastai.tabular.core import ReadTabBatch, TabDataLoader, TabularPandas, TabWeightedDL
+from fastai.torch_core import to_device
+from fasttransform import Pipeline, compose_tfms
+from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
@@ -38,9 +44,58 @@ class TabularSource(Source):
         if isinstance(self.dl, TabWeightedDL):
             new.wgts = self.dl.wgts
 
+    def _takes_rows(self) -> bool:
+        plain = stock.inherits(self.dl, TabDataLoader, "do_item", "create_batch", "do_batch", "retain")
+        return plain and not stock.transforms(self.dl.before_batch)
+
     def whole_batch(self, job: Job) -> Any:
-        plain = stock.inherits(self.dl, TabDataLoader, "do_item", "create_batch", "do_batch")
-        return self.dl.do_batch(job.keys) if plain and not stock.transforms(self.dl.before_batch) else None
+        return self.dl.do_batch(job.keys) if self._takes_rows() else None
+
+    def batcher(self) -> Callable[[Job], Any]:
+        """Reads the frame into arrays once a pass, where fastai makes several new frames for each batch."""
+        table, after_batch = self.dl.dataset, self.dl.after_batch
+        first = next(iter(after_batch.fs), None) if type(after_batch) is Pipeline else None
+        if not _is_usual(table) or type(first) is not ReadTabBatch or not self._takes_rows():
+            return self.whole_batch
+        frames: list[tuple[Any, Any]] = [(table.cats, np.int64), *[(table.conts, np.float32)] * type(table).with_cont]
+        if all(name in table.items.columns for name in table.y_names):
+            frames.append((table.targ, None))
+        arrays = [(np.ascontiguousarray(frame.to_numpy()), dtype) for frame, dtype in frames]
+        if any(array.dtype.kind not in "biuf" for array, _ in arrays):
+            return self.whole_batch
+        return partial(_rows, [_as_fastai_reads(array, dtype) for array, dtype in arrays])
+
+    def after_batch(self, batch: Any) -> Any:
+        if not isinstance(batch, _Read):
+            return super().after_batch(batch)
+        device, after_batch = self.dl.dataset.device, self.dl.after_batch
+        batch = tuple(batch) if device is None else to_device(tuple(batch), device)
+        return compose_tfms(batch, after_batch.fs.items[1:], split_idx=after_batch.split_idx)
+
+    def watched(self) -> Any:
+        return super().watched(), [type(tfm) for tfm in stock.transforms(self.dl.after_batch)[:1]]
 
     def in_memory(self) -> bool:
         return True
+
+
+class _Read(tuple[torch.Tensor, ...]):
+    """A batch as `ReadTabBatch` leaves it."""
+
+
+def _is_usual(table: Any) -> bool:
+    """Whether the rows and columns of `table` are read as those of a `TabularPandas` are."""
+    readers = ("new", "iloc", "cats", "conts", "targ", "__getitem__")
+    return all(getattr(type(table), name, None) is getattr(TabularPandas, name) for name in readers)
+
+
+def _as_fastai_reads(array: NDArray[Any], dtype: Any) -> tuple[NDArray[Any], Any]:
+    """`array` and the type that its rows are given. fastai's `tensor` first narrows doubles to floats."""
+    array = array.astype(np.float32) if array.dtype == np.float64 else array
+    return array, array.dtype if dtype is None else dtype
+
+
+def _rows(arrays: list[tuple[NDArray[Any], Any]], job: Job) -> _Read:
+    rows = np.asarray(job.keys)
+    # Column by column in memory, as pandas gives them: the model's sums depend on that in the last bit.
+    return _Read(torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays)

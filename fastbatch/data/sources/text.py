@@ -1,15 +1,19 @@
 """Adapters for fastai's text loaders."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from fastai.text.data import LMDataLoader, SortedDL
 from numpy.typing import NDArray
 
+from fastbatch.data import changes
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.tokens import Tokens
 from fastbatch.data.tasks import Job, Layout
 from fastbatch.plan import item_order
 
@@ -39,6 +43,7 @@ class LanguageSource(Source):
     def __init__(self, dl: Any) -> None:
         super().__init__(dl)
         self._laid_out: tuple[tuple[Any, ...], Any] | None = None
+        self._tokens: Tokens | None = None
 
     @staticmethod
     def accepts(dl: Any) -> bool:
@@ -85,6 +90,42 @@ class LanguageSource(Source):
         """The order of the documents in the pass that `job` belongs to."""
         return item_order(len(self.dl.lens), job.seed, job.shuffle)
 
+    def loads_by_key(self) -> bool:
+        return False
+
+    def _reads_plainly(self) -> bool:
+        plain = stock.inherits(self.dl, LMDataLoader, "do_item", "create_item", "make_chunks") and self.stacks()
+        return plain and stock.leave_alone(stock.transforms(self.dl.after_item))
+
+    def batcher(self) -> Callable[[Job], Any]:
+        """The tokens are kept from pass to pass, for as long as the dataset is not seen to change."""
+        if not self._reads_plainly():
+            return self.whole_batch
+        state = changes.signature((self.dl.items.coll, self.dl.lens.coll, stock.transforms(self.dl.after_item)))
+        if self._tokens is None or self._tokens.state != state:
+            self._tokens = Tokens(self.dl, state)
+        return partial(self._slice, self._tokens, {})
+
+    def _slice(self, tokens: Tokens, orders: dict[Any, Any], job: Job) -> Any:
+        if not tokens.usable:
+            return None
+        if (key := job.shuffle and (job.seed,)) not in orders:
+            orders.clear()
+            order = self.documents(job)
+            orders[key] = order, np.concatenate([[0], np.cumsum(tokens.lengths[order])])
+        order, bounds = orders[key]
+        columns, seq_len = (bounds[-1] - 1) // job.bs, self.dl.seq_len
+        steps, rows = np.divmod(job.keys, job.bs)
+        first = steps[0] * seq_len
+        if (steps != steps[0]).any() or not 0 <= first < columns:
+            return None
+        positions = (rows * columns)[:, None] + np.arange(first, min(first + seq_len, columns) + 1)
+        nth = np.searchsorted(bounds, positions, side="right") - 1
+        return tokens.batch(order[nth], positions - bounds[nth])
+
+    def in_memory(self) -> bool:
+        return self._reads_plainly()
+
     def begin(self, job: Job) -> None:
         key = (job.bs, job.shuffle and job.seed, self.dl.seq_len, id(self.dl), id(self.dl.after_item))
         if self._laid_out is None or self._laid_out[0] != key:
@@ -105,4 +146,4 @@ class LanguageSource(Source):
         return f"piece {key} of the token stream"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_laid_out": None}
+        return {**vars(self), "_laid_out": None, "_tokens": None}

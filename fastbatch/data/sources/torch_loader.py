@@ -115,10 +115,19 @@ class TorchSource(Source):
 
     def item(self, key: Any) -> Any:
         try:
-            item = self.dl.dataset[key]
-            return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
+            return self.transform(self.get(key))
         except SkipItemException:
             return None
+
+    def get(self, key: Any) -> Any:
+        return self.dl.dataset[key]
+
+    def transform(self, item: Any) -> Any:
+        return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
+
+    def collate_fetched(self, fetched: Any) -> Any:
+        """torch hands whatever `__getitems__` gives to `collate_fn`, and some datasets give a finished batch."""
+        return self.collate(fetched)
 
     def collate(self, items: list[Any]) -> Any:
         if stock.transforms(self.dl.before_batch):

@@ -1,0 +1,203 @@
+"""Keeping items in shared memory, as far along their pipeline as they are deterministic."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastbatch import resources, rng
+from fastbatch.data import changes, packing
+from fastbatch.data.recipe import Recipe
+from fastbatch.data.sources import Source
+from fastbatch.data.store import SUPPORTED, Budget, Store
+
+_SPOT_CHECKS = 4
+_SUSPICIOUS_RENEWALS = 3
+_DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of the memory that is available when the cache is first used
+
+
+class NotDeterministicError(ValueError):
+    """What `cache` would keep is not the same every time."""
+
+
+class UncacheableError(Exception):
+    """The loader works, but not with a cache. The message says why."""
+
+
+@dataclass
+class Shelf:
+    """The cached items of one dataset under one recipe."""
+
+    recipe: Recipe
+    store: Store
+    for_stacking: bool  # the items are finished, and are collated in the usual way
+    rows: bool  # and those that were checked can be read a batch at a time
+    digest: str  # of the items that were checked
+
+    def item(self, key: Any, seed: int) -> Any:
+        """What `recipe.start(key)` gives, with the generators at `seed` if anything is left to do."""
+        if not self._holds(key):
+            return self.recipe.start(key)
+        if offset := self.store.offsets.item(key):
+            return packing.unpack(self.store.bytes, offset)
+        started = _start_without_draws(self.recipe, key, seed)
+        try:
+            record = packing.pack(started, self.for_stacking)
+        except Exception:  # an odd item that cannot be pickled is loaded each time
+            return started
+        self.store.put(key, record)
+        return started
+
+    def _holds(self, key: Any) -> bool:
+        return type(key) is int and 0 <= key < self.store.n
+
+    def lacking(self, keys: Sequence[Any]) -> list[int] | None:
+        """Those of `keys` that have no record, or None if they cannot be read as a batch at all."""
+        indices = np.asarray(keys) if self.rows and self._holds(keys[0]) else None
+        if indices is None or indices.dtype.kind != "i" or indices.min() < 0 or indices.max() >= self.store.n:
+            return None
+        lacking: list[int] = indices[self.store.offsets[indices] == 0].tolist()
+        return lacking
+
+    def batch(self, keys: Sequence[int]) -> Any:
+        """The batch of `keys` in one go, or None."""
+        offsets = self.store.offsets[keys]
+        return packing.unpack_stacked(self.store.bytes, offsets) if offsets.all() else None
+
+    def serves_alone(self, bs: int) -> bool:
+        """Whether batches are only copied out, which costs less than taking them from a worker."""
+        # `drop_last` leaves up to a batch of items unseen in the first epoch.
+        return self.rows and self.store.missing < min(bs, self.store.n / 2)
+
+
+@dataclass
+class _Entry:
+    shelf: Shelf
+    state: int  # the signature of all that its items depend on
+    dataset: Any  # held, so that its id is not reused
+    renewals: int  # how often the shelf has been emptied
+    offered: bool = False  # to other ranks
+
+
+class Cache:
+    """The shelves of loaders that share a budget."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, Any], _Entry] = {}
+        self._budget: Budget | None = None
+        self._memory = 0
+
+    def shelf(self, source: Source, recipe: Recipe, budget: bool | int) -> Shelf:
+        """The shelf for the next pass over `source`: an empty one if anything that its items depend on has changed."""
+        if not SUPPORTED:
+            raise UncacheableError("it needs Linux or macOS")
+        for_stacking = not recipe.fresh and source.stacks()
+
+        def state() -> int:
+            return changes.signature((source.getters(), recipe.fixed, type(recipe.get), for_stacking, repr(budget)))
+
+        entry = self._entries.get(place := _place(source))
+        if entry is None or entry.state != state():
+            self._entries.pop(place, None)
+            rows, digest = _spot_check(source, recipe, for_stacking)
+            shelf = Shelf(recipe, self._new_store(len(source.dl.dataset), budget), for_stacking, rows, digest)
+            renewals = 0 if entry is None else entry.renewals + 1
+            entry = self._entries[place] = _Entry(shelf, state(), source.dl.dataset, renewals)
+            if renewals == _SUSPICIOUS_RENEWALS:
+                warnings.warn(
+                    f"The cache has been emptied {renewals} times, because the dataset or a transform had changed. If "
+                    "the dataset changes itself as it is read, by counting calls for instance, `cache` gains nothing.",
+                    stacklevel=2,
+                )
+        return replace(entry.shelf, recipe=recipe)
+
+    def _new_store(self, n: int, budget: bool | int) -> Store:
+        ranks = resources.find_place().local_world
+        if self._budget is None:
+            self._budget, self._memory = Budget(), resources.available_memory() // ranks
+        if len(self._entries) == Budget.ACCOUNTS:
+            del self._entries[next(iter(self._entries))]
+        taken = {entry.shelf.store.account for entry in self._entries.values()}
+        free = [account for account in range(Budget.ACCOUNTS) if account not in taken]
+        self._budget.spent[free] = 0
+        limit = self._memory * _DEFAULT_SHARE if budget is True else min(budget, self._memory * _LARGEST_SHARE)
+        return Store(n, self._budget, free[0], int(limit), ranks)
+
+    def drop(self, source: Source) -> None:
+        """Free what is held for the dataset of `source`."""
+        for place in [place for place in self._entries if place[0] == id(source.dl.dataset)]:
+            store = self._entries.pop(place).shelf.store
+            store.budget.spent[store.account] = 0
+
+    def share(self, source: Source, exchange: Callable[[Any], Sequence[Any]]) -> None:
+        """Have the ranks on each node use one store. All ranks call this, and `exchange` gives each one's offer."""
+        entry = self._entries.get(_place(source))
+        # A store is offered once: if some ranks later see a change and others do not, their items differ.
+        if entry is None or entry.offered:
+            exchange(None)
+            return
+        entry.offered, shelf = True, entry.shelf
+        for digest, address in filter(None, exchange((shelf.digest, shelf.store.file.address))):
+            if digest == shelf.digest and shelf.store.move_to(address):
+                return
+
+
+def _place(source: Source) -> tuple[int, Any]:
+    """`tta` goes through a validation set as if it were training, and so has a shelf of its own."""
+    return id(source.dl.dataset), getattr(source.dl.dataset, "split_idx", None)
+
+
+def _start_without_draws(recipe: Recipe, key: int, seed: int) -> Any:
+    started, drew = rng.watched(seed, partial(recipe.start, key))
+    if drew:
+        raise _refusal(key, "used the global random generators")
+    return started
+
+
+def _refusal(key: int, what: str) -> NotDeterministicError:
+    return NotDeterministicError(
+        f"`cache` keeps what the dataset returns, but loading item {key} {what}, so every epoch would repeat the first "
+        "one's draw. Move random steps out of the dataset and of transforms marked `deterministic`, into item_tfms or "
+        "batch_tfms, or use cache=False."
+    )
+
+
+def _spot_check(source: Source, recipe: Recipe, for_stacking: bool) -> tuple[bool, str]:
+    """Load a few items twice. Gives whether they are rows for stacking, and a digest of them."""
+    n, checked = len(source.dl.dataset), {}
+    with rng.as_in_a_worker():
+        for key in sorted({i * (n - 1) // (_SPOT_CHECKS - 1) for i in range(_SPOT_CHECKS)}):
+            try:
+                first = _start_without_draws(recipe, key, 0)
+                record = _record(first)
+                if _record(_start_without_draws(recipe, key, 1)) != record:
+                    raise _refusal(key, "twice gave different results")
+            except (NotDeterministicError, UncacheableError, MemoryError):
+                raise
+            except Exception:  # the pass reports it, or skips it
+                continue
+            checked[key] = record, packing.is_row(first)
+        _check_fetch(source, list(checked))
+    digest = hashlib.sha1(repr((n, for_stacking, len(recipe.fresh))).encode(), usedforsecurity=False)
+    for record, _ in checked.values():
+        digest.update(record)
+    return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest()
+
+
+def _check_fetch(source: Source, keys: list[int]) -> None:
+    """Without a cache, items may come from `__getitems__`, and they must be the same."""
+    if (fetch := source.fetcher()) is not None:
+        fetched = fetch(keys) if keys else None
+        if not isinstance(fetched, list) or list(map(_record, fetched)) != [_record(source.get(key)) for key in keys]:
+            raise UncacheableError("the dataset's `__getitems__` does not give a list of what `__getitem__` gives")
+
+
+def _record(item: Any) -> bytes:
+    try:
+        return b"".join(packing.pack(item))
+    except Exception as error:
+        raise UncacheableError(f"its items cannot be pickled ({error})") from error

@@ -1,0 +1,64 @@
+"""A language model's documents as one flat array, from which a batch is a single look-up."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.text.data import LMTensorText
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastbatch import _private, rng
+from fastbatch.data.sources import stock
+
+Indices = NDArray[np.int64]
+
+
+class Tokens:
+    """The documents of an `LMDataLoader` in their own order. Each is read when a batch first needs it."""
+
+    def __init__(self, dl: Any, state: int) -> None:
+        self.state = state  # the signature of the data that they come from
+        self._documents, self._tfms = dl.items.coll, stock.transforms(dl.after_item)
+        self.lengths: Indices = np.array(list(dl.lens.coll), np.int64)
+        self.starts: Indices = np.cumsum(self.lengths) - self.lengths
+        self._flat = np.zeros(self.lengths.sum(), np.int32)
+        self._read = np.zeros(len(self.lengths), bool)
+        self._kind: tuple[type, torch.dtype] | None = None
+        self.usable = True  # until a document turns out to be random, or not a plain row of tokens
+
+    def batch(self, documents: Indices, places: Indices) -> tuple[Tensor, Tensor] | None:
+        """Inputs and targets from the tokens at `places` within `documents`, or None if they cannot be kept."""
+        if not (read := self._read[documents]).all():
+            self._load(np.unique(documents[~read]).tolist())
+        if not self.usable or self._kind is None:
+            return None
+        kind, dtype = self._kind
+        tokens = self._flat[self.starts[documents] + places]
+        x, y = (torch.from_numpy(part.copy()).to(dtype) for part in (tokens[:, :-1], tokens[:, 1:]))
+        return _private.retyped(x, LMTensorText), _private.retyped(y, kind)
+
+    def _load(self, indices: list[int]) -> None:
+        with rng.as_in_a_worker():
+            documents, drew = rng.watched(0, lambda: [self._document(i) for i in indices])
+            if self._kind is None and not drew and isinstance(first := documents[0], Tensor):
+                self._kind = type(first), first.dtype
+                # Reading the first ones twice shows up a transform with a generator of its own.
+                repeats = all(np.array_equal(self._document(i), d) for i, d in zip(indices, documents, strict=True))
+                self.usable = repeats and stock.leave_alone(self._tfms, first, LMTensorText(first))
+        self.usable = self.usable and not drew and all(map(self._keep, indices, documents))
+
+    def _document(self, index: int) -> Any:
+        item = self._documents[index]
+        return item[0] if isinstance(item, tuple) else item
+
+    def _keep(self, index: int, document: Any) -> bool:
+        if not isinstance(document, Tensor) or vars(document):
+            return False
+        plain = _private.retyped(document, Tensor)
+        if (type(document), plain.dtype) != self._kind or not plain.is_cpu or plain.shape != (self.lengths[index],):
+            return False
+        kept = self._flat[self.starts[index] :][: len(plain)]
+        kept[:] = plain.numpy()
+        self._read[index] = np.array_equal(kept, plain.numpy())  # 32 bits hold any vocabulary, but not any number
+        return bool(self._read[index])
