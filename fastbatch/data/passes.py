@@ -33,7 +33,7 @@ class _Family:
     said: set[str] = field(default_factory=set)
 
 
-#: By the ledger that they share, as do the loaders that `get_preds` and `tta` make of them.
+#: By ledger. The loaders of a family share one list of bad items, as do those that `get_preds` and `tta` make of them.
 _families: "weakref.WeakKeyDictionary[Ledger, _Family]" = weakref.WeakKeyDictionary()
 
 
@@ -84,7 +84,10 @@ class Feed:
 
     @property
     def _family(self) -> _Family:
-        return _families.setdefault(self.ledger, _Family())
+        if self.ledger not in _families:
+            kin = (family for ledger, family in list(_families.items()) if ledger.items is self.ledger.items)
+            _families[self.ledger] = next(kin, None) or _Family()
+        return _families[self.ledger]
 
     @property
     def cache(self) -> Cache:

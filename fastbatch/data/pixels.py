@@ -66,7 +66,7 @@ class Pixels:
         return Image.fromarray(self.array[..., 0] if self.array.shape[2] == 1 else self.array)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_buffer, (pickle.PickleBuffer(np.ascontiguousarray(self.array)), self.array.shape)
+        return _from_buffer, (pickle.PickleBuffer(np.ascontiguousarray(self.array).data), self.array.shape)
 
 
 def _from_buffer(buffer: Any, shape: tuple[int, ...]) -> Pixels:
@@ -83,8 +83,9 @@ def _resized(array: NDArray[np.uint8], size: Pair, resample: int) -> NDArray[np.
         return array
     if resample != Image.Resampling.BILINEAR or not _TORCH_RESIZES or min(width, height, *array.shape[:2]) < 2:
         return _from_image(Pixels(array).image().resize((width, height), resample)).array
-    batch = torch.from_numpy(np.require(array, requirements="CW"))[None].permute(0, 3, 1, 2)
-    return interpolate(batch, (height, width), mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
+    batch = torch.from_numpy(np.require(array, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    resized: NDArray[np.uint8] = interpolate(batch, (height, width), mode="bilinear", antialias=True).numpy()
+    return resized[0].transpose(1, 2, 0)
 
 
 def decode(data: bytes, mode: str) -> Pixels | None:

@@ -32,7 +32,7 @@ def transforms(stage: Any) -> list[Any]:
 
 def wrapped_function(tfm: Any) -> Any:
     """The function that a pipeline has made `tfm` of, or None."""
-    methods = tfm.encodes.methods if type(tfm) is Transform and "encodes" in vars(tfm) else ()
+    methods = tfm.encodes.methods if type(tfm) is Transform and "encodes" in vars(tfm) else []
     return methods[0].implementation if len(methods) == 1 else None
 
 
