@@ -15,7 +15,7 @@ setup(
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("jpeg", "timm", "dev")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("jpeg", "timm", "dev", "docs")},
     packages=find_packages(include=["fastbatch*"]),
     package_data={"fastbatch": ["py.typed"]},
 )

@@ -94,6 +94,11 @@ def test_an_ordinary_folder(presplit, offline, tmp_path, capsys):
     assert learn.predict(next(root.rglob("print.jpeg")))[0] in learn.dls.vocab
 
 
+def test_the_digits_with_a_timm_model(offline):
+    assert main(["finetune", "--arch", "test_resnet", "--epochs", "1", "--bs", "256", "--size", "16"]) == 0
+    assert load_learner("export.pkl").dls.c == 10
+
+
 def truncate(root):
     noise = np.random.default_rng(0).integers(0, 255, (200, 200, 3), dtype=np.uint8)
     Image.fromarray(noise).save(file := root / "café" / "cut short.jpg")

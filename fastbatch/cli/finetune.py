@@ -50,9 +50,10 @@ def finetune(options: Namespace) -> None:
     place = find_place()
     if place.world > 1 and options.nprocs not in (None, place.world):
         raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {place.world} processes. Leave it out.")
-    split = images.digits(options.seed) if options.folder is None else images.from_folder(options.folder, options.seed)
-    if options.folder is not None:
-        options.arch = options.arch or "resnet18"
+    if options.folder is None:
+        split = images.digits(options.seed, colour=options.arch is not None)
+    else:
+        split, options.arch = images.from_folder(options.folder, options.seed), options.arch or "resnet18"
     if options.arch is not None:
         models.resolve(options.arch)
     options.bs = options.bs or min(64, len(split.train))

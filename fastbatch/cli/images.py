@@ -41,10 +41,11 @@ class Split:
         return sorted({label for _, label in self.train})
 
 
-def digits(seed: int) -> Split:
-    """scikit-learn's 1,797 handwritten digits, as 8×8 grey images."""
+def digits(seed: int, colour: bool) -> Split:
+    """scikit-learn's 1,797 handwritten digits, as 8×8 images: grey, or in `colour` for a pretrained model."""
     data = load_digits()
     pixels = np.round(data.images * 255 / 16).astype(np.uint8)
+    pixels = pixels[..., None].repeat(3, axis=-1) if colour else pixels
     return _hold_out(list(zip(pixels, map(str, data.target), strict=True)), seed)
 
 

@@ -1,0 +1,63 @@
+# Each target sets up what it needs in $(VENV). For another Python: make test PYTHON=python3.13 VENV=.venv-3.13
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+BIN := $(abspath $(VENV))/bin
+QUARTO_ENV ?= $(abspath .quarto-env)
+export PATH := $(BIN):$(PATH)
+# torch's deprecation notices about fastai would put local paths in the manual.
+export PYTHONWARNINGS := ignore::FutureWarning
+
+.PHONY: demo test test-oldest examples kills lint manual docs bench
+
+demo: $(VENV)/.runtime
+	$(BIN)/fastbatch finetune --nprocs 2
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples"
+
+examples: $(VENV)/.dev
+	$(BIN)/pytest -q -m examples
+
+# The lower bounds of settings.ini.
+test-oldest:
+	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.1 torch==2.6.0 torchvision==0.21.0"
+
+kills: $(VENV)/.dev
+	FASTBATCH_KILLS=20 $(BIN)/pytest -q tests/test_kills.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Runs each notebook of the manual in a Jupyter kernel. SAVE=1 stores the output, and PAGES picks some.
+PAGES ?= nbs/*.ipynb
+manual: $(VENV)/.docs
+	$(BIN)/jupyter execute --timeout 600 $(if $(SAVE),--inplace) $(PAGES)
+	$(if $(SAVE),$(BIN)/nbdev-clean --fname nbs)
+
+# Builds the site in _docs/ from the stored output. Quarto is checked first, or nbdev would try to install it with sudo.
+docs: $(VENV)/.docs
+	@if command -v quarto >/dev/null; then $(BIN)/nbdev-docs; \
+	elif command -v micromamba >/dev/null; then \
+		test -x $(QUARTO_ENV)/bin/quarto || micromamba create -q -y -p $(QUARTO_ENV) -c conda-forge quarto; \
+		micromamba run -p $(QUARTO_ENV) env PATH="$(BIN):$(QUARTO_ENV)/bin:$$PATH" nbdev-docs; \
+	else echo "make docs needs Quarto. Install it, or install micromamba, which will fetch it." >&2; exit 1; fi
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench
+	$(BIN)/python -m bench.tune
+
+$(VENV)/.runtime: settings.ini pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[jpeg]" $(PINS)
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/python -m pip install -q -e ".[jpeg,timm,dev]" $(PINS)
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.runtime
+	$(BIN)/python -m pip install -q -e ".[jpeg,docs]" $(PINS)
+	touch $@

@@ -1,0 +1,34 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+
+website:
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: [tutorial_workers.ipynb, tutorial_sizes.ipynb, tutorial_gpus.ipynb]
+      - section: Reference
+        contents:
+          - loaders.ipynb
+          - workers.ipynb
+          - shapes.ipynb
+          - distributed.ipynb
+          - sampler.ipynb
+          - speed.ipynb
+          - tuning.ipynb
+          - survival.ipynb
+          - command.ipynb
+      - section: Help
+        contents: [migrating.ipynb, troubleshooting.ipynb]
+
+metadata-files: [nbdev.yml]
