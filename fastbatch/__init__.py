@@ -1,6 +1,7 @@
 """Batch sizes, workers, a shape log and exact multi-GPU training for fastai."""
 
 from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_find to Learner)
+from fastbatch import _notices  # noqa: F401  (first, ahead of any import of fastai)
 from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.micro import MicroBatchCallback

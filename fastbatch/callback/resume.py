@@ -65,7 +65,8 @@ class ResumeCallback(HookedCallback):
         **unknown: Any,  # Refused, with the nearest spelling
     ) -> None:
         checks.known_options("ResumeCallback", unknown, ["path", "every"])
-        self.folder, self.every = Path(path).expanduser().absolute(), checks.whole_number("every", every)
+        self.path, self.every = path, checks.whole_number("every", every)
+        self.folder = Path(path).expanduser().absolute()
         self._fit: _Fit | None = None
 
     def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
@@ -96,12 +97,12 @@ class ResumeCallback(HookedCallback):
             script.interrupted = True
             if current.saved is not None and current.saved["finished"]:
                 self._restore(current.saved)
-                say(f"This fit has already finished. Its result was loaded from {current.slot.newest}.")
+                say(f"This fit has already finished. Its result was loaded from {self.path}.")
             else:
                 stack.enter_context(self._catching_sigterm(current))
                 if current.saved is not None:
                     say(
-                        f"Resuming at epoch {current.saved['epoch']}, step {current.saved['step']}, from {self.folder}."
+                        f"Resuming at epoch {current.saved['epoch']}, step {current.saved['step']}, from {self.path}."
                     )
                 fit()
                 self._write(self._snapshot(None))
@@ -170,7 +171,7 @@ class ResumeCallback(HookedCallback):
             if stop := self._on_first_rank(lambda: unchanged):
                 self._write(snapshot)
         if stop:
-            say(f"Stopped by SIGTERM. Run the same command again to go on from {self.folder}.", mid_pass=True)
+            say(f"Stopped by SIGTERM. Run the same command again to go on from {self.path}.", mid_pass=True)
             raise SystemExit(128 + signal.SIGTERM)
 
     def _snapshot(self, turn: Pass | None) -> dict[str, Any]:
