@@ -1,7 +1,10 @@
 """Batch sizes, workers, a shape log and exact multi-GPU training for fastai."""
 
+# isort: off
+from fastbatch import _notices  # noqa: F401  (ahead of any import of fastai)
 from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_find to Learner)
-from fastbatch import _notices  # noqa: F401  (first, ahead of any import of fastai)
+
+# isort: on
 from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.micro import MicroBatchCallback

@@ -72,18 +72,47 @@ def count_rows(x: Any) -> int | None:
     return next((n for child in _children(x) or () if (n := count_rows(child)) is not None), None)
 
 
-def take_rows(x: Any, rows: slice, of: int) -> Any:
-    """Some rows of a batch `of` so many items. What has no row per item, such as a shared mask, stays whole."""
+def _has_rows(x: Any, n: int) -> bool:
+    """Whether something in `x` has an entry for each of `n` items."""
     if isinstance(x, Tensor | np.ndarray):
-        return x[rows] if x.ndim and x.shape[0] == of else x
-    if _is_column(x):
-        return x[rows] if len(x) == of else x
-    children = _children(x)
-    return x if children is None else _like(x, [take_rows(child, rows, of) for child in children])
+        return x.ndim > 0 and x.shape[0] == n
+    return _is_item_list(x, n) or any(_has_rows(child, n) for child in _children(x) or ())
 
 
-def join_rows(parts: Sequence[Any]) -> Any:
-    """The inverse of `take_rows`. Scalars are averaged. Raises `ValueError` for parts of different widths."""
+def _is_item_list(x: Any, n: int) -> bool:
+    """Whether `x` lists something for each of `n` items, such as its boxes, and not `n` parts of a batch."""
+    return isinstance(x, tuple | list | L) and len(x) == n and (_is_column(x) or any(count_rows(o) != n for o in x))
+
+
+def count_items(parts: Sequence[Any], expected: int | None = None) -> int:
+    """The items in a batch of these inputs and targets: as many as `expected` if its shapes allow for that."""
+    return expected if expected and any(_has_rows(part, expected) for part in parts) else count_rows(parts) or 0
+
+
+def can_take_rows(parts: Sequence[Any], of: int) -> bool:
+    """Whether each of these inputs or targets is a scalar, or has an entry for each item."""
+    return all(count_rows(part) is None or _has_rows(part, of) for part in parts)
+
+
+def take_rows(batch: Any, rows: slice, of: int) -> Any:
+    """Some rows of a batch `of` so many items. What has no row per item, such as a shared mask, stays whole."""
+
+    def take(x: Any) -> Any:
+        if isinstance(x, Tensor | np.ndarray):
+            return x[rows] if _has_rows(x, of) else x
+        if x is not batch and _is_item_list(x, of):
+            return x[rows]
+        children = _children(x)
+        return x if children is None else _like(x, [take(child) for child in children])
+
+    return take(batch)
+
+
+def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
+    """The inverse of `take_rows`. Scalars are averaged. Raises `ValueError` for parts of different widths.
+
+    Lists with an entry for each item are known for what they are only if the `sizes` of the parts are given.
+    """
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -93,8 +122,10 @@ def join_rows(parts: Sequence[Any]) -> Any:
         return torch.cat(list(parts)) if first.ndim else torch.stack(list(parts)).double().mean().to(first.dtype)
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    if _is_column(first):
+    listed = isinstance(first, list) and [len(part) for part in parts] == list(sizes)
+    if _is_column(first) or (listed and any(map(_is_item_list, parts, sizes))):
         return type(first)([value for part in parts for value in part])
     if _children(first) is None:
         return first
-    return _like(first, [join_rows(column) for column in zip(*(_children(p) or () for p in parts), strict=True)])
+    columns = zip(*(_children(part) or () for part in parts), strict=True)
+    return _like(first, [join_rows(column, sizes) for column in columns])

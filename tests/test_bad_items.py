@@ -9,7 +9,7 @@ from fastai.vision.augment import Resize
 from fastai.vision.data import ImageBlock
 from pandas import DataFrame
 from PIL import UnidentifiedImageError
-from support import assert_close, image_block, learner, on_ranks, points, same_as_one_process, weights, world
+from support import assert_close, convnet, image_block, learner, on_ranks, points, same_as_one_process, weights, world
 from torch.utils.data import Dataset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets
@@ -103,3 +103,9 @@ def test_the_limit_counts_the_items_of_all_ranks():
         return True
 
     assert on_ranks(run, 2) == [True, True]
+
+
+def test_predict_never_skips_its_only_item(images):
+    learn = learner(dls_from_dblock(image_block(), images, bs=8, max_bad_items=3), convnet())
+    with pytest.raises((RuntimeError, FileNotFoundError), match=r"absent\.png"):
+        learn.predict(images / "a" / "absent.png")

@@ -1,5 +1,7 @@
 """The CUDA paths. Each skips without enough GPUs, and runs in processes of its own."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -7,9 +9,10 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.torch_core import TensorImage
 from support import assert_close, convnet, float_dls, image_block, learner, mlp, run_python, weights, world
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastbatch import DDPCallback, MicroBatchCallback, dls_from_dblock, dls_from_dsets, launch
-from fastbatch.distributed.sync_bn import SynchronisedBatchNorm
+from fastbatch.distributed.sync_bn import synchronised
 
 
 def gpus(count):
@@ -107,15 +110,16 @@ def test_batch_norm_calls_are_handed_to_sync_batch_norm_with_the_layers_own_tens
         def forward(self, x):
             return super().forward(x).relu()
 
-    def run(mode):
+    def run(context):
         torch.manual_seed(0)
         layer, x = WithActivation(3, momentum=None), TensorImage(torch.randn(4, 3, 2, 2))
-        with mode:
-            outputs = layer(x), layer(2 * x)
-        outputs[1].pow(2).sum().backward()
+        with context(layer) as twin:
+            twin.register_forward_hook(lambda *_: calls.append(1))
+            outputs = layer(x), checkpoint(layer, 2 * x.requires_grad_(), use_reentrant=True)
+            outputs[1].pow(2).sum().backward()
         return outputs, layer.weight.grad, dict(layer.state_dict()), type(outputs[0]).__name__
 
-    mode, calls = SynchronisedBatchNorm(None, idle=False), []
-    mode.twin.register_forward_hook(lambda *_: calls.append(1))
-    assert_close(run(mode), run(torch.enable_grad()), 1e-6)
-    assert len(calls) == 2
+    calls = []
+    ours = run(lambda layer: synchronised(layer, None, idle=lambda: False))
+    assert len(calls) == 3
+    assert_close(ours, run(nullcontext), 1e-6)

@@ -38,6 +38,20 @@ def tabular(columns=("row", "size"), **kwargs):
     return tabular_learner(unseeded(TabularDataLoaders.from_df)(table()[[*columns, "label"]], **options), layers=[4])
 
 
+class Wrapped(data.Dataset):
+    """Wraps a subset, and fills a list as items are read."""
+
+    def __init__(self, subset):
+        self.subset, self.loaded = subset, [None] * len(subset)
+
+    def __len__(self):
+        return len(self.subset)
+
+    def __getitem__(self, i):
+        self.loaded[i] = self.subset[i]
+        return self.loaded[i]
+
+
 class OwnShard(data.Sampler):
     def __len__(self):
         return 24
@@ -69,6 +83,9 @@ def mismatches(images):
         "vocabulary.*vocab": labelled(list("cba" if rank() else "abc")),
         r"training size \(50 on rank 0, 51 on rank 1\)": learner(point_dls(50 + rank())),
         r"batch size \(\d+ on rank 0": learner(point_dls(bs=4 + rank())),
+        "training items.*For a random split": learner(
+            dls_from_dsets(*map(Wrapped, unseeded(data.random_split)(Noisy(50), [40, 10])), bs=4)
+        ),
         "model.*same model": learner(model=mlp(out=3 + rank())),
         "statistics.*from_stats": vision(batch_tfms=Normalize()),
         "learning rates": learner(lr=0.1 + rank()),
@@ -95,6 +112,16 @@ def test_the_check_loads_no_item_and_allows_for_mount_points(images, tmp_path):
         learn = learner(image_block().dataloaders(own, bs=4, num_workers=0), convnet(), cbs=DDPCallback())
         shutil.rmtree(own)
         learn.fit(0)
+        return True
+
+    assert on_ranks(run, 2) == [True, True]
+
+
+def test_what_a_dataset_notes_down_as_it_is_read_is_no_difference():
+    def run():
+        dls = dls_from_dsets(Wrapped(Noisy(40)), bs=4, num_workers=0)
+        for _ in range(2):
+            learner(dls, cbs=DDPCallback()).fit(1)
         return True
 
     assert on_ranks(run, 2) == [True, True]

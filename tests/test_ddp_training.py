@@ -87,7 +87,7 @@ LOSSES = {
     "sum": CrossEntropyLossFlat(reduction="sum"),
     "a function that sums": summed,
     "class weights": CrossEntropyLossFlat(weight=CLASS_WEIGHTS.float()),
-    "a class of weight zero": nn.CrossEntropyLoss(weight=torch.tensor([0.0, 1, 2], dtype=torch.float64)),
+    "a class of weight zero": nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 0], dtype=torch.float64)),
     "ignore_index": nn.CrossEntropyLoss(ignore_index=0),
     "partial": partial(functional.cross_entropy, weight=CLASS_WEIGHTS, ignore_index=1, label_smoothing=0.1),
     "smoothing": LabelSmoothingCrossEntropy(),

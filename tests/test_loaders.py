@@ -336,3 +336,17 @@ def test_collate_fn_and_n_inp():
 
     dls = dls_from_dsets([(1, 2, 3)] * 8, bs=4, collate_fn=Collator().join, n_inp=1)
     assert dls.n_inp == 1 and [column.tolist() for column in dls.one_batch()] == [[1] * 4, [2] * 4, [3] * 4]
+
+
+def test_predictions_with_a_batch_sampler_that_shuffles_buckets():
+    class Buckets:
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            return iter(random.sample([[0], [1, 2], [3, 4, 5]], 3))
+
+    items = [(torch.ones(width, 6).double(), i % 3) for i, width in enumerate([1, 2, 2, 3, 3, 3])]
+    dls = rebatch(DataLoaders(*(data.DataLoader(items, batch_sampler=Buckets()) for _ in range(2))))
+    learn = learner(dls, nn.Sequential(mlp(), nn.AdaptiveAvgPool2d((1, 3)), nn.Flatten()))
+    assert [learn.get_preds()[1].tolist() for _ in range(4)] == [[0, 1, 2] * 2] * 4

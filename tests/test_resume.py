@@ -11,17 +11,36 @@ import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
+from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, OptimWrapper
 from fastai.torch_core import params, set_seed
-from support import TESTS, Noisy, assert_close, learner, mlp, on_ranks, point_dls, rank, stock_dls, weights, world
+from fastai.vision.augment import Resize
+from support import (
+    TESTS,
+    Noisy,
+    assert_close,
+    convnet,
+    float_dls,
+    image_block,
+    learner,
+    mlp,
+    on_ranks,
+    point_dls,
+    rank,
+    stock_dls,
+    weights,
+    world,
+)
 from test_applications import language_model
+from test_custom_loops import Tempered
 from torch import nn
 
-from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
+from fastbatch import DDPCallback, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.checkpoint import files
 
 
@@ -341,3 +360,80 @@ def test_a_version_1_checkpoint_still_resumes():
     Path("run").mkdir()
     shutil.copy(TESTS / "data" / "version-1.pt", "run/fit-0.pt")
     assert_close(simple(model=mlp(seed=9)), expected, 1e-6)
+
+
+def test_changed_layers_losses_and_transforms_are_refused(images):
+    def vision(size=16, model=None, cbs=(), **kwargs):
+        dls = dls_from_dblock(image_block(item_tfms=Resize(size)), images, bs=40, num_workers=0)
+        learner(dls, model or convnet().append(nn.Dropout(0.1)), cbs=[ResumeCallback("run"), *cbs], **kwargs).fit(1)
+
+    vision()
+    for change, message in (
+        ({"size": 24}, r"transforms \(had Resize\(.*size=\(16, 16\)"),
+        ({"model": convnet().append(nn.Dropout(0.9))}, "had Dropout0.1, has Dropout0.9"),
+        ({"loss_func": CrossEntropyLossFlat(label_smoothing=0.3)}, "label_smoothing=0.3"),
+        ({"cbs": [MixUp()]}, "mixing"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            vision(**change)
+
+
+class Scaled(Noisy):
+    def __init__(self, n):
+        super().__init__(n)
+        self.scale, self.vocab = 1.0, Unending()
+
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x * self.scale, y
+
+
+class Unending:
+    """A vocabulary that answers every key."""
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, token):
+        return 0
+
+
+@pytest.mark.parametrize("cut", [14, 19])
+def test_what_callbacks_did_to_the_data_and_parameters_in_the_loss_carry_over(cut):
+    class Grow(Callback):
+        def after_epoch(self):
+            self.dls.train.dataset.scale *= 1.5
+
+    def run(folder, *cbs):
+        loss = Tempered()
+        options = {"loss_func": loss, "splitter": lambda model: [*model.parameters(), loss.temperature]}
+        dls = dls_from_dsets(Scaled(60), bs=12, seed=0, num_workers=1)
+        learn = learner(dls, cbs=[ResumeCallback(folder, 2), Grow(), *cbs], **options)
+        learn.fit(4, start_epoch=1), learn.fit(1)
+        return weights(learn), loss.temperature.item()
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(cut))
+    assert_close(run("run"), run("unbroken"), 0)
+
+
+def test_checkpoints_go_on_after_predictions_in_mid_epoch():
+    class Peek(Callback):
+        def after_batch(self):
+            if self.training and self.train_iter == 1:
+                self.learn.get_preds(inner=True)
+                self.learn.training, self.learn.n_iter = True, 5
+            if self.train_iter == 4:
+                raise PowerCut("planted")
+
+    with pytest.raises(PowerCut):
+        learner(cbs=[ResumeCallback("run", 1), Peek()]).fit(1)
+    assert torch.load("run/fit-0.pt", weights_only=True)["step"] == 3
+
+
+def test_ctrl_c_with_mixup():
+    learn = learner(float_dls(), mlp().float(), cbs=[ResumeCallback("run", 1), MixUp()])
+    with pytest.raises(PowerCut):
+        learn.fit(1, cbs=Cut(3))
+    learn.fit(1)
+    assert len(learn.recorder.losses) == 5

@@ -15,7 +15,7 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.workers import explain_failure
 from fastbatch.step.losses import Reduction
 from fastbatch.step.pieces import Splitter, carries_state
-from fastbatch.step.shares import Step
+from fastbatch.step.shares import Step, items_of
 
 
 class _WorkerGuard(Wrapper):
@@ -44,15 +44,16 @@ class _DoublingGuard(Wrapper):
     depth = 40
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
-        self.learn, self.learned, self.val_bs, self.reduction = learn, dl.feed.learned, dl.bs, Reduction()
+        self.learn, self.dl, self.reduction = learn, dl, Reduction()
+        self.learned = dl.feed.learned
 
     def wrap_compute(self, inner: Callable[[], None]) -> None:
         learn = self.learn
-        splitter = Splitter(learn, Step(learn, self.reduction), inner)
+        splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
         splitter.run(self.learned.get("fits", splitter.rows), self._smaller)
 
     def _smaller(self, size: int, error: BaseException) -> int:
-        cause = f"Validation ran out of memory at val_bs={self.val_bs}, which fastbatch derived from bs."
+        cause = f"Validation ran out of memory at val_bs={self.dl.bs}, which fastbatch derived from bs."
         if size == 1 or carries_state(self.learn.model):
             why = "Not even one item fits" if size == 1 else "The model carries state from batch to batch"
             raise torch.OutOfMemoryError(

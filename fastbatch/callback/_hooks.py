@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from fastcore.foundation import L
 
@@ -22,6 +23,7 @@ from fastbatch.data.passes import Feed, Pass
 from fastbatch.data.sources import source_for
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched, without
+from fastbatch.plan import derive_seed
 from fastbatch.step.shares import Step
 
 _ATTRIBUTE = "_fastbatch_hooks"
@@ -65,6 +67,7 @@ class Hooks:
         self.step: Step | None = None  # while a batch is shared or in pieces
         self.first_turn = 0  # of the next training pass
         self.before_pass: Callable[[], None] | None = None  # called between `before_train` and the planning of a pass
+        self._iterated: list[Any] = []  # the loaders of the passes under way
         self._refresh: Callable[[], None] | None = None
         self._replaced: dict[str, Any] = {}  # the learner's own instance attributes of the wrapped names
         self._adopted: dict[int, tuple[Any, Feed]] = {}
@@ -158,7 +161,7 @@ class Hooks:
     @property
     def current_pass(self) -> Pass | None:
         """The pass under way, if its loader is ours."""
-        dl = vars(self.learn).get("dl")
+        dl = self._iterated[-1] if self._iterated else None  # not `learn.dl`, which a nested pass leaves changed
         return dl.current if isinstance(dl, PlannedLoader) else None
 
     def wrap_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
@@ -167,11 +170,23 @@ class Hooks:
             if name in ("train", "validate"):
                 with self._own_loader(training=name == "train") as refresh, patched(self, _refresh=refresh):
                     inner(body, name, *rest)
+            elif name == "fit":
+                self._fit(lambda: inner(body, name, *rest))
             else:
                 inner(body, name, *rest)
         finally:
             self.stages.pop()
-            if name == "fit" and not self.stages:
+
+    def _fit(self, fit: Callable[[], None]) -> None:
+        learn = self.learn
+        try:
+            if "lr_finder" in vars(learn):  # it has counted the steps of a loader that we may resize
+                learn.n_epoch = learn.lr_finder.num_it // len(self.loader(learn.dls.loaders[0], training=True)) + 1
+            fit()
+        finally:
+            if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
+                learn.loss_func = mixer.old_lf  # fastai leaves MixUp's in place after an error
+            if self.stages == ["fit"]:
                 self.close_adopted()
 
     def _innermost_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
@@ -194,19 +209,21 @@ class Hooks:
         learn = self.learn
         given = learn.dl
         view = learn.dl = self.loader(given, training)
+        self._iterated.append(view)
 
         def refresh() -> None:  # a callback may have put in another loader, or changed this one
             nonlocal given, view
             given = given if learn.dl is view else learn.dl
-            view = learn.dl = self.loader(given, training)
             if training and self.before_pass is not None:
                 self.before_pass()
+            view = learn.dl = self._iterated[-1] = self.loader(given, training)
             if training and self.team is None and self.first_turn:
                 view.plan_pass(self.first_turn)
 
         try:
             yield refresh
         finally:
+            self._iterated.pop()
             if learn.dl is view:
                 learn.dl = given
             if "fit" not in self.stages:
@@ -234,7 +251,8 @@ class Hooks:
         if id(dl) not in self._adopted:
             source = source_for(dl)
             source.fastai_order = True
-            clock = StockClock(dl) if source.dl is dl else Clock(rng.draw_seed() if source.options().shuffle else 0)
+            with rng.aside():
+                clock = StockClock(dl) if source.dl is dl else Clock(derive_seed(rng.draw_seed(), source.dl.n))
             self._adopted[id(dl)] = dl, Feed(source, source.options(), clock)
         feed = self._adopted[id(dl)][1]
         feed.options = feed.source.options()

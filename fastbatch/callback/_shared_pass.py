@@ -14,19 +14,15 @@ from fastbatch.data.passes import Pass
 from fastbatch.distributed import agreement
 from fastbatch.distributed.gradients import Averager
 from fastbatch.distributed.metrics import Record, Tally
-from fastbatch.distributed.sync_bn import SynchronisedBatchNorm
+from fastbatch.distributed.sync_bn import synchronised
 from fastbatch.distributed.team import CANCELS, Team, agreed_cancel, cancel_code
+from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.step.losses import Reduction
 from fastbatch.step.shares import tolerating_one_item
 from fastbatch.step.team_step import EmptyStepError, TeamStep, may_cancel_late
 
 Inner = Callable[..., Any]
-
-
-def _within(context: Any, f: Inner, *args: Any, **kwargs: Any) -> Any:
-    with context:
-        return f(*args, **kwargs)
 
 
 class _SharedPass:
@@ -51,7 +47,10 @@ class _SharedPass:
         self.plan = dl.plan_pass(self.hooks.first_turn if self.training else 0)
         layout, role = self.plan.layout, "training" if self.training else "validation"
         facts = {"batch size": layout.bs, "drop_last": layout.drop_last, "order": self.plan.digest}
+        facts["cache setting"] = bool(dl.feed.options.cache)
         agreement.require_same(team, self.where, {(role, what): value for what, value in facts.items()})
+        if dl.feed.options.cache:
+            self.plan.share_cache(partial(team.exchange, self.where))
         self.tally = Tally(self.learn, self.training)
         with patched(self, running=True):
             body()
@@ -103,12 +102,11 @@ class SharedTraining(_SharedPass):
 
     def one_batch(self, inner: Inner, batch: Any) -> None:
         """One step, on this rank's slice."""
-        learn, task, layout = self.learn, self.plan.task, self.plan.layout
+        learn, task = self.learn, self.plan.task
         assert task is not None
         if self._late[0] != len(learn.cbs):
             self._late = len(learn.cbs), may_cancel_late(learn)
-        growth = layout.shard.global_bs(1)
-        self.step = TeamStep(learn, self.reduction, self.team, self.averager, growth, task.idle, self._late[1])
+        self.step = TeamStep(learn, self.reduction, self.averager, self.plan, self._late[1], self.forward_is_collective)
         with patched(self.hooks, step=self.step), self.tally.recording(task.index) as record:
             try:
                 inner(task.index, batch)
@@ -129,9 +127,8 @@ class SharedTraining(_SharedPass):
             if self.forward_is_collective:  # a rank that has cancelled would never join it
                 self.step.before_forward()
             if self.sync_bn:
-                mode = SynchronisedBatchNorm(self.team.data_group, self.step.idle)
-                stack.enter_context(patched(learn.model, forward=partial(_within, mode, learn.model.forward)))
-            elif nested.count_rows(learn.xb) == 1:
+                stack.enter_context(synchronised(learn.model, self.team.data_group, lambda: self.step.idle))
+            elif self.step.count() == 1:
                 stack.enter_context(tolerating_one_item(learn.model))
             inner()
 
@@ -145,7 +142,7 @@ class SharedTraining(_SharedPass):
 
     def _finish(self) -> None:
         super()._finish()
-        agreement.require_same_weights(self.team, self.learn.model)
+        agreement.require_same_weights(self.team, named_parameters(self.learn).values())
 
 
 class SharedValidation(_SharedPass):

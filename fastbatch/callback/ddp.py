@@ -1,51 +1,40 @@
 """Training on several processes with the results of one."""
 
 # %% ../../nbs/distributed.ipynb #api
-import io
 import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from fastai.callback.training import GradientAccumulation, bn_types
-from fastcore.xtras import join_path_file
+from fastai.callback.core import FetchPredsCallback
+from fastai.callback.mixup import MixUp
+from fastai.callback.training import bn_types
 
 from fastbatch import checks, rng
-from fastbatch.callback._hooks import Wrapper, in_turn
+from fastbatch.callback._hooks import in_turn
+from fastbatch.callback._rank import RankCallback
 from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
-from fastbatch.callback.base import HookedCallback
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import following
 from fastbatch.data.passes import Feed
 from fastbatch.distributed import agreement, gradients, group, quiet, team
-from fastbatch.distributed.local import alone, is_local, local_only, no_hidden_gathers
+from fastbatch.distributed.local import alone, is_local, no_hidden_gathers
+from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.plan import Shard, derive_seed
 from fastbatch.step.losses import Reduction
+from fastbatch.step.team_step import holds_gradients
 
 Inner = Callable[..., Any]
 
 
-class _NoHiddenGathers(Wrapper):
-    """Stays on a learner after its `DDPCallback` has gone, since `WORLD_SIZE` is still set and fastai would gather."""
-
-    depth = -50
-
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name in ("fit", "validate"):
-            with no_hidden_gathers():
-                inner(body, name, *rest)
-        else:
-            inner(body, name, *rest)
-
-
-class DDPCallback(HookedCallback):
+class DDPCallback(RankCallback):
     """`DistributedDataParallel` with exact sharding, metrics and predictions. It does nothing in a single process."""
 
     order = -100  # first, so that ranks have agreed before any other callback hears of a cancellation
@@ -80,13 +69,6 @@ class DDPCallback(HookedCallback):
             group.claim(group.current_place())
 
     @property
-    def active(self) -> bool:
-        """Whether there are other ranks to work with."""
-        return not is_local() and group.current_place().world > 1
-
-    reshapes = active
-
-    @property
     def shard(self) -> Shard:
         """This rank's place, and how it reads `bs`."""
         place = group.current_place()
@@ -107,44 +89,6 @@ class DDPCallback(HookedCallback):
                 train_feed = wrapper.adjust(train_feed, train)
             options = following(options, train_feed.options.bs, self.shard)
         return replace(feed, options=options, shard=self.shard)
-
-    # Joining
-
-    def join(self, where: str) -> team.Team:
-        """The team, with the learner on this rank's device. All ranks must call it."""
-        learn, place = self.learn, group.current_place()
-        if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
-            raise ValueError(
-                "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
-                "wrap the model. Remove the `with learn.distrib_ctx():` line."
-            )
-        group.claim(place)
-        wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
-        device = group.gpu_of(place) if wanted.type == "cuda" else wanted
-        if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
-            learn.dls.to(device)  # they were built before this rank had chosen its GPU
-        learn.model.to(device)
-        if not any(isinstance(wrapper, _NoHiddenGathers) for wrapper in self.hooks.wrappers):
-            self.hooks.attach(_NoHiddenGathers())
-        return team.join(where, self.timeout, device)
-
-    def _agree_on_setup(self, ranks: team.Team, where: str, loaders: dict[str, Any]) -> None:
-        """Refuse ranks that differ, and give all of them rank 0's weights."""
-        learn = self.learn
-        facts: dict[tuple[str, str], Any] = {
-            ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in learn.model.named_parameters()],
-            ("", "metrics"): [metric.name for metric in learn.metrics],
-            ("", "fastbatch callbacks"): sorted(type(cb).__name__ for cb in learn.cbs if isinstance(cb, Wrapper)),
-            ("", "split_batches"): self.split_batches,
-        }
-        if "training" in loaders:
-            facts["", "number of epochs"] = learn.n_epoch
-            facts["", "learning rates"] = [float(h["lr"]) for h in learn.opt.hypers]
-            facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
-        for role, dl in loaders.items():
-            facts.update({(role, what): value for what, value in self.hooks.fingerprint(dl).items()})
-        agreement.require_same(ranks, where, facts)
-        ranks.copy_from_first(where, [*learn.model.parameters(), *learn.model.buffers()])
 
     # The loop
 
@@ -175,10 +119,11 @@ class DDPCallback(HookedCallback):
         sync_bn = self._wants_sync_bn(ranks.device)
         self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         agreement.align_optimizer(ranks, learn.opt)
-        steps = len(self.hooks.loader(learn.dls.loaders[0], training=True))
-        if "lr_finder" in vars(learn):  # it counted on the steps of one process
-            learn.n_epoch = learn.lr_finder.num_it // steps + 1
-        seed = int(ranks.meet(where, [rng.draw_seed()]).follow().values[0][0])
+        train = self.hooks.loader(learn.dls.loaders[0], training=True).feed
+        self._refuse_what_cannot_be_shared(train)
+        with rng.aside():  # one process would not draw here
+            seed = derive_seed(rng.draw_seed(), train.clock.peek())
+        seed = int(ranks.meet(where, [seed]).follow().values[0][0])
         with ExitStack() as stack:
             # Each rank draws its own dropout and batch augmentation. Afterwards all go on alike, as they came.
             stack.enter_context(rng.aside(derive_seed(seed, ranks.rank), cuda=True))
@@ -188,7 +133,25 @@ class DDPCallback(HookedCallback):
             stack.enter_context(patched(self, _averager=averager, _synchronised=sync_bn))
             if ranks.rank:
                 stack.enter_context(quiet.silenced(learn))
-            inner(in_turn(body, lambda: self._meet("the end of fit")), "fit", *rest)
+            steps = partial(self._localise_lone_fetchers, ranks, stack), body, partial(self._meet, "the end of fit")
+            inner(in_turn(*steps), "fit", *rest)
+
+    def _refuse_what_cannot_be_shared(self, train: Feed) -> None:
+        learn, bs = self.learn, train.layout.bs
+        if train.layout.sliced and bs < 2 * train.shard.world and any(isinstance(cb, MixUp) for cb in learn.cbs):
+            raise ValueError(
+                f"MixUp needs two items on each rank, and a global batch of {bs} on {train.shard.world} processes "
+                "leaves some with one. Use a larger bs."
+            )
+        if any(vars(module).get("sparse") is True for module in learn.model.modules()):
+            raise ValueError("DDPCallback cannot average sparse gradients. Build the embeddings with sparse=False.")
+
+    def _localise_lone_fetchers(self, ranks: team.Team, stack: ExitStack) -> None:
+        """`WandbCallback` adds a `FetchPredsCallback` on rank 0 only, which must then predict alone."""
+        fetchers = [cb for cb in self.learn.cbs if isinstance(cb, FetchPredsCallback)]
+        if len({row[0] for row in ranks.meet("the first epoch", [len(fetchers)]).follow().values}) > 1:
+            for cb in fetchers:
+                stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
 
     def _wants_sync_bn(self, device: torch.device) -> bool:
         micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)
@@ -267,6 +230,8 @@ class DDPCallback(HookedCallback):
 
     def after_fit(self) -> None:
         if self._averager is not None and self.hooks.team is not None and self.hooks.stages == ["fit"]:
+            if holds_gradients(self.learn):
+                self._averager.flush(list(named_parameters(self.learn).values()))
             self.hooks.team.copy_from_first("the end of fit", self.learn.model.buffers())
 
     # Cancelling
@@ -294,27 +259,3 @@ class DDPCallback(HookedCallback):
         self.settle()
 
     after_cancel_validate = after_cancel_train
-
-    # Methods of the learner
-
-    def _locally(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
-        with alone():
-            return inner(*args, **kwargs)
-
-    wrap_predict = wrap_show_results = wrap_summary = _locally
-
-    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
-        if self.active and "lr_finder" in vars(self.learn):  # each rank keeps, and goes back to, a copy of its own
-            with local_only():
-                return inner(*args, **kwargs)
-        return inner(*args, **kwargs)
-
-    def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
-        """Only rank 0 has written the file, and other nodes may not see it."""
-        learn = self.learn
-        if not self.active:
-            return inner(file, *args, **kwargs)
-        if "lr_finder" not in vars(learn) and isinstance(file, str | Path):
-            path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
-            file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
-        return self._locally(inner, file, *args, **kwargs)

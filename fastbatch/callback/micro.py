@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fastbatch import checks, nested
+from fastbatch import checks
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.patches import patched
 from fastbatch.step.losses import Reduction
 from fastbatch.step.pieces import Splitter, carries_state
-from fastbatch.step.shares import Step
+from fastbatch.step.shares import Step, items_of
 
 
 class MicroBatchCallback(HookedCallback):
@@ -51,13 +51,13 @@ class MicroBatchCallback(HookedCallback):
 
     def wrap_compute(self, inner: Callable[[], None]) -> None:
         learn, phase = self.learn, "train" if self.learn.training else "valid"
-        rows = nested.count_rows((learn.xb, learn.yb)) or 1
+        shared = self.hooks.step if learn.training else None
+        step = shared or Step(learn, self._reduction, items_of(self.hooks.current_pass))
+        splitter = Splitter(learn, step, inner)
+        rows = splitter.rows
         size = self.sizes[phase] or rows
         if size < rows:
             self._require_stateless(f"micro_bs={size} would cut a batch of {rows}")
-        shared = self.hooks.step if learn.training else None
-        step = shared or Step(learn, self._reduction)
-        splitter = Splitter(learn, step, inner)
         with ExitStack() as stack:
             stack.enter_context(patched(self, _splitter=splitter))
             if shared is None:
@@ -67,7 +67,7 @@ class MicroBatchCallback(HookedCallback):
             if (self.sizes[phase] or rows) < size:
                 pieces = f"{phase} batches now run in pieces of at most {self.sizes[phase]}"
                 say(f"Out of memory with {size} items: {pieces}.", mid_pass=True)
-            if splitter.training:
+            if splitter.training and len(learn.yb):
                 splitter.update()
                 self._gradients_held = False
 

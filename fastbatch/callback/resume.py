@@ -1,6 +1,7 @@
 """Carrying on where a killed run stopped."""
 
 # %% ../../nbs/survival.ipynb #api
+import inspect
 import os
 import signal
 import weakref
@@ -10,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastai.callback.core import CancelEpochException
 from fastai.callback.progress import CSVLogger
 from fastcore.foundation import L
 
 from fastbatch import checks, rng
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.callback.ddp import DDPCallback
-from fastbatch.checkpoint import files, settings, state
+from fastbatch.checkpoint import files, knobs, settings, state
 from fastbatch.data.passes import Feed, Pass
 from fastbatch.distributed.agreement import checksum
 from fastbatch.patches import patched
@@ -44,6 +46,7 @@ class _Fit:
     slot: files.Slot
     settings: dict[str, Any]
     saved: dict[str, Any] | None  # the checkpoint that is yet to be restored
+    knobs: dict[str, Any]  # as they stood at the start
     stop: bool = False  # SIGTERM has come
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
 
@@ -96,14 +99,13 @@ class ResumeCallback(HookedCallback):
             stack.enter_context(patched(self, _fit=current))
             script.interrupted = True
             if current.saved is not None and current.saved["finished"]:
+                self._replay_epochs(current.saved["epoch"] + 1)
                 self._restore(current.saved)
                 say(f"This fit has already finished. Its result was loaded from {self.path}.")
             else:
                 stack.enter_context(self._catching_sigterm(current))
                 if current.saved is not None:
-                    say(
-                        f"Resuming at epoch {current.saved['epoch']}, step {current.saved['step']}, from {self.path}."
-                    )
+                    say(f"Resuming at epoch {current.saved['epoch']}, step {current.saved['step']}, from {self.path}.")
                 fit()
                 self._write(self._snapshot(None))
             script.fit, script.interrupted = script.fit + 1, False
@@ -132,15 +134,26 @@ class ResumeCallback(HookedCallback):
 
     def _open(self, fit: int, now: dict[str, Any]) -> _Fit:
         slot = files.Slot(self.folder, fit)
-        return _Fit(slot, now, self._on_first_rank(slot.read))
+        return _Fit(slot, now, self._on_first_rank(slot.read), knobs.read(self.learn))
 
     def _pass_over_epoch(self, saved: dict[str, Any]) -> None:
         """Callbacks still hear that the epoch begins, as they may unfreeze or resize then. Its row is shown again."""
         learn = self.learn
-        learn("before_epoch")
+        with suppress(CancelEpochException):
+            learn("before_epoch")
         rows = saved["recorder"]["values"]
         if learn.epoch < len(rows) and not any(isinstance(cb, CSVLogger) and cb.append for cb in learn.cbs):
             learn.logger(L(learn.epoch, *rows[learn.epoch], *["-"] * learn.recorder.add_time))
+
+    def _replay_epochs(self, count: int) -> None:
+        """Of a finished fit, for the user's callbacks that change the data. One with a `before_fit` may need it."""
+        for epoch in range(count):
+            self.learn.epoch = epoch
+            for cb in self.learn.cbs.sorted("order"):
+                own = str(getattr(inspect.getattr_static(cb, "before_epoch", None), "__module__", "fastai."))
+                if not own.startswith("fastai.") and inspect.getattr_static(cb, "before_fit", None) is None:
+                    with suppress(CancelEpochException):
+                        cb("before_epoch")
 
     def _restore(self, saved: dict[str, Any]) -> None:
         assert self._fit is not None
@@ -148,6 +161,16 @@ class ResumeCallback(HookedCallback):
         for dl, clock in zip(self.learn.dls.loaders, saved["clocks"], strict=False):
             self.hooks.feed(dl).clock.set_state(clock)
         state.restore(self.learn, saved, *((team.rank, team.world) if team else (0, 1)))
+        knobs.turn(self.learn, saved["turned"])
+        if (
+            not saved["finished"]
+            and (now := knobs.describe_transforms(self.learn.dls.loaders[0])) != saved["transforms"]
+        ):
+            raise ValueError(
+                f"The run in {self.path} had come to the transforms {saved['transforms']}, and this one has {now}. "
+                "Let the callback that replaces them do so in `before_epoch`, or give it `state_dict` and "
+                "`load_state_dict`."
+            )
 
     # Saving
 
@@ -185,6 +208,8 @@ class ResumeCallback(HookedCallback):
         return {
             "settings": self._fit.settings,
             "finished": turn is None,
+            "turned": knobs.turned(learn, self._fit.knobs),
+            "transforms": knobs.describe_transforms(learn.dls.loaders[0]),
             "epoch": learn.epoch,
             "step": 0 if turn is None or turn.task is None else turn.task.index + 1,
             "clocks": clocks if turn is None else [turn.clock_state, *clocks[1:]],

@@ -14,6 +14,7 @@ from fastbatch.data.clock import Clock
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.passes import Feed
 from fastbatch.data.sources import source_for
+from fastbatch.step.shares import items_of
 
 Inner = Callable[..., None]
 #: The runs of one epoch, by rank and phase.
@@ -118,7 +119,7 @@ class ShapeLogCallback(HookedCallback):
     def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
         if idle:
             return Run("nothing", (), (0, 0), "too few items for every process; this one only joins the averaging")
-        rows = nested.count_rows((self.learn.xb, self.learn.yb)) or 0
+        rows = nested.count_items((*self.learn.xb, *self.learn.yb), items_of(self.hooks.current_pass))
         ranges = tuple(tuple((int(n), int(n)) for n in shape) for shape in shapes)
         return Run(form, ranges, (rows, rows), self._reason(rows, runs))
 

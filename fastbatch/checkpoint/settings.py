@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastcore.foundation import L
+from torch import Tensor, nn
 
+from fastbatch.checkpoint import knobs
 from fastbatch.checkpoint.files import plain
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.data.passes import Feed
+from fastbatch.parameters import named_parameters
 from fastbatch.plan import Shard
 
 GLOBAL_BATCH = "global batch"
@@ -30,13 +35,17 @@ def settings_of(
     inner_loss = getattr(learn.loss_func, "func", learn.loss_func)
     found = {
         **{f"{role} {what}": value for role, facts in fingerprints.items() for what, value in facts.items()},
-        "model": {name: list(t.shape) for name, t in learn.model.named_parameters()},
+        "model": {name: list(t.shape) for name, t in named_parameters(learn).items()},
+        "layers": [f"{type(m).__name__}{knobs.arguments(m).get('p', '')}" for m in learn.model.modules()],
+        "transforms": knobs.describe_transforms(learn.dls.loaders[0]),
+        "mixing": [type(cb).__name__ for cb in learn.cbs if isinstance(cb, MixHandler)],
         "epochs": learn.n_epoch,
         GLOBAL_BATCH: None if bs is None else shard.global_bs(bs),
         "steps an epoch": len(train),
         "shuffle": train.options.shuffle,
         "optimizer": [_name(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
         "loss": _name(inner_loss),
+        "loss settings": _loss_settings(learn.loss_func, inner_loss),
         "metrics": [metric.name for metric in learn.metrics],
         "accumulation": [cb.n_acc * growth for cb in learn.cbs if isinstance(cb, GradientAccumulation)],
         "clipping": [cb.max_norm for cb in learn.cbs if isinstance(cb, GradientClip)],
@@ -44,6 +53,16 @@ def settings_of(
     }
     settings: dict[str, Any] = plain(found)
     return settings
+
+
+def _loss_settings(*layers: Any) -> list[str]:
+    found = {}
+    for loss in layers:
+        for name in ("reduction", "ignore_index", "label_smoothing", "eps", "gamma", "weight", "pos_weight"):
+            value = getattr(loss, "keywords", {}).get(name, getattr(loss, name, None))
+            if isinstance(value, str | int | float | Tensor) and not isinstance(value, nn.Parameter):
+                found[name] = value.tolist() if isinstance(value, Tensor) else value
+    return [f"{name}={_brief(value)}" for name, value in found.items()]
 
 
 def _name(f: Any) -> str:
@@ -70,6 +89,9 @@ def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard:
         if name == "model":
             layer = next(key for key in {**old, **now[name]} if old.get(key) != now[name].get(key))
             parts.append(f"model ({layer} was {old.get(layer, 'absent')}, is {now[name].get(layer, 'absent')})")
+        elif name in ("layers", "transforms", "loss settings"):
+            was, is_now = next(pair for pair in zip_longest(old, now[name], fillvalue="nothing") if pair[0] != pair[1])
+            parts.append(f"{name} (had {was}, has {is_now})")
         elif kind in ADVICE and isinstance(old, str):  # a digest
             parts.append(name)
             advice.append(ADVICE[kind])

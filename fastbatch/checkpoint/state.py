@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastbatch import nested, rng
 from fastbatch.checkpoint.files import plain
+from fastbatch.parameters import load_optimizer, named_parameters
 from fastbatch.plan import derive_seed
 
 _PROGRESS = ("train_iter", "pct_train", "smooth_loss", "loss")
@@ -65,20 +66,26 @@ def shared_state(learn: Any) -> dict[str, Any]:
             name: state for name, cb in _numbered(learn.cbs) if cb is not recorder and (state := _callback_state(cb))
         },
         "scaler": None if scaler is None else plain(scaler.state_dict()),
-        "trainable": [p.requires_grad for p in learn.model.parameters()],
-        "has_gradient": [p.grad is not None for p in learn.model.parameters()],
+        "trainable": [p.requires_grad for p in named_parameters(learn).values()],
+        "has_gradient": [p.grad is not None for p in named_parameters(learn).values()],
     }
 
 
 def trained_state(learn: Any) -> dict[str, Any]:
     """The weights and the optimizer. Nothing is copied."""
     weights = {name: plain(t) for name, t in learn.model.state_dict().items()}
-    return {"model": weights, "optimizer": plain(learn.opt.state_dict()), "frozen_idx": learn.opt.frozen_idx}
+    others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in weights}
+    return {
+        "model": weights,
+        "other_parameters": others,
+        "optimizer": plain(learn.opt.state_dict()),
+        "frozen_idx": learn.opt.frozen_idx,
+    }
 
 
 def rank_state(learn: Any) -> dict[str, Any]:
     """What each rank has for itself: random state, gradients on their way to a step, and an RNN's hidden state."""
-    grads = {name: p.grad for name, p in learn.model.named_parameters() if p.grad is not None and p.grad.any()}
+    grads = {name: p.grad for name, p in named_parameters(learn).items() if p.grad is not None and p.grad.any()}
     carried = {
         name: _plain_attributes(module, ("hidden", "h", "bs"))
         for name, module in learn.model.named_modules()
@@ -96,10 +103,9 @@ def restore(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None
         return nested.map_tensors(lambda t: t.to(device) if t.ndim else t, x)
 
     learn.model.load_state_dict(saved["model"])
-    optimizer = dict(here(saved["optimizer"]))
-    if "hypers" in optimizer:
-        optimizer["hypers"] = L(optimizer["hypers"])
-    learn.opt.load_state_dict(optimizer)
+    for name, value in saved["other_parameters"].items():
+        named_parameters(learn)[name].detach().copy_(value)
+    load_optimizer(learn.opt, saved["optimizer"], device)
     learn.opt.frozen_idx = saved["frozen_idx"]
     _restore_records(learn, saved)
     for name, cb in _numbered(learn.cbs):
@@ -110,7 +116,7 @@ def restore(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None
 
     ranks = saved["ranks"]
     own = ranks[rank] if len(ranks) == world else _on_another_layout(ranks)
-    parameters = learn.model.named_parameters()
+    parameters = named_parameters(learn).items()
     for (name, p), trainable, has_gradient in zip(parameters, saved["trainable"], saved["has_gradient"], strict=True):
         p.requires_grad_(trainable)
         # fastai's optimizers go on moving a frozen parameter whose gradient is zero and not None.

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastai.data.transforms import CategoryMap
 from fastcore.foundation import L
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from fastbatch.data.sources import Source, stock
 
@@ -53,7 +55,10 @@ def _vocabulary(x: Any) -> Any:
         return sorted((str(name), _vocabulary(value)) for name, value in x.items())
     if isinstance(x, str | Number):
         return str(x)
-    return [_vocabulary(o) for o in x] if hasattr(x, "__len__") and hasattr(x, "__getitem__") else None
+    if isinstance(x, list | tuple | L | np.ndarray | pd.Index | CategoryMap):
+        return [_vocabulary(o) for o in x]
+    # Any other is not iterated: one that answers every key with "unknown" would never end.
+    return [_vocabulary(o) for _, o in sorted(getattr(x, "__dict__", {}).items()) if isinstance(o, list | dict)] or None
 
 
 def _items(x: Any, depth: int) -> Any:
@@ -78,7 +83,9 @@ def _attributes(dataset: Any, depth: int) -> Any:
     for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
         if name in ("tensors", "datasets"):
             found.append([_items(part, depth - 1) for part in value])
-        elif name == "dataset" or (_has_rows(value) and len(value) == len(dataset)):
+        elif "cache" in name.lower() or (isinstance(value, list) and any(o is None for o in value)):
+            continue  # filled as items are read, and so differently on each rank
+        elif name == "dataset" or isinstance(value, Dataset) or (_has_rows(value) and len(value) == len(dataset)):
             found.append(_items(value, depth - 1))
     return found
 

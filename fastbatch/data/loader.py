@@ -130,7 +130,11 @@ class PlannedLoader:
             options = replace(options, bs=source.options().bs)
         if for_predictions or not same_data:
             options = replace(options, training=False)
-        clock = feed.clock.branch("predictions") if "get_idxs" in kwargs else copy(feed.clock)
+        if source.dl.n == 1 and not same_data:  # as in `predict`, where skipping the item would leave nothing
+            options = replace(options, max_bad_items=0)
+        # A batch sampler must cut the same batches again as when `get_idxs` drew their order.
+        fresh_draws = "get_idxs" in kwargs and options.bs is not None
+        clock = feed.clock.branch("predictions") if fresh_draws else copy(feed.clock)
         result = PlannedLoader(Feed(source, options, clock if seed is None else Clock(seed)))
         if same_data:
             result.feed.ledger, result.feed.learned = feed.ledger, feed.learned

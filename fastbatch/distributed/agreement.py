@@ -10,6 +10,7 @@ from torch import Tensor
 from fastbatch import nested
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.distributed.team import Team
+from fastbatch.parameters import load_optimizer
 
 _OTHER_ADVICE = {
     "model": "Build the same model on every rank.",
@@ -45,9 +46,9 @@ def all_close(team: Team, where: str, value: float) -> bool:
     return all(math.isclose(first, other, rel_tol=1e-6) or not math.isfinite(first + other) for other in others)
 
 
-def require_same_weights(team: Team, model: Any) -> None:
+def require_same_weights(team: Team, params: Iterable[Tensor]) -> None:
     """Raise on every rank if the ranks' weights have drifted apart."""
-    if not all_close(team, "the end of the training pass", checksum(model.parameters())):
+    if not all_close(team, "the end of the training pass", checksum(params)):
         raise RuntimeError(
             "The ranks no longer hold the same weights. A callback or the optimizer has changed weights, gradients or "
             "hyperparameters on some ranks only, or at random. Make the same change on every rank."
@@ -58,5 +59,4 @@ def align_optimizer(team: Team, opt: Any) -> None:
     """Give all ranks rank 0's optimizer state if it differs, as it does after one rank has trained alone."""
     where = "the start of fit"
     if not all_close(team, where, checksum(nested.tensors(opt.state_dict()))):
-        state = team.from_first(where, opt.state_dict)
-        opt.load_state_dict(nested.map_tensors(lambda t: t.to(team.device) if t.ndim else t, state))
+        load_optimizer(opt, team.from_first(where, opt.state_dict), team.device)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -68,6 +69,10 @@ def _reached(loss: Tensor) -> set[int] | None:
     return found
 
 
+def _is_held(p: nn.Parameter) -> bool:
+    return p.grad is not None and bool(p.grad.any())
+
+
 class Averager:
     """Averages the gradients of whichever parameters are trainable now."""
 
@@ -76,6 +81,21 @@ class Averager:
         self.options = {name: value for name, value in options.items() if name not in _OURS}
         self._params: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
+        self.frozen: int | None = None  # a checksum of which parameters were frozen in the last step
+
+    def flush(self, params: list[nn.Parameter]) -> None:
+        """Average the accumulated gradients of `params`, which no backward will reach.
+
+        fastai's optimizers apply the gradient of a frozen parameter too, and carry gradients into the next fit.
+        """
+        where = "the averaging of accumulated gradients"
+        held = self.team.exchange(where, [_is_held(p) for p in params])
+        with waiting(where, self.team.rank, self.team.timeout):
+            for p, on_ranks in zip(params, zip(*held, strict=True), strict=False):
+                if any(on_ranks):
+                    total = (torch.zeros_like(p) if p.grad is None else p.grad).contiguous()
+                    dist.all_reduce(total, group=self.team.data_group)
+                    p.grad = torch.empty_like(p).copy_(total / self.team.world)
 
     def _wrapper(self, params: list[nn.Parameter]) -> DistributedDataParallel:
         if self._ddp is None or list(map(id, params)) != list(map(id, self._params)):

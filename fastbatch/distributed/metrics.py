@@ -1,12 +1,13 @@
 """Giving every rank the metrics and predictions of all batches, in the order of one process."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import AvgLoss, AvgMetric, Metric, Recorder
 from fastai.metrics import Dice, DiceMulti, LossMetric
@@ -82,7 +83,11 @@ class Tally:
 
     def _divert(self, place: int, learn: Any) -> None:
         if (names := self._sums[place]) is None:
-            self.record.batch = self.record.batch or {name: nested.detached(getattr(learn, name)) for name in _BATCH}
+            terms = {
+                k: v for k, v in getattr(learn.loss_func, "__dict__", {}).items() if torch.is_tensor(v) and not v.ndim
+            }
+            batch = {name: getattr(learn, name) for name in _BATCH}
+            self.record.batch = self.record.batch or nested.detached({**batch, "terms": terms})
             return
         blank = copy(self.metrics[place])
         blank.reset()
@@ -100,7 +105,9 @@ class Tally:
                 self._lists()[name].append(value)
             if record.batch is not None:
                 batch = nested.map_tensors(lambda t: t.to(device), record.batch)
-                with patched(self.learn, iter=record.index, **batch):
+                terms = batch.pop("terms")  # scalars that the loss has noted down
+                noted = patched(self.learn.loss_func, **terms) if terms else nullcontext()
+                with patched(self.learn, iter=record.index, **batch), noted:
                     for accumulate, names in zip(self._accumulate, self._sums, strict=True):
                         if names is None:
                             accumulate(self.learn)

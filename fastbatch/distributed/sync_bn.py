@@ -1,27 +1,33 @@
-"""SyncBatchNorm for the length of a forward pass, without replacing any layer of the user's model."""
+"""SyncBatchNorm for the length of a step, without replacing any layer of the user's model."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from fastai.callback.training import bn_types
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fastbatch.patches import patched
 
-class SynchronisedBatchNorm(TorchFunctionMode):
+
+class _Synchronised(TorchFunctionMode):
     """Sends each training-mode `batch_norm` call through `nn.SyncBatchNorm`.
 
     Catching the call leaves the layers alone: hooks, freezing, `BnFreeze` and exports work as ever, and so do
     subclasses that add an activation, such as timm's, which a conversion would silently strip.
     """
 
-    def __init__(self, group: Any, idle: bool) -> None:
+    def __init__(self, group: Any, idle: Callable[[], bool]) -> None:
         super().__init__()
         self.idle = idle
         self.twin = nn.SyncBatchNorm(1, affine=False, track_running_stats=False, process_group=group)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.batch_norm and (kwargs or {}).get("training") and torch.is_grad_enabled():
+        if func is functional.batch_norm and (kwargs or {}).get("training"):
             return self._batch_norm(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 
@@ -31,5 +37,21 @@ class SynchronisedBatchNorm(TorchFunctionMode):
         vars(self.twin)["num_batches_tracked"] = torch.zeros((), dtype=torch.long, device="cpu")
         plain = x.as_subclass(Tensor)  # SyncBatchNorm's autograd function has trouble with tensor subclasses
         # A stand-in batch must stay out of the statistics, but its rank has to join both collectives.
-        result = plain + self.twin(plain[:0]).sum() if self.idle else self.twin(plain)
+        result = plain + self.twin(plain[:0]).sum() if self.idle() else self.twin(plain)
         return result.as_subclass(type(x))
+
+
+def _within(mode: _Synchronised, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return forward(*args, **kwargs)
+
+
+@contextmanager
+def synchronised(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iterator[nn.SyncBatchNorm]:
+    """Give each BatchNorm layer the statistics of all ranks, also when checkpointing runs it again in backward."""
+    mode = _Synchronised(group, idle)
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, bn_types):
+                stack.enter_context(patched(layer, forward=partial(_within, mode, layer.forward)))
+        yield mode.twin

@@ -33,11 +33,11 @@ def _cross_entropy(loss_func: Any) -> Any:
     return inner if known and not own_forward else None
 
 
-def denominator(loss_func: Any, yb: Any) -> float:
-    """What a mean loss divides by: the items, or for cross-entropy the weights of the targets that count."""
+def denominator(loss_func: Any, yb: Any, rows: int) -> float:
+    """What a mean loss divides by: the rows of the targets, or for cross-entropy the weights of those that count."""
     entropy = _cross_entropy(loss_func)
     if entropy is None or len(yb) != 1 or not isinstance(yb[0], Tensor) or yb[0].is_floating_point():
-        return nested.count_rows(yb) or 0
+        return len(yb[0]) if len(yb) and isinstance(yb[0], Tensor) and yb[0].ndim else rows
     targets = yb[0].as_subclass(Tensor).long()
     counted = targets != _setting(entropy, "ignore_index", -100)
     weight = _setting(entropy, "weight")
@@ -48,51 +48,55 @@ class Reduction:
     """Finds out whether a loss is a sum or a mean over items, and warns once if it is neither."""
 
     def __init__(self) -> None:
-        self._known: tuple[Any, bool] | None = None
+        self._loss_func: Any = None
+        self._is_sum: bool | None = None
+        self._calls, self._warned = 0, False
 
-    def is_sum(self, loss_func: Any, pred: Any, yb: Any) -> bool:
-        """By the loss's `reduction`, or else by trying it on this batch."""
-        if self._known is not None and self._known[0] is loss_func:
-            return self._known[1]
+    def is_sum(self, loss_func: Any, pred: Any, yb: Any, rows: int) -> bool:
+        """By the loss's `reduction` where that is all there is to know, or else by trying it."""
         mixer = getattr(loss_func, "__self__", None)
         mixed = isinstance(mixer, MixHandler)
-        stated = _setting(mixer.old_lf if mixed and mixer else loss_func, "reduction")
+        stated = bool(_setting(mixer.old_lf if mixed and mixer else loss_func, "reduction") == "sum")
         if mixed or _cross_entropy(loss_func) is not None:
-            return bool(stated == "sum")
-        try:
-            found = _probe(loss_func, nested.map_tensors(lambda t: t.detach(), pred), yb)
-        except Exception:  # a loss that cannot be tried on other rows
-            found = stated == "sum"
-        if found is None:
-            return bool(stated == "sum")
-        self._known = loss_func, found
-        return found
+            return stated
+        if loss_func is not self._loss_func:
+            self._loss_func, self._is_sum, self._calls = loss_func, None, 0
+        self._calls += 1
+        # Again at calls 2, 4, 8 and so on, since an ignored target need not turn up in the first batch.
+        if self._is_sum is None or (self._calls.bit_count() == 1 and not self._warned):
+            try:
+                found, plain = _probe(loss_func, nested.map_tensors(lambda t: t.detach(), pred), yb, rows)
+            except Exception:  # a loss that cannot be tried on other rows
+                found, plain = stated, False
+            self._is_sum = found if self._is_sum is None else self._is_sum
+            if not plain and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    "The loss is not a plain mean or sum over items, so sharing a batch among ranks or micro-batches "
+                    "can change its gradient. For class weights or ignored targets, pass CrossEntropyLossFlat or "
+                    "nn.CrossEntropyLoss itself as `loss_func`, and the result is exact.",
+                    stacklevel=2,
+                )
+        return stated if self._is_sum is None else self._is_sum
 
 
-def _probe(loss_func: Any, pred: Any, yb: Any) -> bool | None:
-    """Whether the loss doubles when a row is repeated; None if this batch cannot tell."""
-    rows = nested.count_rows(yb) or 0
+def _probe(loss_func: Any, pred: Any, yb: Any, rows: int) -> tuple[bool | None, bool]:
+    """Whether the loss is a sum (None if this batch cannot tell), and whether its parts make up its whole."""
 
     def loss_of(*parts: slice) -> float:
-        picked = nested.join_rows([nested.take_rows((pred, yb), part, rows) for part in parts])
+        sizes = [len(range(rows)[part]) for part in parts]
+        picked = nested.join_rows([nested.take_rows((pred, *yb), part, rows) for part in parts], sizes)
         with torch.no_grad(), rng.aside(0, cuda=True):
-            return float(copy(loss_func)(picked[0], *picked[1]))  # a copy: some losses keep their last terms
+            return float(copy(loss_func)(*picked))  # a copy: some losses keep their last terms
 
-    few = min(rows, 8)
-    whole = loss_of(slice(few))
-    if few < 2 or whole == 0 or not math.isfinite(whole):
-        once, twice = whole, loss_of(slice(few), slice(few))
-        return abs(twice - 2 * once) < abs(twice - once) if once and math.isfinite(once) else None
-    half = few // 2
-    first, second = loss_of(slice(half)), loss_of(slice(half, few))
-    as_sum, as_mean = first + second, (first * half + second * (few - half)) / few
-    if not any(math.isclose(whole, guess, rel_tol=2e-3) for guess in (as_sum, as_mean)):
-        warnings.warn(
-            "The loss is not a plain mean or sum over items, so sharing a batch among ranks or micro-batches changes "
-            "its gradient. For class weights or ignored targets, pass CrossEntropyLossFlat or nn.CrossEntropyLoss "
-            "itself as `loss_func`, and the result is exact.",
-            stacklevel=2,
-        )
-        twice = loss_of(slice(few), slice(few))
-        return abs(twice - 2 * whole) < abs(twice - whole)
-    return abs(whole - as_sum) < abs(whole - as_mean)
+    if not nested.can_take_rows(yb, rows):
+        raise ValueError("The targets have no row for each item.")
+    few = slice(min(rows, 4))
+    once, twice = loss_of(few), loss_of(few, few)
+    is_sum = abs(twice - 2 * once) < abs(twice - once) if once and math.isfinite(once) else None
+    if rows < 2 or not math.isfinite(whole := loss_of(slice(rows))):
+        return is_sum, True
+    cut = max(1, rows // 3)
+    first, second = loss_of(slice(cut)), loss_of(slice(cut, rows))
+    guesses = first + second, (first * cut + second * (rows - cut)) / rows
+    return is_sum, any(math.isclose(whole, guess, rel_tol=2e-3, abs_tol=1e-7) for guess in guesses)

@@ -1,18 +1,21 @@
 """Running a batch in pieces, and in smaller ones when memory runs out."""
 
 import gc
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import CancelBackwardException, CancelStepException
 from fastai.callback.mixup import MixHandler
+from fastai.metrics import LossMetric
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor
 
 from fastbatch import _private, nested, rng
+from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.plan import rank_slice
 from fastbatch.step.shares import Part, Step, combine, tolerating_one_item
@@ -69,11 +72,11 @@ class _Reenterable:
 class _Undo:
     """What an attempt at a training batch changes: gradients, buffers and the random state."""
 
-    def __init__(self, model: Any, gradients_held: bool) -> None:
+    def __init__(self, learn: Any, gradients_held: bool) -> None:
         self.random = rng.get_state(cuda=True)
-        self.buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        self.buffers = [(buffer, buffer.clone()) for buffer in learn.model.buffers()]
         # Gradients that are being accumulated are set aside. Zeroed ones need no copy.
-        self.grads = [(p, p.grad) for p in model.parameters() if p.requires_grad]
+        self.grads = [(p, p.grad) for p in named_parameters(learn).values() if p.requires_grad]
         self.held = gradients_held
         if gradients_held:
             for p, _ in self.grads:
@@ -91,11 +94,33 @@ class _Undo:
         for buffer, before in self.buffers:
             buffer.detach().copy_(before)
 
+    def rescale(self, factor: float) -> None:
+        """Multiply the gradients of the attempt."""
+        for p, _ in self.grads:
+            if p.grad is not None:
+                p.grad.mul_(factor)
+
     def merge(self) -> None:
         """Add back the gradients that were set aside."""
         for p, before in self.grads if self.held else ():
             if before is not None:
                 p.grad = before if p.grad is None else before.add_(p.grad)
+
+
+class _Piece(NamedTuple):
+    rows: int
+    pred: Any
+    batch: tuple[Any, Any]
+    part: Part
+    terms: dict[str, Any]
+
+
+def _loss_terms(learn: Any) -> dict[str, Any]:
+    """What the loss has noted down for fastai's `LossMetrics`."""
+    names = [metric.attr for metric in learn.metrics if isinstance(metric, LossMetric)]
+    held = {name: getattr(learn.loss_func, name) for name in names if hasattr(learn.loss_func, name)}
+    terms: dict[str, Any] = nested.map_tensors(lambda t: t.detach(), held)
+    return terms
 
 
 class Splitter:
@@ -104,9 +129,10 @@ class Splitter:
     def __init__(self, learn: Any, step: Step, compute: Callable[[], None]) -> None:
         self.learn, self.step, self.compute = learn, step, compute
         self.batch = learn.xb, learn.yb
-        self.rows = nested.count_rows(self.batch) or 1
-        self.training = learn.training and len(learn.yb) > 0
+        self.rows = step.count() or 1
+        self.training = bool(learn.training)
         self.cancelled = False  # backward
+        self._changed = False  # a callback has replaced the inputs or targets of a piece
         self._autocasts: list[_Reenterable] = []
 
     def run(self, size: int, smaller: Callable[[int, BaseException], int], gradients_held: bool = False) -> None:
@@ -114,25 +140,34 @@ class Splitter:
         learn = self.learn
         if self.training:
             self.step.open()
-        undo = _Undo(learn.model, gradients_held) if self.training else None
+        undo = _Undo(learn, gradients_held) if self.training else None
         try:
             with self._autocast_for_each_piece():
-                own = self._until_it_fits(min(size, self.rows), smaller, undo)
-            self.cancelled = self.step.close(own, self.cancelled)
-            if undo is not None and self.cancelled:
-                undo.drop_gradients()
+                own = self._until_it_fits(size, smaller, undo)
+            if undo is not None and len(learn.yb):
+                self._close(own, undo)
         except BaseException:
+            if self.step.count() != self.rows:
+                learn.xb, learn.yb = self.batch
             if undo is not None:
                 undo.drop_gradients()
             raise
         finally:
-            learn.xb, learn.yb = self.batch
             if undo is not None:
                 undo.merge()
 
+    def _close(self, own: Part, undo: _Undo) -> None:
+        assumed = self.step.whole.weight
+        self.cancelled = self.step.close(own, self.cancelled)
+        whole = self.step.whole
+        if self.cancelled:
+            undo.drop_gradients()
+        elif whole.weight and not whole.is_sum and not math.isclose(assumed, whole.weight):
+            undo.rescale((assumed or 1) / whole.weight)  # a callback has changed the targets after the forward pass
+
     def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: _Undo | None) -> Part:
         while True:
-            count = -(-self.rows // size)
+            count = self.step.pieces(size, self.rows)
             try:
                 return self._attempt(count)
             except (RuntimeError, MemoryError) as error:
@@ -144,32 +179,51 @@ class Splitter:
                     undo.rewind()
 
     def _attempt(self, count: int) -> Part:
-        learn, preds, parts = self.learn, [], []
+        learn, step, pieces = self.learn, self.step, list[_Piece]()
         self.cancelled = False
         if count == 1 and not self.training:
             with self._piece(slice(0, self.rows)):
                 self.compute()
             return Part()
+        if count > 1 and not nested.can_take_rows(self.batch[1], self.rows):
+            raise ValueError(
+                f"A batch of {self.rows} cannot be run in pieces, since its targets have no row for each item. Collate "
+                "them as a list with an entry for each item, or use a smaller bs or val_bs."
+            )
         for piece in range(count):
-            with self._piece(slice(*rank_slice(0, self.rows, piece, count))), self.step.watching():
+            start, stop = rank_slice(0, self.rows, piece, count)
+            # A rank with fewer items than the others have pieces goes through the motions with its first item.
+            rows, idle = slice(start, stop) if stop > start else slice(0, 1), step.idle or stop == start
+            with self._piece(rows), patched(step, items=rows.stop - rows.start, idle=idle), step.watching():
                 self.compute()
             learn.pred = nested.map_tensors(lambda t: t.detach(), learn.pred)
-            preds.append(learn.pred)
-            parts.append(self.step.part)
-        learn.pred = nested.join_rows(preds)
+            if stop > start:
+                pieces.append(_Piece(stop - start, learn.pred, (learn.xb, learn.yb), step.part, _loss_terms(learn)))
+        return self._join(pieces)
+
+    def _join(self, pieces: list[_Piece]) -> Part:
+        """Give the learner what one pass over the whole batch would have left in it."""
+        learn, sizes = self.learn, [piece.rows for piece in pieces]
+        learn.pred = nested.join_rows([piece.pred for piece in pieces], sizes)
+        learn.xb, learn.yb = nested.join_rows([piece.batch for piece in pieces], sizes) if self._changed else self.batch
         if not len(learn.yb):
             return Part()
+        for name in pieces[0].terms:
+            setattr(learn.loss_func, name, sum(piece.terms[name] * (piece.rows / self.rows) for piece in pieces))
+        parts = [piece.part for piece in pieces]
         if learn.loss.ndim:  # one for each item, for `get_preds`
-            learn.loss = nested.join_rows([part.loss for part in parts])
+            learn.loss = nested.join_rows([part.loss + part.added for part in parts])
             return Part()
-        own = combine(parts) if count > 1 else parts[0]
-        learn.loss = torch.as_tensor(own.loss, dtype=learn.loss.dtype, device=learn.loss.device)
+        own = combine(parts)
+        learn.loss = torch.as_tensor(own.loss + own.added, dtype=learn.loss.dtype, device=learn.loss.device)
         return own
 
     @contextmanager
     def _piece(self, rows: slice) -> Iterator[None]:
         learn, whole = self.learn, rows.stop - rows.start == self.rows
-        learn.xb, learn.yb = self.batch if whole else nested.take_rows(self.batch, rows, self.rows)
+        xb, yb = learn.xb, learn.yb = [
+            part if whole else nested.take_rows(part, rows, self.rows) for part in self.batch
+        ]
         with ExitStack() as stack:
             if self.training and not whole:
                 for mixer in (cb for cb in learn.cbs if isinstance(cb, MixHandler)):
@@ -180,6 +234,7 @@ class Splitter:
             for autocast in self._autocasts:
                 autocast.__enter__()
             yield
+        self._changed |= learn.xb is not xb or learn.yb is not yb
 
     @contextmanager
     def _autocast_for_each_piece(self) -> Iterator[None]:

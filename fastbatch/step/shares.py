@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from fastai.callback.training import GradientAccumulation
 from torch import Tensor, nn
 
 from fastbatch import _private, nested
+from fastbatch.data.passes import Pass
 from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import nothing_of
 from fastbatch.patches import patched
@@ -25,11 +26,14 @@ class Part:
     weight: float = 0  # what a mean loss over it divides by
     loss: Any = 0.0
     is_sum: bool = False
+    added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
 
 
-def measure(learn: Any) -> Part:
-    """The learner's batch, before its loss is known."""
-    return Part(nested.count_rows(learn.yb) or 0, denominator(learn.loss_func, learn.yb))
+def items_of(turn: Pass | None) -> int | None:
+    """How many items the loader has put in the current batch, if it is ours and has built it."""
+    if turn is None or turn.task is None or not turn.feed.source.in_workers:
+        return None
+    return 2 if turn.task.idle else len(turn.task.job.keys) - len(turn.task.lost)
 
 
 def combine(parts: Sequence[Part]) -> Part:
@@ -37,8 +41,10 @@ def combine(parts: Sequence[Part]) -> Part:
     rows, weight = sum(p.rows for p in parts), sum(p.weight for p in parts)
     is_sum = any(p.is_sum for p in parts)
     if is_sum or not weight:  # with no weight at all, the loss is NaN here as it is in one pass
-        return Part(rows, weight, sum(p.loss for p in parts if p.rows), is_sum)
-    return Part(rows, weight, sum(p.loss * (p.weight / weight) for p in parts if p.weight), is_sum)
+        loss = sum(p.loss for p in parts if p.rows)
+    else:
+        loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
+    return Part(rows, weight, loss, is_sum, sum(p.added * (p.rows / rows) for p in parts if p.rows))
 
 
 class _ScaleLater(torch.autograd.Function):
@@ -67,18 +73,33 @@ class Step:
     growth = 1  # the global batch as a multiple of `bs`, in which `GradientAccumulation` counts too
     idle = False  # the learner's batch is a stand-in, and counts for nothing
 
-    def __init__(self, learn: Any, reduction: Reduction) -> None:
+    def __init__(self, learn: Any, reduction: Reduction, items: int | None = None) -> None:
         self.learn, self.reduction = learn, reduction
+        self.items = items  # in the learner's batch, as far as the loader tells
         self.whole, self.part = Part(), Part()
         self.in_pieces = self._watching = False
         self.accumulator: Any = None
 
+    def count(self) -> int:
+        """The items in the learner's batch."""
+        return nested.count_items((*self.learn.xb, *self.learn.yb), self.items)
+
+    def measure(self) -> Part:
+        """The learner's batch, before its loss is known."""
+        rows = self.count()
+        return Part() if self.idle else Part(rows, denominator(self.learn.loss_func, self.learn.yb, rows))
+
+    def pieces(self, size: int, rows: int) -> int:
+        """Into how many pieces of at most `size` to cut `rows`."""
+        return -(-rows // size)
+
     def open(self) -> None:
         """Learn the size of the whole before any piece is run."""
-        self.whole, self.in_pieces = measure(self.learn), True
+        self.whole, self.in_pieces = self.measure(), True
 
     def close(self, own: Part, cancelled: bool) -> bool:
         """All pieces have run, and make `own`. Returns whether backward counts as cancelled."""
+        self.whole = own
         return cancelled
 
     def reduce(self) -> None:
@@ -93,9 +114,14 @@ class Step:
         fire = _private.loop_method(self.learn, "event")
 
         def event(name: str) -> None:
-            if name == "after_loss":
-                self.note_loss()
-            fire(name)
+            if name != "after_loss" or not len(self.learn.yb):
+                fire(name)
+                return
+            self.note_loss()
+            try:
+                fire(name)
+            finally:
+                self._note_additions()
 
         with patched(self.learn, **{_private.LOOP_METHODS["event"]: event}), patched(self, _watching=True):
             yield
@@ -107,17 +133,18 @@ class Step:
         The loss itself is corrected to its own share here.
         """
         learn = self.learn
-        if not len(learn.yb):
-            return
-        size = Part() if self.idle else measure(learn)
-        is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb)
-        part = self.part = Part(size.rows, size.weight, learn.loss.detach().as_subclass(Tensor), is_sum)
+        is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb, self.count())
+        part = self.part = replace(self.measure(), loss=learn.loss.detach().as_subclass(Tensor).clone(), is_sum=is_sum)
         if not (learn.training and part.rows):
             return
         if not (part.weight or is_sum):  # every target is ignored, so the loss is 0/0
             learn.loss_grad = nothing_of(nested.tensors(learn.pred)).to(learn.loss.dtype)
         else:
             learn.loss_grad = _scale_later(learn.loss_grad, lambda: self._share(part) * self.whole.rows / part.rows)
+
+    def _note_additions(self) -> None:
+        now, own = self.learn.loss.detach().as_subclass(Tensor), self.part.loss
+        self.part = replace(self.part, added=torch.where(own.isfinite(), now - own, 0))
 
     def _share(self, part: Part) -> float:
         return 1.0 if part.is_sum else part.weight / (self.whole.weight or 1)

@@ -1,19 +1,21 @@
 """A training step that several ranks share."""
 
 import inspect
-import math
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from fastai.callback.core import CancelBackwardException
+from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
+from fastbatch.data.passes import Pass
 from fastbatch.distributed.gradients import Averager
-from fastbatch.distributed.team import Team, agreed_cancel, cancel_code
+from fastbatch.distributed.team import agreed_cancel, cancel_code
+from fastbatch.parameters import named_parameters
 from fastbatch.step.losses import Reduction
-from fastbatch.step.shares import Part, Step, combine, measure
+from fastbatch.step.shares import Part, Step, combine, items_of
 
 _BACKWARD = cancel_code(CancelBackwardException())
 
@@ -30,6 +32,11 @@ def may_cancel_late(learn: Any) -> bool:
     return any(f is not None and not str(getattr(f, "__module__", "")).startswith("fastai.") for f in handlers)
 
 
+def holds_gradients(learn: Any) -> bool:
+    """Whether gradients have been accumulated, and so not averaged, since the last optimizer step."""
+    return any(isinstance(cb, GradientAccumulation) and vars(cb).get("count") for cb in learn.cbs)
+
+
 class TeamStep(Step):
     """The ranks meet once, just before backward: to add up the loss and its weights, and to hear of cancellations.
 
@@ -37,19 +44,21 @@ class TeamStep(Step):
     """
 
     def __init__(
-        self, learn: Any, reduction: Reduction, team: Team, averager: Averager, growth: int, idle: bool, late: bool
+        self, learn: Any, reduction: Reduction, averager: Averager, turn: Pass, late: bool, lockstep: bool
     ) -> None:
-        super().__init__(learn, reduction)
-        self.team, self.averager, self.late = team, averager, late
-        self.ranks, self.growth, self.idle = team.world, growth, idle
+        super().__init__(learn, reduction, items_of(turn))
+        self.team, self.averager, self.late = averager.team, averager, late
+        self.lockstep = lockstep  # the forward pass is itself a collective
+        self.ranks, self.growth = self.team.world, turn.layout.shard.global_bs(1)
+        self.idle = turn.task is not None and turn.task.idle
         self.last_loss = learn.loss
         self.met = False
         self.largest = 0  # slice, once the ranks have met before the forward pass
         self.has_loss = False
         self.params: list[Any] = []
 
-    def _trainable(self) -> list[Any]:
-        return [p for p in self.learn.model.parameters() if p.requires_grad]
+    def pieces(self, size: int, rows: int) -> int:
+        return super().pieces(size, max(rows, self.largest) if self.lockstep else rows)
 
     def note_loss(self) -> None:
         super().note_loss()
@@ -57,7 +66,7 @@ class TeamStep(Step):
 
     def before_forward(self) -> None:
         """An extra meeting, for steps that need the size of the whole, or all ranks, before the forward pass."""
-        own = Part() if self.idle else measure(self.learn)
+        own = self.measure()
         meeting = self.team.meet("the start of a training step", [own.rows, own.weight])
         if meeting.cancel:
             self.met, self.late = True, False
@@ -73,15 +82,17 @@ class TeamStep(Step):
     def meet(self, cancel: int = 0) -> int:
         """The meeting of the step. Sets `whole` and the learner's loss, and returns the widest cancellation."""
         part, learn, self.met = self.part, self.learn, True
-        self.params = self._trainable()
-        frozen = zlib.crc32(bytes(p.requires_grad for p in learn.model.parameters()))
+        everything = list(named_parameters(learn).values())
+        self.params = [p for p in everything if p.requires_grad]
+        frozen = zlib.crc32(bytes(p.requires_grad for p in everything))
         values = [part.rows, part.weight, float(part.loss), part.is_sum, self.has_loss, self.late, frozen]
+        values.append(float(part.added))
         meeting = self.team.meet("a training step", values, cancel)
         rows = meeting.values
         self.late = meeting.cancel <= _BACKWARD and any(row[5] for row in rows)
         if all(row[4] for row in rows):
-            self.whole = combine([Part(row[0], row[1], row[2], bool(row[3])) for row in rows])
-            learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss if self.whole.rows else math.nan)
+            self.whole = combine([Part(row[0], row[1], row[2], bool(row[3]), row[7]) for row in rows])
+            learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss + self.whole.added)
         else:  # cancelled before some rank had a loss: in one process, too, the last one would still stand
             learn.loss = self.last_loss
         if not meeting.cancel and len({row[6] for row in rows}) > 1:
@@ -89,6 +100,10 @@ class TeamStep(Step):
         if not meeting.cancel and not self.whole.rows:
             learn.loss = self.last_loss
             raise EmptyStepError
+        if not meeting.cancel:
+            if self.averager.frozen not in (None, frozen) and holds_gradients(learn):
+                self.averager.flush([p for p in everything if not p.requires_grad])
+            self.averager.frozen = frozen
         return meeting.cancel
 
     def backward(self, inner: Callable[[], None]) -> None:

@@ -1,0 +1,114 @@
+"""A learner as one rank of a job, apart from its training loop: joining the others, predicting, saving and loading."""
+
+import io
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastai.callback.training import GradientAccumulation
+from fastai.losses import BaseLoss
+from fastcore.xtras import join_path_file
+
+from fastbatch.callback._hooks import Wrapper
+from fastbatch.callback.base import HookedCallback
+from fastbatch.distributed import agreement, group, team
+from fastbatch.distributed.local import alone, is_local, local_only, no_hidden_gathers
+from fastbatch.parameters import named_parameters
+
+Inner = Callable[..., Any]
+
+
+class _NoHiddenGathers(Wrapper):
+    """Stays on a learner after its `DDPCallback` has gone, since `WORLD_SIZE` is still set and fastai would gather."""
+
+    depth = -50
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        if name in ("fit", "validate"):
+            with no_hidden_gathers():
+                inner(body, name, *rest)
+        else:
+            inner(body, name, *rest)
+
+
+class RankCallback(HookedCallback):
+    """The base of `DDPCallback`."""
+
+    timeout: timedelta
+    split_batches: bool
+
+    @property
+    def active(self) -> bool:
+        """Whether there are other ranks to work with."""
+        return not is_local() and group.current_place().world > 1
+
+    reshapes = active
+
+    # Joining
+
+    def join(self, where: str) -> team.Team:
+        """The team, with the learner on this rank's device. All ranks must call it."""
+        learn, place = self.learn, group.current_place()
+        if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
+            raise ValueError(
+                "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
+                "wrap the model. Remove the `with learn.distrib_ctx():` line."
+            )
+        group.claim(place)
+        wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = group.gpu_of(place) if wanted.type == "cuda" else wanted
+        if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
+            learn.dls.to(device)  # they were built before this rank had chosen its GPU
+        if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and device.type == "cuda":
+            learn.dl.to(device)  # the copy that `get_preds` has made, or a test set
+        for part in (learn.model, learn.loss_func):
+            if isinstance(part, torch.nn.Module | BaseLoss):
+                part.to(device)
+        if not any(isinstance(wrapper, _NoHiddenGathers) for wrapper in self.hooks.wrappers):
+            self.hooks.attach(_NoHiddenGathers())
+        return team.join(where, self.timeout, device)
+
+    def _agree_on_setup(self, ranks: team.Team, where: str, loaders: dict[str, Any]) -> None:
+        """Refuse ranks that differ, and give all of them rank 0's weights."""
+        learn = self.learn
+        parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
+        facts: dict[tuple[str, str], Any] = {
+            ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in parameters.items()],
+            ("", "metrics"): [metric.name for metric in learn.metrics],
+            ("", "fastbatch callbacks"): sorted(type(cb).__name__ for cb in learn.cbs if isinstance(cb, Wrapper)),
+            ("", "split_batches"): self.split_batches,
+        }
+        if "training" in loaders:
+            facts["", "number of epochs"] = learn.n_epoch
+            facts["", "learning rates"] = [float(h["lr"]) for h in learn.opt.hypers]
+            facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
+        for role, dl in loaders.items():
+            facts.update({(role, what): value for what, value in self.hooks.fingerprint(dl).items()})
+        agreement.require_same(ranks, where, facts)
+        ranks.copy_from_first(where, [*parameters.values(), *learn.model.buffers()])
+
+    # Methods of the learner
+
+    def _locally(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        with alone():
+            return inner(*args, **kwargs)
+
+    wrap_predict = wrap_show_results = wrap_summary = _locally
+
+    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        if self.active and "lr_finder" in vars(self.learn):  # each rank keeps, and goes back to, a copy of its own
+            with local_only():
+                return inner(*args, **kwargs)
+        return inner(*args, **kwargs)
+
+    def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 has written the file, and other nodes may not see it."""
+        learn = self.learn
+        if not self.active:
+            return inner(file, *args, **kwargs)
+        if "lr_finder" not in vars(learn) and isinstance(file, str | Path):
+            path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+            file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
+        return self._locally(inner, file, *args, **kwargs)
