@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 State = dict[str, Any]
 T = TypeVar("T")
@@ -59,7 +60,7 @@ def aside(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
 def as_in_a_worker() -> Iterator[None]:
     """One torch thread, since sums differ in the last bit between thread counts, and generators of its own."""
     threads = torch.get_num_threads()
-    with aside():
+    with aside() if get_worker_info() is None else nullcontext():
         if threads > 1:
             torch.set_num_threads(1)
         try:

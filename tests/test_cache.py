@@ -81,7 +81,7 @@ def epoch(dls):
 def cache_files(pid="self"):
     """The memory of each cache file that a process holds."""
     links = [link for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()]
-    return {os.readlink(link): link.stat().st_blocks * 512 for link in links if "fastbatch" in os.readlink(link)}
+    return {os.readlink(link): link.stat().st_blocks * 512 for link in links if "fastbatch-cache" in os.readlink(link)}
 
 
 class Speckle(Transform):

@@ -1,5 +1,7 @@
+import os
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.transforms import IndexSplitter, get_image_files
 from fastai.learner import load_learner
+from fastai.torch_core import TensorImage
 from fastai.vision.augment import FlipItem, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage, PILImageBW
 from fastai.vision.data import ImageBlock, MaskBlock, PointBlock
@@ -16,6 +19,7 @@ from support import Counting, convnet, image_block, learner
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.data import pixels
 from fastbatch.data.bad_items import ItemError
+from fastbatch.data.trays import Trays
 
 
 def noise(width, height, seed=0):
@@ -171,9 +175,42 @@ def test_predictions_and_an_export(images):
     assert learn.predict(np.asarray(Image.open(files[0])))[0] == stock.predict(files[0])[0]
 
 
-def test_large_batches_become_the_same_floats_and_keep_them(photos):
-    block = image_block(item_tfms=Resize(400, "squish"), get_y=lambda path: "any")
-    stock = block.dataloaders(photos, bs=3, shuffle=False, num_workers=0)
-    dl = rebatch(stock).train
-    held = [x[1:] for _ in range(2) for x, _ in dl]  # a view keeps the memory from being used again
-    assert all(map(torch.equal, held, [x[1:] for _ in range(2) for x, _ in stock.train]))
+def large_dls(photos, **kwargs):
+    block = image_block(item_tfms=Resize(400, "squish"), get_y=lambda path: "any", **kwargs)
+    return block.dataloaders(photos, bs=3, shuffle=False, num_workers=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "prefetch_factor": 1}, {"cache": True}])
+@pytest.mark.parametrize("as_floats", [True, False])
+def test_large_batches_are_fastais_and_stay_so_while_they_are_held(photos, options, as_floats):
+    stock = large_dls(photos)
+    if not as_floats:
+        stock.train.after_batch.fs.clear()
+    dl = rebatch(stock, **options).train
+    next(iter(dl))
+    held = [x[1:] for _ in range(3) for x, _ in dl]  # a view keeps the memory from being used again
+    for x, expected in zip(held, [x[1:] for x, _ in stock.train] * 3, strict=True):
+        assert (type(x), x.dtype, x.stride()) == (type(expected), expected.dtype, expected.stride())
+        assert torch.equal(x, expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="trays need Linux")
+def test_workers_hand_large_batches_over_in_the_same_memory(photos, monkeypatch):
+    used, empty = [], Trays.empty
+    monkeypatch.setattr(Trays, "empty", lambda name, index, size: used.append(index) or empty(name, index, size))
+    dl = rebatch(large_dls(photos), num_workers=1, prefetch_factor=1).train
+    assert sum(1 for _ in range(3) for _ in dl) == len(used) == 9 and set(used) <= {0, 1}
+
+
+def test_large_batches_do_not_pile_up_behind_batch_transforms(photos):
+    seen = []
+
+    def note(x: TensorImage):
+        seen.append(weakref.ref(x))
+        return x + 0
+
+    note.order = 20
+    dl = rebatch(large_dls(photos, batch_tfms=note)).train
+    seen.clear()
+    for _ in dl:
+        assert not any(batch() is not None for batch in seen[:-1])

@@ -3,7 +3,6 @@
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,11 +11,13 @@ import torch
 from fastai.data.load import SkipItemException
 
 from fastbatch import nested, rng
+from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache import NotDeterministicError, Shelf
 from fastbatch.data.options import Options
 from fastbatch.data.recipe import Recipe
 from fastbatch.data.sources import Source
+from fastbatch.data.store import Bytes
 from fastbatch.data.tasks import Job
 from fastbatch.plan import derive_seed, item_seeds
 
@@ -42,6 +43,7 @@ class Builder:
     ) -> None:
         self.source, self.options = source, options
         self.recipe, self.shelf = recipe, shelf  # without them, the source makes each item itself
+        self.allocate: Callable[[int], Bytes] = large.recycled  # for a large batch
         self._fetch = source.fetcher() if recipe is None else None
 
     def __call__(self, job: Job) -> Built:
@@ -59,9 +61,10 @@ class Builder:
 
     def _at_once(self, job: Job) -> Any:
         """The batch, or None. An error is left for the way item by item, which tells whose it is."""
-        with suppress(Exception):
+        try:
             return self._whole_batch(job) if self.shelf is None else self._from_shelf(self.shelf, job)
-        return None
+        except Exception:
+            return None
 
     def _from_shelf(self, shelf: Shelf, job: Job) -> Any:
         lacking = shelf.lacking(job.keys)
@@ -114,8 +117,16 @@ class Builder:
                 items.append(item)
         if items:
             rng.seed_cpu(_batch_seed(job))
-            built.batch = self.source.collate(items)
+            built.batch = self._collate(items)
         return built
+
+    def _collate(self, items: list[Any]) -> Any:
+        """The source's collation, except that we stack large images ourselves."""
+        if all(type(item) is tuple and len(item) > 1 for item in items) and self.source.stacks():
+            images = large.stacked([item[0] for item in items], self.allocate)
+            if images is not None:
+                return images, *self.source.collate([item[1:] for item in items])
+        return self.source.collate(items)
 
     def _bad_item(self, key: Any, position: int, error: Exception) -> BadItem:
         trace = "".join(traceback.format_exception(error))

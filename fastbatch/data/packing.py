@@ -16,6 +16,7 @@ from PIL import Image, ImageFile
 from torch import Tensor
 
 from fastbatch import _private
+from fastbatch.data import large
 from fastbatch.data.store import Bytes
 from fastbatch.data.transport import is_plain_data, with_type
 
@@ -65,8 +66,11 @@ def unpack_stacked(data: Bytes, offsets: NDArray[np.int64]) -> Any:
     """The items at `offsets` as a batch, or None unless they are rows of one kind."""
 
     def rows(start: int, size: int) -> Bytes:
-        windows: Bytes = as_strided(data, (len(data) - size + 1, size), (1, 1))
-        return windows[offsets + start]
+        if len(offsets) * size < large.LARGE:
+            windows: Bytes = as_strided(data, (len(data) - size + 1, size), (1, 1))
+            return windows[offsets + start]
+        parts = [data[offset : offset + size] for offset in (offsets + start).tolist()]
+        return np.concatenate(parts, out=large.recycled(len(parts) * size)).reshape(-1, size)
 
     skeleton, sizes, stacks, start = _head(data, int(offsets[0]))
     if not stacks or offsets.max() + start > len(data) or ((heads := rows(0, start)) != heads[0]).any():

@@ -157,7 +157,7 @@ class Feed:
     def finish(self, batch: Any) -> Any:
         """Move a built batch to the device, and apply the batch transforms."""
         device = self.source.dl.device
-        if device is not None and any(t.device != device for t in nested.tensors(batch)):
+        if device is not None and not _lies_on(device, batch):
             batch = to_device(batch, device, non_blocking=self.pinned and device.type == "cuda")
         return self.source.after_batch(batch)
 
@@ -211,9 +211,9 @@ class Pass:
         near_end = 0 if then is None else len(feed) - 1 - max(2, feed.worker_count()) * feed.options.prefetch_factor
         with closing(self._built(builder)) as results:
             for task, built in results:
-                feed.ledger.add(
-                    built.bad, feed.options.max_bad_items, "training" if self.layout.training else "validation"
-                )
+                if built.bad:
+                    role = "training" if self.layout.training else "validation"
+                    feed.ledger.add(built.bad, feed.options.max_bad_items, role)
                 self.lost += built.lost
                 self.task, task.lost, task.idle = task, built.lost, built.batch is None
                 if then is not None and task.index >= near_end:
@@ -254,6 +254,14 @@ class Pass:
             + ", ".join(missing),
             stacklevel=2,
         )
+
+
+def _lies_on(device: torch.device, x: Any) -> bool:
+    if type(x) is torch.Tensor:
+        return x.device == device
+    if isinstance(x, tuple):  # the usual batch, for which `nested` would take as long as building one of a table
+        return all(_lies_on(device, part) for part in x)
+    return all(_private.retyped(t, torch.Tensor).device == device for t in nested.tensors(x))
 
 
 def _build_here(builder: Builder, tasks: Iterator[Task], pinned: bool) -> Generator[tuple[Task, Built], None, None]:

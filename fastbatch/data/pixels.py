@@ -32,7 +32,7 @@ class Pixels:
     """Stands in for a Pillow image in fastai's resizing transforms, so that it is they that choose the crop."""
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
-        self.array = array  # height × width × channels, and never written to
+        self.array = array  # height × width × channels; read-only if it lies in the cache
 
     @property
     def size(self) -> Pair:
@@ -58,8 +58,8 @@ class Pixels:
         return Pixels(array if resize_to is None else _resized(array, resize_to, resize_mode))
 
     def tensor(self) -> Tensor:
-        """A copy, with the channels first."""
-        return torch.from_numpy(self.array.transpose(2, 0, 1).copy())  # NumPy does this three times as fast as torch
+        """With the channels first, and laid out in memory as `ToTensor` leaves them."""
+        return torch.from_numpy(np.require(self.array, requirements=["C", "W"]).transpose(2, 0, 1))
 
     def image(self) -> Image.Image:
         """As Pillow holds it."""
@@ -84,8 +84,8 @@ def _resized(array: NDArray[np.uint8], size: Pair, resample: int) -> NDArray[np.
     if resample != Image.Resampling.BILINEAR or not _TORCH_RESIZES or min(width, height, *array.shape[:2]) < 2:
         return _from_image(Pixels(array).image().resize((width, height), resample)).array
     batch = torch.from_numpy(np.require(array, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    resized: NDArray[np.uint8] = interpolate(batch, (height, width), mode="bilinear", antialias=True).numpy()
-    return resized[0].transpose(1, 2, 0)
+    resized: NDArray[np.uint8] = interpolate(batch, (height, width), mode="bilinear", antialias=True).numpy()[0]
+    return resized.transpose(1, 2, 0)
 
 
 def decode(data: bytes, mode: str) -> Pixels | None:

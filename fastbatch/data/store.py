@@ -40,9 +40,9 @@ class SharedFile:
         _open_files.add(self)
 
     @classmethod
-    def create(cls, size: int) -> "SharedFile":
+    def create(cls, purpose: str, size: int) -> "SharedFile":
         """`size` zeros, which take no memory until they are written."""
-        name = f"fastbatch-{uuid.uuid4().hex}"
+        name = f"fastbatch-{purpose}-{uuid.uuid4().hex}"
         if hasattr(os, "memfd_create"):  # unlike a file in /dev/shm, it takes no room from the workers' batches
             fd = os.memfd_create(name)
         else:
@@ -96,7 +96,7 @@ class Budget:
     ACCOUNTS = 16
 
     def __init__(self) -> None:
-        self.file = SharedFile.create(self.ACCOUNTS * _WORD)
+        self.file = SharedFile.create("cache-budget", self.ACCOUNTS * _WORD)
 
     @property
     def spent(self) -> NDArray[np.int64]:
@@ -120,7 +120,7 @@ class Store:
     def __init__(self, n: int, budget: Budget, account: int, limit: int, writers: int = 1) -> None:
         self.n, self.budget, self.account, self.limit = n, budget, account, limit
         self._start = (n + 1) * _WORD
-        self.file = SharedFile.create(self._start + limit * writers)  # each rank that writes has a limit of its own
+        self.file = SharedFile.create("cache", self._start + limit * writers)  # each rank has its own limit
         budget.spent[account] = 0
 
     @property
@@ -168,8 +168,8 @@ class Store:
         return file is not None
 
 
-def close_inherited(kept: Store | None) -> None:
+def close_inherited(kept: Sequence[SharedFile]) -> None:
     """In a forked worker: let go of other loaders' files, which it would otherwise keep in memory for its lifetime."""
     for file in list(_open_files):
-        if kept is None or file not in (kept.file, kept.budget.file):
+        if file not in kept:
             file.close()

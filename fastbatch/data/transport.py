@@ -1,6 +1,7 @@
 """Pickling for the way to a worker and back."""
 
 import io
+import math
 import pickle
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
 from fastbatch import _private
+from fastbatch.data.trays import Trays
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
 INLINE_BYTES = 256 * 1024
@@ -22,9 +24,11 @@ class Parcel:
     be pickled) is only printed, and the receiver waits for ever.
     """
 
-    def __init__(self, content: Any, by_value: bool) -> None:
+    def __init__(self, content: Any, by_value: bool, trays: Trays | None = None) -> None:
         buffer = io.BytesIO()
-        (_CloudPickler if by_value else _Pickler)(buffer, pickle.HIGHEST_PROTOCOL).dump(content)
+        pickler = (_CloudPickler if by_value else _Pickler)(buffer, pickle.HIGHEST_PROTOCOL)
+        pickler.trays = trays
+        pickler.dump(content)
         self.data = buffer.getvalue()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,6 +37,10 @@ class Parcel:
 
 def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
     return with_type(torch.frombuffer(data, dtype=dtype).view(shape), kind, state)
+
+
+def _from_tray(name: str, index: int, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
+    return with_type(torch.from_numpy(Trays.empty(name, index, math.prod(shape))).view(shape), kind, state)
 
 
 def with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
@@ -47,7 +55,7 @@ def is_plain_data(tensor: Tensor) -> bool:
     return not tensor.requires_grad and tensor.layout == torch.strided and not tensor.is_quantized
 
 
-def _reduce(obj: Any) -> Any:
+def _reduce(obj: Any, trays: Trays | None) -> Any:
     """Small tensors travel as bytes, and large ones through shared memory."""
     if isinstance(obj, torch.UntypedStorage):
         return reduce_storage(obj)
@@ -56,6 +64,8 @@ def _reduce(obj: Any) -> Any:
     if not isinstance(obj, Tensor) or not is_plain_data(obj):
         return NotImplemented
     plain = _private.retyped(obj, Tensor)
+    if trays and plain.is_cpu and (index := trays.hand_over(plain.data_ptr())) is not None:
+        return _from_tray, (trays.file.name, index, tuple(plain.shape), type(obj), vars(obj))
     if plain.is_cpu and 0 < plain.nbytes < INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():
         data = bytearray(plain.reshape(-1).view(torch.uint8).numpy().data)
         return _from_bytes, (data, plain.dtype, tuple(plain.shape), type(obj), vars(obj))
@@ -63,13 +73,17 @@ def _reduce(obj: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    trays: Trays | None
+
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce(obj)
+        return _reduce(obj, self.trays)
 
 
 class _CloudPickler(cloudpickle.Pickler):
     """Also takes lambdas and what a notebook defines, which a spawned worker could not import."""
 
+    trays: Trays | None
+
     def reducer_override(self, obj: Any) -> Any:
-        reduced = _reduce(obj)
+        reduced = _reduce(obj, self.trays)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -20,6 +21,7 @@ from fastbatch.data import store
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.tasks import Job, Task
 from fastbatch.data.transport import Parcel
+from fastbatch.data.trays import Trays
 
 
 def start_method() -> str:
@@ -43,14 +45,23 @@ def obstacle(builder: Builder) -> str | None:
 class _Work(Dataset[Parcel]):
     """What torch takes for a dataset: its keys are jobs, and its items are batches."""
 
-    def __init__(self, builder: Builder, forked: bool) -> None:
-        self.builder, self.forked = builder, forked
+    def __init__(self, builder: Builder, trays: Trays | None, forked: bool) -> None:
+        self.builder, self.trays, self.forked = builder, trays, forked
+
+    def start(self, worker: int) -> None:
+        """Get ready, in a new worker."""
+        files = [shelf.store.file, shelf.store.budget.file] if (shelf := self.builder.shelf) else []
+        if self.trays is not None:
+            self.builder.allocate = partial(self.trays.allocate, worker)
+            files.append(self.trays.file)
+        store.close_inherited(kept=files)
+        self.builder.source.start_worker(worker)
 
     def __getitem__(self, job: Any) -> Parcel:
-        return Parcel(self.builder(job), by_value=not self.forked)
+        return Parcel(self.builder(job), by_value=not self.forked, trays=self.trays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Work, (Parcel(self.builder, by_value=True), False)
+        return _Work, (Parcel(self.builder, by_value=True), self.trays, False)
 
 
 class _Feed:
@@ -78,11 +89,10 @@ def _start_worker(worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_end_with_parent, daemon=True).start()
     info: Any = get_worker_info()
-    source, shelf = info.dataset.builder.source, info.dataset.builder.shelf
-    store.close_inherited(kept=shelf and shelf.store)
+    work = info.dataset
     # The user's hooks look for their own dataset here.
-    object.__setattr__(info, "dataset", source.dl.dataset)
-    source.start_worker(worker)
+    object.__setattr__(info, "dataset", work.builder.source.dl.dataset)
+    work.start(worker)
 
 
 def _end_with_parent() -> None:
@@ -107,7 +117,11 @@ class _Crew:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
             self.loader: Any = DataLoader(
-                _Work(builder, forked=start_method() == "fork"),
+                _Work(
+                    builder,
+                    Trays.if_possible(count, builder.options.prefetch_factor + 1),
+                    forked=start_method() == "fork",
+                ),
                 batch_size=None,
                 sampler=self.feed,
                 num_workers=count,

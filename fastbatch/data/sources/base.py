@@ -14,12 +14,12 @@ import torch
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
 from fastai.torch_core import TensorBase
-from fasttransform import Pipeline
+from fasttransform import Pipeline, compose_tfms
 from numpy.typing import NDArray
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fastbatch import _private, rng
-from fastbatch.data import floats
+from fastbatch.data import large
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.tasks import Job, Layout, Task, plan_tasks
@@ -219,12 +219,20 @@ class Source:
 
     def after_batch(self, batch: Any) -> Any:
         """The batch transforms, which run in the main process and on the device."""
-        if type(after_batch := self.dl.after_batch) is Pipeline:
-            if not (tfms := after_batch.fs.items):
-                return batch
-            if stock.only_makes_floats(tfms[0]):
-                batch = floats.widened(batch)
-        return after_batch(batch)
+        after_batch = self.dl.after_batch
+        if type(after_batch) is not Pipeline:
+            return after_batch(batch)
+        tfms = after_batch.fs.items
+        if tfms and (floats := large.as_floats(batch, tfms[0])) is not None:
+            batch, tfms = floats, tfms[1:]
+        return self._through(tfms, batch)
+
+    def _through(self, tfms: list[Any], batch: Any) -> Any:
+        """`batch` after `tfms`, which are the last of the batch transforms."""
+        if tfms:
+            batch = compose_tfms(batch, tfms, split_idx=self.dl.after_batch.split_idx)
+            large.release_leftovers(batch)
+        return batch
 
     def start_worker(self, worker: int) -> None:
         """The loader's own hook for a new worker."""

@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 from fastai.data.core import TfmdDL
-from fastai.data.transforms import IntToFloatTensor, ToTensor
+from fastai.data.transforms import ToTensor
 from fastai.vision.augment import RandomResizedCrop, Resize
 from fastcore.foundation import L
 from fastcore.imports import noop
@@ -45,13 +45,6 @@ def leave_alone(tfms: list[Any], *values: Any) -> bool:
     """Whether `tfms` are known to pass `values` on as they are, as those for images do with a label."""
     known = all(type(tfm) in (ToTensor, Resize, RandomResizedCrop) for tfm in tfms)
     return known and not any(isinstance(v, tuple) or encoders(tfm, v) for tfm in tfms for v in values)
-
-
-def only_makes_floats(tfm: Any) -> bool:
-    """Whether `tfm` is fastai's `IntToFloatTensor`, with nothing added."""
-    if type(tfm) is not IntToFloatTensor or tfm.split_idx is not None:
-        return False
-    return all(method.implementation.__module__.startswith("fastai.") for method in IntToFloatTensor.encodes.methods)
 
 
 def clone(dl: Any) -> Any:

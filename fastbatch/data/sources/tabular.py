@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from fastai.tabular.core import ReadTabBatch, TabDataLoader, TabularPandas, TabWeightedDL
 from fastai.torch_core import to_device
-from fasttransform import Pipeline, compose_tfms
+from fasttransform import Pipeline
 from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
@@ -68,9 +68,9 @@ class TabularSource(Source):
     def after_batch(self, batch: Any) -> Any:
         if not isinstance(batch, _Read):
             return super().after_batch(batch)
-        device, after_batch = self.dl.dataset.device, self.dl.after_batch
+        device = self.dl.dataset.device
         batch = tuple(batch) if device is None else to_device(tuple(batch), device)
-        return compose_tfms(batch, after_batch.fs.items[1:], split_idx=after_batch.split_idx)
+        return self._through(self.dl.after_batch.fs.items[1:], batch)
 
     def watched(self) -> Any:
         return super().watched(), [type(tfm) for tfm in stock.transforms(self.dl.after_batch)[:1]]
@@ -98,4 +98,4 @@ def _as_fastai_reads(array: NDArray[Any], dtype: Any) -> tuple[NDArray[Any], Any
 def _rows(arrays: list[tuple[NDArray[Any], Any]], job: Job) -> _Read:
     rows = np.asarray(job.keys)
     # Column by column in memory, as pandas gives them: the model's sums depend on that in the last bit.
-    return _Read(torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays)
+    return _Read([torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays])

@@ -40,19 +40,19 @@ class TorchSource(Source):
         self = cls(stock.from_torch(dl))
         self.worker_init_fn = dl.worker_init_fn
         batches = dl.batch_sampler
+        sampler: Any = getattr(batches, "sampler", None)
         if isinstance(batches, DistributedBatchSampler):  # sharing out is our job, and must not happen twice
             self.dl.bs, self.dl.shuffle = batches.shard.local_bs(batches.bs), batches.shuffle
         elif type(batches) is not data.BatchSampler:
             self.batch_sampler, self.dl.bs, self.dl.drop_last = batches, 1, False
-        elif type(batches.sampler) is data.DistributedSampler:  # likewise
-            self.dl.shuffle = batches.sampler.shuffle
+        elif type(sampler) is data.DistributedSampler:  # likewise
+            self.dl.shuffle = sampler.shuffle
         else:
-            sampler = batches.sampler
             self.dl.shuffle = isinstance(sampler, _RANDOM)
             once_each = type(sampler) is data.SequentialSampler or (
                 type(sampler) is data.RandomSampler and not sampler.replacement
             )
-            if not (once_each and len(sampler) == self.dl.n):  # type: ignore[arg-type]
+            if not (once_each and len(sampler) == self.dl.n):
                 self.sampler = sampler
         return self
 
@@ -147,4 +147,4 @@ def _draw(sampler: Any, seed: int) -> Iterator[Any]:
         sampler.generator = torch.Generator().manual_seed(seed)
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(seed >> 1)
-    return iter(sampler)
+    yield from sampler
