@@ -1,0 +1,1 @@
+"""fastbatch against stock fastai and hand-written torch. Run `python -m bench` from the repository's root."""

@@ -1,0 +1,81 @@
+"""The loaders that one would write by hand in torch, with the same random crop as `Resize`."""
+
+import io
+import random
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torch.utils.data import DataLoader, Dataset
+from torchvision.io import ImageReadMode, decode_image, read_file
+
+from bench.data import BS, SIDE, WORKERS
+
+
+class _Files(Dataset[tuple[Tensor, int]]):
+    def __init__(self, files: list[Path]) -> None:
+        self.files, self.labels = [str(file) for file in files], [int(file.parent.name) for file in files]
+        self.resizes = files[0].suffix == ".jpg"
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+
+def _square(width: int, height: int) -> tuple[int, int, int]:
+    """The left, top and side of a random one of the largest squares."""
+    side = min(width, height)
+    return random.randint(0, width - side), random.randint(0, height - side), side
+
+
+class PillowFiles(_Files):
+    """Decodes and resizes with Pillow."""
+
+    def __getitem__(self, i: int) -> tuple[Tensor, int]:
+        image = Image.open(self.files[i]).convert("RGB")
+        if self.resizes:
+            left, top, side = _square(*image.size)
+            image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1), self.labels[i]
+
+
+class TensorFiles(_Files):
+    """Decodes with torchvision and resizes bytes with torch."""
+
+    def __init__(self, files: list[Path]) -> None:
+        super().__init__(files)
+        warnings.filterwarnings("ignore", ".*deprecated")
+
+    def __getitem__(self, i: int) -> tuple[Tensor, int]:
+        image = decode_image(read_file(self.files[i]), ImageReadMode.RGB)
+        if self.resizes:
+            left, top, side = _square(image.shape[2], image.shape[1])
+            # Channels last, as decoded, is the layout for which torch has its fast kernel.
+            crop = image.permute(1, 2, 0)[None, top : top + side, left : left + side].permute(0, 3, 1, 2)
+            image = interpolate(crop, (SIDE, SIDE), mode="bilinear", antialias=True)[0]
+        return image, self.labels[i]
+
+
+def decoders() -> dict[str, Callable[[bytes], Any]]:
+    """The installed ways from a JPEG's bytes to an array."""
+    found: dict[str, Callable[[bytes], Any]] = {
+        "Pillow": lambda content: np.asarray(Image.open(io.BytesIO(content))),
+        "torchvision": lambda content: decode_image(torch.frombuffer(bytearray(content), dtype=torch.uint8)),
+    }
+    with suppress(ImportError):
+        import simplejpeg
+
+        found["simplejpeg"] = simplejpeg.decode_jpeg
+    return found
+
+
+def torch_loader(dataset: Dataset[Any]) -> DataLoader[Any]:
+    """With workers that persist, and with no threads in this process to spin on their cores."""
+    torch.set_num_threads(1)
+    return DataLoader(dataset, BS, shuffle=True, drop_last=True, num_workers=WORKERS, persistent_workers=True)

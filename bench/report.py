@@ -1,0 +1,124 @@
+"""Writing the figures into the manual. results.json keeps those of the cases that were not run again."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from matplotlib.figure import Figure
+
+from bench.race import Row, Spread
+from fastbatch import resources
+
+ROOT = Path(__file__).parent.parent
+RESULTS, PAGE, CHART = ROOT / "bench/results.json", ROOT / "nbs/speed.ipynb", ROOT / "nbs/images/speed.png"
+MARK = "<!-- Written by `make bench`. -->"
+_CHARTED = ("photos", "photos-valid", "small", "tabular", "language", "photos-fit", "tabular-fit")
+
+
+def _number(x: float) -> str:
+    digits = 0 if abs(x) >= 100 else 1 if abs(x) >= 10 else 2
+    return f"{float(f'{x:.3g}'):,.{digits}f}"
+
+
+def _spread(spread: Spread, unit: str) -> str:
+    return f"{_number(spread.median)} {unit} ({_number(spread.low)} to {_number(spread.high)})"
+
+
+def table(rows: list[Row]) -> str:
+    """In Markdown."""
+    lines = ["| Case | | Median (range) | Against the first row | Peak MB | Target |", "|---|---|---|---|--:|---|"]
+    for case, group in groupby(rows, lambda row: row.case):
+        for i, row in enumerate(group):
+            cells = [
+                "" if i else case,
+                row.name,
+                _spread(row.value, row.unit),
+                _spread(row.ratio, "×") if row.ratio else "",
+                "" if row.peak_mb is None else f"{row.peak_mb:,.0f}",
+                row.target and f"{'met' if row.met else '**missed**'} ({row.target})",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def machine() -> str:
+    """What the figures were measured on."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    model = next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine()
+    )
+    packages = ", ".join(map(_installed, ("fastai", "torch", "pillow", "simplejpeg")))
+    return (
+        f"{resources.cpu_count()} cores of {model}, {platform.system()}, Python {platform.python_version()}, {packages}"
+    )
+
+
+def _installed(package: str) -> str:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return f"no {package}"
+
+
+def chart(rows: list[Row]) -> Figure:
+    """A bar for each loader, as a multiple of stock fastai."""
+    figure = Figure(figsize=(9, 0.9 + 0.24 * (len(rows) + len({row.case for row in rows}) / 2)), layout="constrained")
+    axes, y, ticks = figure.subplots(), 0.0, {}
+    for row in rows:
+        y -= 1 if row.ratio else 1.5
+        ticks[y] = (row.name if row.ratio else row.case).replace("`", ""), "normal" if row.ratio else "bold"
+        if row.ratio:
+            median, low, high = row.ratio
+            colour = "#1f6fb2" if row.name.startswith("fastbatch") else "#a9b0b7"
+            axes.barh(y, median - 1, 0.75, left=1, color=colour, xerr=[[median - low], [high - median]], ecolor="#333")
+            axes.annotate(f"{median:.1f} ×", (max(high, 1), y), (5, 0), textcoords="offset points", va="center")
+    axes.set_yticks(list(ticks), [text for text, _ in ticks.values()])
+    for label, (_, weight) in zip(axes.get_yticklabels(), ticks.values(), strict=True):
+        label.set_fontweight(weight)
+    most = max(row.ratio.high for row in rows if row.ratio)
+    marks = [mark for mark in (1, 2, 5, 10, 20, 50, 100, 200, 500) if mark < 1.6 * most]
+    axes.set(xscale="log", xlim=(0.8, 1.6 * most), ylim=(y - 0.8, -0.8))
+    axes.set_xticks(marks, [f"{mark} ×" for mark in marks])
+    axes.set_xlabel("speed as a multiple of stock fastai's (median and range, log scale)")
+    axes.minorticks_off()
+    axes.tick_params(axis="y", length=0)
+    axes.axvline(1, color="#333", linewidth=0.8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    return figure
+
+
+def _row(fields: dict[str, Any]) -> Row:
+    return Row(**{**fields, "value": Spread(*fields["value"]), "ratio": fields["ratio"] and Spread(*fields["ratio"])})
+
+
+def record(case: str, rows: list[Row], order: list[str]) -> None:
+    """Replace the figures of one case, in the results, the table and the chart."""
+    results = json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
+    results[case] = {"machine": machine(), "rows": [asdict(row) for row in rows]}
+    results = {name: results[name] for name in order if name in results}
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    RESULTS.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    publish()
+
+
+def publish() -> None:
+    """Write the table and the chart from the results."""
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    rows = {name: [_row(fields) for fields in result["rows"]] for name, result in results.items()}
+    if charted := [row for name in _CHARTED for row in rows.get(name, ())]:
+        CHART.parent.mkdir(exist_ok=True)
+        chart(charted).savefig(CHART, dpi=110)
+    machines = "; and on ".join(dict.fromkeys(result["machine"] for result in results.values()))
+    page = nbformat.read(PAGE, as_version=4)
+    cell = next((cell for cell in page.cells if cell.source.startswith(MARK)), None)
+    if cell is None:
+        raise RuntimeError(f"{PAGE} has no cell for the table. Add a Markdown cell that starts with {MARK}")
+    everything = [row for each in rows.values() for row in each]
+    cell.source = f"{MARK}\n\nMeasured on {machines}.\n\n{table(everything)}"
+    nbformat.write(page, PAGE)
