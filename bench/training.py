@@ -132,7 +132,7 @@ def ddp(folder: Path) -> list[Row]:
     return list(table.values())
 
 
-class _Steps(Callback):
+class StepClock(Callback):
     """Notes when each step ends."""
 
     def before_fit(self) -> None:
@@ -144,7 +144,7 @@ class _Steps(Callback):
 
 def _step_microseconds(learn: Any) -> float:
     _fit(learn)
-    return 1e6 * median(later - earlier for earlier, later in pairwise(learn.cbs[-1].ends))
+    return 1e6 * median(later - earlier for earlier, later in pairwise(learn.step_clock.ends))
 
 
 def shape_log(folder: Path) -> list[Row]:
@@ -154,7 +154,7 @@ def shape_log(folder: Path) -> list[Row]:
         """Many short fits in turn, in one process: the difference is far smaller than the machine's drift."""
         torch.set_num_threads(1)
         dls = dls_from_dsets(_random_items(24, 4), bs=2, device="cpu")
-        learners = [_learner(dls, nn.Linear(4, 2), cbs=[cb, _Steps()]) for cb in (Callback(), ShapeLogCallback())]
+        learners = [_learner(dls, nn.Linear(4, 2), cbs=[cb, StepClock()]) for cb in (Callback(), ShapeLogCallback())]
         while True:
             pairs = [[_step_microseconds(learn) for learn in learners] for _ in range(40)]
             yield median(empty for empty, _ in pairs), median(logged - empty for empty, logged in pairs)
