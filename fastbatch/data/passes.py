@@ -149,9 +149,9 @@ class Feed:
             return 0
         return 0 if builder.shelf and builder.shelf.serves_alone(self.layout.bs) else self.worker_count()
 
-    def state(self, builder: Builder | None = None) -> int:
+    def state(self, builder: Builder) -> int:
         """Changes when workers started earlier would no longer build what this process would."""
-        store = builder.shelf.store.file.name if builder and builder.shelf else None
+        store = builder.shelf.store.file.name if builder.shelf else None
         return changes.signature((self.source.watched(), store, self.options.fast_images))
 
     def finish(self, batch: Any) -> Any:
