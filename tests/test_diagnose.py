@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import torch._dynamo  # DDP imports it, and would do so inside the time limit on each forked rank
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
@@ -49,10 +50,18 @@ from torch.utils import data
 from torchvision.transforms import Compose
 
 import fastbatch
-from fastbatch import DDPCallback, MicroBatchCallback, ShapeLogCallback, WorkersCallback, dls_from_dsets
+from fastbatch import (
+    DDPCallback,
+    MicroBatchCallback,
+    ResumeCallback,
+    ShapeLogCallback,
+    WorkersCallback,
+    dls_from_dblock,
+    dls_from_dsets,
+)
 from fastbatch.distributed import gradients
 from fastbatch.tune import trial
-from fastbatch.tune.sandbox import is_onlooker
+from fastbatch.tune.sandbox import Sandbox, is_onlooker
 
 
 class Waiting(Noisy):
@@ -79,6 +88,11 @@ class Busy(nn.Module):
         return x
 
 
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("fastbatch.tune.diagnose._STEPS", 10)
+
+
 def follow(advice, learn):
     exec(advice.code, {**vars(fastbatch), **globals(), "learn": learn})
 
@@ -95,7 +109,24 @@ def test_slow_loading_is_named_and_the_advice_adds_workers(cbs):
     assert report.phases[0]["data"] >= 0.08
     assert next(iter(report.transforms)) == "Waiting.__getitem__"
     follow(report.advice[0], learn)
-    assert learn.diagnose(time_limit=0.3).num_workers > 1
+    assert Sandbox(learn).feed(0).worker_count() > 1
+
+
+def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_filled():
+    class Fixed(Waiting):
+        def __getitem__(self, i):
+            return time.sleep(self.seconds) or self.points[i]
+
+    def caching(learn):
+        return [piece for piece in learn.diagnose(time_limit=6).advice if "cache=True" in piece.code]
+
+    learn = learner(dls_from_dsets(Fixed(8, 0.005), points(2), bs=4, num_workers=0))
+    assert not caching(learner(dls_from_dsets(Waiting(8, 0.005), bs=4, num_workers=0)))
+    follow(caching(learn)[0], learn)
+    assert learn.diagnose(time_limit=0.2).phases[0]["data"] >= 0.02
+    learn.fit(1)
+    assert "Fixed.__getitem__" not in learn.diagnose(time_limit=0.2).transforms
+    assert learn.dls.train.feed.builder().shelf.store.missing == 0
 
 
 def test_a_slow_model_is_named_and_nothing_is_advised(monkeypatch):
@@ -173,7 +204,7 @@ def test_ranks_without_the_callback_repeat_each_other_unless_something_shards_th
             assert report.advice[0].code == "learn.add_cb(DDPCallback())"
 
 
-def test_under_ddp_a_dataset_that_ignores_its_index_repeats_and_constant_data_does_not():
+def test_under_ddp_a_dataset_that_ignores_its_index_repeats_and_repetitive_data_does_not():
     class Drawing(Noisy):
         generator = np.random.default_rng(0)
 
@@ -181,11 +212,13 @@ def test_under_ddp_a_dataset_that_ignores_its_index_repeats_and_constant_data_do
             return self.points[self.generator.integers(len(self))]
 
     def run():
-        datasets = Drawing(4000), points(1) * 400
-        learners = [learner(dls_from_dsets(d, bs=8, num_workers=0), cbs=DDPCallback(timeout=60)) for d in datasets]
-        return [learn.diagnose(time_limit=1).data_differ for learn in learners]
+        datasets = Drawing(4000), points(1) * 400, points(20) * 20
+        learners = [
+            learner(dls_from_dsets(d, bs=8, num_workers=0, seed=0), cbs=DDPCallback(timeout=60)) for d in datasets
+        ]
+        return [learn.diagnose(time_limit=2).data_differ for learn in learners]
 
-    assert on_ranks(run, 2) == [[False, True]] * 2
+    assert on_ranks(run, 2) == [[False, True, True]] * 2
 
 
 def test_a_straggler_is_named_and_waiting_for_it_is_not_communication():
@@ -199,6 +232,19 @@ def test_a_straggler_is_named_and_waiting_for_it_is_not_communication():
     assert (report.straggler, report.bottleneck, report.bs, report.global_bs) == (1, "compute", 8, 16)
     assert report.phases[0]["peers"] > 0.08 > report.phases[0]["sync"]
     assert any("Rank 1" in note and "forward" in note for note in report.notes)
+
+
+def test_the_users_own_ddp_without_a_sampler_is_timed_and_unwrapped():
+    def run():
+        learn = learner(stock_dls(400), DistributedDataParallel(mlp()))
+        report = learn.diagnose(time_limit=1)
+        follow(report.advice[0], learn)
+        learn.fit(1)
+        return report
+
+    report = on_ranks(run, 2)[0]
+    assert (report.bottleneck, report.global_bs) == ("duplicated-data", 24)
+    assert report.phases[0]["sync"] > 0
 
 
 # Where the time goes
@@ -312,6 +358,9 @@ LEARNERS = {
     "torch": lambda _: torch_learner(),
     "adopted": lambda _: torch_learner().add_cbs([WorkersCallback(0), MicroBatchCallback(4)]),
     "images": lambda path: learner(image_block().dataloaders(path, bs=8, num_workers=0), convnet(), cbs=MixUp()),
+    "cached": lambda path: learner(
+        dls_from_dblock(image_block(), path, bs=8, num_workers=0, cache=True, fast_images=True), convnet()
+    ),
     "language": lambda _: language_learner(),
     "table": lambda _: table_learner(),
 }
@@ -380,6 +429,19 @@ def test_an_error_leaves_no_trace_either(error):
     assert_close(*results, tolerance=0)
 
 
+def test_hooks_that_a_callback_would_remove_after_the_fit_are_gone():
+    class Hooking(Callback):
+        def before_fit(self):
+            self.learn.model.register_forward_hook(lambda module, args, out: 0 * out)
+            self.learn.model[0].weight.register_hook(torch.zeros_like)
+
+    learn, plain = learner(cbs=Hooking()), learner()
+    learn.diagnose(time_limit=0.1)
+    learn.remove_cb(Hooking).fit(1)
+    plain.fit(1)
+    assert_close(weights(learn), weights(plain), tolerance=0)
+
+
 def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys):
     class StepLogger(Callback):
         def after_batch(self):
@@ -403,7 +465,7 @@ def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(ca
         after_epoch = after_fit = after_train
 
     cbs = [SaveModelCallback(every_epoch=True), CSVLogger(), ShapeLogCallback(), StepLogger(), Keeper(), Shaper()]
-    learn = learner(cbs=cbs)
+    learn = learner(cbs=[*cbs, ResumeCallback("checkpoints", every=1)])
     with learn.no_bar():
         for measure in MEASUREMENTS:
             measure(learn)

@@ -115,15 +115,15 @@ def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
 
     class Hungry(nn.Module):
         def forward(self, x):
-            asked.append(len(x) * 20 * MIB)
+            asked.append(len(x) * 8 * MIB)
             held = torch.ones(asked[-1], dtype=torch.uint8)
             time.sleep(0.02)
             return x * held[0]
 
-    ceiling = psutil.Process().memory_info().rss + 300 * MIB
+    ceiling = psutil.Process().memory_info().rss + 120 * MIB
     monkeypatch.setattr(resources, "available_memory", lambda: ceiling - psutil.Process().memory_info().rss)
     found = sizes(learner(point_dls(64, 0), mlp(Hungry())))
-    assert max(asked) <= 300 * MIB
+    assert max(asked) <= 120 * MIB
     assert 6 <= found.max_bs <= 15 and found.bs < found.max_bs
 
 

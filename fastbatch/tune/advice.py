@@ -20,6 +20,7 @@ from fastbatch.tune.report import Advice
 WORTHWHILE = 1.15  # a smaller gain is hard to tell from noise in so short a trial
 _MOST_WORKERS = 32
 _ACCUMULATED_STEPS = 8
+_CACHED_EPOCHS = 10
 _HALF_PRECISION_GAIN = 4  # on forward and backward: assumed, not measured
 _CHANGES_LEARNING = "This changes the global batch, and so what the model learns: run lr_find again."
 
@@ -32,12 +33,13 @@ class Adviser:
         self.found, self.times, self.options = found, found.times, found.feed.options
         self.load = found.loading.seconds * found.rows  # the seconds that one process takes to build a batch
         self.busy = found.step - self.times["data"] - self.times["peers"]
+        self.cold_cache = lab.sandbox.cold_cache
         adopted = self.ddp is not None or self._has(WorkersCallback, BatchSizeCallback)
         self.stock = not adopted and not isinstance(self.learn.dls.loaders[0], PlannedLoader)
 
     def advice(self) -> list[Advice]:
         """What is worth doing, the best first. Duplicated data comes before all else: it is more than slow."""
-        rules = (self._workers, self._cache, self._batch_size, self._accumulation, self._callbacks, self._device)
+        rules = (self._workers, self._loading, self._batch_size, self._accumulation, self._callbacks, self._device)
         pieces = [piece for rule in rules for piece in rule() if piece.gain >= WORTHWHILE]
         return [*self._sharding(), *sorted(pieces, key=lambda piece: -piece.gain)]
 
@@ -84,13 +86,27 @@ class Adviser:
         shortest = max(self.busy, self.load / count, computing / cores)
         yield Advice(self._setting("num_workers", count), found.step / shortest, why)
 
-    def _cache(self) -> Iterator[Advice]:
-        return iter(())
+    def _loading(self) -> Iterator[Advice]:
+        found = self.found
+        for name, seconds in found.loading.with_option.items():
+            gain = self._gain_from_loading(seconds / found.loading.seconds)
+            why = f"An item then loads in {1e3 * seconds:.2g} ms, and not {1e3 * found.loading.seconds:.2g}."
+            if name == "fast_images":
+                yield Advice(self._setting(name, True), gain, f"{why} Its pixels may differ by a grey level or two.")
+            elif not self.cold_cache:
+                why += f" The first epoch fills the cache, and the gain is that over {_CACHED_EPOCHS}."
+                yield Advice(self._setting(name, True), _CACHED_EPOCHS / (1 + (_CACHED_EPOCHS - 1) / gain), why)
+
+    def _gain_from_loading(self, share: float) -> float:
+        """If loading took only `share` of its time."""
+        step, waited = self.found.step, self.times["data"]
+        left = max(0.0, share * (self.busy + waited) - self.busy) if self.found.workers else share * waited
+        return step / (self.busy + left)
 
     def _batch_size(self) -> Iterator[Advice]:
         found, sync = self.found, self.times["sync"]
         gains = {}
-        for rung in found.rungs[1:]:
+        for rung in found.larger:
             fewer_syncs = 0.0 if self._has(GradientAccumulation) else sync * (1 - found.rungs[0].size / rung.size)
             gains[rung.size] = self._gain(own_work(self.times) - own_work(found.at_size(rung)) + fewer_syncs)
         if gains:

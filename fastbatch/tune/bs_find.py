@@ -22,6 +22,7 @@ from fastbatch.tune.samples import Samples
 from fastbatch.tune.stopwatch import device_wait
 
 _CONTENDING = 0.75  # sizes with this share of the best speed are timed again
+_STEEP = 1.7  # after such a gain from one size to the next, the speed is far from its best
 _RETIMINGS = 3
 _LONGEST_TIMING = 0.5  # seconds for one size
 _ENDINGS = {
@@ -114,15 +115,12 @@ class _Search:
         )
         if items < most:
             most, self.ending = max(1, items), "data"
-        size = min(least, most)
-        # A part of the time is kept for timing the best sizes again.
-        climbing_until = until + 0.25 * (self.lab.left() - until)
-        while (obstacle := ladder.attempt(size, climbing_until)) is None and size < most:
-            size = min(2 * size, most)
+        least = min(least, most)
+        obstacle = self._climb(least, most, until)
         if not ladder.rungs:
-            ways = "min_bs=1, " * (size > 1)
+            ways = "min_bs=1, " * (least > 1)
             raise torch.OutOfMemoryError(
-                f"Not even {self.name}={size} fits in memory. Use {ways}smaller inputs, a smaller model or mixed "
+                f"Not even {self.name}={least} fits in memory. Use {ways}smaller inputs, a smaller model or mixed "
                 "precision."
             )
         self.ending = obstacle or self.ending
@@ -133,6 +131,22 @@ class _Search:
             contenders = [rung for rung in ladder.roomy() if ladder.rate(rung) >= _CONTENDING * best]
             if len(contenders) > 1:
                 ladder.retime(contenders, until)
+
+    def _climb(self, least: int, most: int, until: float) -> str | None:
+        """Go up by doublings, and return what stood in the way. Those that promise little are left for last."""
+        ladder, skipped = self.ladder, list[int]()
+        kept = 0.25 * (self.lab.left() - until)  # for timing the best sizes again, once the speed has levelled off
+        size, obstacle = least, ladder.attempt(least)
+        while obstacle is None and size < most:
+            leap = ladder.gain() > _STEEP and 4 * size <= most and ladder.may_leap(4 * size)
+            if leap and ladder.attempt(4 * size, until) is None:
+                skipped.append(2 * size)
+            else:
+                obstacle = ladder.attempt(min(2 * size, most), until + kept * (ladder.gain() < 1 / NEAR))
+            size = ladder.rungs[-1].size
+        for size in reversed(skipped):
+            ladder.attempt(size, until + kept / 2)
+        return obstacle
 
     def _close_in(self, least: int, until: float) -> None:
         """Find the largest size to within an eighth, and try the largest that leaves headroom."""
@@ -164,6 +178,8 @@ class _Search:
     def summary(self) -> list[str]:
         """What the numbers alone do not say."""
         lines = [f"{self.name}: {self.largest} is {_ENDINGS[self.ending]}."]
+        if self.ending == "time" and self.suggested == self.largest:
+            lines.append(f"{self.name}: the speed had not levelled off, so {self.suggested} may be much too small.")
         if self.unread:
             lines.append(
                 f"{self.name}: items differ in length and there was time to read only {self.samples.read}, so a longer "

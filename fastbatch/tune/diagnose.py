@@ -1,7 +1,6 @@
 """Why training is slow, and what to set."""
 
 # %% ../../nbs/tuning.ipynb #api
-from collections.abc import Iterator
 from typing import Any
 
 from fastai.learner import Learner
@@ -17,13 +16,13 @@ from fastbatch.tune.findings import Findings, own_work, split_phases
 from fastbatch.tune.lab import Lab, open_lab
 from fastbatch.tune.ladder import Ladder, Rung
 from fastbatch.tune.loading import profile_loading
-from fastbatch.tune.report import PHASES, Diagnosis
+from fastbatch.tune.remarks import remarks
+from fastbatch.tune.report import Diagnosis
 from fastbatch.tune.samples import Samples
-from fastbatch.tune.trial import OWN_PHASES, Length, Run, run_trial
+from fastbatch.tune.trial import Length, Run, run_trial
 
 _STEPS = 60  # after which a trial may end early
 _MOST_GROWTH = 64  # of the batch size
-_FEWEST_STEPS = 4  # that an epoch keeps at a larger batch size
 
 
 @patch  # type: ignore[untyped-decorator]
@@ -36,42 +35,48 @@ def diagnose(
     """Time real training steps, and report the bottleneck and what to change. The learner is left as it was."""
     checks.known_options("diagnose", unknown, ["time_limit"])
     with open_lab(self, "diagnose", time_limit) as lab:
-        peers, sandbox = lab.peers, lab.sandbox
-        feed = sandbox.feed(0)
-        workers = max(peers.each(feed.worker_count))
-
-        lab.show("training steps")
-        length = Length(_STEPS + 6 * workers, 0.1 * lab.limit, 0.4 * lab.limit)
-        runs = peers.gather(run_trial(sandbox, length, team=peers.team).warm(workers))
-        bs = feed.shard.local_bs(feed.options.bs) if feed.options.bs else max(runs[0].rows)
-
-        lab.show("item transforms")
-        with sandbox.entered(solo=True):
-            loadings = peers.each(lambda: profile_loading(feed, 0.05 * lab.limit))
-            distinct = _distinct_items(lab, feed, runs)
-        alone = _rate_alone(lab, feed, workers, runs)
-        found = Findings(feed, workers, runs, loadings, _larger_batches(lab, feed, runs), distinct)
-
-        rate = sum(run.rate for run in runs)
-        useful = rate * (distinct if found.duplicated and distinct else 1.0)
-        efficiency = None if alone is None else useful / alone / peers.world
-        averaged = peers.ddp is not None or isinstance(self.model, DistributedDataParallel)
+        found = _measure(lab)
         report = Diagnosis(
             bottleneck=found.bottleneck,
-            items_per_second=rate,
-            steps=len(runs[0].laps),
+            items_per_second=found.rate,
+            steps=len(found.runs[0].laps),
             phases=found.phases,
             transforms=found.loading.stages,
-            bs=bs,
-            global_bs=feed.options.bs if feed.shard.split and feed.options.bs else bs * peers.world if averaged else bs,
-            num_workers=workers,
-            distinct_items=distinct,
-            scaling_efficiency=efficiency,
+            bs=found.bs,
+            global_bs=found.global_bs,
+            num_workers=found.workers,
+            distinct_items=found.distinct,
+            scaling_efficiency=found.efficiency,
             straggler=found.straggler,
             advice=Adviser(lab, found).advice(),
-            notes=[*_remarks(lab, found, averaged, efficiency), *lab.notes],
+            notes=list(remarks(lab, found)),
         )
-        return peers.gather(report)[found.slowest]  # advice draws on the cores and memory of the rank's own node
+        return lab.peers.gather(report)[found.slowest]  # advice draws on the cores and memory of the rank's own node
+
+
+def _measure(lab: Lab) -> Findings:
+    """The trials, from the one that matters most. The last takes what time is left."""
+    peers, sandbox = lab.peers, lab.sandbox
+    feed = sandbox.feed(0)
+    workers = max(peers.each(lambda: _workers_at_work(feed)))
+
+    lab.show("training steps")
+    length = Length(_STEPS + 6 * workers, 0.1 * lab.limit, (0.5 if peers.world == 1 else 0.4) * lab.limit)
+    runs = peers.gather(run_trial(sandbox, length, team=peers.team).warm(workers))
+
+    lab.show("item transforms")
+    with sandbox.entered(solo=True):
+        loadings = peers.each(lambda: profile_loading(feed, 0.1 * lab.limit))
+        distinct = _distinct_items(lab, feed, runs)
+
+    alone = _rate_alone(lab, feed, workers, runs)
+    averaged = peers.ddp is not None or isinstance(sandbox.learn.model, DistributedDataParallel)
+    return Findings(feed, workers, runs, loadings, _larger_batches(lab, feed, runs), distinct, alone, averaged)
+
+
+def _workers_at_work(feed: Feed) -> int:
+    """A filled cache may leave none with anything to do."""
+    return feed.workers_for(feed.builder()) if feed.source.in_workers else feed.worker_count()
 
 
 def _distinct_items(lab: Lab, feed: Feed, runs: list[Run]) -> float | None:
@@ -101,9 +106,8 @@ def _rate_alone(lab: Lab, feed: Feed, workers: int, runs: list[Run]) -> float | 
     bs = feed.options.bs and feed.shard.local_bs(feed.options.bs)
     options = None if peers.ddp is None else {"bs": bs, "num_workers": workers}
     length = Length(_STEPS + 6 * workers, seconds / 3, seconds)
-    return peers.each(
-        lambda: None if peers.rank else run_trial(lab.sandbox, length, options=options).warm(workers).rate
-    )[0]
+    first = peers.each(lambda: None if peers.rank else run_trial(lab.sandbox, length, options=options))[0]
+    return None if first is None else first.warm(workers).rate
 
 
 def _larger_batches(lab: Lab, feed: Feed, runs: list[Run]) -> list[Rung]:
@@ -117,15 +121,16 @@ def _larger_batches(lab: Lab, feed: Feed, runs: list[Run]) -> list[Rung]:
     if lab.left() < 12 * step:
         lab.notes.append(no_time)
         return []
-    size, growth = feed.shard.local_bs(feed.options.bs), 4 if 200 * step < lab.limit else 2
-    most = min(_MOST_GROWTH * size, min(lab.peers.gather(len(feed))) * size // _FEWEST_STEPS)
+    size, quick = feed.shard.local_bs(feed.options.bs), 200 * step < lab.limit
+    # A loader that makes its batches itself cannot fill one with repeats.
+    most = size * (_MOST_GROWTH if feed.source.in_workers else min(_MOST_GROWTH, *lab.peers.gather(len(feed))))
     try:
         with lab.sandbox.entered(solo=True):
             samples = lab.peers.own(lambda: Samples(feed, 0.03 * lab.limit, lab.peers.rank))
         ladder = Ladder(lab, samples, seconds=0.015 * lab.limit, sync=phases[0]["sync"])
         obstacle = ladder.attempt(size)
-        while obstacle is None and 2 * size <= most and _still_gaining(ladder):
-            size = min(growth * size, most)
+        while obstacle is None and 2 * size <= most and ladder.gain() > 1.1:
+            size = min(size * (4 if quick and ladder.may_leap(4 * size) else 2), most)
             obstacle = ladder.attempt(size)
         if len(ladder.rungs) > 1:
             ladder.retime(ladder.rungs)
@@ -134,33 +139,6 @@ def _larger_batches(lab: Lab, feed: Feed, runs: list[Run]) -> list[Rung]:
     except Exception as error:  # some models are built for one batch size, and the rest of the report still holds
         lab.notes.append(f"Another batch size failed, so overhead counts as compute. {type(error).__name__}: {error}")
         return []
-    if len(ladder.rungs) == 1 and obstacle != "memory":
-        lab.notes.append(no_time if obstacle else "An epoch has too few steps to try a larger batch.")
-    return ladder.rungs and ladder.roomy()
-
-
-def _still_gaining(ladder: Ladder) -> bool:
-    return len(ladder.rungs) < 2 or ladder.rate(ladder.rungs[-1]) > 1.1 * ladder.rate(ladder.rungs[-2])
-
-
-def _remarks(lab: Lab, found: Findings, averaged: bool, efficiency: float | None) -> Iterator[str]:
-    """What matters, and has no line of code to mend it."""
-    world = lab.peers.world
-    if world > 1 and not averaged:
-        yield f"There is no DDPCallback, so gradients are never averaged: the {world} ranks train separate models."
-    if found.duplicated and lab.peers.ddp is not None:
-        yield (
-            "The ranks are given different indices, and still load the same items. The dataset ignores its index, or "
-            "draws from a generator of its own with one seed on all ranks; use the global generators."
-        )
-    if (rank := found.straggler) is not None:
-        fastest = min(found.phases, key=own_work)
-        phase = max(OWN_PHASES, key=lambda phase: found.times[phase] - fastest[phase])
-        lag = own_work(found.times) - own_work(fastest)
-        yield f'Rank {rank} takes {1e3 * lag:.3g} ms longer for a step than the fastest, mostly in "{PHASES[phase]}".'
-    if efficiency is not None and efficiency * world < 1 and not found.duplicated:
-        yield f"One process alone is faster than these {world} together."
-    if found.bottleneck == "data" and found.times["transfer"] > found.times["data"]:
-        yield "The batch transforms are the slow part. They run in the main process, where workers cannot help."
-    if len(found.runs[0].laps) < max(5, 2 * found.workers):
-        yield f"Only {len(found.runs[0].laps)} steps were measured, so the figures are rough. Raise time_limit."
+    if len(ladder.rungs) == 1 and obstacle == "time":
+        lab.notes.append(no_time)
+    return ladder.roomy()

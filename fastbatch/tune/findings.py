@@ -8,10 +8,12 @@ from fastbatch.data.passes import Feed
 from fastbatch.tune.ladder import Rung
 from fastbatch.tune.loading import Loading
 from fastbatch.tune.report import PHASES, Bottleneck
+from fastbatch.tune.samples import loads_in_step
 from fastbatch.tune.trial import OWN_PHASES, Run
 
 _DISTINCT = 0.85  # below this share the ranks repeat each other; two that draw at random from one set come to 0.68
-_STRAGGLING = 1.25
+_STRAGGLING = 1.25  # times the work of the other ranks
+_FEWEST_STEPS = 4  # that an epoch must keep at a larger batch size
 
 
 def split_phases(runs: list[Run]) -> list[dict[str, float]]:
@@ -44,7 +46,9 @@ class Findings:
     runs: list[Run]  # by rank
     loadings: list[Loading]  # by rank
     rungs: list[Rung]  # the present batch size, then larger ones that fit with headroom
-    distinct: float | None
+    distinct: float | None  # the share of the ranks' items that differ
+    alone: float | None  # the items a second of one rank on its own
+    averaged: bool  # the ranks average their gradients
 
     @cached_property
     def phases(self) -> list[dict[str, float]]:
@@ -72,6 +76,30 @@ class Findings:
         return fmean(self.runs[self.slowest].rows)
 
     @property
+    def bs(self) -> int:
+        """The batch size of one rank."""
+        given = self.feed.options.bs
+        return max(self.runs[0].rows) if given is None else self.feed.shard.local_bs(given)
+
+    @property
+    def global_bs(self) -> int:
+        """The items behind one gradient."""
+        if self.feed.shard.split and self.feed.options.bs is not None:
+            return self.feed.options.bs
+        return self.bs * len(self.runs) if self.averaged else self.bs
+
+    @property
+    def rate(self) -> float:
+        """Items a second, of all ranks."""
+        return sum(run.rate for run in self.runs)
+
+    @property
+    def efficiency(self) -> float | None:
+        """Distinct items a second for each rank, against those of one rank alone."""
+        useful = self.distinct if self.duplicated and self.distinct else 1.0
+        return None if self.alone is None else useful * self.rate / len(self.runs) / self.alone
+
+    @property
     def loading(self) -> Loading:
         """That of the slowest rank."""
         return self.loadings[self.slowest]
@@ -88,12 +116,17 @@ class Findings:
         usual, own = median(others or [0.0]), own_work(self.times)
         return self.slowest if others and own > _STRAGGLING * usual and own - usual > 0.15 * self.step else None
 
+    @property
+    def larger(self) -> list[Rung]:
+        """The larger batch sizes that leave an epoch some steps."""
+        return [rung for rung in self.rungs[1:] if _FEWEST_STEPS * rung.size <= len(self.feed) * self.rungs[0].size]
+
     def at_size(self, rung: Rung) -> dict[str, float]:
         """What each of a rank's own phases would take for the items of one step, in batches of another size."""
         now, scaled = self.rungs[0], {}
         for phase in OWN_PHASES:
             before, after = now.run.seconds(phase) / now.size, rung.run.seconds(phase) / rung.size
-            counted = phase != "data" or before > 0.02 * now.run.seconds() / now.size  # loading is mostly left out
+            counted = phase != "data" or loads_in_step(self.feed)
             scaled[phase] = self.times[phase] * (after / before if counted and before else 1.0)
         return scaled
 

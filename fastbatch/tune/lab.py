@@ -10,7 +10,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastprogress.fastprogress import progress_bar
 
-from fastbatch import checks
+from fastbatch import checks, rng
 from fastbatch.tune.peers import Peers
 from fastbatch.tune.sandbox import Sandbox
 
@@ -48,7 +48,7 @@ def open_lab(learn: Learner, caller: str, time_limit: float) -> Iterator[Lab]:
         raise ValueError(f"{caller} needs a training loader, and this learner has none. Give it `dls`.")
     peers = Peers(learn, caller)
     began = perf_counter()
-    with closing(peers.own(lambda: Sandbox(learn))) as sandbox:
+    with rng.aside(), closing(peers.own(lambda: Sandbox(learn))) as sandbox:
         lab = Lab(sandbox, peers, min(peers.gather(limit)), began)
         if not all(peers.each(lambda: len(sandbox.feed(0)))):
             raise ValueError(f"The training loader has no batches for {caller} to run. Check bs and the data.")

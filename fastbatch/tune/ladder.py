@@ -67,14 +67,20 @@ class Ladder:
         """Items a second in one process."""
         return rung.size / (rung.run.seconds() + self.sync)
 
+    def gain(self) -> float:
+        """The speed of the largest size as a multiple of that of the one before it."""
+        return self.rate(self.rungs[-1]) / self.rate(self.rungs[-2]) if len(self.rungs) > 1 else math.inf
+
     def roomy(self) -> list[Rung]:
         """The sizes that fit with headroom, or else the smallest."""
-        most = math.inf if self.too_large is None else (1 - HEADROOM) * self.rungs[-1].size
+        most = math.inf if self.too_large is None or not self.rungs else (1 - HEADROOM) * self.rungs[-1].size
         return [rung for rung in self.rungs if rung.roomy and rung.size <= most] or self.rungs[:1]
 
     def attempt(self, size: int, until: float = 0.0) -> Literal["memory", "time"] | None:
         """Add a rung, or return what stands in its way. `until` seconds of the lab's time must remain afterwards."""
         peers = self.lab.peers
+        if size >= (self.too_large or math.inf):
+            return "memory"
         if self.rungs and self._duration(size) > self.lab.left() - until:
             return "time"
         self.lab.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
@@ -87,9 +93,10 @@ class Ladder:
             rung = Rung(size, max(peaks), all(peers.gather(roomy)), peaks[peers.rank])
             if self.time(rung):
                 self.rungs = sorted([*self.rungs, rung], key=lambda rung: rung.size)
-                self._overhead = max(0.0, max(peers.gather(perf_counter() - began)) - self._in_steps(rung, size))
+                spent = max(peers.gather(perf_counter() - began))
+                self._overhead = max(0.0, spent - self._in_steps(rung.run.seconds()))
                 return None
-        self.too_large = min(size, self.too_large or size)
+        self.too_large = size
         return "memory"
 
     def time(self, rung: Rung) -> bool:
@@ -109,14 +116,19 @@ class Ladder:
                 self.lab.show(f"size {rung.size} again")
                 self.time(rung)
 
-    def _in_steps(self, known: Rung, size: int) -> float:
-        step = known.run.seconds() * max(1.0, size / known.size)
+    def _in_steps(self, step: float) -> float:
+        """Two steps for memory, one to warm up, and those that are timed."""
         return 3 * step + max(step, self.seconds)
 
     def _duration(self, size: int) -> float:
-        """About how long `attempt` takes."""
+        """About how long `attempt` takes. A step's time is taken to go on growing as it has."""
         known = next((rung for rung in self.rungs if rung.size >= size), self.rungs[-1])
-        return self._in_steps(known, size) + self._overhead * max(1.0, size / self.rungs[-1].size)
+        step = known.run.seconds()
+        if size > known.size:
+            earlier = [rung for rung in self.rungs if 2 * rung.size <= known.size]
+            fixed = 2 * earlier[-1].run.seconds() - step if earlier else step / 2
+            step += (step - min(max(0.0, fixed), 0.75 * step)) * (size / known.size - 1)
+        return self._in_steps(step) + self._overhead
 
     def _forecast(self, size: int) -> float:
         """The peak of `size` on this rank, from how it has grown so far. It may grow as the square of the size."""
@@ -128,9 +140,13 @@ class Ladder:
         start, start_peak = next(point for point in reversed(known) if 2 * point[0] <= last)
         first, first_peak = next(point for point in reversed(known) if 2 * point[0] <= start)
         slope = max(0.0, (peak - start_peak) / (last - start))
-        earlier = (start_peak - first_peak) / (start - first) if first else 0.0
-        steepening = min(max(1.0, slope / earlier), (size + last) / (last + start)) if earlier > 0 else 1.0
-        return peak + slope * steepening * (size - last)
+        earlier = (start_peak - first_peak) / (start - first) if start else slope
+        curvature = min(max(0.0, slope - earlier) / (last - first), slope / (last + start))
+        return peak + (size - last) * (slope + curvature * (size - start))
+
+    def may_leap(self, size: int) -> bool:
+        """Whether `size` is safe to try though it is far above the last, where the forecast is less sure."""
+        return all(self.lab.peers.gather(self.memory.allows(self._forecast(4 * size))))
 
     def _probe(self, size: int) -> int:
         """The peak of two steps on the longest items. The second meets what the first has left behind."""

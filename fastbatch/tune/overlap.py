@@ -3,9 +3,9 @@
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
 from os import PathLike
 from pathlib import PurePath
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.utils import data
 
 from fastbatch import nested
-from fastbatch.data.build import Builder
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.passes import Feed
@@ -24,6 +23,7 @@ from fastbatch.data.tasks import Job
 
 _MOST_INDICES = 200_000  # of a larger dataset, the first so many are compared
 _MOST_ROWS = 256  # of a batch
+_BEYOND_CHANCE = 0.7
 
 
 def row_digests(batch: Any) -> list[int]:
@@ -69,8 +69,7 @@ def _rows(frame: pd.DataFrame, indices: Any) -> set[Any]:
 
 def _identity(feed: Feed) -> Any:
     """Of a dataset: its first and last item from a fixed seed, or what it holds if that does not fix them."""
-    builder: Builder = feed.builder()
-    layout = feed.layout
+    builder, layout = feed.builder(), feed.layout
     job = Job([0, feed.source.size(layout) - 1], 0, 0, layout.bs, False)
     once, again = (tuple(row_digests(builder(job).batch)) for _ in range(2))
     return once if once and once == again else fingerprint(feed.source)["items"]
@@ -84,15 +83,21 @@ def distinct_share(items: Sequence[set[Any]]) -> float:
 def distinct_in_step(digests: Sequence[list[list[int]]]) -> float | None:
     """`distinct_share` within a step, from each rank's digests. None if there are too few to tell.
 
-    Data may repeat itself, as constant inputs do. Items that also come in the step before or after prove nothing.
+    Data may repeat itself, as a table of a few categories does. So ranks count as repeating each other only if they
+    have far more in common in the same step than in different ones.
     """
-    steps = [[set(own) for own in step] for step in zip(*digests, strict=False)]
-    shares = []
-    for before, now in pairwise(steps):
-        common = set().union(*before)
-        if any(fresh := [own - common for own in now]):
-            shares.append(distinct_share(fresh))
-    return sum(shares) / len(shares) if shares else None
+    steps = min(map(len, digests))
+    if steps < 2:
+        return None
+
+    def share(shift: int) -> float:
+        return fmean(
+            distinct_share([set(own[(step + shift * rank) % steps]) for rank, own in enumerate(digests)])
+            for step in range(steps)
+        )
+
+    together = share(0)
+    return together if together < _BEYOND_CHANCE * share(1) else 1.0
 
 
 def distinct_in_trial(digests: Sequence[list[list[int]]]) -> float | None:

@@ -14,7 +14,7 @@ from fastbatch.distributed import group, team
 from fastbatch.distributed.local import is_local
 
 T = TypeVar("T")
-_TIMEOUT = timedelta(minutes=10)  # for a job that has no DDPCallback to set one
+_TIMEOUT = timedelta(minutes=5)  # for a job that has no DDPCallback to set one
 
 
 class Peers:

@@ -61,9 +61,15 @@ def plot_curves(curves: Sequence[Curve]) -> None:
             ax.grid(alpha=0.25)
         top.set_title(curve.title)
         top.legend(loc="best")
-        first, last = curve.values[0], curve.values[-1]
-        bottom.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
-        ticks = [tick for tick in (0, *(2**power for power in range(last.bit_length()))) if tick >= first]
-        ticks = ticks[:: 1 + len(ticks) // 13] if len(ticks) > 1 else curve.values
-        bottom.set_xticks(ticks, map(str, ticks), fontsize="small")
-        bottom.set_xlabel(curve.setting)
+        _doubling_axis(bottom, curve.setting, curve.values)
+
+
+def _doubling_axis(ax: Axes, name: str, values: list[int]) -> None:
+    """Each doubling is as wide as the step from 0 to 1."""
+    first, last = values[0], values[-1]
+    ticks = [tick for tick in (0, *(2**power for power in range(last.bit_length()))) if tick >= first]
+    ticks = ticks[:: 1 + len(ticks) // 11] if len(ticks) > 1 else values
+    ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+    ax.set_xticks(ticks, map(str, ticks), fontsize="small")
+    ax.set(xlabel=name, xlim=(first / 1.25 if first else -0.3, 1.25 * last or 0.3))
+    ax.minorticks_off()

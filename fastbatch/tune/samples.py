@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastbatch import nested
+from fastbatch.data.build import Builder
 from fastbatch.data.passes import Feed
 from fastbatch.data.sources.text import SortedSource
 from fastbatch.data.tasks import Job
@@ -18,6 +19,11 @@ from fastbatch.plan import Shard
 from fastbatch.tune.stopwatch import OFF, Stopwatch
 
 _TYPICAL = 64  # items from which typical batches are made
+
+
+def loads_in_step(feed: Feed) -> bool:
+    """Whether building a batch counts as part of the step, since no worker could take it over."""
+    return feed.source.in_workers and feed.source.in_memory()
 
 
 class Samples:
@@ -29,14 +35,12 @@ class Samples:
         self.typical: list[Any] = []
         self.longest: list[Any] = []  # for each tensor of a batch, the key that makes it largest
         self.read, self.unread_lengths = 0, False  # the latter: items differ in size, and not all were seen
+        self._builder = Builder(
+            self.source, self.feed.options
+        )  # neither a cache nor fast_images changes a batch's size
         self._loaded: dict[int, Any] = {}
         if self.source.in_workers:  # otherwise the loader makes its batches itself
             self._scan(perf_counter() + seconds)
-
-    @property
-    def with_loading(self) -> bool:
-        """Whether building a batch counts as part of the step, since no worker could take it over."""
-        return self.source.in_workers and self.source.in_memory()
 
     def _keys(self) -> Iterator[Any]:
         if isinstance(self.source, SortedSource):  # it knows the lengths, and puts similar ones together
@@ -69,7 +73,7 @@ class Samples:
 
     def _build(self, keys: list[Any]) -> Any:
         feed = self.feed
-        built = feed.builder()(Job(keys, self.seed, 0, feed.layout.bs, False))
+        built = self._builder(Job(keys, self.seed, 0, feed.layout.bs, False))
         feed.ledger.add(built.bad, feed.options.max_bad_items, "training" if feed.options.training else "validation")
         return built.pin_memory().batch if feed.pinned else built.batch
 
@@ -77,7 +81,7 @@ class Samples:
         """A batch for which each item is loaded just once."""
         if not self.source.in_workers:
             feed = replace(self.feed, options=replace(self.feed.options, bs=size, num_workers=0))
-            return feed.builder()(next(self.source.tasks(feed.layout, self.seed)[1]).job).batch
+            return self._builder(next(self.source.tasks(feed.layout, self.seed)[1]).job).batch
         load = self.source.item
 
         def item(key: Any) -> Any:
@@ -91,13 +95,14 @@ class Samples:
     def batches(self, size: int, longest: bool = False) -> Callable[[Stopwatch], Any]:
         """A function that gives a batch of `size`, on the device and transformed, each time it is called."""
         keys = list(islice(cycle(self.longest if longest else self.typical), size))
+        with_loading = loads_in_step(self.feed)
         held = cache(partial(self._held_batch, keys, size))  # built at the first call, inside the trial
 
         def fresh() -> Any:  # batch transforms may work in place
             return nested.map_tensors(lambda t: t if self.feed.pinned else t.clone(), held())
 
         def batch(watch: Stopwatch) -> Any:
-            built = watch.run("data", self._build, keys) if self.with_loading else watch.run(OFF, fresh)
+            built = watch.run("data", self._build, keys) if with_loading else watch.run(OFF, fresh)
             watch.switch("transfer")
             return self.feed.finish(built)
 

@@ -63,6 +63,11 @@ def is_onlooker(cb: Any) -> bool:
     )  # fmt: skip
 
 
+def is_users(cb: Any) -> bool:
+    """Whether a callback is neither fastai's nor ours."""
+    return type(cb).__module__.partition(".")[0] not in ("fastai", "fastbatch")
+
+
 class _Unfinished(Wrapper):
     """Callbacks save and report when something ends, so here nothing ends. The snapshot clears up in their place."""
 
@@ -95,8 +100,15 @@ class Sandbox:
             self.loaders = [_twin(dl) for dl in learn.dls.loaders]
             self._snapshot = Snapshot(learn, map(_source, learn.dls.loaders), self.onlookers)
 
+    @property
+    def cold_cache(self) -> bool:
+        """Whether the training loader has a cache that the trials do without."""
+        own, twin = self.learn.dls.loaders[0], self.loaders[0]
+        return isinstance(own, PlannedLoader) and bool(own.feed.options.cache) and not twin.feed.options.cache
+
     def close(self) -> None:
-        """End the workers of the copied loaders."""
+        """End the workers of the copied loaders, and undo whatever has been done between trials."""
+        self._snapshot.restore()
         for dl in self.loaders:
             if isinstance(dl, PlannedLoader):
                 dl.close()
@@ -152,13 +164,25 @@ def _twin(dl: Any) -> Any:
     source = _source(dl)
     if isinstance(dl, PlannedLoader):
         own: dict[str, Any] = {"clock": deepcopy(dl.feed.clock), "pool": Pool(), "ledger": Ledger(), "learned": {}}
-        return PlannedLoader(replace(dl.feed, source=source.clone(), **own))
+        feed = replace(dl.feed, source=source.clone(), **own)
+        if _has_filled_cache(dl):
+            feed.ledger = dl.feed.ledger  # by which a loader finds its cache
+        else:  # one that filled up meanwhile would make each trial faster than the last
+            feed.options = replace(feed.options, cache=False)
+        return PlannedLoader(feed)
     if source.dl is dl:
         return source.clone().dl
     if isinstance(dl, data.DataLoader):
         dl = copy(dl)
         _private.forget_workers(dl)
     return dl
+
+
+def _has_filled_cache(dl: PlannedLoader) -> bool:
+    if not dl.feed.options.cache or not dl.feed.clock.passes:
+        return False
+    shelf = dl.feed.builder().shelf
+    return shelf is not None and shelf.store.missing < shelf.store.n / 2
 
 
 def _drop_collectives(learn: Learner) -> None:

@@ -149,7 +149,9 @@ def _tensor_undo(tensor: Tensor) -> Callable[[], None]:
 
     def undo() -> None:
         tensor.grad = None
-        tensor.data = storage if values is None else storage.copy_(values)  # a callback may have moved or cast it
+        if values is not None and not (storage.is_cpu and storage.equal(values)):  # it may be a read-only mapping
+            storage.copy_(values)
+        tensor.data = storage  # a callback may have moved or cast it
         tensor.requires_grad_(trainable)
         tensor.grad = None if grad is None else grad.to(storage.device, copy=True)
         for table in _private.gradient_hooks(tensor):

@@ -22,7 +22,7 @@ from fastbatch.distributed.team import Team
 from fastbatch.patches import patched
 from fastbatch.step.team_step import TeamStep
 from fastbatch.tune.overlap import row_digests
-from fastbatch.tune.sandbox import STEP_EVENTS, Sandbox
+from fastbatch.tune.sandbox import STEP_EVENTS, Sandbox, is_users
 from fastbatch.tune.stopwatch import OFF, Stopwatch, device_wait
 
 Inner = Callable[..., Any]
@@ -164,8 +164,9 @@ class _Pacer(Wrapper):
 
     def _rows(self, batch: Any) -> int:
         current = Hooks.of(self.learn).current_pass
-        task = None if current is None else current.task
-        return 0 if task is not None and task.idle else nested.count_rows(batch) or 1
+        if current is None or current.task is None or not current.feed.source.in_workers:
+            return nested.count_rows(batch) or 1
+        return len(current.task.job.keys) - len(current.task.lost)  # also where the items are not the first axis
 
     def _is_over(self) -> bool:
         now, steps, length = perf_counter(), len(self.run.laps), self.length
@@ -281,7 +282,7 @@ class _Timer(Wrapper):
 
     def _named_handlers(self, cb: Any) -> dict[str, Inner]:
         """Those of a callback of the user's, timed under its name."""
-        if type(cb).__module__.partition(".")[0] in ("fastai", "fastbatch"):
+        if not is_users(cb):
             return {}
         phase = f"callbacks/{type(cb).__name__}"
         handlers = {event: getattr(cb, event) for event in STEP_EVENTS if hasattr(type(cb), event)}

@@ -88,7 +88,7 @@ class _Search:
         while obstacle is None and count < top and not self._levelled():
             count = min(max(1, 2 * count), top)
             obstacle = self._attempt(count)
-        hungry = not self._levelled() and self.waiting(max(self.runs)) > 1 - NEAR
+        hungry = self.suggested == max(self.runs) and self.waiting(self.suggested) > 1 - NEAR
         while (gap := self._gap()) is not None and self._attempt(gap) is None:
             pass
         for _ in range(_RETIMINGS):
@@ -97,7 +97,7 @@ class _Search:
             if len(contenders) > 1 and sum(map(self._duration, contenders)) < self.lab.left():
                 for count in contenders:
                     self._attempt(count)
-        return (obstacle or ("max_workers" if most < batches else None)) if hungry else None
+        return (obstacle or ("max_workers" if most < batches else None)) if hungry and not self._levelled() else None
 
     def _levelled(self) -> bool:
         """Whether the model is fed, or two doublings have brought nothing. One worker alone often does not."""
