@@ -121,8 +121,7 @@ before, callbacks = state(), list(defaults.callbacks)
 import fastbatch
 modules = (fastai.vision.all, fastai.text.all, fastai.tabular.all, fastai.collab)
 print([name for name in fastbatch.__all__ if any(hasattr(m, name) for m in modules)], callbacks == defaults.callbacks)
-added = {(Learner, name) for name in ("bs_find", "diagnose", "workers_find")}
-print(sorted(k for (o, k), v in state().items() if before.get((o, k)) != v and (o, k) not in added))
+print(sorted(k for (o, k), v in state().items() if before.get((o, k)) != v))
 """
-    assert run_python("-c", script).splitlines() == ["[] True", "[]"]
+    assert run_python("-c", script).splitlines() == ["[] True", "['bs_find', 'diagnose', 'workers_find']"]
     assert all(hasattr(fastbatch, name) for name in fastbatch.__all__)

@@ -1,12 +1,13 @@
 import re
 import shutil
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 from fastai.vision.learner import vision_learner
 from PIL import Image
 from sklearn.datasets import load_digits
@@ -34,6 +35,12 @@ def test_nprocs_and_workers_do_not_change_what_is_learned():
         == 0
     )
     assert_close(weights(load_learner("new/three.pkl")), weights(load_learner("one.pkl")), 1e-4)
+
+
+def test_diagnose(capsys, monkeypatch):
+    monkeypatch.setattr(Learner, "diagnose", partialmethod(Learner.diagnose, time_limit=3))
+    assert main(["finetune", "--diagnose", "--workers", "0"]) == 0
+    assert "Bottleneck: " in capsys.readouterr().out and not Path("export.pkl").exists()
 
 
 def test_resume(monkeypatch, capsys):
