@@ -1,5 +1,6 @@
 """Cases that run a model."""
 
+import gc
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -78,6 +79,7 @@ def photos_fit(folder: Path) -> list[Row]:
         dls = data.image_dls(files, n_valid)
         yield rate(n, partial(fit, wrap, dls, 1))
         while True:
+            gc.collect()  # the last learner, and its cache with it
             yield rate(n * epochs, partial(fit, wrap, dls, epochs))
 
     ours = partial(rebatch, num_workers=data.WORKERS, fast_images=True, cache=True)
@@ -167,15 +169,15 @@ def shape_log(folder: Path) -> list[Row]:
 
 
 def doubling(folder: Path) -> list[Row]:
-    def contender(side: int, n: int, val_mult: int) -> Iterator[float]:
+    def contender(side: int, n: int, bs: int, val_mult: int) -> Iterator[float]:
         items = _random_items(n, 3, side, side)
-        learn = _learner(dls_from_dsets(items, items, bs=data.BS, val_mult=val_mult), resnet18(num_classes=2))
+        learn = _learner(dls_from_dsets(items, items, bs=bs, val_mult=val_mult), resnet18(num_classes=2))
         while True:
             with learn.no_bar():
                 yield rate(n, learn.validate)
 
     table: list[Row] = []
-    for side, n, rounds in ((32, 1024, 5), (224, 128, 3)):
-        results = race({f"`val_bs={mult * data.BS}`": partial(contender, side, n, mult) for mult in (1, 2)}, rounds)
+    for side, n, bs, rounds in ((32, 512, 64, 5), (224, 32, 16, 3)):
+        results = race({f"`val_bs={mult * bs}`": partial(contender, side, n, bs, mult) for mult in (1, 2)}, rounds)
         table += rows(f"validating ResNet-18 at {side} px", results).values()
     return table
