@@ -31,7 +31,7 @@ from support import (
 from torch import nn
 from torch.utils import data
 
-from fastbatch import DistributedBatchSampler, dls_from_dblock, dls_from_dsets, rebatch, rng
+from fastbatch import DistributedBatchSampler, WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, rng
 
 
 def numbers(dl):
@@ -350,3 +350,35 @@ def test_predictions_with_a_batch_sampler_that_shuffles_buckets():
     dls = rebatch(DataLoaders(*(data.DataLoader(items, batch_sampler=Buckets()) for _ in range(2))))
     learn = learner(dls, nn.Sequential(mlp(), nn.AdaptiveAvgPool2d((1, 3)), nn.Flatten()))
     assert [learn.get_preds()[1].tolist() for _ in range(4)] == [[0, 1, 2] * 2] * 4
+
+
+def test_a_dataset_that_grows():
+    items = points(24)
+    ours, stock = dls_from_dsets(items, bs=6), DataLoaders(data.DataLoader(items, 6, shuffle=True), [])
+    learners = [learner(ours), learner(stock, cbs=WorkersCallback(1))]
+    for steps in (4, 8):
+        assert [(learn.fit(1), learn.train_iter)[1] for learn in learners] == [steps, steps]
+        items += points(24, 1)
+
+
+def test_a_sampler_is_told_the_epoch_and_a_loader_may_randomize():
+    class Curriculum(Backwards):
+        def set_epoch(self, epoch):
+            epochs.append(epoch)
+
+    class Shifting(TfmdDL):
+        def randomize(self):
+            self.shift = self.rng.randint(1, 10**6)
+
+        def create_item(self, i):
+            return torch.tensor(self.shift), 0
+
+    epochs = []
+    dl = rebatch(DataLoaders(data.DataLoader(Counting(12), 2, sampler=Curriculum()))).train
+    list(dl), list(dl), list(dl)
+    assert epochs == [0, 1, 2]
+    shifts = []
+    for workers in (0, 1):
+        dl = rebatch(DataLoaders(Shifting(Counting(4), 2)), seed=0, num_workers=workers).train
+        shifts.append(flat(dl) + flat(dl))
+    assert shifts[0] == shifts[1] and len(set(shifts[0])) == 2

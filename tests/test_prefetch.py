@@ -7,7 +7,6 @@ from fastai.callback.core import Callback
 from support import Counting, learner, points
 
 from fastbatch import BatchSizeCallback, dls_from_dsets
-from fastbatch.data import passes
 
 
 class Traced(Counting):
@@ -98,6 +97,8 @@ def test_a_pinned_batch_is_copied_to_a_gpu_without_blocking(monkeypatch):
     dl.device = torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: asked.append("pin") or t)
-    monkeypatch.setattr(passes, "to_device", lambda b, device, non_blocking: asked.append(non_blocking) or b)
+    monkeypatch.setattr(
+        "fastbatch.data.feed.to_device", lambda b, device, non_blocking: asked.append(non_blocking) or b
+    )
     list(dl)
     assert asked == ["pin", "pin", True]

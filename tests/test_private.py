@@ -10,6 +10,8 @@ from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
 from fastai.metrics import accuracy
+from fastai.torch_core import TensorImage
+from fastai.vision.core import PILImageBW
 from support import learner, points, stock_dls
 from torch.utils.data import DataLoader
 
@@ -73,6 +75,23 @@ def test_torch():
     assert _private.workers_alive(iterator), CHANGED
     _private.stop_workers(iterator)
     assert not _private.workers_alive(iterator), CHANGED
+
+
+def test_tensor_types_image_modes_and_gradient_hooks():
+    image = TensorImage(torch.zeros(2), note=1)
+    plain = _private.retyped(image, torch.Tensor)
+    assert type(plain) is torch.Tensor and not vars(plain) and plain.data_ptr() == image.data_ptr(), CHANGED
+    assert _private.open_arguments(PILImageBW) == {"mode": "L"}, CHANGED
+    weight = torch.zeros(2, requires_grad=True)
+    weight.register_hook(abs)
+    assert [f for hooks in _private.gradient_hooks(weight) for f in hooks.values()] == [abs], CHANGED
+
+
+def test_a_torch_loader_can_forget_its_workers():
+    dl = DataLoader(points(4), num_workers=1, persistent_workers=True)
+    first = iter(dl)
+    _private.forget_workers(dl)
+    assert iter(dl) is not first, CHANGED
 
 
 def test_no_other_module_uses_a_private_name():

@@ -119,13 +119,15 @@ class Adjustable(Dataset):
     def __init__(self):
         self.scale, self.array, self.tensor, self.labels = 0, np.zeros(200), torch.zeros(200), [0] * 200
         self.settings = {"nested": [0]}
+        self.weak, self.strong = lambda: 0, lambda: 1
+        self.extra = self.weak
 
     def __len__(self):
         return 8
 
     def __getitem__(self, i):
         held = self.scale + self.array[150] + self.tensor[150] + self.labels[150] + self.settings["nested"][0]
-        return held + self.shift + OFFSET, 0
+        return held + self.shift + OFFSET + self.extra(), 0
 
 
 @pytest.mark.parametrize(
@@ -138,8 +140,9 @@ class Adjustable(Dataset):
         lambda ds, patch: ds.settings["nested"].insert(0, 1),
         lambda ds, patch: patch.setattr(Adjustable, "shift", 1),
         lambda ds, patch: patch.setitem(globals(), "OFFSET", 1),
+        lambda ds, patch: setattr(ds, "extra", ds.strong),
     ],
-    ids=["attribute", "array", "tensor", "list", "nested", "class attribute", "global"],
+    ids=["attribute", "array", "tensor", "list", "nested", "class attribute", "global", "switch"],
 )
 def test_a_changed_dataset_is_seen(change, monkeypatch):
     dl = dls_from_dsets(Adjustable(), bs=2, num_workers=2).train

@@ -17,9 +17,10 @@ from fastcore.foundation import L
 
 from fastbatch import _private, rng
 from fastbatch.data.clock import Clock, StockClock
+from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.passes import Feed, Pass
+from fastbatch.data.passes import Pass
 from fastbatch.data.sources import source_for
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched, without

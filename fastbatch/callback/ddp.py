@@ -20,9 +20,9 @@ from fastbatch.callback._hooks import in_turn
 from fastbatch.callback._rank import RankCallback
 from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
 from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import following
-from fastbatch.data.passes import Feed
 from fastbatch.distributed import agreement, gradients, group, quiet, team
 from fastbatch.distributed.local import alone, is_local, no_hidden_gathers
 from fastbatch.parameters import named_parameters

@@ -19,7 +19,8 @@ from fastbatch import checks, rng
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.checkpoint import files, knobs, settings, state
-from fastbatch.data.passes import Feed, Pass
+from fastbatch.data.feed import Feed
+from fastbatch.data.passes import Pass
 from fastbatch.distributed.agreement import checksum
 from fastbatch.patches import patched
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import pandas as pd
 from fastai.callback.progress import ProgressCallback
+from torch import Tensor
 
 from fastbatch import checks, nested
 from fastbatch.callback._runs import Run, Runs, describe
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.data.clock import Clock
+from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.passes import Feed
 from fastbatch.data.sources import source_for
 from fastbatch.step.shares import items_of
 
@@ -99,22 +100,25 @@ class ShapeLogCallback(HookedCallback):
 
     def wrap_compute(self, inner: Inner) -> None:
         if (runs := self._recording) is not None:
-            held, shapes = vars(self.learn), list[tuple[int, ...]]()
+            held = vars(self.learn)
             xb, yb = held["xb"], held["yb"]
-            form = ", ".join([describe(x, shapes) for x in xb]) + " -> " + ", ".join([describe(y, shapes) for y in yb])
             idle = self.hooks.step is not None and self.hooks.step.idle
-            if (form, shapes, idle) == self._last:
+            # A glance settles the usual case, of plain tensors in the shapes of the batch before.
+            glance = [t.shape if type(t) is Tensor else object() for t in (*xb, *yb)], idle
+            if glance == self._last and not self.every_batch:
                 runs.runs[-1].batches += 1
             else:
-                self._last = form, shapes, idle
-                runs.add(self._new_run(form, shapes, idle, runs))
-            if self.every_batch:
-                run = self._new_run(form, shapes, idle, Runs())
-                say(
-                    f"  epoch {self.epoch} {'train' if self.training else 'valid'} batch {self.iter}: {run.shapes}",
-                    True,
-                )
+                self._last = glance
+                self._record(xb, yb, idle, runs)
         inner()
+
+    def _record(self, xb: Any, yb: Any, idle: bool, runs: Runs) -> None:
+        shapes: list[tuple[int, ...]] = []
+        form = " -> ".join(", ".join(describe(part, shapes) for part in side) for side in (xb, yb))
+        runs.add(run := self._new_run(form, shapes, idle, runs))
+        if self.every_batch:
+            phase = "train" if self.training else "valid"
+            say(f"  epoch {self.epoch} {phase} batch {self.iter}: {run.shapes}", mid_pass=True)
 
     def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
         if idle:

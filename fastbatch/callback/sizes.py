@@ -6,9 +6,9 @@ from typing import Any
 
 from fastbatch import checks
 from fastbatch.callback.base import HookedCallback
+from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
-from fastbatch.data.passes import Feed
 
 
 class BatchSizeCallback(HookedCallback):

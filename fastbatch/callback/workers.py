@@ -6,7 +6,7 @@ from typing import Any
 
 from fastbatch import checks
 from fastbatch.callback.base import HookedCallback
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Feed
 
 
 class WorkersCallback(HookedCallback):

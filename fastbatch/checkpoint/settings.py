@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from fastbatch.checkpoint import knobs
 from fastbatch.checkpoint.files import plain
+from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import ADVICE
-from fastbatch.data.passes import Feed
 from fastbatch.parameters import named_parameters
 from fastbatch.plan import Shard
 

@@ -13,6 +13,7 @@ class BadItem:
     error: str
     traceback: str
     cause: Exception | None = None
+    listed: bool = False  # a ledger has put the loader's role in front of the name
 
 
 class ItemError(RuntimeError):
@@ -26,15 +27,15 @@ class Ledger:
         self.role = role  # tells apart the loaders that share `items`
         self.items = {} if items is None else items
 
-    def add(self, found: Iterable[BadItem], most: int, role: str = "") -> None:
-        """Note what was `found`, and raise if there are now more than `most`. `role` tells the loaders apart."""
+    def add(self, found: Iterable[BadItem], most: int) -> None:
+        """Note what was `found`, by this loader or on another rank, and raise if there are now more than `most`."""
         for bad in found:
-            name = bad.name if not role else f"{self.role} {bad.name}".strip()
+            name = bad.name if bad.listed else f"{self.role} {bad.name}".strip()
             if name in self.items:
                 continue
             if len(self.items) >= most:
                 raise ItemError(self._too_many(name, bad, most)) from _cause(bad)
-            self.items[name] = replace(bad, name=name, cause=None)
+            self.items[name] = replace(bad, name=name, cause=None, listed=True)
             warnings.warn(f"Skipping {name}: {bad.error} ({len(self.items)} of max_bad_items={most})", stacklevel=2)
 
     def _too_many(self, name: str, bad: BadItem, most: int) -> str:

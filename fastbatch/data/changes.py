@@ -49,10 +49,12 @@ def signature(obj: Any) -> int:
             if isinstance(each, _SCALARS):
                 marks.append(repr(each) if isinstance(each, int | float | np.generic | PathLike) else each)
             elif id(each) not in seen:
-                seen[id(each)] = each
+                seen[id(each)] = len(seen), each
                 own, members = _open(each)
                 marks.append((type(each), own))
                 behind += members
+            else:  # which of the earlier ones it is: a dataset may switch between transforms that it holds
+                marks.append(seen[id(each)][0])
         level = behind
     return hash(tuple(marks))
 

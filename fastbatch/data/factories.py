@@ -17,9 +17,9 @@ from torch.utils.data import IterableDataset
 from fastbatch import _private, checks, rng
 from fastbatch.data.bad_items import BadItem, Ledger
 from fastbatch.data.clock import Clock
+from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
-from fastbatch.data.passes import Feed
 from fastbatch.data.sources import source_for, stock
 from fastbatch.plan import derive_seed
 
@@ -64,6 +64,7 @@ def rebatch(
         options = feed.options if isinstance(dl, PlannedLoader) else doubled_by_default(feed.options, old_bs)
         if "seed" in given:
             feed.clock = Clock(derive_seed(given["seed"], "loader", i) if i else given["seed"])
+        feed.family = feeds[0].family
         feed.ledger = Ledger(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
         loaders.append(PlannedLoader(feed))
         loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)

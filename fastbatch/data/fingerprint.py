@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -110,7 +111,10 @@ def _column(values: Sequence[Any]) -> list[Any]:
 def _value(v: Any) -> Any:
     if isinstance(v, Tensor | np.ndarray):
         flat = (v.as_subclass(Tensor) if isinstance(v, Tensor) else v).reshape(-1)
-        return [_value(o) for o in flat[:: 1 + len(flat) // _VALUES].tolist()]
+        values = flat[:: 1 + len(flat) // _VALUES].tolist()
+        if isinstance(v, np.ndarray) and v.dtype.kind not in "biuf":
+            return [_value(o) for o in values]
+        return zlib.crc32(np.array(values).tobytes())
     if isinstance(v, Mapping):
         return [_value(o) for o in v.values()]
     if isinstance(v, list | tuple | L):

@@ -14,8 +14,9 @@ from fasttransform import Pipeline
 from fastbatch import _private, rng
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.clock import Clock
+from fastbatch.data.feed import Feed
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following
-from fastbatch.data.passes import Feed, Pass
+from fastbatch.data.passes import Pass, one_batch
 from fastbatch.data.sources import Source, source_for, stock
 from fastbatch.data.workers import Pool
 
@@ -137,7 +138,7 @@ class PlannedLoader:
         clock = feed.clock.branch("predictions") if fresh_draws else copy(feed.clock)
         result = PlannedLoader(Feed(source, options, clock if seed is None else Clock(seed)))
         if same_data:
-            result.feed.ledger, result.feed.learned = feed.ledger, feed.learned
+            result.feed.ledger, result.feed.family, result.feed.learned = feed.ledger, feed.family, feed.learned
             # `get_preds` makes a loader for every call, and should not start workers for each.
             result.feed.pool = feed.pool if not options.training else Pool()
         result.configure(options)
@@ -163,12 +164,13 @@ class PlannedLoader:
     def get_idxs(self) -> list[Any]:
         """The keys of the next pass, in order."""
         pinned = _private.pinned_order(self.feed.source.dl)
+        self.feed.source.epoch = self.feed.clock.passes
         keys: list[Any] = self.feed.source.order(self.feed.layout, self.feed.clock.peek()).tolist()
         return keys if pinned is None else list(pinned)
 
     def one_batch(self) -> Any:
         """A batch, built in this process. It does not count as a pass."""
-        return self.feed.one_batch()
+        return one_batch(self.feed)
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         """fastai's `show_batch`, which leaves the plan and the random state alone."""

@@ -13,7 +13,7 @@ from fastcore.basics import patch
 from fastbatch import checks
 from fastbatch.callback.base import say
 from fastbatch.callback.micro import MicroBatchCallback
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Feed
 from fastbatch.distributed.team import waiting
 from fastbatch.tune import plots
 from fastbatch.tune.lab import NEAR, Lab, open_lab

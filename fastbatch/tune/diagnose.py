@@ -8,7 +8,7 @@ from fastcore.basics import patch
 from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import checks
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Feed
 from fastbatch.distributed.team import RankError
 from fastbatch.tune import overlap
 from fastbatch.tune.advice import Adviser

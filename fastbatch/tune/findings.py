@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
 
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Feed
 from fastbatch.tune.ladder import Rung
 from fastbatch.tune.loading import Loading
 from fastbatch.tune.report import PHASES, Bottleneck

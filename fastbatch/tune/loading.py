@@ -18,7 +18,7 @@ from fastbatch.data import images
 from fastbatch.data.bad_items import Ledger
 from fastbatch.data.build import Builder
 from fastbatch.data.cache import NotDeterministicError
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Family, Feed
 from fastbatch.data.tasks import Job
 from fastbatch.patches import patched
 from fastbatch.tune.stopwatch import Stopwatch
@@ -88,7 +88,7 @@ def _timed_batches(feed: Feed, deadline: float) -> list[_Lap]:
 def _with_option(feed: Feed, name: str, count: int, now: float) -> float | None:
     """The seconds for an item that has been loaded before, with an option on. None if the option does not apply."""
     options: dict[str, Any] = {"cache": False, name: True}
-    feed = replace(feed, options=replace(feed.options, **options), ledger=Ledger())  # and so a cache of its own
+    feed = replace(feed, options=replace(feed.options, **options), ledger=Ledger(), family=Family())
     job = next(_jobs(feed, 0))
     job = job._replace(keys=job.keys[:count])
     try:

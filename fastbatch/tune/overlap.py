@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils import data
 
 from fastbatch import nested
+from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.passes import Feed
 from fastbatch.data.sources.stream import StreamSource
 from fastbatch.data.tasks import Job
 

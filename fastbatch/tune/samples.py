@@ -11,7 +11,7 @@ import numpy as np
 
 from fastbatch import nested
 from fastbatch.data.build import Builder
-from fastbatch.data.passes import Feed
+from fastbatch.data.feed import Feed
 from fastbatch.data.sources.text import SortedSource
 from fastbatch.data.tasks import Job
 from fastbatch.patches import patched
@@ -74,7 +74,7 @@ class Samples:
     def _build(self, keys: list[Any]) -> Any:
         feed = self.feed
         built = self._builder(Job(keys, self.seed, 0, feed.layout.bs, False))
-        feed.ledger.add(built.bad, feed.options.max_bad_items, "training" if feed.options.training else "validation")
+        feed.ledger.add(built.bad, feed.options.max_bad_items)
         return built.pin_memory().batch if feed.pinned else built.batch
 
     def _held_batch(self, keys: list[Any], size: int) -> Any:

@@ -26,8 +26,8 @@ from torch.utils import data
 from fastbatch import _private, rng
 from fastbatch.callback._hooks import Hooks, Wrapper
 from fastbatch.data.bad_items import Ledger
+from fastbatch.data.feed import Family, Feed
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.passes import Feed
 from fastbatch.data.sources import source_for
 from fastbatch.data.sources.base import Source
 from fastbatch.data.workers import Pool
@@ -164,9 +164,10 @@ def _twin(dl: Any) -> Any:
     source = _source(dl)
     if isinstance(dl, PlannedLoader):
         own: dict[str, Any] = {"clock": deepcopy(dl.feed.clock), "pool": Pool(), "ledger": Ledger(), "learned": {}}
+        own["family"] = Family()
         feed = replace(dl.feed, source=source.clone(), **own)
         if _has_filled_cache(dl):
-            feed.ledger = dl.feed.ledger  # by which a loader finds its cache
+            feed.family = dl.feed.family
         else:  # one that filled up meanwhile would make each trial faster than the last
             feed.options = replace(feed.options, cache=False)
         return PlannedLoader(feed)

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import nested, resources
 from fastbatch.callback._hooks import Hooks, Wrapper
+from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.passes import Feed
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched
 from fastbatch.step.team_step import TeamStep

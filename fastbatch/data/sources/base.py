@@ -2,7 +2,7 @@
 
 import random
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -44,7 +44,9 @@ class Source:
     def __init__(self, dl: Any) -> None:
         self.dl = dl  # always a fastai loader
         self.fastai_order = False  # shuffle as fastai itself does; an array is faster
+        self.epoch = 0  # the count of passes before this one
         self._drawn: int | None = None
+        self._length = dl.n if dl.indexed and isinstance(dl.dataset, Sized) and dl.n == len(dl.dataset) else None
 
     @staticmethod
     def accepts(dl: Any) -> bool:
@@ -92,8 +94,15 @@ class Source:
 
     # The plan
 
+    @property
+    def grows(self) -> bool:
+        """Whether a pass takes in items that have been added to the dataset, as in active learning."""
+        return type(self) is Source and not self.fastai_order  # a stock fastai loader keeps its first length
+
     def layout(self, options: Options, shard: Shard) -> Layout:
         """Training batches are sliced across ranks; validation batches are dealt whole."""
+        if self.grows and self.dl.n == self._length and self._length is not None:
+            self.dl.n = self._length = len(self.dl.dataset)
         bs, training = options.bs or 1, options.training
         bs = shard.global_bs(bs) if training else bs
         return Layout(bs, options.shuffle, options.drop_last, training, shard, sliced=training or self.by_row)
@@ -152,6 +161,14 @@ class Source:
         """Tell the transforms whether they are training, as `before_iter` will, but without the user's own hook."""
         if isinstance(self.dl, TfmdDL):
             TfmdDL.before_iter(self.dl)
+
+    def start_pass(self, seed: int, epoch: int) -> None:
+        """Call the loader's own hooks for a new pass."""
+        self.epoch = epoch
+        if not stock.inherits(self.dl, DataLoader, "randomize"):
+            with self._set(rng=random.Random(seed)), rng.aside(seed):
+                self.dl.randomize()
+        self.dl.before_iter()
 
     def begin(self, job: Job) -> None:
         """Get ready to build `job` item by item, in the process that does so."""

@@ -72,6 +72,10 @@ class TorchSource(Source):
     def configure(self, options: Options) -> None:
         super().configure(replace(options, bs=options.bs or 1))
 
+    @property
+    def grows(self) -> bool:
+        return True
+
     def layout(self, options: Options, shard: Shard) -> Layout:
         layout = super().layout(options, shard)
         # The sampler's batches are per process unless they are to be split, so a step is one of them on each rank.
@@ -104,13 +108,13 @@ class TorchSource(Source):
         if self.sampler is None:
             return super().order(layout, seed)
         with rng.aside(seed):
-            return as_order(_draw(self._sampler(layout), seed))
+            return as_order(_draw(self._sampler(layout), seed, self.epoch))
 
     def plan(self, layout: Layout, seed: int) -> Plan:
         if self.batch_sampler is None:
             return super().plan(layout, seed)
         with rng.aside(seed):
-            batches = [list(batch) for batch in _draw(self.batch_sampler, seed)]
+            batches = [list(batch) for batch in _draw(self.batch_sampler, seed, self.epoch)]
         return Plan(as_order(key for batch in batches for key in batch), np.cumsum([0, *map(len, batches)]))
 
     def item(self, key: Any) -> Any:
@@ -140,11 +144,11 @@ class TorchSource(Source):
             self.worker_init_fn(worker)
 
 
-def _draw(sampler: Any, seed: int) -> Iterator[Any]:
-    """One pass of a sampler, with an epoch and a generator that follow from `seed`."""
+def _draw(sampler: Any, seed: int, epoch: int) -> Iterator[Any]:
+    """One pass of a sampler, with a generator that follows from `seed`."""
     if isinstance(getattr(sampler, "generator", None), torch.Generator):
         sampler = copy(sampler)
         sampler.generator = torch.Generator().manual_seed(seed)
     if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(seed >> 1)
+        sampler.set_epoch(epoch)
     yield from sampler
