@@ -150,11 +150,13 @@ def test_launch_twice_from_a_jupyter_kernel(monkeypatch):
         "alone = train(12)",
         "first = launch(train, 6, nprocs=2)",
         "second = launch(train, 4, nprocs=3)",
+        "launch(lambda: learner(cbs=DDPCallback()).fit(1), nprocs=2)  # shows a table before it has printed anything",
         "bool(max((first - alone).abs().max(), (second - alone).abs().max()) < 1e-6)",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook, timeout=120, kernel_name="python3").execute()
     assert notebook.cells[-1].outputs[-1].data["text/plain"] == "True"
+    assert any("valid_loss" in o.get("data", {}).get("text/html", "") for o in notebook.cells[-2].outputs)
     for cell, processes in zip(notebook.cells[2:5], (1, 2, 3), strict=True):
         printed = "".join(output.get("text", "") for output in cell.outputs)
         tables = [o for o in cell.outputs if "valid_loss" in o.get("data", {}).get("text/html", "")]

@@ -78,6 +78,8 @@ def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, 
         multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if session := getattr(sys.stdout, "session", None):
+            session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         if loopback:
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
