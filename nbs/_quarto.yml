@@ -6,6 +6,11 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1050px
+
+filters: [no-source-links.lua]
 
 website:
   navbar:
