@@ -114,7 +114,8 @@ def _value(v: Any) -> Any:
         values = flat[:: 1 + len(flat) // _VALUES].tolist()
         if isinstance(v, np.ndarray) and v.dtype.kind not in "biuf":
             return [_value(o) for o in values]
-        return zlib.crc32(np.array(values).tobytes())
+        exact = np.array(values)  # floats count in single precision, since machines differ in the last bits
+        return zlib.crc32((exact.astype(np.float32) if exact.dtype.kind == "f" else exact).tobytes())
     if isinstance(v, Mapping):
         return [_value(o) for o in v.values()]
     if isinstance(v, list | tuple | L):
