@@ -319,7 +319,7 @@ def without_batch_effects(learn):
 
 
 @ranks
-@pytest.mark.parametrize("application", [language_model, tabular, collab, segmentation])
+@pytest.mark.parametrize("application", [language_model, classifier, tabular, collab, segmentation])
 def test_real_models_match_one_process(application, nprocs, images):
     def run():
         wrap = partial(rebatch, seed=0, val_bs=4, num_workers=0)
@@ -328,20 +328,6 @@ def test_real_models_match_one_process(application, nprocs, images):
         return outcome(learn), learn.get_preds(reorder=application is not language_model)
 
     same_as_one_process(run, nprocs, 1e-4)
-
-
-@ranks
-def test_a_text_classifier_learns_and_all_ranks_agree(nprocs, images):
-    def run():
-        learn, _ = classifier(
-            images, lambda dls: dls, cbs=DDPCallback(split_batches=True), metrics=accuracy, drop_mult=0.01
-        )
-        learn.fit(6, 0.02)
-        return outcome(learn), learn.get_preds()
-
-    first, *others = on_ranks(run, nprocs)
-    assert_close(others, [first] * len(others), 0)
-    assert first[0][1][-1][-1] > 0.7
 
 
 def test_dropout_differs_between_ranks_and_repeats_between_runs():

@@ -85,11 +85,8 @@ class _Finisher:
         sample = kind(Image.new(_KINDS[kind][0], (1, 1)))
         allowed: tuple[type, ...] = (Resize, RandomResizedCrop, ToTensor)
         for tfm in self.tfms:
-            if (
-                type(tfm) not in allowed
-                or tfm.split_idx is not None
-                or not stock.inherits(tfm, type(tfm), "before_call")
-            ):
+            own_draws = "before_call" in vars(tfm) and not stock.inherits(tfm, type(tfm), "before_call")
+            if type(tfm) not in allowed or tfm.split_idx is not None or own_draws:
                 raise NotCoveredError(f"{_name(tfm)} is among the item transforms")
             if not all(f.__module__.startswith("fastai.") for f in stock.encoders(tfm, sample)):
                 raise NotCoveredError(f"{_name(tfm)} has been given another `encodes` for images")
