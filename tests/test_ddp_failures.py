@@ -176,9 +176,9 @@ class Accident(Callback):
         self.happen = happen
 
     def after_batch(self):
-        Path(f"pids-{rank()}").write_text(
-            " ".join(str(p.pid) for p in [psutil.Process(), *multiprocessing.active_children()])
-        )
+        if self.train_iter == 1:  # only once, so that the end of the job cannot cut the file short
+            family = [psutil.Process(), *multiprocessing.active_children()]
+            Path(f"pids-{rank()}").write_text(" ".join(str(process.pid) for process in family))
         if rank() == 1 and self.train_iter == 3:
             self.happen()
 
