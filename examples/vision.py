@@ -10,14 +10,14 @@ from fastai.vision.all import (
     DataBlock,
     ImageBlock,
     ItemGetter,
+    Learner,
+    PILImageBW,
     RandomSplitter,
-    Resize,
     accuracy,
-    resnet18,
     set_seed,
-    vision_learner,
 )
 from sklearn.datasets import load_digits
+from torch import nn
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock
 
@@ -25,19 +25,18 @@ from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock
 def main() -> None:
     set_seed(42)
     digits = load_digits()
-    images = (digits.images * 15).astype(np.uint8)[..., None].repeat(3, axis=-1)
-    items = list(zip(images, digits.target, strict=True))[:800]
+    items = list(zip((digits.images * 15).astype(np.uint8), digits.target, strict=True))
     block = DataBlock(
-        (ImageBlock, CategoryBlock),
+        (ImageBlock(PILImageBW), CategoryBlock),
         getters=[ItemGetter(0), ItemGetter(1)],
         splitter=RandomSplitter(seed=42),  # with a seed, so that all ranks make the same split
-        item_tfms=Resize(16),
     )
     dls = dls_from_dblock(block, items, bs=64)
     cbs = [ShapeLogCallback(), DDPCallback(split_batches=True)]
-    # pretrained=False keeps the example offline. For your own photographs, leave it out.
-    learn = vision_learner(dls, resnet18, pretrained=False, metrics=accuracy, cbs=cbs)
-    learn.fine_tune(3)
+    # A small network keeps the example offline. For photographs, use vision_learner(dls, resnet34) and fine_tune.
+    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.GELU(), nn.Flatten(), nn.Linear(16 * 6 * 6, 10))
+    learn = Learner(dls, model, metrics=accuracy, cbs=cbs)
+    learn.fit_one_cycle(3, 1e-2)
     learn.export("vision.pkl")
 
 
