@@ -1,8 +1,15 @@
+import os
+
 import matplotlib
 import pytest
 import torch
 from PIL import Image
 from support import make_images
+
+# A process that has touched CUDA cannot fork ranks, so the tests see no GPU. gpus.py hands them to those that need one.
+_all_gpus = ",".join(map(str, range(torch.cuda.device_count())))
+os.environ.setdefault("FASTBATCH_TEST_GPUS", _all_gpus and os.environ.get("CUDA_VISIBLE_DEVICES", _all_gpus))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)

@@ -9,7 +9,8 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
 from fastai.metrics import accuracy
-from support import Noisy, learner, rank, weights
+from processes import rank
+from support import Noisy, learner, weights
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets
 

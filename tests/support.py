@@ -1,18 +1,11 @@
-"""Small data, models and a way to run a function on real ranks."""
+"""Small data, models and learners, and a comparison for their results."""
 
 import os
 import random
-import signal
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import torch
-import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, Datasets, TfmdDL
@@ -28,9 +21,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 import fastai.callback.all  # noqa: F401  # isort: skip  (adds lr_find, fine_tune, summary and the progress bar)
-from fastbatch import dls_from_dsets, launch
-
-TESTS = Path(__file__).parent
+from fastbatch import dls_from_dsets
 
 
 def points(n, seed=0, classes=3):
@@ -139,57 +130,6 @@ def assert_close(actual, expected, tolerance=1e-9):
             assert_close(a, b, tolerance)
     else:
         np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
-
-
-def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def world():
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def on_ranks(fn, nprocs):
-    """What `fn()` returns on each of `nprocs` real ranks."""
-
-    def run():
-        Path(f"result-{rank()}").write_bytes(cloudpickle.dumps(fn()))
-
-    launch(run, nprocs=nprocs)
-    return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]
-
-
-def same_as_one_process(fn, nprocs, tolerance=1e-6):
-    """Check that `fn()` gives on every rank what it gives in this process, and return that."""
-    results = on_ranks(fn, nprocs)
-    expected = fn()
-    for result in results:
-        assert_close(result, expected, tolerance)
-    return expected
-
-
-def run_command(*command, timeout=150, **kwargs):
-    """Run a command in a process group of its own, and end what is left of it."""
-    env = {
-        **os.environ,
-        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}",
-        "GLOO_SOCKET_IFNAME": "lo",
-        **kwargs.pop("env", {}),
-    }
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), env=env, start_new_session=True, **pipes, **kwargs) as process:
-        try:
-            out, err = process.communicate(timeout=timeout)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return subprocess.CompletedProcess(command, process.returncode, out, err)
-
-
-def run_python(*args, **kwargs):
-    result = run_command(sys.executable, *args, **kwargs)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 class Seen(Callback):

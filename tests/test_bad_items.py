@@ -9,7 +9,8 @@ from fastai.vision.augment import Resize
 from fastai.vision.data import ImageBlock
 from pandas import DataFrame
 from PIL import UnidentifiedImageError
-from support import assert_close, convnet, image_block, learner, on_ranks, points, same_as_one_process, weights, world
+from processes import on_ranks, same_as_one_process, world
+from support import assert_close, convnet, image_block, learner, points, weights
 from torch.utils.data import Dataset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets

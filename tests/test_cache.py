@@ -20,7 +20,8 @@ from fastai.torch_core import TensorImage
 from fastai.vision.augment import FlipItem, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage
 from fasttransform import Transform
-from support import Noisy, Stream, convnet, image_block, learner, on_ranks, points, weights
+from processes import on_ranks
+from support import Noisy, Stream, convnet, image_block, learner, points, weights
 from torch.utils.data import DataLoader, Dataset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, resources

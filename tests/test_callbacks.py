@@ -7,7 +7,8 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from support import Seen, learner, point_dls, points, run_python, stock_dls, weights
+from processes import run_python
+from support import Seen, learner, point_dls, points, stock_dls, weights
 from torch.utils.data import DataLoader
 
 import fastbatch

@@ -10,8 +10,9 @@ import torch
 from fastai.learner import Learner, load_learner
 from fastai.vision.learner import vision_learner
 from PIL import Image
+from processes import run_command
 from sklearn.datasets import load_digits
-from support import assert_close, run_command, weights
+from support import assert_close, weights
 
 from fastbatch.cli import finetune, models
 from fastbatch.cli.main import main

@@ -9,7 +9,9 @@ from fastai.data.core import DataLoaders
 from fastai.learner import AvgLoss
 from fastai.metrics import LossMetrics, accuracy
 from fastai.torch_core import params
-from support import assert_close, learner, mlp, on_ranks, point_dls, points, rank, same_as_one_process, weights
+from planted import Tempered
+from processes import on_ranks, rank, same_as_one_process
+from support import assert_close, learner, mlp, point_dls, points, weights
 from torch import nn
 from torch.nn import functional
 from torch.utils import data
@@ -31,18 +33,6 @@ class AddTerm(Callback):
     def after_loss(self):
         term = self.pred.pow(2).mean()
         self.learn.loss_grad, self.learn.loss = self.loss_grad + term, self.loss + term
-
-
-class Tempered(nn.Module):
-    """Has a parameter of its own, and notes a term down for metrics."""
-
-    def __init__(self):
-        super().__init__()
-        self.temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
-
-    def forward(self, pred, y):
-        self.ce = functional.cross_entropy(pred * self.temperature, y)
-        return self.ce
 
 
 class ReadsTheLoss(AvgLoss):

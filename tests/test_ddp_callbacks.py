@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from applications import mask_learner
 from fastai.callback import core
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
@@ -17,24 +18,11 @@ from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, Sa
 from fastai.callback.training import BnFreeze
 from fastai.metrics import Dice, accuracy
 from fastai.optimizer import Adam
-from support import (
-    assert_close,
-    float_dls,
-    learner,
-    mlp,
-    on_ranks,
-    point_dls,
-    rank,
-    same_as_one_process,
-    weights,
-    world,
-)
-from test_ddp_validation import mask_learner
+from processes import on_ranks, rank, ranks, same_as_one_process, world
+from support import assert_close, float_dls, learner, mlp, point_dls, weights
 from torch import nn
 
 from fastbatch import DDPCallback, MicroBatchCallback
-
-ranks = pytest.mark.parametrize("nprocs", [2, 3])
 
 
 def shared(**kwargs):

@@ -17,14 +17,13 @@ from fastai.data.core import DataLoaders
 from fastai.data.transforms import IndexSplitter, Normalize, RandomSplitter
 from fastai.tabular.data import TabularDataLoaders
 from fastai.tabular.learner import tabular_learner
-from support import Noisy, convnet, image_block, learner, mlp, on_ranks, point_dls, points, rank, table
+from processes import on_ranks, rank, ranks
+from support import Noisy, convnet, image_block, learner, mlp, point_dls, points, table
 from torch.utils import data
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
 from fastbatch.distributed import group
 from fastbatch.distributed.team import RankError
-
-ranks = pytest.mark.parametrize("nprocs", [2, 3])
 
 
 def unseeded(f):

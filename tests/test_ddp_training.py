@@ -1,18 +1,21 @@
 """Training on 2 and 3 real ranks against one process at the same global batch."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from applications import classifier, collab, language_model, segmentation, tabular, without_batch_effects
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import SkipItemException
-from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, OptimWrapper
 from fastai.text.data import SortedDL
-from fastai.torch_core import params, set_seed
+from fastai.torch_core import TensorImage, params, set_seed
+from planted import CLASS_WEIGHTS, LOSSES
+from processes import on_ranks, rank, ranks, same_as_one_process, world
 from support import (
     Noisy,
     Seen,
@@ -22,25 +25,18 @@ from support import (
     learner,
     mlp,
     number_sets,
-    on_ranks,
     point_dls,
     points,
-    rank,
-    same_as_one_process,
     stock_dls,
     weights,
-    world,
 )
-from test_applications import classifier, collab, language_model, segmentation, tabular
 from torch import nn
 from torch.nn import functional
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, dls_from_dsets, rebatch
-
-ranks = pytest.mark.parametrize("nprocs", [2, 3])
-CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
+from fastbatch.distributed.sync_bn import synchronised
 
 
 def outcome(learn):
@@ -76,22 +72,6 @@ def test_stock_loaders_end_where_stock_fastai_does(nprocs):
         return outcome(learn)
 
     same_as_one_process(run, nprocs)
-
-
-def summed(pred, y):
-    return functional.cross_entropy(pred, y, reduction="sum") / 10
-
-
-LOSSES = {
-    "mean": CrossEntropyLossFlat(),
-    "sum": CrossEntropyLossFlat(reduction="sum"),
-    "a function that sums": summed,
-    "class weights": CrossEntropyLossFlat(weight=CLASS_WEIGHTS.float()),
-    "a class of weight zero": nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 0], dtype=torch.float64)),
-    "ignore_index": nn.CrossEntropyLoss(ignore_index=0),
-    "partial": partial(functional.cross_entropy, weight=CLASS_WEIGHTS, ignore_index=1, label_smoothing=0.1),
-    "smoothing": LabelSmoothingCrossEntropy(),
-}
 
 
 @ranks
@@ -302,22 +282,6 @@ def test_language_model_rows_are_continuous_and_each_token_comes_once(nprocs):
         assert (stream.diff() != 1).sum() <= 6  # only where one of the 7 documents ends
 
 
-def without_batch_effects(learn):
-    """Dropout and BatchNorm are the known differences from one process."""
-    for module in learn.model.modules():
-        for name in ("p", "weight_p", "embed_p"):
-            if isinstance(vars(module).get(name), float):
-                setattr(module, name, 1e-12)  # fastai's WeightDropout fails at 0
-
-    class FrozenNorm(Callback):
-        def before_train(self):
-            for module in self.model.modules():
-                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-                    module.eval()
-
-    return learn.add_cb(FrozenNorm())
-
-
 @ranks
 @pytest.mark.parametrize("application", [language_model, classifier, tabular, collab, segmentation])
 def test_real_models_match_one_process(application, nprocs, images):
@@ -340,3 +304,25 @@ def test_dropout_differs_between_ranks_and_repeats_between_runs():
 
     first = on_ranks(run, 2)
     assert first == on_ranks(run, 2) and first[0][0] != first[1][0] and first[0][1] == first[1][1]
+
+
+def test_batch_norm_calls_are_handed_to_sync_batch_norm_with_the_layers_own_tensors():
+    """With no process group SyncBatchNorm is plain BatchNorm, so this much can be checked on the CPU."""
+
+    class WithActivation(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    def run(context):
+        torch.manual_seed(0)
+        layer, x = WithActivation(3, momentum=None), TensorImage(torch.randn(4, 3, 2, 2))
+        with context(layer) as twin:
+            twin.register_forward_hook(lambda *_: calls.append(1))
+            outputs = layer(x), checkpoint(layer, 2 * x.requires_grad_(), use_reentrant=True)
+            outputs[1].pow(2).sum().backward()
+        return outputs, layer.weight.grad, dict(layer.state_dict()), type(outputs[0]).__name__
+
+    calls = []
+    ours = run(lambda layer: synchronised(layer, None, idle=lambda: False))
+    assert len(calls) == 3
+    assert_close(ours, run(nullcontext), 1e-6)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+from applications import classifier, mask_learner
 from fastai.callback.core import Callback, FetchPredsCallback
 from fastai.callback.training import ShortEpochCallback
 from fastai.data.core import DataLoaders
 from fastai.interpret import ClassificationInterpretation
 from fastai.learner import Metric, ValueMetric, load_learner
-from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import (
     CorpusBLEUMetric,
     Dice,
@@ -21,28 +21,11 @@ from fastai.metrics import (
     foreground_acc,
 )
 from fastai.torch_core import to_detach
-from support import (
-    Seen,
-    assert_close,
-    convnet,
-    image_block,
-    language_dls,
-    learner,
-    mlp,
-    on_ranks,
-    point_dls,
-    rank,
-    same_as_one_process,
-    stock_dls,
-    weights,
-    world,
-)
-from test_applications import classifier
+from processes import on_ranks, rank, ranks, same_as_one_process, world
+from support import Seen, assert_close, convnet, image_block, language_dls, learner, mlp, point_dls, stock_dls, weights
 from torch import nn
 
-from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, local_only, rebatch
-
-ranks = pytest.mark.parametrize("nprocs", [2, 3])
+from fastbatch import DDPCallback, dls_from_dblock, local_only, rebatch
 
 
 class InOrder(Metric):
@@ -87,18 +70,6 @@ def test_training_metrics(nprocs):
         return results
 
     same_as_one_process(run, nprocs)
-
-
-def masks(n, size=6):
-    x = torch.randn(n, 2, size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(n))
-    return list(zip(x, (x[:, 0] > torch.linspace(-1, 1, n)[:, None, None]).long(), strict=True))
-
-
-def mask_learner(metrics, size=6):
-    torch.manual_seed(0)
-    dls = dls_from_dsets(masks(12, size), masks(23, size), bs=6, val_bs=4, seed=0)
-    model, loss = nn.Conv2d(2, 2, 1).double(), CrossEntropyLossFlat(axis=1)
-    return learner(dls, model, loss_func=loss, metrics=metrics, cbs=DDPCallback(split_batches=True))
 
 
 @ranks

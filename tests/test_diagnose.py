@@ -26,6 +26,8 @@ from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabula
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
 from fastai.torch_core import set_seed
 from fasttransform import Transform
+from planted import Busy, Waiting
+from processes import on_ranks, rank
 from support import (
     Noisy,
     Stream,
@@ -35,10 +37,8 @@ from support import (
     language_dls,
     learner,
     mlp,
-    on_ranks,
     point_dls,
     points,
-    rank,
     stock_dls,
     table,
     weights,
@@ -62,30 +62,6 @@ from fastbatch import (
 from fastbatch.distributed import gradients
 from fastbatch.tune import trial
 from fastbatch.tune.sandbox import Sandbox, is_onlooker
-
-
-class Waiting(Noisy):
-    """As a dataset on a slow disk."""
-
-    def __init__(self, n, seconds):
-        super().__init__(n)
-        self.seconds = seconds
-
-    def __getitem__(self, i):
-        time.sleep(self.seconds)
-        return super().__getitem__(i)
-
-
-class Busy(nn.Module):
-    """A layer that takes a set time for each step and for each item, however loaded the machine is."""
-
-    def __init__(self, step=0.0, item=0.0):
-        super().__init__()
-        self.step, self.item = step, item
-
-    def forward(self, x):
-        time.sleep(self.step + self.item * len(x))
-        return x
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 from fastai.learner import load_learner
-from support import TESTS, run_command
-from test_launchers import TORCHRUN, free_port
+from processes import TESTS, TORCHRUN, free_port, run_command
 
 
 @pytest.mark.examples

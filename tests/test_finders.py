@@ -13,8 +13,9 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.optimizer import Adam
 from fastai.text.data import SortedDL, TensorText, pad_input
-from support import Noisy, learner, mlp, on_ranks, point_dls, points, rank, stock_dls
-from test_diagnose import Busy, Waiting
+from planted import Busy, Waiting
+from processes import on_ranks, rank
+from support import Noisy, learner, mlp, point_dls, points, stock_dls
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.core import Callback
-from support import assert_close, on_ranks, rank
-from test_resume import script
+from processes import on_ranks, rank
+from scripts import script
+from support import assert_close
 
 from fastbatch.distributed.team import RankError
 

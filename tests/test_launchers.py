@@ -4,7 +4,6 @@ import ipaddress
 import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import job
@@ -14,24 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from nbclient import NotebookClient
-from support import TESTS, assert_close, learner, on_ranks, run_command, run_python
+from processes import TESTS, TORCHRUN, free_port, on_ranks, run_command, run_python, together
+from support import assert_close, learner
 
 from fastbatch import DDPCallback, launch, resources
 from fastbatch.distributed import group
 
 JOB = TESTS / "job.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def together(*commands):
-    with ThreadPoolExecutor(len(commands)) as pool:
-        return list(pool.map(lambda entry: run_command(*entry[0], **entry[1]), commands))
 
 
 def assert_two_ranks_gave_the_result_of_one(*runs):
@@ -182,6 +170,31 @@ if __name__ == "__main__":
     print(launch(lambda: total(3), nprocs=2))
 """)
     assert run_python("script.py").split() == ["4000000", "12"]
+
+
+def test_a_spawned_rank_raises_fastais_own_cancellations():
+    """Ranks on GPUs are always spawned, and get the script's classes by value."""
+    Path("script.py").write_text("""
+import multiprocessing
+from fastai.callback.core import Callback, CancelFitException
+from support import learner
+from fastbatch import DDPCallback, launch
+
+class StopEarly(Callback):
+    def before_batch(self):
+        if self.train_iter == 2:
+            raise CancelFitException
+
+def train():
+    learn = learner(cbs=[DDPCallback(), StopEarly()])
+    learn.fit(1)
+    return learn.train_iter
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    print("steps:", launch(train, nprocs=2))
+""")
+    assert "steps: 2" in run_python("script.py")
 
 
 def test_launch_listens_on_loopback_only_and_divides_the_threads():

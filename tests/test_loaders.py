@@ -9,10 +9,10 @@ import pytest
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import DataLoader as FastaiLoader
-from fastai.data.load import SkipItemException
 from fastai.tabular.data import TabularDataLoaders
 from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import set_seed
+from planted import Skipping
 from support import (
     Counting,
     Stream,
@@ -304,16 +304,6 @@ def test_a_stream_must_have_a_true_length():
         dls_from_dsets(Endless())
     with pytest.warns(UserWarning, match="ended after 10 items"):
         assert len(list(dls_from_dsets(Overstated(points(10)), bs=4).train)) == 3
-
-
-class Skipping(data.Dataset):
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, i):
-        if i % 7 == 3:
-            raise SkipItemException
-        return points(40)[i]
 
 
 def test_skipped_items_shorten_their_batch_at_any_worker_count():

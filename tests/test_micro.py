@@ -5,28 +5,16 @@ import resource
 import psutil
 import pytest
 import torch
+from applications import classifier, language_model, without_batch_effects
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam
-from support import (
-    assert_close,
-    convnet,
-    float_dls,
-    image_block,
-    learner,
-    mlp,
-    on_ranks,
-    point_dls,
-    points,
-    rank,
-    weights,
-    world,
-)
-from test_applications import classifier, language_model
-from test_ddp_training import LOSSES, without_batch_effects
+from planted import LOSSES, Holds
+from processes import on_ranks, rank, world
+from support import assert_close, convnet, float_dls, image_block, learner, mlp, point_dls, points, weights
 from torch import nn
 
 from fastbatch import (
@@ -38,22 +26,6 @@ from fastbatch import (
     local_only,
     rebatch,
 )
-
-
-class Holds(nn.Module):
-    """Runs out of memory above so many items: in forward, or in backward once the last layer has its gradient."""
-
-    def __init__(self, train=None, valid=None, where="forward"):
-        super().__init__()
-        self.most, self.where = {True: train, False: valid}, where
-
-    def forward(self, x):
-        def overflow(*_):
-            raise torch.OutOfMemoryError("CUDA out of memory")
-
-        if len(x) > (self.most[self.training] or len(x)):
-            x.register_hook(overflow) if self.where == "backward" and self.training else overflow()
-        return x
 
 
 def results(model, cbs=(), dls=None, **kwargs):

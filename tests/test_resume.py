@@ -10,69 +10,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from applications import language_model
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
-from fastai.callback.training import GradientAccumulation
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, OptimWrapper
-from fastai.torch_core import params, set_seed
+from fastai.torch_core import params
 from fastai.vision.augment import Resize
-from support import (
-    TESTS,
-    Noisy,
-    assert_close,
-    convnet,
-    float_dls,
-    image_block,
-    learner,
-    mlp,
-    on_ranks,
-    point_dls,
-    rank,
-    stock_dls,
-    weights,
-    world,
-)
-from test_applications import language_model
-from test_custom_loops import Tempered
+from planted import Cut, PowerCut, Tempered
+from processes import TESTS, on_ranks, rank, world
+from scripts import script
+from support import Noisy, assert_close, convnet, float_dls, image_block, learner, mlp, point_dls, stock_dls, weights
 from torch import nn
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.checkpoint import files
-
-
-class PowerCut(Exception):
-    pass
-
-
-class Cut(Callback):
-    """Fails in a batch of the script, counted from 1. Among ranks, only training batches count."""
-
-    def __init__(self, at):
-        self.left = at
-
-    def before_batch(self):
-        self.left -= self.training or world() == 1
-        if self.left == 0:
-            raise PowerCut("planted")
-
-
-def script(folder="run", cut=None, exact=False, workers=0, every=2, seed=0, cbs=(), train_metrics=False):
-    """`fine_tune` and one more fit: 5 training and 3 validation batches in each of 4 epochs."""
-    set_seed(seed)
-    dls = dls_from_dsets(Noisy(60), Noisy(21, 1), bs=12 // world(), val_bs=8, num_workers=workers)
-    model = mlp(*[] if exact else [nn.BatchNorm1d(8), nn.Dropout(0.3)])
-    cbs = [ResumeCallback(folder, every), DDPCallback(timeout=30), GradientAccumulation(24 // world()), *cbs]
-    splitter = lambda model: [params(model[0]), params(model[1:])]  # noqa: E731
-    learn = learner(dls, model, cbs=cbs + [Cut(cut)] * bool(cut), opt_func=Adam, splitter=splitter)
-    learn.metrics, learn.recorder.train_metrics = [accuracy, F1Score(average="macro")], train_metrics
-    learn.fine_tune(2, 0.05)
-    tuned = weights(learn), learn.recorder.values, learn.recorder.losses, learn.recorder.lrs
-    learn.fit(1, 0.01)
-    return tuned, dict(learn.model.state_dict()), learn.recorder.values
 
 
 def broken(cut, **options):

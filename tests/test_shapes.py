@@ -3,8 +3,9 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from support import learner, mlp, on_ranks, point_dls, points, stock_dls
-from test_loaders import Skipping
+from planted import Skipping
+from processes import on_ranks
+from support import learner, mlp, point_dls, points, stock_dls
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -7,9 +7,9 @@ from fastai.optimizer import Adam
 from fastai.torch_core import params
 from fastai.vision.augment import RandomResizedCrop
 from PIL import Image
-from support import assert_close, convnet, image_block, learner, on_ranks, rank, weights, world
-from test_micro import Holds
-from test_resume import Cut, PowerCut
+from planted import Cut, Holds, PowerCut
+from processes import on_ranks, rank, world
+from support import assert_close, convnet, image_block, learner, weights
 
 from fastbatch import (
     BatchSizeCallback,

@@ -12,7 +12,7 @@ class BadItem:
     name: str  # its index, and its path or row
     error: str
     traceback: str
-    cause: Exception | None = None
+    cause: BaseException | None = None
     listed: bool = False  # a ledger has put the loader's role in front of the name
 
 
@@ -48,7 +48,7 @@ class Ledger:
         )
 
 
-def _cause(bad: BadItem) -> Exception:
+def _cause(bad: BadItem) -> BaseException:
     """The original error. One from a worker has lost its traceback on the way, so that is attached as text."""
     if bad.cause is not None and bad.cause.__traceback__ is not None:
         return bad.cause

@@ -1,16 +1,15 @@
 """Building the batch of one job, with the same result in a worker and in the main process."""
 
-import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from fastai.data.load import SkipItemException
+from torch.utils.data import get_worker_info
 
-from fastbatch import nested, rng
+from fastbatch import nested, pickling, rng
 from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache import NotDeterministicError, Shelf
@@ -130,12 +129,7 @@ class Builder:
 
     def _bad_item(self, key: Any, position: int, error: Exception) -> BadItem:
         trace = "".join(traceback.format_exception(error))
-        cause: Exception | None = error
-        if torch.utils.data.get_worker_info() is not None:
-            try:
-                cause = pickle.loads(pickle.dumps(error))
-            except Exception:  # not every exception survives the trip from a worker
-                cause = None
+        cause = error if get_worker_info() is None else pickling.portable(error)
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
 
 

@@ -5,12 +5,11 @@ import math
 import pickle
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
-from fastbatch import _private
+from fastbatch import _private, pickling
 from fastbatch.data.trays import Trays
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
@@ -79,7 +78,7 @@ class _Pickler(pickle.Pickler):
         return _reduce(obj, self.trays)
 
 
-class _CloudPickler(cloudpickle.Pickler):
+class _CloudPickler(pickling.Pickler):
     """Also takes lambdas and what a notebook defines, which a spawned worker could not import."""
 
     trays: Trays | None

@@ -12,11 +12,10 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from fastbatch import _private, rng
+from fastbatch import _private, pickling, rng
 from fastbatch.data import store
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.tasks import Job, Task
@@ -36,7 +35,7 @@ def obstacle(builder: Builder) -> str | None:
     if start_method() != "fork":
         try:
             with open(os.devnull, "wb") as sink:
-                cloudpickle.dump(builder.source, sink)
+                pickling.Pickler(sink).dump(builder.source)
         except Exception as error:
             return f"workers are started by {start_method()}, and the data cannot be pickled for them ({error})"
     return None

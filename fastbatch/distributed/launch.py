@@ -17,13 +17,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
 import psutil
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
-from fastbatch import checks, rng
+from fastbatch import checks, pickling, rng
 from fastbatch.distributed import group
 from fastbatch.distributed.team import RankError
 from fastbatch.resources import Place
@@ -38,7 +37,7 @@ def launch(
     *args: Any,  # Passed to `fn`
     nprocs: int | None = None,  # One for each GPU unless given; 1 without any
 ) -> T:
-    """Run `fn(*args)` on `nprocs` local ranks and return rank 0's result, or raise the first real error."""
+    """Run `fn(*args)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise the first real error."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
@@ -55,14 +54,14 @@ def launch(
     chosen = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
     fork = sys.platform == "linux" and chosen in (None, "fork") and not torch.cuda.device_count()
-    work = (fn, args) if fork else cloudpickle.dumps((fn, args))
+    work = (fn, args) if fork else pickling.dumps((fn, args))
     if fork:
         _release_openmp()
     with tempfile.TemporaryDirectory(prefix="fastbatch-") as folder:
         shared = (nprocs, Path(folder), work, rng.get_state(), chosen)
         context: Any = start_processes(_run_rank, shared, nprocs, join=False, start_method="fork" if fork else "spawn")
         _supervise(context.processes, Path(folder))
-        result: T = pickle.loads((Path(folder) / "result").read_bytes())
+        result: T = pickling.unpack((Path(folder) / "result").read_bytes())
     return result
 
 
@@ -89,16 +88,13 @@ def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, 
         dist.init_process_group(group.default_backend(), store=store, rank=rank, world_size=world)
         fn, args = pickle.loads(work) if isinstance(work, bytes) else work
         rng.set_state(state)
+        torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
         result = fn(*args)
         if rank == 0:
-            (folder / "result").write_bytes(cloudpickle.dumps(result))
+            (folder / "result").write_bytes(pickling.pack(result))
     except BaseException as error:
-        try:
-            pickled = cloudpickle.dumps(error)
-        except Exception:
-            pickled = b""
-        report = (isinstance(error, RankError), time.time(), rank, traceback.format_exc(), pickled)
-        (folder / f"error-{rank}").write_bytes(pickle.dumps(report))
+        report = (isinstance(error, RankError), time.time(), rank, traceback.format_exc(), pickling.portable(error))
+        (folder / f"error-{rank}").write_bytes(pickling.dumps(report))
         _end(1)
     _end(0)
 
@@ -163,10 +159,7 @@ def _first_error(folder: Path, failed: dict[int, int]) -> BaseException:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " That is often the system running out of memory." if code == -9 else ""
         return RankError(f"Rank {rank} {how} before it finished.{hint}")
-    _, _, rank, trace, pickled = min(reports)
-    try:
-        error: BaseException = pickle.loads(pickled)
-    except Exception:
-        error = RuntimeError(trace.strip().splitlines()[-1])
+    error: BaseException
+    _, _, rank, trace, error = min(reports)
     error.__cause__ = RuntimeError(f"on rank {rank}:\n{trace}")
     return error

@@ -4,7 +4,6 @@ Every exchange opens with the same small message, a *meeting*. So wherever the o
 been cancelled can tell them, and ranks that have come to different places get an error and not each other's bytes.
 """
 
-import io
 import pickle
 import weakref
 import zlib
@@ -14,12 +13,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from fastai.callback import core as events
 from torch import Tensor
 
+from fastbatch import pickling
 from fastbatch.distributed import group
 from fastbatch.resources import Place
 
@@ -101,7 +100,7 @@ class Team:
 
     def exchange(self, where: str, mine: Any) -> list[Any]:
         """One object from each rank, on all of them."""
-        data = bytearray(cloudpickle.dumps(mine))
+        data = bytearray(pickling.dumps(mine))
         sizes = [int(row[0]) for row in self.meet(where, [len(data)]).follow().values]
         padded = torch.frombuffer(data.ljust(max(sizes), b"\0"), dtype=torch.uint8)
         return [
@@ -111,19 +110,19 @@ class Team:
 
     def from_first(self, where: str, produce: Callable[[], Any]) -> Any:
         """What `produce()` gives on rank 0, on all ranks. If it raises there, it raises everywhere."""
-        result: tuple[Any, Exception | None] | None = None
-        buffer = io.BytesIO()
+        value, failure, data = None, None, bytearray()
         if self.rank == 0:
             try:
-                result = (produce(), None)
+                value = produce()
             except Exception as error:
-                result = (None, error)
-            torch.save(result, buffer, pickle_module=cloudpickle)
-        size = int(self.meet(where, [buffer.tell()]).follow().values[0][0])
-        data = torch.frombuffer(buffer.getbuffer() if self.rank == 0 else bytearray(size), dtype=torch.uint8)
+                failure = error
+            data = bytearray(pickling.pack((value, failure and pickling.portable(failure))))
+        size = int(self.meet(where, [len(data)]).follow().values[0][0])
+        data = data or bytearray(size)
         with waiting(where, self.rank, self.timeout):
-            dist.broadcast(data, 0, group=self._control)
-        value, failure = result or torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=False)
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=self._control)
+        if self.rank:
+            value, failure = pickling.unpack(memoryview(data))
         if failure is not None:
             raise failure
         return value

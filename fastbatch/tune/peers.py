@@ -1,14 +1,13 @@
 """The ranks that measure together. Whatever decides what to do next is agreed first, or they would part ways."""
 
-import pickle
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
 
-import cloudpickle
 import torch
 from fastai.learner import Learner
 
+from fastbatch import pickling
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.distributed import group, team
 from fastbatch.distributed.local import is_local
@@ -43,9 +42,9 @@ class Peers:
         try:
             result = work()
         except Exception as error:
-            self.gather((None, _portable(error) if self.team else None))
+            self.gather((None, pickling.portable(error) if self.team else None))
             raise
-        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
+        outcomes: list[tuple[T, BaseException | None]] = self.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise failure from RuntimeError(f"on rank {rank}, during {self.where}")
@@ -56,11 +55,3 @@ class Peers:
         held: list[T] = []
         self.each(lambda: held.append(work()))
         return held[0]
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        copied: Exception = pickle.loads(cloudpickle.dumps(error))
-    except Exception:  # not every exception survives the trip
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return copied
