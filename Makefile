@@ -8,13 +8,17 @@ export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
 
-.PHONY: demo test test-oldest examples kills lint manual docs bench
+.PHONY: demo test test-cuda test-oldest examples kills lint manual docs bench
 
+# On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
-	$(BIN)/fastbatch finetune --nprocs 2
+	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples"
+
+test-cuda: $(VENV)/.dev
+	$(BIN)/pytest -q -n 4 --dist worksteal -m cuda
 
 examples: $(VENV)/.dev
 	$(BIN)/pytest -q -m examples
@@ -34,7 +38,7 @@ lint: $(VENV)/.dev
 # Runs each notebook of the manual in a Jupyter kernel. SAVE=1 stores the output, and PAGES picks some.
 PAGES ?= nbs/*.ipynb
 manual: $(VENV)/.docs
-	$(BIN)/jupyter execute --timeout 600 $(if $(SAVE),--inplace) $(PAGES)
+	CUDA_VISIBLE_DEVICES= $(BIN)/jupyter execute --timeout 600 $(if $(SAVE),--inplace) $(PAGES)
 	$(if $(SAVE),$(BIN)/nbdev-clean --fname nbs)
 
 # Builds the site in _docs/ from the stored output. Quarto is checked first, or nbdev would try to install it with sudo.

@@ -1,13 +1,17 @@
 """Run the benchmark, and write its table and chart into the manual."""
 
 import argparse
+import os
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
-from bench import loading, report, training
+import torch
+
+from bench import gpu, loading, report, training
 from bench.race import Row
 
 CASES: dict[str, Callable[[Path], list[Row]]] = {
@@ -23,21 +27,33 @@ CASES: dict[str, Callable[[Path], list[Row]]] = {
     "ddp": training.ddp,
     "shape-log": training.shape_log,
     "doubling": training.doubling,
+    "gpu-photos": gpu.photos,
+    "gpu-photos-fit": gpu.photos_fit,
+    "gpu-tabular-fit": gpu.tabular_fit,
+    "gpu-doubling": gpu.doubling,
+    "gpu-micro-batches": gpu.micro_batches,
+    "gpu-finders": gpu.finders,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all unless given")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all that can run unless given"
+    )
     parser.add_argument("--no-write", action="store_true", help="only print the figures")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}. Choose from {', '.join(CASES)}.")
+    possible = [name for name in CASES if torch.cuda.device_count() or not report.needs_gpu(name)]
+    if impossible := [name for name in arguments.cases if name not in possible]:
+        parser.error(f"{impossible[0]} needs a GPU, and none can be seen.")
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # from stock tabular loaders
     with tempfile.TemporaryDirectory(prefix="fastbatch-bench-") as folder:
-        for name in arguments.cases or CASES:
+        for name in arguments.cases or possible:
             start = time.monotonic()
-            rows = CASES[name](Path(folder))
+            with mock.patch.dict(os.environ, {} if report.needs_gpu(name) else {"CUDA_VISIBLE_DEVICES": ""}):
+                rows = CASES[name](Path(folder))
             print(f"\n{name} ({time.monotonic() - start:.0f} s)\n{report.table(rows)}", flush=True)
             if not arguments.no_write:
                 report.record(name, rows, order=list(CASES))

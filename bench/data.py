@@ -42,7 +42,7 @@ def _crops(folder: Path, n: int, size: tuple[int, int], suffix: str) -> list[Pat
     return files
 
 
-def image_dls(files: list[Path], n_valid: int = 2) -> Any:
+def image_dls(files: list[Path], n_valid: int = 2, **options: Any) -> Any:
     """Stock loaders, with `Resize(224)` for photos. The last files are for validation."""
     block = DataBlock(
         (ImageBlock, CategoryBlock),
@@ -50,10 +50,10 @@ def image_dls(files: list[Path], n_valid: int = 2) -> Any:
         splitter=IndexSplitter(range(len(files) - n_valid, len(files))),
         item_tfms=Resize(SIDE) if files[0].suffix == ".jpg" else None,
     )
-    return block.dataloaders(files, bs=BS, num_workers=WORKERS, device="cpu")
+    return block.dataloaders(files, **{"bs": BS, "num_workers": WORKERS, "device": "cpu", **options})
 
 
-def tabular_dls(n: int) -> Any:
+def tabular_dls(n: int, device: str = "cpu") -> Any:
     """Stock loaders of `n` training rows, with 6 categories and 8 numbers each, and a quarter as many to validate."""
     generator, total = np.random.default_rng(0), n + n // 4
     cats = {f"cat{i}": generator.integers(20, size=total) for i in range(6)}
@@ -61,7 +61,7 @@ def tabular_dls(n: int) -> Any:
     frame = pd.DataFrame({**cats, **conts, "label": np.where(conts["cont0"] > 0, "yes", "no")})
     columns = {"cat_names": list(cats), "cont_names": list(conts), "y_names": "label"}
     return TabularDataLoaders.from_df(
-        frame, procs=[Categorify, Normalize], valid_idx=list(range(n, total)), bs=BS, device="cpu", **columns
+        frame, procs=[Categorify, Normalize], valid_idx=list(range(n, total)), bs=BS, device=device, **columns
     )
 
 

@@ -2,9 +2,10 @@
 
 import json
 import platform
+import subprocess
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from bench.race import Row, Spread
 from fastbatch import resources
 
 ROOT = Path(__file__).parent.parent
-RESULTS, PAGE, CHART = ROOT / "bench/results.json", ROOT / "nbs/speed.ipynb", ROOT / "nbs/images/speed.png"
+RESULTS, CHART = ROOT / "bench/results.json", ROOT / "nbs/images/speed.png"
+PAGE, GPU_PAGE = ROOT / "nbs/speed.ipynb", ROOT / "nbs/gpu.ipynb"
 MARK = "<!-- Written by `make bench`. -->"
 _CHARTED = ("photos", "photos-valid", "small", "tabular", "language", "photos-fit", "tabular-fit")
 
@@ -29,24 +31,32 @@ def _spread(spread: Spread, unit: str) -> str:
     return f"{_number(spread.median)} {unit} ({_number(spread.low)} to {_number(spread.high)})"
 
 
+def needs_gpu(case: str) -> bool:
+    """Such cases have a page of their own."""
+    return case.startswith("gpu-")
+
+
 def table(rows: list[Row]) -> str:
-    """In Markdown."""
-    lines = ["| Case | | Median (range) | Against the first row | Peak MB | Target |", "|---|---|---|---|--:|---|"]
-    for case, group in groupby(rows, lambda row: row.case):
-        for i, row in enumerate(group):
-            cells = [
-                "" if i else case,
-                row.name,
-                _spread(row.value, row.unit),
-                _spread(row.ratio, "×") if row.ratio else "",
-                "" if row.peak_mb is None else f"{row.peak_mb:,.0f}",
-                row.target and f"{'met' if row.met else '**missed**'} ({row.target})",
-            ]
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    """In Markdown, without the columns that are empty."""
+    head = ["Case", "", "Median (range)", "Against the first row", "Peak MB", "Target"]
+    body = [
+        [
+            "" if i else case,
+            row.name,
+            _spread(row.value, row.unit),
+            _spread(row.ratio, "×") if row.ratio else "",
+            "" if row.peak_mb is None else f"{row.peak_mb:,.0f}",
+            row.target and f"{'met' if row.met else '**missed**'} ({row.target})",
+        ]
+        for case, group in groupby(rows, lambda row: row.case)
+        for i, row in enumerate(group)
+    ]
+    rule = ["--:" if name == "Peak MB" else "---" for name in head]
+    filled = [any(column) for column in zip(*body, strict=True)]
+    return "\n".join(f"| {' | '.join(compress(cells, filled))} |" for cells in (head, rule, *body))
 
 
-def machine() -> str:
+def machine(with_gpu: bool) -> str:
     """What the figures were measured on."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -54,9 +64,11 @@ def machine() -> str:
         (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine()
     )
     packages = ", ".join(map(_installed, ("fastai", "torch", "pillow", "simplejpeg")))
-    return (
-        f"{resources.cpu_count()} cores of {model}, {platform.system()}, Python {platform.python_version()}, {packages}"
-    )
+    hardware = f"{resources.cpu_count()} cores of {model}"
+    if with_gpu:  # torch would initialise CUDA to tell
+        names = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
+        hardware = f"one {names.splitlines()[0]}, {hardware}"
+    return f"{hardware}, {platform.system()}, Python {platform.python_version()}, {packages}"
 
 
 def _installed(package: str) -> str:
@@ -100,7 +112,7 @@ def _row(fields: dict[str, Any]) -> Row:
 def record(case: str, rows: list[Row], order: list[str]) -> None:
     """Replace the figures of one case, in the results, the table and the chart."""
     results = json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
-    results[case] = {"machine": machine(), "rows": [asdict(row) for row in rows]}
+    results[case] = {"machine": machine(needs_gpu(case)), "rows": [asdict(row) for row in rows]}
     results = {name: results[name] for name in order if name in results}
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
     RESULTS.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -114,11 +126,16 @@ def publish() -> None:
     if charted := [row for name in _CHARTED for row in rows.get(name, ())]:
         CHART.parent.mkdir(exist_ok=True)
         chart(charted).savefig(CHART, dpi=110)
-    machines = "; and on ".join(dict.fromkeys(result["machine"] for result in results.values()))
-    page = nbformat.read(PAGE, as_version=4)
+    for page, on_gpu in ((PAGE, False), (GPU_PAGE, True)):
+        if names := [name for name in results if needs_gpu(name) == on_gpu]:
+            machines = "; and on ".join(dict.fromkeys(results[name]["machine"] for name in names))
+            _write_cell(page, f"Measured on {machines}.\n\n{table([row for name in names for row in rows[name]])}")
+
+
+def _write_cell(path: Path, text: str) -> None:
+    page = nbformat.read(path, as_version=4)
     cell = next((cell for cell in page.cells if cell.source.startswith(MARK)), None)
     if cell is None:
-        raise RuntimeError(f"{PAGE} has no cell for the table. Add a Markdown cell that starts with {MARK}")
-    everything = [row for each in rows.values() for row in each]
-    cell.source = f"{MARK}\n\nMeasured on {machines}.\n\n{table(everything)}"
-    nbformat.write(page, PAGE)
+        raise RuntimeError(f"{path} has no cell for the table. Add a Markdown cell that starts with {MARK}")
+    cell.source = f"{MARK}\n\n{text}"
+    nbformat.write(page, path)

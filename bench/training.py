@@ -32,11 +32,11 @@ from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch, reb
 _STEPS = 16  # of each rank
 
 
-def _learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
+def learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
     return Learner(dls, model, loss_func=CrossEntropyLossFlat(), opt_func=SGD, **kwargs)
 
 
-def _fit(learn: Any, epochs: int = 1) -> None:
+def fit(learn: Any, epochs: int = 1) -> None:
     with learn.no_bar(), learn.no_logging(), redirect_stdout(io.StringIO()):
         learn.fit(epochs, 0.01)
 
@@ -57,7 +57,7 @@ def tabular_fit(folder: Path) -> list[Row]:
     def contender(wrap: Callable[[Any], Any], n: int = 12_800) -> Iterator[float]:
         learn = tabular_learner(wrap(data.tabular_dls(n)))
         while True:
-            yield rate(n, partial(_fit, learn))
+            yield rate(n, partial(fit, learn))
 
     results = race({STOCK: partial(contender, lambda dls: dls), DEFAULT: partial(contender, rebatch)})
     table = rows("tabular `fit`", results, unit="rows/s")
@@ -68,19 +68,19 @@ def photos_fit(folder: Path) -> list[Row]:
     n, n_valid, epochs = 640, 128, 5
     files = data.photos(folder, n + n_valid)
 
-    def fit(wrap: Callable[[Any], Any], dls: Any, epochs: int) -> None:
-        learn = _learner(wrap(dls), _convnet((16, 4, 4), (32, 3, 2), (64, 3, 2)))
-        _fit(learn, epochs)
+    def cold_fit(wrap: Callable[[Any], Any], dls: Any, epochs: int) -> None:
+        learn = learner(wrap(dls), _convnet((16, 4, 4), (32, 3, 2), (64, 3, 2)))
+        fit(learn, epochs)
         for dl in learn.dls.loaders:
             getattr(dl, "close", lambda: None)()
 
     def contender(wrap: Callable[[Any], Any]) -> Iterator[float]:
         """Every fit starts with no workers and an empty cache."""
         dls = data.image_dls(files, n_valid)
-        yield rate(n, partial(fit, wrap, dls, 1))
+        yield rate(n, partial(cold_fit, wrap, dls, 1))
         while True:
             gc.collect()  # the last learner, and its cache with it
-            yield rate(n * epochs, partial(fit, wrap, dls, epochs))
+            yield rate(n * epochs, partial(cold_fit, wrap, dls, epochs))
 
     ours = partial(rebatch, num_workers=data.WORKERS, fast_images=True, cache=True)
     results = race({STOCK: partial(contender, lambda dls: dls), CACHED: partial(contender, ours)}, rounds=3)
@@ -105,7 +105,7 @@ def _by_hand(model: nn.Module, items: TensorDataset, world: int) -> Callable[[],
 
 def _by_callback(model: nn.Module, items: TensorDataset, world: int) -> Callable[[], None]:
     dls = dls_from_dsets(items, bs=data.BS, num_workers=0, seed=0, device="cpu")
-    return partial(_fit, _learner(dls, model, cbs=DDPCallback()))
+    return partial(fit, learner(dls, model, cbs=DDPCallback()))
 
 
 def ddp(folder: Path) -> list[Row]:
@@ -145,7 +145,7 @@ class StepClock(Callback):
 
 
 def _step_microseconds(learn: Any) -> float:
-    _fit(learn)
+    fit(learn)
     return 1e6 * median(later - earlier for earlier, later in pairwise(learn.step_clock.ends))
 
 
@@ -156,7 +156,7 @@ def shape_log(folder: Path) -> list[Row]:
         """Many short fits in turn, in one process: the difference is far smaller than the machine's drift."""
         torch.set_num_threads(1)
         dls = dls_from_dsets(_random_items(24, 4), bs=2, device="cpu")
-        learners = [_learner(dls, nn.Linear(4, 2), cbs=[cb, StepClock()]) for cb in (Callback(), ShapeLogCallback())]
+        learners = [learner(dls, nn.Linear(4, 2), cbs=[cb, StepClock()]) for cb in (Callback(), ShapeLogCallback())]
         while True:
             pairs = [[_step_microseconds(learn) for learn in learners] for _ in range(40)]
             yield median(empty for empty, _ in pairs), median(logged - empty for empty, logged in pairs)
@@ -171,7 +171,7 @@ def shape_log(folder: Path) -> list[Row]:
 def doubling(folder: Path) -> list[Row]:
     def contender(side: int, n: int, bs: int, val_mult: int) -> Iterator[float]:
         items = _random_items(n, 3, side, side)
-        learn = _learner(dls_from_dsets(items, items, bs=bs, val_mult=val_mult), resnet18(num_classes=2))
+        learn = learner(dls_from_dsets(items, items, bs=bs, val_mult=val_mult), resnet18(num_classes=2))
         while True:
             with learn.no_bar():
                 yield rate(n, learn.validate)

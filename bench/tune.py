@@ -4,6 +4,7 @@ Every speed is that of an ordinary `fit`, counted by a callback that shares no c
 """
 
 import io
+import os
 import platform
 import tempfile
 import threading
@@ -244,6 +245,7 @@ def lines(photos: Path) -> Iterable[str]:
 
 
 def main() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has cases of its own, in gpu.py
     began, table = time.perf_counter(), []
     with tempfile.TemporaryDirectory() as folder:
         write_photos(Path(folder))

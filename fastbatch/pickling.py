@@ -18,9 +18,10 @@ class Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ == "fastcore.basics":
+            own = obj.__name__
             for name, module in list(sys.modules.items()):
-                if name.startswith("fastai.") and vars(module).get(obj.__name__) is obj:
-                    return pkgutil.resolve_name, (f"{name}:{obj.__name__}",)
+                if name.startswith("fastai.") and vars(module).get(own) is obj:
+                    return pkgutil.resolve_name, (f"{name}:{own}",)
         return super().reducer_override(obj)
 
 

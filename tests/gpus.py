@@ -73,7 +73,10 @@ def on_gpu_ranks(fn, nprocs, timeout=120):
                 if process.is_alive():
                     process.kill()
         errors = "".join(file.read_text() for file in sorted(folder.glob("error-*")))
-        assert not errors and codes == [0] * nprocs, f"exit codes {codes}\n{errors}"
+        if None in codes:
+            raise TimeoutError(f"exit codes {codes}\n{errors}")
+        if errors or any(codes):
+            raise ChildProcessError(f"exit codes {codes}\n{errors}")
         return [pickling.unpack((folder / f"result-{rank}").read_bytes()) for rank in range(nprocs)]
 
 

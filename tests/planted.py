@@ -1,7 +1,10 @@
 """Layers, datasets, losses and callbacks with a planted fault, delay or quirk."""
 
+import gc
 import time
+from contextlib import contextmanager
 from functools import partial
+from multiprocessing.util import register_after_fork
 
 import torch
 from fastai.callback.core import Callback
@@ -109,3 +112,18 @@ LOSSES = {
     "partial": partial(functional.cross_entropy, weight=CLASS_WEIGHTS, ignore_index=1, label_smoothing=0.1),
     "smoothing": LabelSmoothingCrossEntropy(),
 }
+
+
+@contextmanager
+def garbage_for_children(make):
+    """What `make()` gives is old garbage, and each forked child at once allocates enough to set off its collection."""
+
+    class Key:
+        pass
+
+    key, cycle = Key(), [make()]
+    register_after_fork(key, lambda _: [[] for _ in range(2_000_000)])
+    cycle.append(cycle)
+    gc.collect()
+    del cycle
+    yield

@@ -51,7 +51,7 @@ def run_command(*command, timeout=150, **kwargs):
     """Run a command in a process group of its own, and end what is left of it."""
     env = {
         **os.environ,
-        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}",
+        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "GLOO_SOCKET_IFNAME": "lo",
         **kwargs.pop("env", {}),
     }

@@ -25,8 +25,9 @@ from support import Noisy, Stream, convnet, image_block, learner, points, weight
 from torch.utils.data import DataLoader, Dataset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
-from fastbatch.data import packing, workers
 from fastbatch.data.bad_items import ItemError
+from fastbatch.data.cache import packing
+from fastbatch.data.workers import starting
 
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks into /proc")
 
@@ -115,6 +116,15 @@ def test_batches_are_bit_identical_and_items_load_once(images, pipeline, fast_im
     assert epoch(cached) == expected[0]
     taken()
     assert [epoch(cached), epoch(cached)] == expected[1:] and taken() == 0
+
+
+def test_a_copy_without_a_cache_leaves_the_originals_alone_and_switching_it_off_empties_it(images):
+    dls = image_dls(images, Resize(16), cache=True)
+    epoch(dls), list(dls.valid.new(cache=False)), taken()
+    assert list(dls.valid) and taken() == 0
+    dls.valid.cache = False
+    dls.valid.cache = True
+    assert list(dls.valid) and taken() >= dls.valid.n
 
 
 def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monkeypatch):
@@ -324,12 +334,12 @@ def test_a_kill_leaves_nothing_behind():
 
 
 def test_spawned_workers_fill_the_same_cache(monkeypatch, images):
-    monkeypatch.setattr(workers, "start_method", lambda: "spawn")
+    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
     plain = dls_from_dblock(image_block(), images, bs=9, seed=0, num_workers=0, fast_images=True).train
     dl = rebatch(DataLoaders(plain), num_workers=1, cache=True).train
     assert epoch(DataLoaders(dl)) == epoch(DataLoaders(plain))
     expected, dl.num_workers = epoch(DataLoaders(plain)), 0
-    monkeypatch.setattr("fastbatch.data.images.decode", None)
+    monkeypatch.setattr("fastbatch.data.images.fast.decode", None)
     assert epoch(DataLoaders(dl)) == expected
 
 

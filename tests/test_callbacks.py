@@ -2,13 +2,15 @@
 
 import copy
 import multiprocessing
+from contextlib import suppress
 
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelBatchException
+from fastai.callback.fp16 import MixedPrecision
 from fastai.data.core import DataLoaders
 from processes import run_python
-from support import Seen, learner, point_dls, points, stock_dls, weights
+from support import Seen, float_dls, learner, mlp, point_dls, points, stock_dls, weights
 from torch.utils.data import DataLoader
 
 import fastbatch
@@ -126,3 +128,21 @@ print(sorted(k for (o, k), v in state().items() if before.get((o, k)) != v))
 """
     assert run_python("-c", script).splitlines() == ["[] True", "['bs_find', 'diagnose', 'workers_find']"]
     assert all(hasattr(fastbatch, name) for name in fastbatch.__all__)
+
+
+@pytest.mark.parametrize("error", [CancelBatchException, KeyboardInterrupt])
+def test_a_batch_that_ends_early_leaves_autocast_off(error):
+    class OnCpu(MixedPrecision):
+        def before_fit(self):
+            super().before_fit()
+            self.autocast = torch.autocast("cpu", torch.bfloat16)
+
+        def after_pred(self):
+            super().after_pred()
+            if self.training and self.train_iter == 1:
+                raise error
+
+    learn = learner(float_dls(), mlp().float(), cbs=[OnCpu(), BatchSizeCallback()])
+    with suppress(KeyboardInterrupt):
+        learn.fit(1)
+    assert not torch.is_autocast_enabled("cpu")

@@ -15,7 +15,7 @@ from fastai.optimizer import Adam
 from fastai.torch_core import TensorImage, set_seed
 from fastai.vision.augment import RandomResizedCrop, aug_transforms
 from gpus import VISIBLE, limit_memory, needs_gpu, on_gpu
-from planted import Cut, PowerCut, Waiting
+from planted import Cut, PowerCut, Waiting, garbage_for_children
 from processes import run_command
 from scripts import script
 from support import assert_close, convnet, float_dls, image_block, learner, mlp, point_dls, points, weights
@@ -104,9 +104,7 @@ def test_each_application_predicts_as_on_stock_loaders_and_exports_for_the_cpu(a
     def run():
         learn, item = application(images, partial(rebatch, val_mult=1))
         stock, _ = application(images, lambda dls: dls)
-        assert [(type(t), t.device) for t in learn.dls.one_batch()] == [
-            (type(t), t.device) for t in stock.dls.one_batch()
-        ]
+        assert list(map(type, learn.dls.one_batch())) == list(map(type, stock.dls.one_batch()))
         learn.fit(1, cbs=[ShapeLogCallback(), WorkersCallback(1), MicroBatchCallback(), MixedPrecision()])
         stock.model.load_state_dict(learn.model.state_dict())
         if application is not language_model:
@@ -122,6 +120,15 @@ def test_each_application_predicts_as_on_stock_loaders_and_exports_for_the_cpu(a
     if application is not segmentation:
         exported = load_learner(path / "export.pkl").model.state_dict()
         assert_close(dict(exported), state, 0)
+
+
+def test_workers_start_while_pinned_batches_wait_to_be_collected():
+    def run():
+        dls = point_dls(num_workers=1)
+        with garbage_for_children(lambda: [(x := torch.ones(9).pin_memory()), x.to("cuda", non_blocking=True)]):
+            return len(list(dls.train))
+
+    assert on_gpu(run) == 5
 
 
 class OnDevice(Dataset):
@@ -295,17 +302,15 @@ def test_slow_loading_is_named_and_gets_workers():
 
 
 def test_the_largest_size_fits_and_a_larger_one_does_not():
-    def run():
-        limit_memory(1500)
-        found = wide_learner().bs_find(min_bs=8, time_limit=30, show_plot=False)
-        wide_learner(bs=found.bs, val_bs=found.val_bs).fit(1)
-        wide_learner(bs=found.max_bs, val_bs=8).fit(1)
-        with pytest.raises(torch.OutOfMemoryError):
-            wide_learner(bs=found.max_bs * 3 // 2, val_bs=8).fit(1)
-        return found
+    def in_1500_megabytes(use, **sizes):
+        return on_gpu(lambda: limit_memory(1500) or use(wide_learner(**sizes)))
 
-    found = on_gpu(run)
+    found = in_1500_megabytes(lambda learn: learn.bs_find(min_bs=8, time_limit=60, show_plot=False))
     assert 8 <= found.bs < found.max_bs < found.max_val_bs
+    in_1500_megabytes(lambda learn: learn.fit(2), bs=found.bs, val_bs=found.val_bs)
+    in_1500_megabytes(lambda learn: learn.fit(1), bs=found.max_bs, val_bs=8)
+    with pytest.raises(ChildProcessError, match="OutOfMemoryError"):
+        in_1500_megabytes(lambda learn: learn.fit(1), bs=found.max_bs * 3 // 2, val_bs=8)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

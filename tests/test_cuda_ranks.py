@@ -44,10 +44,10 @@ def same_as_one_gpu(fn, nprocs, tolerance):
 @ranks
 def test_nccl_gives_the_results_of_one_process_on_the_cpu(nprocs):
     def run():
-        metrics, cbs = [accuracy, F1Score(average="macro")], [ddp(), ShapeLogCallback(), SaveModelCallback()]
+        metrics, cbs = [accuracy, F1Score(average="macro")], [ddp(), ShapeLogCallback()]
         learn = learner(point_dls(499, 101, bs=48), metrics=metrics, cbs=cbs, opt_func=Adam)
         learn.recorder.train_metrics = True
-        learn.fit_one_cycle(2)
+        learn.fit_one_cycle(2, cbs=SaveModelCallback())
         if world() > 1:
             assert weights(learn).is_cuda and dist.get_backend(cbs[0].join("the test").data_group) == "nccl"
         return weights(learn), learn.recorder.values, learn.get_preds(with_loss=True), learn.validate()
@@ -190,6 +190,7 @@ def test_a_rank_that_dies_between_steps_is_named_by_the_other():
     class Leave(Callback):
         def after_batch(self):
             if rank() and self.train_iter == 2:
+                torch.cuda.synchronize()
                 raise PowerCut("planted")
 
     def run():
@@ -197,6 +198,18 @@ def test_a_rank_that_dies_between_steps_is_named_by_the_other():
             learner(model=mlp(nn.BatchNorm1d(8)), cbs=[ddp(), Leave()]).fit(2)
 
     on_gpu_ranks(run, 2, timeout=50)
+
+
+def test_a_rank_that_dies_inside_a_collective_leaves_none_waiting():
+    """No Python code runs while a GPU waits, so it is NCCL's watchdog that ends the other rank."""
+
+    class Die(Callback):
+        def before_backward(self):
+            if rank() and self.train_iter == 3:
+                self.pred.register_hook(lambda grad: os._exit(3))
+
+    with pytest.raises(ChildProcessError, match=r"exit codes \[-?\d+, 3\]"):
+        on_gpu_ranks(lambda: learner(cbs=[ddp(timeout=20), Die()]).fit(2), 2, timeout=150)
 
 
 def test_two_torchrun_nodes():

@@ -218,6 +218,7 @@ def test_a_killed_rank():
 
 
 def test_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with pytest.raises(KeyboardInterrupt):
         launch(train_until, lambda: os.kill(os.getppid(), signal.SIGINT), nprocs=2)

@@ -61,7 +61,8 @@ from fastbatch import (
 )
 from fastbatch.distributed import gradients
 from fastbatch.tune import trial
-from fastbatch.tune.sandbox import Sandbox, is_onlooker
+from fastbatch.tune.onlookers import is_onlooker
+from fastbatch.tune.sandbox import Sandbox
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from PIL import Image
 from support import Counting, convnet, image_block, learner
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
-from fastbatch.data import pixels
 from fastbatch.data.bad_items import ItemError
-from fastbatch.data.trays import Trays
+from fastbatch.data.images import pixels
+from fastbatch.data.workers.trays import Trays
 
 
 def noise(width, height, seed=0):

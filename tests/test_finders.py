@@ -45,7 +45,8 @@ def sizes(learn, **options):
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    """Sizes are timed for two steps, so that a long time limit makes a test sure to finish but not slow."""
+    """Trials have their fewest steps, so that a long time limit makes a test sure to finish but not slow."""
+    monkeypatch.setattr("fastbatch.tune.workers_find._LONGEST_TIMING", 0)
     monkeypatch.setattr("fastbatch.tune.bs_find._LONGEST_TIMING", 0)
 
 
@@ -121,7 +122,9 @@ def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
             time.sleep(0.02)
             return x * held[0]
 
-    ceiling = psutil.Process().memory_info().rss + 120 * MIB
+    sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 120
+    gc.collect()
+    ceiling = memory.HostMemory().base + 120 * MIB
     monkeypatch.setattr(resources, "available_memory", lambda: ceiling - psutil.Process().memory_info().rss)
     found = sizes(learner(point_dls(64, 0), mlp(Hungry())))
     assert max(asked) <= 120 * MIB
@@ -219,7 +222,7 @@ def test_a_dataset_that_waits_gets_more_workers_than_cores(monkeypatch):
     monkeypatch.setattr(resources, "cpu_count", lambda: 1)
     learn = learner(dls_from_dsets(Waiting(400, 0.06), bs=2), mlp(Busy(step=0.02)), cbs=WorkersCallback(0))
     before = len(psutil.Process().children())
-    assert learn.workers_find(max_workers=4, time_limit=6, show_plot=False).num_workers > 1
+    assert learn.workers_find(max_workers=4, time_limit=600, show_plot=False).num_workers > 1
     assert len(psutil.Process().children()) <= before
 
 
@@ -237,7 +240,7 @@ def test_no_workers_are_started_that_shared_memory_cannot_hold(monkeypatch, caps
 def test_all_ranks_return_the_workers_that_the_slowest_needs():
     def run():
         learn = learner(dls_from_dsets(Waiting(400, 0.04 * rank()), bs=2), cbs=DDPCallback(timeout=60))
-        return learn.workers_find(max_workers=2, time_limit=6, show_plot=False)
+        return learn.workers_find(max_workers=2, time_limit=600, show_plot=False)
 
     assert on_ranks(run, 2) == [(2,), (2,)]
 

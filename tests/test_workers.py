@@ -12,12 +12,13 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.vision.augment import Resize
-from support import Counting, Noisy, convnet, image_block, learner, mlp, points, weights
+from planted import garbage_for_children
+from support import Counting, Noisy, convnet, image_block, learner, mlp, point_dls, points, weights
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from fastbatch import WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
-from fastbatch.data import workers
+from fastbatch.data.workers import starting
 
 OFFSET = 0
 
@@ -174,13 +175,13 @@ def test_spawned_workers_give_the_same_batches_and_take_lambdas(monkeypatch, ima
         dl = dls_from_dblock(block, images, bs=8, seed=0, num_workers=count).train
         return [[(type(x), x.tolist(), y.tolist()) for x, y in dl] for _ in range(2)]
 
-    monkeypatch.setattr(workers, "start_method", lambda: "spawn")
+    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
     dl_workers = len(multiprocessing.active_children())
     assert epochs(1) == epochs(0) and len(multiprocessing.active_children()) <= dl_workers + 2
 
 
 def test_data_that_cannot_be_spawned_is_loaded_here_with_a_warning(monkeypatch):
-    monkeypatch.setattr(workers, "start_method", lambda: "spawn")
+    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
     dataset = Counting(8)
     dataset.lock = threading.Lock()
     dl = dls_from_dsets(dataset, bs=2, num_workers=2).train
@@ -274,3 +275,18 @@ def test_rebatch_keeps_a_sources_zero_workers(machine):
     assert counts == [0, 16]
     dls = dls_from_dsets(Counting(40), Counting(40), bs=4, num_workers=2, val_num_workers=0)
     assert [dl.num_workers for dl in rebatch(dls, num_workers=3)] == [3, 0]
+
+
+def test_a_new_worker_collects_none_of_its_parents_garbage():
+    """On a GPU that garbage holds pinned batches, and freeing one aborts a forked process."""
+
+    class Pinned:
+        owner = os.getpid()
+
+        def __del__(self):
+            if os.getpid() != self.owner:
+                os._exit(1)
+
+    dls = point_dls(num_workers=1)
+    with garbage_for_children(Pinned):
+        assert len(list(dls.train)) == 5

@@ -1,7 +1,7 @@
 """Guarding a learner's pass over one of our loaders, whether or not it has any of our callbacks."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from fastai.learner import Learner
 
 from fastbatch import _private
-from fastbatch.callback._hooks import Hooks, Wrapper
+from fastbatch.callback._hooks import Hooks, Inner, Wrapper
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.workers import explain_failure
+from fastbatch.data.workers.failures import explain_failure
 from fastbatch.step.losses import Reduction
 from fastbatch.step.pieces import Splitter, carries_state
 from fastbatch.step.shares import Step, items_of
@@ -26,7 +26,7 @@ class _WorkerGuard(Wrapper):
     def __init__(self, dl: PlannedLoader) -> None:
         self.dl = dl
 
-    def wrap_one_batch(self, inner: Callable[..., None], *args: Any) -> None:
+    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
         try:
             inner(*args)
         except RuntimeError as error:
@@ -47,10 +47,10 @@ class _DoublingGuard(Wrapper):
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
         self.learned = dl.feed.learned
 
-    def wrap_compute(self, inner: Callable[[], None]) -> None:
+    def wrap_compute(self, inner: Inner) -> None:
         learn = self.learn
         splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
-        splitter.run(self.learned.get("fits", splitter.rows), self._smaller)
+        splitter.run(self.learned.fits or splitter.rows, self._smaller)
 
     def _smaller(self, size: int, error: BaseException) -> int:
         cause = f"Validation ran out of memory at val_bs={self.dl.bs}, which fastbatch derived from bs."
@@ -60,14 +60,14 @@ class _DoublingGuard(Wrapper):
                 f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can run the batch in pieces. "
                 f"{'Use smaller inputs' if size == 1 else 'Set a smaller val_bs'}."
             ) from error
-        if "fits" not in self.learned:
+        if self.learned.fits is None:
             warnings.warn(
                 f"{cause} Its batches now run in smaller pieces, with the same results. Set val_bs, or add "
                 "MicroBatchCallback, to avoid this warning.",
                 stacklevel=2,
             )
-        self.learned["fits"] = -(-size // 2)
-        return self.learned["fits"]
+        self.learned.fits = -(-size // 2)
+        return self.learned.fits
 
 
 @contextmanager

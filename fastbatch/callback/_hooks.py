@@ -7,7 +7,6 @@ The wrappers live on the instance while one is attached, and never reach an expo
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,19 +14,19 @@ from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from fastbatch import _private, rng
-from fastbatch.data.clock import Clock, StockClock
+from fastbatch import _private
+from fastbatch.callback._loaders import Adjustment, Loaders
 from fastbatch.data.feed import Feed
-from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.passes import Pass
-from fastbatch.data.sources import source_for
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched, without
-from fastbatch.plan import derive_seed
+from fastbatch.step import autocast
 from fastbatch.step.shares import Step
 
 _ATTRIBUTE = "_fastbatch_hooks"
+#: What a wrapper wraps: the method, or the next wrapper of it.
+Inner = Callable[..., Any]
 
 
 def in_turn(*steps: Callable[[], None]) -> Callable[[], None]:
@@ -63,6 +62,7 @@ class Hooks:
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.wrappers: list[Wrapper] = []
+        self.loaders = Loaders(learn, self._adjustments)
         self.stages: list[str] = []  # those under way, from "fit" inwards
         self.team: Team | None = None  # while ranks work together
         self.step: Step | None = None  # while a batch is shared or in pieces
@@ -71,8 +71,6 @@ class Hooks:
         self._iterated: list[Any] = []  # the loaders of the passes under way
         self._refresh: Callable[[], None] | None = None
         self._replaced: dict[str, Any] = {}  # the learner's own instance attributes of the wrapped names
-        self._adopted: dict[int, tuple[Any, Feed]] = {}
-        self._fingerprints: dict[int, tuple[Any, int, dict[str, Any]]] = {}
 
     @staticmethod
     def of(learn: Learner) -> "Hooks":
@@ -81,7 +79,11 @@ class Hooks:
         return hooks
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(Hooks(self.learn)), "wrappers": self.wrappers, "_replaced": self._replaced}
+        return {"learn": self.learn, "wrappers": self.wrappers, "_replaced": self._replaced}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Hooks.__init__(self, state["learn"])  # a copy is in no pass, and has adopted no loader
+        vars(self).update(state)
 
     # Attaching
 
@@ -103,7 +105,7 @@ class Hooks:
                 attributes[name] = own
         self._replaced = {}
         # The hooks stay on the learner, to remember the clocks of adopted loaders; so `export` stays wrapped.
-        for wrapper in (*reversed(self.wrappers), self) if self.wrappers or self._adopted else ():
+        for wrapper in (*reversed(self.wrappers), self) if self.wrappers or self.loaders.adopted else ():
             for wrap in (name for name in dir(type(wrapper)) if name.startswith("wrap_")):
                 name = _private.LOOP_METHODS.get(wrap[5:], wrap[5:])
                 first = name not in self._replaced
@@ -130,11 +132,11 @@ class Hooks:
                 )
             kinds.append(kind)
 
-    def wrap_add_cbs(self, inner: Callable[..., Any], cbs: Any) -> Any:
+    def wrap_add_cbs(self, inner: Inner, cbs: Any) -> Any:
         self.refuse_twins(cbs)  # before any is added: fastai would leave the earlier ones attached
         return inner(cbs)
 
-    def wrap_export(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def wrap_export(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
         learn = self.learn
         ours: list[Any] = [cb for cb in learn.cbs if isinstance(cb, Wrapper)]
         # fastai's export clears the batch and replaces the optimizer, which must not happen on one rank in mid-fit.
@@ -153,6 +155,9 @@ class Hooks:
 
     # Passes
 
+    def _adjustments(self) -> list[Adjustment]:
+        return [wrapper.adjust for wrapper in reversed(self.wrappers) if wrapper.reshapes]
+
     @property
     def fitting(self) -> bool:
         """Whether this is a real fit: not `lr_find`, and not predictions made along the way."""
@@ -165,7 +170,7 @@ class Hooks:
         dl = self._iterated[-1] if self._iterated else None  # not `learn.dl`, which a nested pass leaves changed
         return dl.current if isinstance(dl, PlannedLoader) else None
 
-    def wrap_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
+    def wrap_stage(self, inner: Inner, body: Callable[[], None], name: str, *rest: Any) -> None:
         self.stages.append(name)
         try:
             if name in ("train", "validate"):
@@ -173,6 +178,8 @@ class Hooks:
                     inner(body, name, *rest)
             elif name == "fit":
                 self._fit(lambda: inner(body, name, *rest))
+            elif name == "batch":
+                autocast.unwinding(inner, body, name, *rest)
             else:
                 inner(body, name, *rest)
         finally:
@@ -182,20 +189,22 @@ class Hooks:
         learn = self.learn
         try:
             if "lr_finder" in vars(learn):  # it has counted the steps of a loader that we may resize
-                learn.n_epoch = learn.lr_finder.num_it // len(self.loader(learn.dls.loaders[0], training=True)) + 1
+                learn.n_epoch = (
+                    learn.lr_finder.num_it // len(self.loaders.for_pass(learn.dls.loaders[0], training=True)) + 1
+                )
             fit()
         finally:
             if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
                 learn.loss_func = mixer.old_lf  # fastai leaves MixUp's in place after an error
             if self.stages == ["fit"]:
-                self.close_adopted()
+                self.loaders.close_adopted()
 
-    def _innermost_stage(self, inner: Callable[..., None], body: Callable[[], None], name: str, *rest: Any) -> None:
+    def _innermost_stage(self, inner: Inner, body: Callable[[], None], name: str, *rest: Any) -> None:
         """Refreshes the loader after the `before_` event, and ahead of all that wrappers have added to the body."""
         refresh = self._refresh if name in ("train", "validate") else None
         inner(body if refresh is None else in_turn(refresh, body), name, *rest)
 
-    def wrap_one_batch(self, inner: Callable[..., None], i: int, b: Any) -> None:
+    def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
         turn = self.current_pass if self.stages[-1:] in (["train"], ["validate"]) else None
         if turn is None or turn.task is None:
             inner(i, b)
@@ -209,7 +218,7 @@ class Hooks:
         """Replace `learn.dl` for one pass. `learn.dls` is never touched, so there is nothing to undo there."""
         learn = self.learn
         given = learn.dl
-        view = learn.dl = self.loader(given, training)
+        view = learn.dl = self.loaders.for_pass(given, training)
         self._iterated.append(view)
 
         def refresh() -> None:  # a callback may have put in another loader, or changed this one
@@ -217,7 +226,7 @@ class Hooks:
             given = given if learn.dl is view else learn.dl
             if training and self.before_pass is not None:
                 self.before_pass()
-            view = learn.dl = self._iterated[-1] = self.loader(given, training)
+            view = learn.dl = self._iterated[-1] = self.loaders.for_pass(given, training)
             if training and self.team is None and self.first_turn:
                 view.plan_pass(self.first_turn)
 
@@ -228,52 +237,4 @@ class Hooks:
             if learn.dl is view:
                 learn.dl = given
             if "fit" not in self.stages:
-                self.close_adopted()
-
-    def loader(self, dl: Any, training: bool) -> Any:
-        """What a pass over `dl` iterates."""
-        reshaping = [w for w in self.wrappers if w.reshapes]
-        if not reshaping or (isinstance(dl, list) and not any(dl is own for own in self.learn.dls.loaders)):
-            return dl
-        feed = self.feed(dl)
-        feed = replace(feed, options=replace(feed.options, training=training))
-        for wrapper in reversed(reshaping):
-            feed = wrapper.adjust(feed, dl)
-        feed.check()
-        view = PlannedLoader(feed)
-        if training and dl is self.learn.dls.loaders[0] and len(self.learn.dls.loaders) > 1:
-            view.next_up = self.loader(self.learn.dls.loaders[1], False)
-        return view
-
-    def feed(self, dl: Any) -> Feed:
-        """The feed of our loader, or one around a stock loader that keeps its clock and workers between passes."""
-        if isinstance(dl, PlannedLoader):
-            return dl.feed
-        if id(dl) not in self._adopted:
-            source = source_for(dl)
-            source.fastai_order = True
-            with rng.aside():
-                clock = StockClock(dl) if source.dl is dl else Clock(derive_seed(rng.draw_seed(), source.dl.n))
-            self._adopted[id(dl)] = dl, Feed(source, source.options(), clock)
-        feed = self._adopted[id(dl)][1]
-        feed.options = feed.source.options()
-        return feed
-
-    def close_adopted(self) -> None:
-        """End the workers that we started for stock loaders, and forget all but the clocks that are our own."""
-        for _, feed in self._adopted.values():
-            feed.pool.close()
-        current = {id(dl) for dl in self.learn.dls.loaders} if self._adopted else set()
-        self._adopted = {
-            key: entry for key, entry in self._adopted.items() if key in current and type(entry[1].clock) is Clock
-        }
-
-    def fingerprint(self, dl: Any) -> dict[str, Any]:
-        """That of the data in `dl`, as it was when first seen at its present size."""
-        source = self.feed(dl).source
-        dataset, n = source.dl.dataset, source.dl.n
-        if id(dataset) not in self._fingerprints or self._fingerprints[id(dataset)][1] != n:
-            if not any(getattr(own, "dataset", own) is dataset for own in self.learn.dls.loaders):
-                return fingerprint(source)
-            self._fingerprints[id(dataset)] = dataset, n, fingerprint(source)
-        return self._fingerprints[id(dataset)][2]
+                self.loaders.close_adopted()

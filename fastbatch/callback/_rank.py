@@ -1,7 +1,6 @@
 """A learner as one rank of a job, apart from its training loop: joining the others, predicting, saving and loading."""
 
 import io
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,16 @@ from fastai.callback.training import GradientAccumulation
 from fastai.losses import BaseLoss
 from fastcore.xtras import join_path_file
 
-from fastbatch.callback._hooks import Wrapper
+from fastbatch.callback._hooks import Inner, Wrapper
 from fastbatch.callback.base import HookedCallback
 from fastbatch.distributed import agreement, group, team
 from fastbatch.distributed.local import alone, is_local, local_only, no_hidden_gathers
 from fastbatch.parameters import named_parameters
 
-Inner = Callable[..., Any]
+
+def in_distrib_ctx(learn: Any) -> bool:
+    """Whether fastai's own distributed training is on. By name, since importing it needs Accelerate."""
+    return any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs)
 
 
 class _NoHiddenGathers(Wrapper):
@@ -51,7 +53,7 @@ class RankCallback(HookedCallback):
     def join(self, where: str) -> team.Team:
         """The team, with the learner on this rank's device. All ranks must call it."""
         learn, place = self.learn, group.current_place()
-        if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
+        if in_distrib_ctx(learn):
             raise ValueError(
                 "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
                 "wrap the model. Remove the `with learn.distrib_ctx():` line."
@@ -85,7 +87,7 @@ class RankCallback(HookedCallback):
             facts["", "learning rates"] = [float(h["lr"]) for h in learn.opt.hypers]
             facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
         for role, dl in loaders.items():
-            facts.update({(role, what): value for what, value in self.hooks.fingerprint(dl).items()})
+            facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
         agreement.require_same(ranks, where, facts)
         ranks.copy_from_first(where, [*parameters.values(), *learn.model.buffers()])
 

@@ -1,28 +1,23 @@
 """One training or validation pass that the ranks share."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from fastbatch import _private, nested
-from fastbatch.callback._hooks import Hooks
+from fastbatch.callback._hooks import Hooks, Inner
 from fastbatch.data.passes import Pass
 from fastbatch.distributed import agreement
 from fastbatch.distributed.gradients import Averager
 from fastbatch.distributed.metrics import Record, Tally
-from fastbatch.distributed.sync_bn import synchronised
+from fastbatch.distributed.sync_bn import converted_layers, synchronised, without_stand_ins
 from fastbatch.distributed.team import CANCELS, Team, agreed_cancel, cancel_code
 from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.step.losses import Reduction
 from fastbatch.step.shares import tolerating_one_item
 from fastbatch.step.team_step import EmptyStepError, TeamStep, may_cancel_late
-
-Inner = Callable[..., Any]
 
 
 class _SharedPass:
@@ -95,8 +90,8 @@ class SharedTraining(_SharedPass):
     ) -> None:
         super().__init__(hooks, team, where)
         self.averager, self.reduction, self.sync_bn = averager, reduction, sync_bn
-        own_sync_bn = any(isinstance(module, nn.SyncBatchNorm) for module in self.learn.model.modules())
-        self.forward_is_collective = sync_bn or own_sync_bn
+        self.converted = converted_layers(self.learn.model)
+        self.forward_is_collective = sync_bn or bool(self.converted)
         self._unsent: list[Record] = []
         self._late: tuple[int, bool] = (0, False)
 
@@ -120,15 +115,16 @@ class SharedTraining(_SharedPass):
 
     def compute(self, inner: Inner) -> None:
         """Forward, loss and update."""
-        learn = self.learn
+        learn, rows = self.learn, self.step.count()
         with ExitStack() as stack:
             stack.enter_context(self.step.watching())
             stack.enter_context(self.step.counting_whole_batches())
             if self.forward_is_collective:  # a rank that has cancelled would never join it
-                self.step.before_forward()
+                self.step.before_forward(rows)
+                stack.enter_context(without_stand_ins(self.converted, lambda: self.step.idle))
             if self.sync_bn:
                 stack.enter_context(synchronised(learn.model, self.team.data_group, lambda: self.step.idle))
-            elif self.step.count() == 1:
+            elif rows == 1:
                 stack.enter_context(tolerating_one_item(learn.model))
             inner()
 

@@ -3,7 +3,6 @@
 # %% ../../nbs/distributed.ipynb #api
 import math
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -16,7 +15,7 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.training import bn_types
 
 from fastbatch import checks, rng
-from fastbatch.callback._hooks import in_turn
+from fastbatch.callback._hooks import Inner, in_turn
 from fastbatch.callback._rank import RankCallback
 from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
 from fastbatch.callback.micro import MicroBatchCallback
@@ -30,8 +29,6 @@ from fastbatch.patches import patched
 from fastbatch.plan import Shard, derive_seed
 from fastbatch.step.losses import Reduction
 from fastbatch.step.team_step import holds_gradients
-
-Inner = Callable[..., Any]
 
 
 class DDPCallback(RankCallback):
@@ -83,7 +80,7 @@ class DDPCallback(RankCallback):
         options = feed.options
         if self.split_batches and not options.training and options.val_mult is not None:
             train = self.learn.dls.loaders[0]
-            train_feed = replace(self.hooks.feed(train))
+            train_feed = replace(self.hooks.loaders.feed(train))
             train_feed.options = replace(train_feed.options, training=True)
             for wrapper in self.hooks.wrappers:
                 train_feed = wrapper.adjust(train_feed, train)
@@ -119,7 +116,7 @@ class DDPCallback(RankCallback):
         sync_bn = self._wants_sync_bn(ranks.device)
         self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         agreement.align_optimizer(ranks, learn.opt)
-        train = self.hooks.loader(learn.dls.loaders[0], training=True).feed
+        train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).feed
         self._refuse_what_cannot_be_shared(train)
         with rng.aside():  # one process would not draw here
             seed = derive_seed(rng.draw_seed(), train.clock.peek())

@@ -1,15 +1,15 @@
 """Surviving out-of-memory errors without changing the update."""
 
 # %% ../../nbs/survival.ipynb #api
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from fastbatch import checks
+from fastbatch.callback._hooks import Inner
 from fastbatch.callback.base import HookedCallback, say
+from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.patches import patched
 from fastbatch.step.losses import Reduction
 from fastbatch.step.pieces import Splitter, carries_state
@@ -41,15 +41,13 @@ class MicroBatchCallback(HookedCallback):
 
     def check_sync_bn(self, synchronised: bool) -> None:
         """Refuse "auto" together with SyncBatchNorm."""
-        if self.micro_bs == "auto" and (
-            synchronised or any(isinstance(m, nn.SyncBatchNorm) for m in self.model.modules())
-        ):
+        if self.micro_bs == "auto" and (synchronised or converted_layers(self.learn.model)):
             raise ValueError(
                 'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different '
                 "numbers of pieces would hang. Give micro_bs a number, or use sync_bn=False."
             )
 
-    def wrap_compute(self, inner: Callable[[], None]) -> None:
+    def wrap_compute(self, inner: Inner) -> None:
         learn, phase = self.learn, "train" if self.learn.training else "valid"
         shared = self.hooks.step if learn.training else None
         step = shared or Step(learn, self._reduction, items_of(self.hooks.current_pass))
@@ -71,7 +69,7 @@ class MicroBatchCallback(HookedCallback):
                 splitter.update()
                 self._gradients_held = False
 
-    def wrap_update(self, inner: Callable[[], None]) -> None:
+    def wrap_update(self, inner: Inner) -> None:
         (inner if self._splitter is None else self._splitter.backward)()
 
     def _smaller(self, size: int, error: BaseException) -> int:

@@ -3,7 +3,6 @@
 # %% ../../nbs/survival.ipynb #api
 import inspect
 import os
-import signal
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,9 +12,11 @@ from typing import Any
 
 from fastai.callback.core import CancelEpochException
 from fastai.callback.progress import CSVLogger
+from fastai.torch_core import default_device
 from fastcore.foundation import L
 
-from fastbatch import checks, rng
+from fastbatch import checks, rng, signals
+from fastbatch.callback._hooks import Inner
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.checkpoint import files, knobs, settings, state
@@ -23,8 +24,6 @@ from fastbatch.data.feed import Feed
 from fastbatch.data.passes import Pass
 from fastbatch.distributed.agreement import checksum
 from fastbatch.patches import patched
-
-Inner = Callable[..., None]
 
 
 @dataclass
@@ -100,6 +99,7 @@ class ResumeCallback(HookedCallback):
             stack.enter_context(patched(self, _fit=current))
             script.interrupted = True
             if current.saved is not None and current.saved["finished"]:
+                self.learn.model.to(getattr(self.learn.dls, "device", default_device()))  # as `before_fit` would
                 self._replay_epochs(current.saved["epoch"] + 1)
                 self._restore(current.saved)
                 say(f"This fit has already finished. Its result was loaded from {self.path}.")
@@ -111,16 +111,18 @@ class ResumeCallback(HookedCallback):
                 self._write(self._snapshot(None))
             script.fit, script.interrupted = script.fit + 1, False
         if current.stop:  # it came too late to cut anything short
-            raise SystemExit(128 + signal.SIGTERM)
+            raise signals.terminated()
 
     def _find_checkpoint(self, script: _Script) -> _Fit:
         learn, hooks = self.learn, self.hooks
-        train: Feed = hooks.loader(learn.dls.loaders[0], training=True).feed
+        train: Feed = hooks.loaders.for_pass(learn.dls.loaders[0], training=True).feed
         with rng.aside(0, cuda=True):  # a stock loader would load an item for this in the first step, resumed or not
             getattr(learn.dls, "n_inp", None)
         loaders = zip(("training", "validation"), learn.dls.loaders, strict=False)
         lr_factor = next((cb.lr_factor for cb in learn.cbs if isinstance(cb, DDPCallback)), 1.0)
-        now = settings.settings_of(learn, train, {role: hooks.fingerprint(dl) for role, dl in loaders}, lr_factor)
+        now = settings.settings_of(
+            learn, train, {role: hooks.loaders.fingerprint(dl) for role, dl in loaders}, lr_factor
+        )
         current = self._open(script.fit, now)
         if script.interrupted and not current.continues:
             # After Ctrl-C in a notebook, the cell that is run again may begin with an earlier fit, as `fine_tune` does.
@@ -160,7 +162,7 @@ class ResumeCallback(HookedCallback):
         assert self._fit is not None
         self._fit.saved, team = None, self.hooks.team
         for dl, clock in zip(self.learn.dls.loaders, saved["clocks"], strict=False):
-            self.hooks.feed(dl).clock.set_state(clock)
+            self.hooks.loaders.feed(dl).clock.set_state(clock)
         state.restore(self.learn, saved, *((team.rank, team.world) if team else (0, 1)))
         knobs.turn(self.learn, saved["turned"])
         if (
@@ -196,7 +198,7 @@ class ResumeCallback(HookedCallback):
                 self._write(snapshot)
         if stop:
             say(f"Stopped by SIGTERM. Run the same command again to go on from {self.path}.", mid_pass=True)
-            raise SystemExit(128 + signal.SIGTERM)
+            raise signals.terminated()
 
     def _snapshot(self, turn: Pass | None) -> dict[str, Any]:
         """All but the weights and the optimizer, after a turn of training or at the end of the fit."""
@@ -204,7 +206,7 @@ class ResumeCallback(HookedCallback):
         assert self._fit is not None
         for wrapper in self.hooks.wrappers:
             wrapper.settle()
-        clocks = [self.hooks.feed(dl).clock.get_state() for dl in learn.dls.loaders]
+        clocks = [self.hooks.loaders.feed(dl).clock.get_state() for dl in learn.dls.loaders]
         own = state.rank_state(learn)
         return {
             "settings": self._fit.settings,
@@ -226,20 +228,17 @@ class ResumeCallback(HookedCallback):
     @contextmanager
     def _catching_sigterm(self, fit: _Fit) -> Iterator[None]:
         """Note the signal, and leave it to `after_turn`, where all ranks can act on it together."""
-        team, previous = self.hooks.team, None
+        team = self.hooks.team
 
-        def note(number: int, frame: Any) -> None:
+        def note() -> None:
             fit.stop = True
             if team is not None:
                 team.wants_to_stop = True
 
-        with suppress(ValueError):  # only the main thread may set handlers
-            previous = signal.signal(signal.SIGTERM, note)
         try:
-            yield
+            with signals.on_sigterm(note):
+                yield
         finally:
-            if previous is not None:
-                signal.signal(signal.SIGTERM, previous)
             if team is not None:
                 fit.stop = fit.stop or team.stopping
                 team.wants_to_stop = team.stopping = False

@@ -1,7 +1,6 @@
 """A log of the shapes that the model really sees."""
 
 # %% ../../nbs/shapes.ipynb #api
-from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -9,6 +8,7 @@ from fastai.callback.progress import ProgressCallback
 from torch import Tensor
 
 from fastbatch import checks, nested
+from fastbatch.callback._hooks import Inner
 from fastbatch.callback._runs import Run, Runs, describe
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.data.clock import Clock
@@ -17,7 +17,6 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.sources import source_for
 from fastbatch.step.shares import items_of
 
-Inner = Callable[..., None]
 #: The runs of one epoch, by rank and phase.
 Epoch = dict[tuple[int, str], list[Run]]
 
@@ -64,7 +63,7 @@ class ShapeLogCallback(HookedCallback):
         return Feed(source, source.options(), Clock(0))
 
     def _headline(self) -> str:
-        train, *rest = (self.hooks.loader(dl, not i) for i, dl in enumerate(self.learn.dls.loaders[:2]))
+        train, *rest = (self.hooks.loaders.for_pass(dl, not i) for i, dl in enumerate(self.learn.dls.loaders[:2]))
         feed = self._feed(train)
         bs, shard = feed.options.bs, feed.shard
         ranks = f"{shard.world} process{'es' * (shard.world > 1)}"
@@ -132,14 +131,12 @@ class ShapeLogCallback(HookedCallback):
         learn, current = self.learn, self.hooks.current_pass
         dl, task = learn.dl, current and current.task
         bs = getattr(dl, "bs", getattr(dl, "batch_size", None))
-        loaded = rows if not task else len(task.job.keys) - len(task.lost)
+        loaded = task.loaded if task and dl.feed.source.in_workers else rows
         whole, full = (task.planned, current.layout.bs) if task and current else (rows, bs)
         if task and task.lost:
             return f"{len(task.lost)} of its items skipped"
         if bs is None or full is None:
             return "as the loader makes them"
-        if task and not dl.feed.source.in_workers:
-            loaded = rows
         if rows != loaded and (self.hooks.step is not None or not learn.training or "micro_batch" in vars(learn)):
             return (
                 f"a piece of a batch of {loaded}" if rows < loaded else "changed by a callback or the collate function"

@@ -31,7 +31,7 @@ class BatchSizeCallback(HookedCallback):
         options, loaders = feed.options, self.learn.dls.loaders
         if options.training:
             return replace(feed, options=for_training(options, self.given))
-        old_bs, *val_sizes = (self.hooks.feed(own).options.bs for own in loaders)
+        old_bs, *val_sizes = (self.hooks.loaders.feed(own).options.bs for own in loaders)
         if options.bs not in val_sizes:  # a loader passed to `get_preds` with a size of its own
             return feed
         if not isinstance(dl, PlannedLoader):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from fastai.callback.fp16 import NonNativeMixedPrecision
 from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastcore.foundation import L
@@ -49,6 +50,8 @@ def _callback_state(cb: Any) -> Any:
         return plain(cb.state_dict())
     if isinstance(cb, TrackerCallback):
         return _plain_attributes(cb, ("best", "new_best", "wait"))
+    if isinstance(cb, NonNativeMixedPrecision):
+        return _plain_attributes(cb, ("loss_scale", "count"))
     return _plain_attributes(cb, ("count",) if isinstance(cb, GradientAccumulation) else ("hps",))
 
 

@@ -12,11 +12,12 @@ from torch.utils.data import get_worker_info
 from fastbatch import nested, pickling, rng
 from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
-from fastbatch.data.cache import NotDeterministicError, Shelf
+from fastbatch.data.cache.determinism import NotDeterministicError
+from fastbatch.data.cache.shelves import Shelf
 from fastbatch.data.options import Options
 from fastbatch.data.recipe import Recipe
+from fastbatch.data.shared import Bytes
 from fastbatch.data.sources import Source
-from fastbatch.data.store import Bytes
 from fastbatch.data.tasks import Job
 from fastbatch.plan import derive_seed, item_seeds
 

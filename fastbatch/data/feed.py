@@ -1,6 +1,7 @@
 """A source with all that decides its passes: options, clock, shard, workers and cache."""
 
 import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +9,18 @@ import torch
 from fastai.torch_core import to_device
 
 from fastbatch import _private, checks, nested, resources
-from fastbatch.data import changes, images, recipe, workers
+from fastbatch.data import changes, recipe
 from fastbatch.data.bad_items import Ledger
 from fastbatch.data.build import Builder
-from fastbatch.data.cache import Cache, Shelf, UncacheableError
+from fastbatch.data.cache.determinism import UncacheableError
+from fastbatch.data.cache.shelves import Cache, Shelf
 from fastbatch.data.clock import Clock
+from fastbatch.data.images.fast import NotCoveredError, fast_recipe
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Layout
+from fastbatch.data.workers import starting
+from fastbatch.data.workers.pool import Pool
 from fastbatch.plan import Shard
 
 #: With fewer items than this, a spawned worker spends longer importing fastai than it can save.
@@ -34,6 +39,15 @@ class Family:
 
 
 @dataclass
+class Learned:
+    """What has been found out about a source by trying, and is not tried again."""
+
+    workers: dict[Hashable, int] = field(default_factory=dict)  # what "auto" came to, by all that it depends on
+    fits: int | None = None  # the items of a validation batch that fit in memory, if not all do
+    n_inp: int | None = None
+
+
+@dataclass
 class Feed:
     """A source with all that decides its passes. Copies made by `replace` share all but the options and shard."""
 
@@ -41,10 +55,10 @@ class Feed:
     options: Options
     clock: Clock
     shard: Shard = field(default_factory=Shard)
-    pool: workers.Pool = field(default_factory=workers.Pool)
+    pool: Pool = field(default_factory=Pool)
     ledger: Ledger = field(default_factory=Ledger)
     family: Family = field(default_factory=Family)
-    learned: dict[Any, int] = field(default_factory=dict)  # what "auto" came to, and how many items fit in memory
+    learned: Learned = field(default_factory=Learned)
 
     @property
     def layout(self) -> Layout:
@@ -87,17 +101,19 @@ class Feed:
 
     def _fast_recipe(self) -> recipe.Recipe | None:
         try:
-            return images.fast_recipe(self.source) if self.options.fast_images else None
-        except images.NotCoveredError as reason:
+            return fast_recipe(self.source) if self.options.fast_images else None
+        except NotCoveredError as reason:
             self._say_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
             return None
 
     def _shelf(self, fast: recipe.Recipe | None) -> Shelf | None:
         source = self.source
+        if not self.options.cache:
+            return None
         try:
-            if self.options.cache and not source.loads_by_key():
+            if not source.loads_by_key():
                 raise UncacheableError(f"this {type(source.dl).__name__} does not load its items one by one, by index")
-            if self.options.cache and len(source.dl.dataset) > 1 and not source.in_memory():
+            if len(source.dl.dataset) > 1 and not source.in_memory():
                 return self.family.cache.shelf(
                     source, fast or recipe.cut(source.get, source.dl.after_item), self.options.cache
                 )
@@ -111,13 +127,13 @@ class Feed:
         if self.options.num_workers != "auto":
             return self.options.num_workers
         key = (self.layout, self.options.prefetch_factor, resources.find_place().local_world)
-        if key not in self.learned:
-            self.learned[key] = self._choose_workers()
-        return self.learned[key]
+        if key not in self.learned.workers:
+            self.learned.workers[key] = self._choose_workers()
+        return self.learned.workers[key]
 
     def _choose_workers(self) -> int:
         layout, source = self.layout, self.source
-        if source.in_memory() or (workers.start_method() != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN):
+        if source.in_memory() or (starting.start_method() != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN):
             return 0
         turns = layout.rounds(source.batches(layout))
         if not resources.auto_workers(turns, 0, self.options.prefetch_factor):
@@ -125,6 +141,8 @@ class Feed:
         batch_bytes = 0
         if source.foreseeable() and (task := next(source.tasks(layout, 0)[1], None)) is not None:
             one_item = Builder(source, self.options)(task.job._replace(keys=task.job.keys[:1])).batch
+            if not _lies_on(torch.device("cpu"), one_item):  # a forked worker cannot use a GPU
+                return 0
             batch_bytes = len(task.job.keys) * sum(t.nbytes for t in nested.tensors(one_item))
         return resources.auto_workers(turns, batch_bytes, self.options.prefetch_factor)
 
@@ -153,7 +171,7 @@ class Feed:
         if not self.worker_count():
             return
         self.source.set_split()
-        if (count := self.workers_for(builder := self.builder())) and workers.obstacle(builder) is None:
+        if (count := self.workers_for(builder := self.builder())) and starting.obstacle(builder) is None:
             layout, seed = self.layout, self.clock.peek()
             digest, tasks = self.source.tasks(layout, seed)
             self.pool.prime(builder, count, self.pinned, self.state(builder), tasks, (digest, layout, seed, 0))

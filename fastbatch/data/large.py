@@ -14,7 +14,7 @@ from fastai.torch_core import TensorBase, TensorImage, TensorImageBase, TensorIm
 from torch import Tensor
 
 from fastbatch import _private, nested
-from fastbatch.data.store import Bytes
+from fastbatch.data.shared import Bytes
 
 LARGE = 1 << 20  # bytes; the C library reuses smaller blocks by itself
 _WORTH_STACKING = 1 << 16

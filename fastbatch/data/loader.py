@@ -18,7 +18,7 @@ from fastbatch.data.feed import Feed
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following
 from fastbatch.data.passes import Pass, one_batch
 from fastbatch.data.sources import Source, source_for, stock
-from fastbatch.data.workers import Pool
+from fastbatch.data.workers.pool import Pool
 
 
 class PlannedLoader:
@@ -92,14 +92,15 @@ class PlannedLoader:
         dl = self.feed.source.dl
         if hasattr(dl.dataset, "n_inp"):
             return int(dl.dataset.n_inp)
-        if "n_inp" not in self.feed.learned:
+        learned = self.feed.learned
+        if learned.n_inp is None:
             try:
                 with rng.aside(0, cuda=True):
-                    self.feed.learned["n_inp"] = dl.n_inp
+                    learned.n_inp = int(dl.n_inp)
             except Exception:  # item 0 is skipped or bad, or there is no such index
                 batch = self.one_batch()
-                self.feed.learned["n_inp"] = max(1, len(batch) - 1) if isinstance(batch, tuple | list) else 1
-        return self.feed.learned["n_inp"]
+                learned.n_inp = max(1, len(batch) - 1) if isinstance(batch, tuple | list) else 1
+        return learned.n_inp
 
     @property
     def bad_items(self) -> list[BadItem]:
@@ -109,6 +110,8 @@ class PlannedLoader:
     def configure(self, options: Options) -> None:
         """Take on `options`, or refuse them and stay as before."""
         replace(self.feed, options=options).check()
+        if self.feed.options.cache and not options.cache:
+            self.feed.family.cache.drop(self.feed.source)
         self.feed.options = options
         self.feed.source.configure(options)
         for follower in self.followers:

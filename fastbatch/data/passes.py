@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from fastbatch import _private, rng
-from fastbatch.data import workers
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.feed import Feed
 from fastbatch.data.tasks import Job, Task
+from fastbatch.data.workers import starting
 from fastbatch.plan import Shard
 
 
@@ -64,7 +64,7 @@ class Pass:
         count = feed.workers_for(builder)
         if not count and feed.worker_count():
             feed.pool.close()
-        if count and (reason := workers.obstacle(builder)) is not None:
+        if count and (reason := starting.obstacle(builder)) is not None:
             warnings.warn(f"Loading in the main process in place of {count} workers: {reason}.", stacklevel=2)
             count, feed.options = 0, replace(feed.options, num_workers=0)
         if count:

@@ -64,6 +64,11 @@ class Task:
     idle: bool = False  # the rank has no items in this turn
     lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
 
+    @property
+    def loaded(self) -> int:
+        """The items in this rank's batch."""
+        return len(self.job.keys) - len(self.lost)
+
 
 def plan_tasks(plan: Plan, layout: Layout, seed: int, first_turn: int = 0) -> Iterator[Task]:
     """This rank's turns in `plan`."""

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
-from fastbatch import checks, pickling, rng
+from fastbatch import checks, pickling, rng, signals
 from fastbatch.distributed import group
 from fastbatch.distributed.team import RankError
 from fastbatch.resources import Place
@@ -113,23 +113,20 @@ def _end(code: int) -> None:
 def _supervise(ranks: list[Any], folder: Path) -> None:
     """Wait until all ranks have ended, or end them and raise once one has failed."""
 
-    def forward(number: int, frame: Any) -> None:
-        raise SystemExit(128 + number)
+    def leave() -> None:
+        raise signals.terminated()
 
-    previous, patience = None, _GRACE
-    with suppress(ValueError):  # only the main thread may set handlers
-        previous = signal.signal(signal.SIGTERM, forward)
-    try:
-        while (running := [p for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
-            wait([p.sentinel for p in running], timeout=0.2)  # a rank's workers keep its sentinel open
-        failed = {rank: p.exitcode for rank, p in enumerate(ranks) if p.exitcode}
-    except SystemExit:
-        patience = _SAVING
-        raise
-    finally:
-        _stop(ranks, patience)
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
+    patience = _GRACE
+    with signals.on_sigterm(leave):
+        try:
+            while (running := [p for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
+                wait([p.sentinel for p in running], timeout=0.2)  # a rank's workers keep its sentinel open
+            failed = {rank: p.exitcode for rank, p in enumerate(ranks) if p.exitcode}
+        except SystemExit:
+            patience = _SAVING
+            raise
+        finally:
+            _stop(ranks, patience)
     if failed or not (folder / "result").exists():
         raise _first_error(folder, failed)
 
@@ -149,7 +146,7 @@ def _stop(ranks: list[Any], patience: float) -> None:
 
 def _first_error(folder: Path, failed: dict[int, int]) -> BaseException:
     """The cause, and not another rank's complaint about having lost contact."""
-    reports = []
+    reports: list[tuple[bool, float, int, str, BaseException]] = []
     for file in folder.glob("error-*"):
         with suppress(EOFError, pickle.UnpicklingError):  # cut short when the rank was ended
             reports.append(pickle.loads(file.read_bytes()))
@@ -159,7 +156,6 @@ def _first_error(folder: Path, failed: dict[int, int]) -> BaseException:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " That is often the system running out of memory." if code == -9 else ""
         return RankError(f"Rank {rank} {how} before it finished.{hint}")
-    error: BaseException
     _, _, rank, trace, error = min(reports)
     error.__cause__ = RuntimeError(f"on rank {rank}:\n{trace}")
     return error

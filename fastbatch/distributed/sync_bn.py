@@ -35,10 +35,14 @@ class _Synchronised(TorchFunctionMode):
         # The calling layer has counted the batch and worked out the momentum already.
         vars(self.twin).update(settings, running_mean=running_mean, running_var=running_var, track_running_stats=True)
         vars(self.twin)["num_batches_tracked"] = torch.zeros((), dtype=torch.long, device="cpu")
-        plain = x.as_subclass(Tensor)  # SyncBatchNorm's autograd function has trouble with tensor subclasses
-        # A stand-in batch must stay out of the statistics, but its rank has to join both collectives.
-        result = plain + self.twin(plain[:0]).sum() if self.idle() else self.twin(plain)
-        return result.as_subclass(type(x))
+        return _normalise(self.twin, self.idle, x)
+
+
+def _normalise(layer: Callable[[Tensor], Tensor], idle: Callable[[], bool], x: Tensor) -> Tensor:
+    """Run a SyncBatchNorm. A stand-in batch stays out of the statistics, but its rank joins both collectives."""
+    plain = x.as_subclass(Tensor)  # SyncBatchNorm's autograd function has trouble with tensor subclasses
+    result = plain + layer(plain[:0]).sum() if idle() else layer(plain)
+    return result.as_subclass(type(x))
 
 
 def _within(mode: _Synchronised, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -55,3 +59,17 @@ def synchronised(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iter
             if isinstance(layer, bn_types):
                 stack.enter_context(patched(layer, forward=partial(_within, mode, layer.forward)))
         yield mode.twin
+
+
+def converted_layers(model: nn.Module) -> list[Any]:
+    """The SyncBatchNorm layers that the user has put in the model."""
+    return [layer for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)]
+
+
+@contextmanager
+def without_stand_ins(layers: list[nn.Module], idle: Callable[[], bool]) -> Iterator[None]:
+    """Keep a stand-in batch out of the statistics of `converted_layers`."""
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(patched(layer, forward=partial(_normalise, layer.forward, idle)))
+        yield

@@ -1,8 +1,6 @@
 """Running a batch in pieces, and in smaller ones when memory runs out."""
 
-import gc
 import math
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -12,99 +10,19 @@ from fastai.callback.core import CancelBackwardException, CancelStepException
 from fastai.callback.mixup import MixHandler
 from fastai.metrics import LossMetric
 from fastai.text.models.core import SentenceEncoder
-from torch import Tensor
 
-from fastbatch import _private, nested, rng
-from fastbatch.parameters import named_parameters
+from fastbatch import _private, nested
 from fastbatch.patches import patched
 from fastbatch.plan import rank_slice
+from fastbatch.step.autocast import Reenterable
+from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.shares import Part, Step, combine, tolerating_one_item
-
-_OUT_OF_MEMORY = (
-    "out of memory",  # CUDA, MPS and XPU
-    "can't allocate memory",  # torch's CPU allocator
-    "not enough memory",  # the same on Windows
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
-    "std::bad_alloc",
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` is a failed allocation, on any device."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
-
-
-def free_attempt(learn: Any, error: BaseException) -> None:
-    """Let go of the tensors that a failed attempt holds, through the learner and through the error's frames."""
-    traceback.clear_frames(error.__traceback__)
-    learn.pred = learn.loss_grad = None
-    learn.loss = learn.loss.detach() if isinstance(getattr(learn, "loss", None), Tensor) else None
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+from fastbatch.step.undo import Undo
 
 
 def carries_state(model: Any) -> bool:
     """Whether each row of a batch goes on from the same row of the last one. fastai's text classifier does not."""
     return hasattr(model, "reset") and not any(isinstance(module, SentenceEncoder) for module in model.modules())
-
-
-class _Reenterable:
-    """fastai's `MixedPrecision` enters autocast once a batch, and leaves it after each loss."""
-
-    def __init__(self, context: Any) -> None:
-        self.context, self.entered = context, True
-
-    def __enter__(self) -> None:
-        if not self.entered:
-            self.context.__enter__()
-        self.entered = True
-
-    def __exit__(self, *error: Any) -> None:
-        if self.entered:
-            self.context.__exit__(None, None, None)
-        self.entered = False
-
-
-class _Undo:
-    """What an attempt at a training batch changes: gradients, buffers and the random state."""
-
-    def __init__(self, learn: Any, gradients_held: bool) -> None:
-        self.random = rng.get_state(cuda=True)
-        self.buffers = [(buffer, buffer.clone()) for buffer in learn.model.buffers()]
-        # Gradients that are being accumulated are set aside. Zeroed ones need no copy.
-        self.grads = [(p, p.grad) for p in named_parameters(learn).values() if p.requires_grad]
-        self.held = gradients_held
-        if gradients_held:
-            for p, _ in self.grads:
-                p.grad = None
-
-    def drop_gradients(self) -> None:
-        """Forget the gradients of the attempt."""
-        for p, before in self.grads:
-            p.grad = None if self.held or before is None else before.zero_()
-
-    def rewind(self) -> None:
-        """Go back to before the attempt."""
-        self.drop_gradients()
-        rng.set_state(self.random)
-        for buffer, before in self.buffers:
-            buffer.detach().copy_(before)
-
-    def rescale(self, factor: float) -> None:
-        """Multiply the gradients of the attempt."""
-        for p, _ in self.grads:
-            if p.grad is not None:
-                p.grad.mul_(factor)
-
-    def merge(self) -> None:
-        """Add back the gradients that were set aside."""
-        for p, before in self.grads if self.held else ():
-            if before is not None:
-                p.grad = before if p.grad is None else before.add_(p.grad)
 
 
 class _Piece(NamedTuple):
@@ -133,14 +51,14 @@ class Splitter:
         self.training = bool(learn.training)
         self.cancelled = False  # backward
         self._changed = False  # a callback has replaced the inputs or targets of a piece
-        self._autocasts: list[_Reenterable] = []
+        self._autocasts: list[Reenterable] = []
 
     def run(self, size: int, smaller: Callable[[int, BaseException], int], gradients_held: bool = False) -> None:
         """Forward and backward in pieces of at most `size`. When memory runs out, `smaller` gives a size or raises."""
         learn = self.learn
         if self.training:
-            self.step.open()
-        undo = _Undo(learn, gradients_held) if self.training else None
+            self.step.open(self.rows)
+        undo = Undo(learn, gradients_held) if self.training else None
         try:
             with self._autocast_for_each_piece():
                 own = self._until_it_fits(size, smaller, undo)
@@ -156,7 +74,7 @@ class Splitter:
             if undo is not None:
                 undo.merge()
 
-    def _close(self, own: Part, undo: _Undo) -> None:
+    def _close(self, own: Part, undo: Undo) -> None:
         assumed = self.step.whole.weight
         self.cancelled = self.step.close(own, self.cancelled)
         whole = self.step.whole
@@ -165,7 +83,7 @@ class Splitter:
         elif whole.weight and not whole.is_sum and not math.isclose(assumed, whole.weight):
             undo.rescale((assumed or 1) / whole.weight)  # a callback has changed the targets after the forward pass
 
-    def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: _Undo | None) -> Part:
+    def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: Undo | None) -> Part:
         while True:
             count = self.step.pieces(size, self.rows)
             try:
@@ -241,7 +159,7 @@ class Splitter:
         with ExitStack() as stack:
             for cb in self.learn.cbs:
                 if isinstance(vars(cb).get("autocast"), torch.autocast) and cb.run:
-                    self._autocasts.append(_Reenterable(cb.autocast))
+                    self._autocasts.append(Reenterable(cb.autocast))
                     stack.enter_context(patched(cb, autocast=self._autocasts[-1]))
             yield
 

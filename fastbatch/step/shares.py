@@ -33,7 +33,7 @@ def items_of(turn: Pass | None) -> int | None:
     """How many items the loader has put in the current batch, if it is ours and has built it."""
     if turn is None or turn.task is None or not turn.feed.source.in_workers:
         return None
-    return 2 if turn.task.idle else len(turn.task.job.keys) - len(turn.task.lost)
+    return 2 if turn.task.idle else turn.task.loaded
 
 
 def combine(parts: Sequence[Part]) -> Part:
@@ -84,18 +84,17 @@ class Step:
         """The items in the learner's batch."""
         return nested.count_items((*self.learn.xb, *self.learn.yb), self.items)
 
-    def measure(self) -> Part:
-        """The learner's batch, before its loss is known."""
-        rows = self.count()
+    def measure(self, rows: int) -> Part:
+        """The learner's batch of so many items, before its loss is known."""
         return Part() if self.idle else Part(rows, denominator(self.learn.loss_func, self.learn.yb, rows))
 
     def pieces(self, size: int, rows: int) -> int:
         """Into how many pieces of at most `size` to cut `rows`."""
         return -(-rows // size)
 
-    def open(self) -> None:
-        """Learn the size of the whole before any piece is run."""
-        self.whole, self.in_pieces = self.measure(), True
+    def open(self, rows: int) -> None:
+        """Learn the size of the whole, of which this process has `rows`, before any piece is run."""
+        self.whole, self.in_pieces = self.measure(rows), True
 
     def close(self, own: Part, cancelled: bool) -> bool:
         """All pieces have run, and make `own`. Returns whether backward counts as cancelled."""
@@ -133,8 +132,11 @@ class Step:
         The loss itself is corrected to its own share here.
         """
         learn = self.learn
-        is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb, self.count())
-        part = self.part = replace(self.measure(), loss=learn.loss.detach().as_subclass(Tensor).clone(), is_sum=is_sum)
+        rows = self.count()
+        is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb, rows)
+        part = self.part = replace(
+            self.measure(rows), loss=learn.loss.detach().as_subclass(Tensor).clone(), is_sum=is_sum
+        )
         if not (learn.training and part.rows):
             return
         if not (part.weight or is_sum):  # every target is ignored, so the loss is 0/0

@@ -64,9 +64,9 @@ class TeamStep(Step):
         super().note_loss()
         self.has_loss = not self.in_pieces
 
-    def before_forward(self) -> None:
+    def before_forward(self, rows: int) -> None:
         """An extra meeting, for steps that need the size of the whole, or all ranks, before the forward pass."""
-        own = self.measure()
+        own = self.measure(rows)
         meeting = self.team.meet("the start of a training step", [own.rows, own.weight])
         if meeting.cancel:
             self.met, self.late = True, False
@@ -74,10 +74,10 @@ class TeamStep(Step):
         self.whole = combine([Part(row[0], row[1]) for row in meeting.values])
         self.largest = int(max(row[0] for row in meeting.values))
 
-    def open(self) -> None:
+    def open(self, rows: int) -> None:
         self.in_pieces = True
         if not self.largest:
-            self.before_forward()
+            self.before_forward(rows)
 
     def meet(self, cancel: int = 0) -> int:
         """The meeting of the step. Sets `whole` and the learner's loss, and returns the widest cancellation."""

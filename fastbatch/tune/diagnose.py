@@ -18,8 +18,9 @@ from fastbatch.tune.ladder import Ladder, Rung
 from fastbatch.tune.loading import profile_loading
 from fastbatch.tune.remarks import remarks
 from fastbatch.tune.report import Diagnosis
+from fastbatch.tune.run import Run
 from fastbatch.tune.samples import Samples
-from fastbatch.tune.trial import Length, Run, run_trial
+from fastbatch.tune.trial import Length, run_trial
 
 _STEPS = 60  # after which a trial may end early
 _MOST_GROWTH = 64  # of the batch size

@@ -7,9 +7,10 @@ from statistics import fmean, median
 from fastbatch.data.feed import Feed
 from fastbatch.tune.ladder import Rung
 from fastbatch.tune.loading import Loading
+from fastbatch.tune.phases import OWN_PHASES
 from fastbatch.tune.report import PHASES, Bottleneck
+from fastbatch.tune.run import Run
 from fastbatch.tune.samples import loads_in_step
-from fastbatch.tune.trial import OWN_PHASES, Run
 
 _DISTINCT = 0.85  # below this share the ranks repeat each other; two that draw at random from one set come to 0.68
 _STRAGGLING = 1.25  # times the work of the other ranks

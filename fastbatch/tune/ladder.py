@@ -14,12 +14,13 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from fastbatch import nested
-from fastbatch.step.pieces import is_out_of_memory
+from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.tune.lab import Lab
 from fastbatch.tune.memory import memory_of
+from fastbatch.tune.run import Run
 from fastbatch.tune.samples import Samples
 from fastbatch.tune.stopwatch import Stopwatch
-from fastbatch.tune.trial import Length, Replay, Run, run_trial
+from fastbatch.tune.trial import Length, Replay, run_trial
 
 T = TypeVar("T")
 HEADROOM = 0.15  # of the memory, and of the largest size that fits in it

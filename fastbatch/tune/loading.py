@@ -14,11 +14,11 @@ import fasttransform.transform
 from fasttransform import Transform
 
 from fastbatch import nested
-from fastbatch.data import images
 from fastbatch.data.bad_items import Ledger
 from fastbatch.data.build import Builder
-from fastbatch.data.cache import NotDeterministicError
+from fastbatch.data.cache.determinism import NotDeterministicError
 from fastbatch.data.feed import Family, Feed
+from fastbatch.data.images import fast
 from fastbatch.data.tasks import Job
 from fastbatch.patches import patched
 from fastbatch.tune.stopwatch import Stopwatch
@@ -117,7 +117,7 @@ def _named_steps(builder: Builder, watch: Stopwatch) -> Iterator[None]:
     dataset = f"{type(source.dl.dataset).__name__}.__getitem__"
 
     def timed(step: Any) -> Callable[..., Any]:
-        name = "fast_images" if type(step).__module__ == images.__name__ else _name(getattr(step, "tfm", step))
+        name = "fast_images" if type(step).__module__ == fast.__name__ else _name(getattr(step, "tfm", step))
         return partial(watch.run, name, step)
 
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ import torch
 from fastai.learner import Learner
 
 from fastbatch import pickling
+from fastbatch.callback._rank import in_distrib_ctx
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.distributed import group, team
 from fastbatch.distributed.local import is_local
@@ -24,7 +25,7 @@ class Peers:
         self.team: team.Team | None = None
         self.ddp: DDPCallback | None = None
         if not is_local() and group.current_place().world > 1:
-            if any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs):
+            if in_distrib_ctx(learn):
                 raise ValueError(
                     f"{where} cannot run inside fastai's distrib_ctx or to_distributed, whose steps it can neither "
                     "time nor undo. Use DDPCallback in their place."

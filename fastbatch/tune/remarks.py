@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fastbatch.tune.findings import Findings, own_work
 from fastbatch.tune.lab import Lab
+from fastbatch.tune.onlookers import is_users
+from fastbatch.tune.phases import OWN_PHASES
 from fastbatch.tune.report import PHASES
-from fastbatch.tune.sandbox import is_users
-from fastbatch.tune.trial import OWN_PHASES
 
 
 def remarks(lab: Lab, found: Findings) -> Iterator[str]:

@@ -35,9 +35,7 @@ class Samples:
         self.typical: list[Any] = []
         self.longest: list[Any] = []  # for each tensor of a batch, the key that makes it largest
         self.read, self.unread_lengths = 0, False  # the latter: items differ in size, and not all were seen
-        self._builder = Builder(
-            self.source, self.feed.options
-        )  # neither a cache nor fast_images changes a batch's size
+        self._builder = Builder(self.source, self.feed.options)  # a cache or fast_images would change no size
         self._loaded: dict[int, Any] = {}
         if self.source.in_workers:  # otherwise the loader makes its batches itself
             self._scan(perf_counter() + seconds)

@@ -22,13 +22,14 @@ from torch.utils import data
 
 from fastbatch import _private
 from fastbatch.callback._hooks import Hooks
+from fastbatch.callback._loaders import Loaders
 from fastbatch.data.sources.base import Source
 from fastbatch.sampler import DistributedBatchSampler
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _COLLECTIONS = (list, deque, set)
 _DATA = (DataLoaders, DataLoader, FilteredBase, Source, data.DataLoader, data.Dataset)
-_STATEFUL = (*_DATA, Learner, Hooks, Callback, Metric, Transform, data.Sampler, DistributedBatchSampler)
+_STATEFUL = (*_DATA, Learner, Hooks, Loaders, Callback, Metric, Transform, data.Sampler, DistributedBatchSampler)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _FEW = 100  # a collection with more members than this may be a dataset's items, or a history of losses
 

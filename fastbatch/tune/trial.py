@@ -3,31 +3,27 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import fastai.data.load
 import fasttransform.transform
 from fastai.learner import Learner
-from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import nested, resources
-from fastbatch.callback._hooks import Hooks, Wrapper
+from fastbatch.callback._hooks import Hooks, Inner, Wrapper
 from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched
-from fastbatch.step.team_step import TeamStep
 from fastbatch.tune.overlap import row_digests
-from fastbatch.tune.sandbox import STEP_EVENTS, Sandbox, is_users
+from fastbatch.tune.phases import PhaseTimer
+from fastbatch.tune.run import Run
+from fastbatch.tune.sandbox import Sandbox
 from fastbatch.tune.stopwatch import OFF, Stopwatch, device_wait
 
-Inner = Callable[..., Any]
-#: The phases of a step, apart from the ranks' meetings and the averaging of gradients, which are "meet" and "sync".
-OWN_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks")
 _DIGESTED_STEPS = 8
 
 
@@ -48,35 +44,6 @@ class Replay:
     valid: Callable[[Stopwatch], Any] | None = None  # if given, this is timed, after one training step
 
 
-@dataclass
-class Run:
-    """The steps of a trial."""
-
-    laps: list[dict[str, float]] = field(default_factory=list)  # "callbacks/Name" is the part of one callback
-    rows: list[int] = field(default_factory=list)
-    digests: list[list[int]] = field(default_factory=list)  # of the items in the first few steps
-    batch_bytes: int = 0
-    spare_memory: int = 0  # at the end, while the workers were still running
-
-    def part(self, steps: slice) -> "Run":
-        """Some of the steps."""
-        return replace(self, laps=self.laps[steps], rows=self.rows[steps])
-
-    def warm(self, workers: int = 0) -> "Run":
-        """Without the warm-up, in which workers also get ahead. They deliver in bursts, so whole rounds are kept."""
-        kept = len(self.laps) - max(1, len(self.laps) // 3, min(2 * workers, len(self.laps) // 2))
-        return self.part(slice(-(kept - kept % workers if 0 < workers <= kept else kept), None))
-
-    def seconds(self, phase: str = "") -> float:
-        """The mean time in a step of `phase` and its parts, or of the whole step."""
-        return sum(s for lap in self.laps for name, s in lap.items() if name.startswith(phase)) / len(self.laps)
-
-    @property
-    def rate(self) -> float:
-        """Items a second."""
-        return sum(self.rows) / len(self.rows) / self.seconds()
-
-
 class _FinishedError(Exception):
     """Ends the fit of a trial, past all of fastai's events."""
 
@@ -94,7 +61,7 @@ def run_trial(
     learn, watch = sandbox.learn, Stopwatch(device_wait(sandbox.device))
     pacer = _Pacer(learn, watch, length, team, training=replay is None or replay.valid is None)
     with sandbox.entered(solo=team is None, without=without), _no_full_collections(), suppress(_FinishedError):
-        sandbox.fit([pacer, _Driver(learn, pacer, replay), _Timer(learn, watch), _Options(options or {})])
+        sandbox.fit([pacer, _Driver(learn, pacer, replay), PhaseTimer(learn, watch), _Options(options or {})])
     if len(pacer.run.laps) < 2:
         raise RuntimeError(
             "A callback cancelled the trial before its second step. Remove it for the measurement, or let it stand "
@@ -166,7 +133,7 @@ class _Pacer(Wrapper):
         current = Hooks.of(self.learn).current_pass
         if current is None or current.task is None or not current.feed.source.in_workers:
             return nested.count_rows(batch) or 1
-        return len(current.task.job.keys) - len(current.task.lost)  # also where the items are not the first axis
+        return current.task.loaded  # also where the items are not the first axis
 
     def _is_over(self) -> bool:
         now, steps, length = perf_counter(), len(self.run.laps), self.length
@@ -246,74 +213,3 @@ class _Driver(Wrapper):
                 stack.enter_context(patched(fasttransform.transform, compose_tfms=compose))
                 stack.enter_context(patched(fastai.data.load, to_device=announcing(fastai.data.load.to_device)))
             yield
-
-
-class _Timer(Wrapper):
-    """Inside all other wrappers, where each part of the loop is only itself."""
-
-    depth = 210
-
-    def __init__(self, learn: Learner, watch: Stopwatch) -> None:
-        self.learn, self.watch = learn, watch
-        self._trainable = self._pending = 0  # parameters, and those that still lack their gradient
-
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name == "batch":
-            self.watch.switch("callbacks")
-            inner(body, name, *rest)
-        elif name == "train":
-            inner(partial(self._instrumented, body), name, *rest)
-        else:
-            inner(body, name, *rest)
-
-    def _instrumented(self, body: Inner) -> None:
-        learn, team = self.learn, Hooks.of(self.learn).team
-        with ExitStack() as stack:
-            for cb in learn.cbs:
-                stack.enter_context(patched(cb, **self._named_handlers(cb)))
-            if team is not None:
-                stack.enter_context(patched(team, meet=partial(self.watch.run, "meet", team.meet)))
-            if team is not None or isinstance(learn.model, DistributedDataParallel):
-                trainable = [p for p in learn.model.parameters() if p.requires_grad]
-                self._trainable = len(trainable)
-                for p in trainable:
-                    stack.callback(p.register_post_accumulate_grad_hook(self._has_gradient).remove)
-            body()
-
-    def _named_handlers(self, cb: Any) -> dict[str, Inner]:
-        """Those of a callback of the user's, timed under its name."""
-        if not is_users(cb):
-            return {}
-        phase = f"callbacks/{type(cb).__name__}"
-        handlers = {event: getattr(cb, event) for event in STEP_EVENTS if hasattr(type(cb), event)}
-        return {event: wraps(f)(partial(self.watch.run, phase, f)) for event, f in handlers.items()}
-
-    def _has_gradient(self, p: Tensor) -> None:
-        """Averaging overlaps backward. What is left of it after the last gradient is what it costs."""
-        self._pending -= 1
-        if self._pending == 0:
-            self.watch.switch("sync")
-
-    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
-        step = Hooks.of(self.learn).step
-        with ExitStack() as stack:
-            if isinstance(step, TeamStep):
-                averaging = partial(self.watch.run, "sync", step.averager.backward)
-                stack.enter_context(patched(step.averager, backward=averaging))
-            inner(*args)
-
-    def wrap_compute(self, inner: Inner) -> None:
-        self.watch.run("forward", inner)
-
-    def wrap_update(self, inner: Inner) -> None:
-        self.watch.run("optimizer", inner)
-
-    def wrap_backward(self, inner: Inner) -> None:
-        self._pending = self._trainable
-        self.watch.run("backward", inner)
-
-    def wrap_step(self, inner: Inner) -> None:
-        self.watch.run("optimizer", inner)
-
-    def wrap_event(self, inner: Inner, name: str) -> None:
-        self.watch.run("callbacks", inner, name)

@@ -10,14 +10,16 @@ from fastcore.basics import patch
 
 from fastbatch import checks, resources
 from fastbatch.callback.base import say
-from fastbatch.data import workers
+from fastbatch.data.workers import starting
 from fastbatch.tune import plots
 from fastbatch.tune.lab import NEAR, Lab, open_lab
-from fastbatch.tune.trial import Length, Run, run_trial
+from fastbatch.tune.run import Run
+from fastbatch.tune.trial import Length, run_trial
 
 _FEWEST_MOST = 32  # the least that `max_workers` comes to unless it is given
 _CONTENDING = 0.8  # counts with this share of the best speed are timed again
 _RETIMINGS = 2
+_LONGEST_TIMING = 2.0  # seconds for one count, if it has had its steps by then
 _ENDINGS = {
     "time": "there was no time to try more. Raise time_limit",
     "memory": "more might not fit in memory or shared memory. Lower prefetch_factor or bs, or enlarge /dev/shm",
@@ -63,7 +65,7 @@ class _Search:
         self.runs: dict[int, list[list[Run]]] = {}  # by count, then by trial, then by rank
         self._memory = resources.available_memory()
         self._starting = 0.0  # the seconds of the last trial that were not steps
-        if reason := next(filter(None, lab.peers.each(lambda: workers.obstacle(self.feed.builder()))), None):
+        if reason := next(filter(None, lab.peers.each(lambda: starting.obstacle(self.feed.builder()))), None):
             raise ValueError(f"No workers can be started: {reason}. Use num_workers=0.")
 
     def rate(self, count: int) -> float:
@@ -115,7 +117,7 @@ class _Search:
 
     def _length(self, count: int) -> Length:
         """Long enough to use up what the workers build ahead, and then to see each deliver several batches."""
-        return Length(6 * max(1, count), min(2.0, self.lab.limit / 25), self.lab.limit / 4)
+        return Length(6 * max(1, count), min(_LONGEST_TIMING, self.lab.limit / 25), self.lab.limit / 4)
 
     def _duration(self, count: int) -> float:
         """About how long a trial takes."""

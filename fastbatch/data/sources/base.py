@@ -1,12 +1,10 @@
 """The adapter for fastai's ordinary indexed loaders. The other adapters override what differs."""
 
 import random
-import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from fastbatch import _private, rng
 from fastbatch.data import large
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
+from fastbatch.data.sources.naming import name_item
 from fastbatch.data.tasks import Job, Layout, Task, plan_tasks
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, item_order
 
@@ -185,7 +184,7 @@ class Source:
         if stock.transforms(self.dl.after_item) or not all(map(_stacks_as_it_is, dataset.tensors)):
             return None
         rows = torch.from_numpy(np.asarray(keys))
-        return tuple(tensor.index_select(0, rows).contiguous() for tensor in dataset.tensors)
+        return tuple(tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in dataset.tensors)
 
     def loads_by_key(self) -> bool:
         """Whether `item(key)` is `transform(get(key))`, for an index of the dataset."""
@@ -268,20 +267,8 @@ class Source:
         return type(self.dl), own
 
     def describe(self, key: Any, position: int) -> str:
-        """An item as an error should name it: its index, and its path or row where the dataset tells."""
-        dataset, index = self.dl.dataset, key
-        while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
-            dataset, index = dataset.dataset, dataset.indices[index]
-        for name in ("items", "samples", "files", "paths"):
-            try:
-                items = getattr(dataset, name)
-                raw = items.iloc[index] if hasattr(items, "iloc") else items[index]
-            except (AttributeError, LookupError, TypeError):
-                continue
-            if hasattr(items, "iloc") and hasattr(raw, "to_dict"):
-                return f"item {key} (row {raw.name}: {_brief(raw.to_dict())})"
-            return f"item {key} ({_brief(raw)})"
-        return f"item {key}"
+        """An item as an error should name it."""
+        return name_item(self.dl.dataset, key)
 
 
 def _unwrapped(dataset: Any, keys: Any) -> tuple[Any, Any]:
@@ -293,11 +280,3 @@ def _unwrapped(dataset: Any, keys: Any) -> tuple[Any, Any]:
 
 def _stacks_as_it_is(tensor: Any) -> bool:
     return (type(tensor) is torch.Tensor or isinstance(tensor, TensorBase)) and tensor.layout == torch.strided
-
-
-def _brief(raw: Any) -> str:
-    if isinstance(raw, dict):
-        return ", ".join(f"{name}={_brief(value)}" for name, value in list(raw.items())[:6])
-    if isinstance(raw, tuple) and raw:
-        return _brief(raw[0])
-    return str(raw)[:400] if isinstance(raw, str | PathLike) else reprlib.repr(raw)

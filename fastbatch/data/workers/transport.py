@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
 from fastbatch import _private, pickling
-from fastbatch.data.trays import Trays
+from fastbatch.data.tensors import is_plain_data, with_type
+from fastbatch.data.workers.trays import Trays
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
 INLINE_BYTES = 256 * 1024
@@ -40,18 +41,6 @@ def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kin
 
 def _from_tray(name: str, index: int, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
     return with_type(torch.from_numpy(Trays.empty(name, index, math.prod(shape))).view(shape), kind, state)
-
-
-def with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
-    """A plain `tensor` as a `kind` with the attributes in `state`."""
-    tensor = tensor if kind is Tensor else _private.retyped(tensor, kind)
-    vars(tensor).update(state)
-    return tensor
-
-
-def is_plain_data(tensor: Tensor) -> bool:
-    """Whether a tensor is no more than its values, shape and attributes."""
-    return not tensor.requires_grad and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def _reduce(obj: Any, trays: Trays | None) -> Any:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fastbatch import _private
 from fastbatch.data import large
-from fastbatch.data.store import Bytes
-from fastbatch.data.transport import is_plain_data, with_type
+from fastbatch.data.shared import Bytes
+from fastbatch.data.tensors import is_plain_data, with_type
 
 _LENGTH = 8  # bytes that give the length of the head
 _IMAGE_ATTRIBUTES = frozenset(vars(Image.new("L", (1, 1))))

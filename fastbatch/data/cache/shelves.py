@@ -1,31 +1,23 @@
 """Keeping items in shared memory, as far along their pipeline as they are deterministic."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastbatch import resources, rng
-from fastbatch.data import changes, packing
+from fastbatch import resources
+from fastbatch.data import changes
+from fastbatch.data.cache import packing
+from fastbatch.data.cache.determinism import UncacheableError, spot_check, start_without_draws
+from fastbatch.data.cache.store import Budget, Store
 from fastbatch.data.recipe import Recipe
+from fastbatch.data.shared import SUPPORTED
 from fastbatch.data.sources import Source
-from fastbatch.data.store import SUPPORTED, Budget, Store
 
-_SPOT_CHECKS = 4
 _SUSPICIOUS_RENEWALS = 3
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of the memory that is available when the cache is first used
-
-
-class NotDeterministicError(ValueError):
-    """What `cache` would keep is not the same every time."""
-
-
-class UncacheableError(Exception):
-    """The loader works, but not with a cache. The message says why."""
 
 
 @dataclass
@@ -44,7 +36,7 @@ class Shelf:
             return self.recipe.start(key)
         if offset := self.store.offsets.item(key):
             return packing.unpack(self.store.bytes, offset)
-        started = _start_without_draws(self.recipe, key, seed)
+        started = start_without_draws(self.recipe, key, seed)
         try:
             record = packing.pack(started, self.for_stacking)
         except Exception:  # an odd item that cannot be pickled is loaded each time
@@ -103,7 +95,7 @@ class Cache:
         entry = self._entries.get(place := _place(source))
         if entry is None or entry.state != state():
             self._entries.pop(place, None)
-            rows, digest = _spot_check(source, recipe, for_stacking)
+            rows, digest = spot_check(source, recipe, for_stacking)
             shelf = Shelf(recipe, self._new_store(len(source.dl.dataset), budget), for_stacking, rows, digest)
             renewals = 0 if entry is None else entry.renewals + 1
             entry = self._entries[place] = _Entry(shelf, state(), source.dl.dataset, renewals)
@@ -149,55 +141,3 @@ class Cache:
 def _place(source: Source) -> tuple[int, Any]:
     """`tta` goes through a validation set as if it were training, and so has a shelf of its own."""
     return id(source.dl.dataset), getattr(source.dl.dataset, "split_idx", None)
-
-
-def _start_without_draws(recipe: Recipe, key: int, seed: int) -> Any:
-    started, drew = rng.watched(seed, partial(recipe.start, key))
-    if drew:
-        raise _refusal(key, "used the global random generators")
-    return started
-
-
-def _refusal(key: int, what: str) -> NotDeterministicError:
-    return NotDeterministicError(
-        f"`cache` keeps what the dataset returns, but loading item {key} {what}, so every epoch would repeat the first "
-        "one's draw. Move random steps out of the dataset and of transforms marked `deterministic`, into item_tfms or "
-        "batch_tfms, or use cache=False."
-    )
-
-
-def _spot_check(source: Source, recipe: Recipe, for_stacking: bool) -> tuple[bool, str]:
-    """Load a few items twice. Gives whether they are rows for stacking, and a digest of them."""
-    n, checked = len(source.dl.dataset), {}
-    with rng.as_in_a_worker():
-        for key in sorted({i * (n - 1) // (_SPOT_CHECKS - 1) for i in range(_SPOT_CHECKS)}):
-            try:
-                first = _start_without_draws(recipe, key, 0)
-                record = _record(first)
-                if _record(_start_without_draws(recipe, key, 1)) != record:
-                    raise _refusal(key, "twice gave different results")
-            except (NotDeterministicError, UncacheableError, MemoryError):
-                raise
-            except Exception:  # the pass reports it, or skips it
-                continue
-            checked[key] = record, packing.is_row(first)
-        _check_fetch(source, list(checked))
-    digest = hashlib.sha1(repr((n, for_stacking, len(recipe.fresh))).encode(), usedforsecurity=False)
-    for record, _ in checked.values():
-        digest.update(record)
-    return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest()
-
-
-def _check_fetch(source: Source, keys: list[int]) -> None:
-    """Without a cache, items may come from `__getitems__`, and they must be the same."""
-    if (fetch := source.fetcher()) is not None:
-        fetched = fetch(keys) if keys else None
-        if not isinstance(fetched, list) or list(map(_record, fetched)) != [_record(source.get(key)) for key in keys]:
-            raise UncacheableError("the dataset's `__getitems__` does not give a list of what `__getitem__` gives")
-
-
-def _record(item: Any) -> bytes:
-    try:
-        return b"".join(packing.pack(item))
-    except Exception as error:
-        raise UncacheableError(f"its items cannot be pickled ({error})") from error

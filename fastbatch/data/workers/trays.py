@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from fastbatch.data import large
-from fastbatch.data.store import Bytes, SharedFile
+from fastbatch.data.shared import Bytes, SharedFile
 
 _TRAY = 256 << 20  # bytes, of which only those that are written take memory
 _HEADER = 1 << 16  # a byte for each tray, which is 1 while the main process has yet to empty it

@@ -16,7 +16,7 @@ from PIL import Image
 
 from fastbatch import _private
 from fastbatch.data import changes
-from fastbatch.data.pixels import Pixels, decode
+from fastbatch.data.images.pixels import Pixels, decode
 from fastbatch.data.recipe import Recipe, is_deterministic
 from fastbatch.data.sources import Source, stock
 

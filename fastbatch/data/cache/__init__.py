@@ -1,0 +1,1 @@
+"""Items kept in memory that workers and ranks share."""

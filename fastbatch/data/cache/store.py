@@ -1,0 +1,87 @@
+"""Records by index in shared memory, within a budget."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbatch.data.shared import WORD, Address, Bytes, SharedFile
+
+
+class Budget:
+    """The bytes that several stores hold together, each under an account of its own."""
+
+    ACCOUNTS = 16
+
+    def __init__(self) -> None:
+        self.file = SharedFile.create("cache-budget", self.ACCOUNTS * WORD)
+
+    @property
+    def spent(self) -> NDArray[np.int64]:
+        """By account."""
+        return self.file.words(self.ACCOUNTS)
+
+    def spend(self, account: int, size: int, limit: int) -> bool:
+        """Charge `size` bytes, unless the total would pass `limit`."""
+        with self.file.locked():
+            fits = bool(self.spent.sum() + size <= limit)
+            self.spent[account] += size * fits
+        return fits
+
+
+class Store:
+    """At most one record for each index below `n`. A record never changes, so reading takes no lock.
+
+    The file holds the offset of each record (0 while there is none), the number of bytes in use, and the records.
+    """
+
+    def __init__(self, n: int, budget: Budget, account: int, limit: int, writers: int = 1) -> None:
+        self.n, self.budget, self.account, self.limit = n, budget, account, limit
+        self._start = (n + 1) * WORD
+        self.file = SharedFile.create("cache", self._start + limit * writers)  # each rank has its own limit
+        budget.spent[account] = 0
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each record starts in `bytes`."""
+        return self.file.words(self.n)
+
+    @property
+    def bytes(self) -> Bytes:
+        """The file, for reading."""
+        view = self.file.bytes.view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def missing(self) -> int:
+        """How many indices have no record."""
+        return self.n - int(np.count_nonzero(self.offsets))
+
+    def put(self, index: int, parts: Sequence[memoryview]) -> bool:
+        """Write a record, and say whether there was room."""
+        size = sum(part.nbytes for part in parts)
+        with self.file.locked():
+            words = self.file.words(self.n + 1)
+            if words[index]:
+                return True
+            offset = self._start + int(words[-1])
+            if offset + size > len(self.file.bytes) or not self.budget.spend(self.account, size, self.limit):
+                return False
+            words[-1] += size
+            try:  # not through the mapping, where a lack of memory would be a bus error
+                if os.pwrite(self.file.fd, b"".join(parts), offset) < size:
+                    return False
+            except OSError:
+                return False
+            words[index] = offset  # last, so that no reader sees half a record
+        return True
+
+    def move_to(self, address: Address) -> bool:
+        """Use another process's file in place of this one, if it can be reached."""
+        if address.name == self.file.name:
+            return True
+        if (file := SharedFile.find(address)) is not None:
+            self.file, self.budget.spent[self.account] = file, 0
+        return file is not None

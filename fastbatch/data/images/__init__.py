@@ -1,0 +1,1 @@
+"""What `fast_images` runs in place of fastai's image pipeline."""

@@ -1,0 +1,1 @@
+"""Processes that build batches, and the way by which those come back."""

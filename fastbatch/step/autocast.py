@@ -1,0 +1,49 @@
+"""Autocast as fastai's `MixedPrecision` uses it: entered in `before_batch`, and left in `after_loss`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+
+def _depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def unwinding(batch: Callable[..., None], *args: Any) -> None:
+    """Run `batch`, and leave autocast if an error or a cancellation has skipped `after_loss`.
+
+    Left on, autocast would keep its half-precision copies of the weights for good, and the model would stop learning.
+    """
+    before = _depth()
+    modes = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _DEVICES]
+    try:
+        batch(*args)
+    finally:
+        if (excess := _depth() - before) > 0:
+            for _ in range(excess):
+                torch.autocast_decrement_nesting()
+            for kind, (enabled, dtype) in zip(_DEVICES, modes, strict=True):
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, dtype)
+            torch.clear_autocast_cache()
+
+
+class Reenterable:
+    """In place of an autocast that has been entered for a batch, and is then left after the loss of each piece."""
+
+    def __init__(self, context: Any) -> None:
+        self.context, self.entered = context, True
+
+    def __enter__(self) -> None:
+        if not self.entered:
+            self.context.__enter__()
+        self.entered = True
+
+    def __exit__(self, *error: Any) -> None:
+        if self.entered:
+            self.context.__exit__(None, None, None)
+        self.entered = False
