@@ -1,4 +1,4 @@
-"""Classify handwritten digits.
+"""Fine-tune a pretrained ResNet-18 on handwritten digits. It needs timm, and downloads 47 MB of weights once.
 
 python examples/vision.py
 torchrun --nproc-per-node 2 examples/vision.py
@@ -10,14 +10,13 @@ from fastai.vision.all import (
     DataBlock,
     ImageBlock,
     ItemGetter,
-    Learner,
-    PILImageBW,
     RandomSplitter,
+    Resize,
     accuracy,
     set_seed,
+    vision_learner,
 )
 from sklearn.datasets import load_digits
-from torch import nn
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock
 
@@ -25,18 +24,17 @@ from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock
 def main() -> None:
     set_seed(42)
     digits = load_digits()
-    items = list(zip((digits.images * 15).astype(np.uint8), digits.target, strict=True))
+    pixels = (digits.images * 15).astype(np.uint8)[..., None].repeat(3, axis=-1)
     block = DataBlock(
-        (ImageBlock(PILImageBW), CategoryBlock),
+        (ImageBlock, CategoryBlock),
         getters=[ItemGetter(0), ItemGetter(1)],
         splitter=RandomSplitter(seed=42),  # with a seed, so that all ranks make the same split
+        item_tfms=Resize(32),
     )
-    dls = dls_from_dblock(block, items, bs=64)
+    dls = dls_from_dblock(block, list(zip(pixels, digits.target, strict=True)), bs=64, cache=True)
     cbs = [ShapeLogCallback(), DDPCallback(split_batches=True)]
-    # A small network keeps the example offline. For photographs, use vision_learner(dls, resnet34) and fine_tune.
-    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.GELU(), nn.Flatten(), nn.Linear(16 * 6 * 6, 10))
-    learn = Learner(dls, model, metrics=accuracy, cbs=cbs)
-    learn.fit_one_cycle(3, 1e-2)
+    learn = vision_learner(dls, "resnet18.a1_in1k", metrics=accuracy, cbs=cbs)
+    learn.fine_tune(3, 1e-2, lr_mult=1)  # digits are unlike photographs, so the early layers learn at full rate
     learn.export("vision.pkl")
 
 

@@ -30,6 +30,7 @@ website:
           - distributed.ipynb
           - sampler.ipynb
           - speed.ipynb
+          - gpu.ipynb
           - tuning.ipynb
           - survival.ipynb
           - command.ipynb
