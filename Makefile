@@ -25,7 +25,7 @@ examples: $(VENV)/.dev
 
 # The lower bounds of settings.ini.
 test-oldest:
-	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.11 fastcore==2.2.22 fasttransform==0.0.3 torch==2.7.0 torchvision==0.22.0"
+	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.12 fastcore==2.2.22 fasttransform==0.0.3 torch==2.7.0 torchvision==0.22.0"
 
 kills: $(VENV)/.dev
 	FASTBATCH_KILLS=20 $(BIN)/pytest -q tests/test_kills.py
