@@ -32,7 +32,10 @@ from fastbatch.step.team_step import holds_gradients
 
 
 class DDPCallback(RankCallback):
-    """`DistributedDataParallel` with exact sharding, metrics and predictions. It does nothing in a single process."""
+    """`DistributedDataParallel` with exact sharding, metrics and predictions. It does nothing in a single process.
+
+    Other keywords, such as `bucket_cap_mb`, go to `DistributedDataParallel`.
+    """
 
     order = -100  # first, so that ranks have agreed before any other callback hears of a cancellation
     depth = 0
@@ -43,7 +46,7 @@ class DDPCallback(RankCallback):
         scale_lr: Literal["linear", "sqrt"] | None = None,  # Multiply learning rates by the ranks, or by their root
         sync_bn: bool | None = None,  # SyncBatchNorm; unless given, on with CUDA and without micro-batches
         timeout: float | timedelta = 1800,  # Seconds that a rank waits for the others
-        **ddp_kwargs: Any,  # For `DistributedDataParallel`, such as `bucket_cap_mb`
+        **ddp_kwargs: Any,
     ) -> None:
         gradients.check_options(ddp_kwargs, ["split_batches", "scale_lr", "sync_bn", "timeout"])
         if scale_lr not in (None, "linear", "sqrt"):

@@ -24,7 +24,7 @@ class MicroBatchCallback(HookedCallback):
     def __init__(
         self,
         micro_bs: int | Literal["auto"] = "auto",  # The most items in a piece; "auto" halves it when memory runs out
-        **unknown: Any,  # Refused, with the nearest spelling
+        **unknown: Any,
     ) -> None:
         checks.known_options("MicroBatchCallback", unknown, ["micro_bs"])
         self.micro_bs = (

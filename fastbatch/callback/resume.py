@@ -65,7 +65,7 @@ class ResumeCallback(HookedCallback):
         self,
         path: str | os.PathLike[str],  # A folder for the checkpoints of this script
         every: int = 500,  # Training steps between checkpoints
-        **unknown: Any,  # Refused, with the nearest spelling
+        **unknown: Any,
     ) -> None:
         checks.known_options("ResumeCallback", unknown, ["path", "every"])
         self.path, self.every = path, checks.whole_number("every", every)

@@ -31,7 +31,7 @@ class ShapeLogCallback(HookedCallback):
         self,
         *,
         every_batch: bool = False,  # Also print a line for each batch
-        **unknown: Any,  # Refused, with the nearest spelling
+        **unknown: Any,
     ) -> None:
         checks.known_options("ShapeLogCallback", unknown, ["every_batch"])
         self.every_batch = checks.flag("every_batch", every_batch)

@@ -21,7 +21,7 @@ class BatchSizeCallback(HookedCallback):
         bs: int | None = None,  # Training batch size per process; the loader's own unless given
         val_bs: int | None = None,  # Validation batch size per process
         val_mult: float | None = None,  # That size as a multiple of `bs`; 2 unless you had set one apart from `bs`
-        **unknown: Any,  # Refused, with the nearest spelling
+        **unknown: Any,
     ) -> None:
         given = {"bs": bs, "val_bs": val_bs, "val_mult": val_mult}
         checks.known_options("BatchSizeCallback", unknown, given)

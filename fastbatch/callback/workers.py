@@ -18,7 +18,7 @@ class WorkersCallback(HookedCallback):
         self,
         num_workers: checks.Workers = "auto",  # Per process
         val_num_workers: checks.Workers | None = None,  # As `num_workers` unless given
-        **unknown: Any,  # Refused, with the nearest spelling
+        **unknown: Any,
     ) -> None:
         checks.known_options("WorkersCallback", unknown, ["num_workers", "val_num_workers"])
         self.num_workers = checks.worker_count("num_workers", num_workers)

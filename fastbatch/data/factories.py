@@ -42,7 +42,7 @@ def rebatch(
     cache: bool | int | None = None,  # Keep items in memory; a number is a budget in bytes
     fast_images: bool | None = None,  # Run the standard image pipeline on uint8 tensors
     max_bad_items: int | None = None,  # Skip up to this many distinct items that fail to load
-    **unknown: Any,  # Refused, with the nearest spelling
+    **unknown: Any,
 ) -> DataLoaders:
     """A copy of `dls` with other sizes and workers. Options that are not given keep their value."""
     arguments = locals()
@@ -116,9 +116,9 @@ def dls_from_dsets(
     collate_fn: Callable[[list[Any]], Any] | None = None,  # Makes a batch from a list of items
     n_inp: int | None = None,  # How many parts of an item are inputs; all but the last unless given
     path: str | Path = ".",  # Where the learner saves and exports
-    **options: Any,  # Any option of `rebatch`
+    **options: Any,
 ) -> DataLoaders:
-    """`DataLoaders` for torch-style datasets. Training is shuffled and drops a short last batch unless told not to."""
+    """`DataLoaders` for torch-style datasets. It takes `rebatch`'s options; `shuffle` and `drop_last` start on."""
     checks.known_options("dls_from_dsets", options, FACTORY_OPTIONS | {"collate_fn", "n_inp", "path"})
     given = checked({"bs": bs, **options})
     datasets = (train, [] if valid is None else valid)
@@ -144,9 +144,9 @@ def dls_from_dblock(
     bs: int = 64,  # Training batch size per process
     dl_kwargs: Sequence[dict[str, Any]] | None = None,  # For the constructor of each stock loader, such as `wgts`
     path: str | Path = ".",  # Where the learner saves and exports
-    **options: Any,  # Any option of `rebatch`
+    **options: Any,
 ) -> DataLoaders:
-    """`DataLoaders` for a `DataBlock`. Training is shuffled and drops a short last batch unless told not to."""
+    """`DataLoaders` for a `DataBlock`. It takes `rebatch`'s options; `shuffle` and `drop_last` start on."""
     checks.known_options("dls_from_dblock", options, FACTORY_OPTIONS | {"dl_kwargs", "path"})
     given = checked({"bs": bs, **options})
     if not isinstance(dblock, DataBlock):

@@ -34,7 +34,7 @@ _SAVING = 30.0  # and after SIGTERM, on which it may be writing a checkpoint
 
 def launch(
     fn: Callable[..., T],  # Builds the loaders and the learner, and trains; it may be defined in a notebook
-    *args: Any,  # Passed to `fn`
+    *args: Any,
     nprocs: int | None = None,  # One for each GPU unless given; 1 without any
 ) -> T:
     """Run `fn(*args)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise the first real error."""

@@ -50,7 +50,7 @@ def bs_find(
     max_bs: int = 8192,  # The largest size to try, per process
     time_limit: float = 60,  # The most seconds to take; the smallest size is always tried
     show_plot: bool = True,  # Plot speed and memory against size
-    **unknown: Any,  # Refused, with the nearest spelling
+    **unknown: Any,
 ) -> SuggestedSizes:
     """Suggest the smallest `bs` and `val_bs` near the best speed that fit with headroom. The learner is not changed."""
     checks.known_options("bs_find", unknown, ["min_bs", "max_bs", "time_limit", "show_plot"])

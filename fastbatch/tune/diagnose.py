@@ -31,7 +31,7 @@ def diagnose(
     self: Learner,
     *,
     time_limit: float = 30,  # The most seconds to take; a step that has begun is finished
-    **unknown: Any,  # Refused, with the nearest spelling
+    **unknown: Any,
 ) -> Diagnosis:
     """Time real training steps, and report the bottleneck and what to change. The learner is left as it was."""
     checks.known_options("diagnose", unknown, ["time_limit"])

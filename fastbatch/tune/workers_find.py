@@ -40,7 +40,7 @@ def workers_find(
     max_workers: int | None = None,  # The most to try, per process; 32, or twice the cores if that is more
     time_limit: float = 60,  # The most seconds to take; two steps without workers are always run
     show_plot: bool = True,  # Plot speed and waiting against workers
-    **unknown: Any,  # Refused, with the nearest spelling
+    **unknown: Any,
 ) -> SuggestedWorkers:
     """Suggest the fewest workers with which real training steps run near their best. The learner is not changed."""
     checks.known_options("workers_find", unknown, ["max_workers", "time_limit", "show_plot"])
