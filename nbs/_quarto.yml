@@ -9,6 +9,7 @@ format:
     code-overflow: wrap
     grid:
       body-width: 1050px
+      margin-width: 180px
 
 filters: [no-source-links.lua]
 
