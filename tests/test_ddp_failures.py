@@ -15,8 +15,10 @@ from fastai.callback.core import Callback
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import IndexSplitter, Normalize, RandomSplitter
+from fastai.learner import load_learner
 from fastai.tabular.data import TabularDataLoaders
 from fastai.tabular.learner import tabular_learner
+from fastai.torch_core import distrib_barrier
 from processes import on_ranks, rank, ranks
 from support import Noisy, convnet, image_block, learner, mlp, point_dls, points, table
 from torch.utils import data
@@ -166,6 +168,18 @@ def test_distrib_ctx_is_refused():
 
     with pytest.raises(ValueError, match="distrib_ctx"):
         launch(run, nprocs=2)
+
+
+def test_load_learner_on_one_rank_is_an_error_at_once():
+    def run():
+        learn = learner(cbs=DDPCallback())
+        learn.fit(1)
+        learn.export("model.pkl")
+        load_learner("model.pkl") if rank() else distrib_barrier()  # these two are in step
+        with pytest.raises(RankError, match=r"rank 0 is at load_learner.*local_only"):
+            learn.fit(1) if rank() else load_learner("model.pkl")
+
+    on_ranks(run, 2)
 
 
 class Accident(Callback):

@@ -172,6 +172,35 @@ def test_predictions_after_the_callback_has_gone(nprocs):
 
 
 @ranks
+def test_a_learner_without_the_callback_works_alone_on_each_rank(nprocs):
+    def run():
+        trained = learner(metrics=accuracy, cbs=DDPCallback(split_batches=True))
+        trained.fit(1)
+        trained.export("model.pkl")
+        loaded = load_learner("model.pkl")
+        other = learner(stock_dls(n_valid=30), trained.model, metrics=InOrder())
+        return loaded.get_preds(dl=stock_dls(n_valid=30).valid), other.validate(), to_detach(torch.arange(3))
+
+    same_as_one_process(run, nprocs)
+
+
+def test_fastais_own_distributed_training_still_gathers():
+    import fastai.distributed  # noqa: F401
+
+    class DistributedTrainer(Callback):  # the real one needs a GPU
+        def after_validate(self):
+            self.learn.gathered = to_detach(torch.tensor([rank()])).tolist()
+
+    def run():
+        learner(cbs=DDPCallback()).fit(1)
+        learn = learner(stock_dls(), cbs=DistributedTrainer())
+        learn.validate()
+        return learn.gathered
+
+    assert on_ranks(run, 2) == [[0, 1]] * 2
+
+
+@ranks
 def test_one_rank_may_predict_show_summarise_and_export_alone(nprocs, images):
     def run():
         learn = learner(image_block().dataloaders(images, bs=4, num_workers=0), convnet(), cbs=DDPCallback())
@@ -198,14 +227,14 @@ def test_one_rank_may_predict_show_summarise_and_export_alone(nprocs, images):
 
 @ranks
 def test_export_and_fetching_predictions_in_mid_fit(nprocs):
-    class Export(Callback):
+    class Exporter(Callback):
         def after_batch(self):
             if self.training and self.train_iter == 2:
                 self.learn.export("during.pkl")
 
     def run():
         learn = learner(cbs=[DDPCallback(split_batches=True), FetchPredsCallback()], metrics=accuracy)
-        learn.fit(2, cbs=Export())
+        learn.fit(2, cbs=Exporter())
         with open("during.pkl", "rb") as file:
             assert b"fastbatch." not in file.read()
         return weights(learn), learn.recorder.values, learn.fetch_preds.preds

@@ -15,15 +15,20 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
+from fastai.callback.training import GradientClip
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import Adam, OptimWrapper
-from fastai.torch_core import params
-from fastai.vision.augment import Resize
+from fastai.torch_core import params, set_seed
+from fastai.vision.augment import Resize, aug_transforms
+from fastai.vision.core import PILImage
 from planted import Cut, PowerCut, Tempered
 from processes import TESTS, on_ranks, rank, world
 from scripts import script
 from support import Noisy, assert_close, convnet, float_dls, image_block, learner, mlp, point_dls, stock_dls, weights
 from torch import nn
+from torch.utils.data import Subset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.checkpoint import files
@@ -330,6 +335,84 @@ def test_changed_layers_losses_and_transforms_are_refused(images):
     ):
         with pytest.raises(ValueError, match=message):
             vision(**change)
+
+
+def invert(image: PILImage):
+    return image.point(lambda value: 255 - value)
+
+
+def darken(image: PILImage):
+    return image.point(lambda value: value // 2)
+
+
+def augmented(images, folder="run", cbs=(), aug=None, item=None, norm=None, freeze=False, **options):
+    """Two fits, since the second is compared after the first has used every transform."""
+    set_seed(0)
+    block = image_block(
+        item_tfms=item or [invert, Resize(16)], batch_tfms=aug_transforms(**{"min_scale": 0.8, **(aug or {})})
+    )
+    dls = dls_from_dblock(block, images, bs=20, num_workers=0)
+    model = convnet().insert(1, nn.BatchNorm2d(4, **(norm or {})))
+    model[0].requires_grad_(not freeze)
+    cbs = cbs or [MixUp(0.4), GradientClip(), EarlyStoppingCallback(patience=3)]
+    learn = learner(dls, model, cbs=[ResumeCallback(folder, 1), *cbs], **options)
+    learn.fit(1), learn.fit(1)
+    return weights(learn)
+
+
+def test_arguments_are_compared_however_deep_they_lie(images):
+    expected = augmented(images)
+    assert_close(augmented(images), expected, 0)
+    for change, message in (
+        ({"aug": {"max_rotate": 90}}, r"rotate_mat\].max_deg \(was 10, is 90\)"),
+        ({"aug": {"max_lighting": 0.8}}, r"max_lighting \(was 0.2, is 0.8\)"),
+        ({"aug": {"max_warp": 0}}, "coord_fs"),
+        ({"aug": {"max_warp": 0.5}}, "magnitude"),
+        ({"aug": {"max_zoom": 2}}, "max_zoom"),
+        ({"aug": {"p_affine": 0.1}}, r"\.p \(was 0.75, is 0.1\)"),
+        ({"aug": {"pad_mode": "zeros"}}, "was reflection, is zeros"),
+        ({"item": [invert, Resize(16, "squish")]}, "was crop, is squish"),
+        ({"item": [darken, Resize(16)]}, "invert.*darken"),
+        ({"norm": {"momentum": 0.5}}, r"model.1.momentum \(was 0.1, is 0.5\)"),
+        ({"freeze": True}, "frozen parameters"),
+        ({"wd_bn_bias": True}, "wd_bn_bias"),
+        ({"cbs": [MixUp(1.0), GradientClip(), EarlyStoppingCallback(patience=3)]}, "MixUp.alpha"),
+        ({"cbs": [MixUp(0.4), GradientClip(norm_type=1), EarlyStoppingCallback(patience=3)]}, "norm_type"),
+        ({"cbs": [MixUp(0.4), GradientClip(), EarlyStoppingCallback(patience=1)]}, "patience"),
+        ({"cbs": [MixUp(0.4), GradientClip()]}, "callbacks"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            augmented(images, **change)
+
+
+def test_the_transforms_of_a_torch_dataset_are_compared(images):
+    def run(degrees, root):
+        steps = transforms.Compose(
+            [transforms.RandomRotation(degrees), transforms.Resize((8, 8)), transforms.ToTensor()]
+        )
+        dls = dls_from_dsets(Subset(ImageFolder(root, steps), range(40)), bs=20, num_workers=0)
+        learn = learner(dls, convnet(), cbs=ResumeCallback("run"))
+        learn.fit(1)
+        return weights(learn)
+
+    assert_close(run(5, images), run(5, shutil.copytree(images, "moved")), 0)
+    with pytest.raises(ValueError, match=r"RandomRotation\].degrees \(was \[-5, 5\], is \[-9, 9\]\)"):
+        run(9, images)
+
+
+def test_a_number_that_a_callback_changes_in_a_layer_carries_over():
+    class Steepen(Callback):
+        def after_epoch(self):
+            self.model[2].negative_slope *= 3
+
+    def run(folder, *cbs):
+        learn = learner(model=mlp(nn.LeakyReLU()), cbs=[ResumeCallback(folder, 1), Steepen(), *cbs])
+        learn.fit(2), learn.fit(2)
+        return weights(learn), learn.model[2].negative_slope
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(27))
+    assert_close(run("run"), run("unbroken"), 0)
 
 
 class Scaled(Noisy):

@@ -15,7 +15,7 @@ from fastai.vision.augment import Resize
 from planted import garbage_for_children
 from support import Counting, Noisy, convnet, image_block, learner, mlp, point_dls, points, weights
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fastbatch import WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
 from fastbatch.data.workers import starting
@@ -231,6 +231,37 @@ def test_full_shared_memory_is_an_error_and_not_a_hang():
     big = DataLoader([torch.zeros(500_000)] * 4, 2, num_workers=1, worker_init_fn=limit_files, collate_fn=torch.stack)
     with pytest.raises(RuntimeError, match=r"Shared memory ran out.*num_workers"):
         list(rebatch(DataLoaders(big), num_workers=1).train)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_images_of_different_sizes_are_not_taken_for_full_shared_memory(workers, images):
+    dl = dls_from_dblock(image_block(item_tfms=None), images, bs=8, num_workers=workers).train
+    with pytest.raises(RuntimeError) as caught:
+        list(dl)
+    assert "not the same size" in str(caught.value) and "Shared memory" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["No space left on device", "no shared memory here", "see /torch_utils.py"])
+def test_an_error_of_the_users_keeps_its_words(text):
+    def collate(items):
+        raise RuntimeError(text)
+
+    with pytest.raises(RuntimeError, match=text):
+        list(dls_from_dsets(Counting(8), bs=2, num_workers=1, collate_fn=collate).train)
+
+
+@pytest.mark.parametrize("at", [1, 30])
+def test_a_stream_that_loses_its_connection_is_not_taken_for_a_dead_worker(at):
+    class Stream(IterableDataset):
+        def __len__(self):
+            return 40
+
+        def __iter__(self):
+            yield from range(at)
+            raise ConnectionError("planted")
+
+    with pytest.raises(ConnectionError, match="planted"):
+        list(dls_from_dsets(Stream(), bs=2, num_workers=1).train)
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_not_a_hang():

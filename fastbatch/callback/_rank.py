@@ -13,26 +13,9 @@ from fastcore.xtras import join_path_file
 from fastbatch.callback._hooks import Inner, Wrapper
 from fastbatch.callback.base import HookedCallback
 from fastbatch.distributed import agreement, group, team
-from fastbatch.distributed.local import alone, is_local, local_only, no_hidden_gathers
+from fastbatch.distributed.hidden import in_distrib_ctx
+from fastbatch.distributed.local import alone, is_local, local_only
 from fastbatch.parameters import named_parameters
-
-
-def in_distrib_ctx(learn: Any) -> bool:
-    """Whether fastai's own distributed training is on. By name, since importing it needs Accelerate."""
-    return any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs)
-
-
-class _NoHiddenGathers(Wrapper):
-    """Stays on a learner after its `DDPCallback` has gone, since `WORLD_SIZE` is still set and fastai would gather."""
-
-    depth = -50
-
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name in ("fit", "validate"):
-            with no_hidden_gathers():
-                inner(body, name, *rest)
-        else:
-            inner(body, name, *rest)
 
 
 class RankCallback(HookedCallback):
@@ -68,8 +51,6 @@ class RankCallback(HookedCallback):
         for part in (learn.model, learn.loss_func):
             if isinstance(part, torch.nn.Module | BaseLoss):
                 part.to(device)
-        if not any(isinstance(wrapper, _NoHiddenGathers) for wrapper in self.hooks.wrappers):
-            self.hooks.attach(_NoHiddenGathers())
         return team.join(where, self.timeout, device)
 
     def _agree_on_setup(self, ranks: team.Team, where: str, loaders: dict[str, Any]) -> None:

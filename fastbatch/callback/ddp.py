@@ -23,7 +23,7 @@ from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import following
 from fastbatch.distributed import agreement, gradients, group, quiet, team
-from fastbatch.distributed.local import alone, is_local, no_hidden_gathers
+from fastbatch.distributed.local import alone, is_local
 from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.plan import Shard, derive_seed
@@ -106,7 +106,7 @@ class DDPCallback(RankCallback):
         elif isinstance(self.learn.dl, PlannedLoader):
             self._shared_pass(inner, body, name, *rest)
         else:  # a list of batches, as from `show_results`
-            with alone(), no_hidden_gathers(), patched(self, _pass=None), patched(self.hooks, team=None):
+            with alone(), patched(self, _pass=None), patched(self.hooks, team=None):
                 inner(body, name, *rest)
 
     def _meet(self, where: str) -> None:
@@ -127,7 +127,6 @@ class DDPCallback(RankCallback):
         with ExitStack() as stack:
             # Each rank draws its own dropout and batch augmentation. Afterwards all go on alike, as they came.
             stack.enter_context(rng.aside(derive_seed(seed, ranks.rank), cuda=True))
-            stack.enter_context(no_hidden_gathers())
             stack.enter_context(patched(self.hooks, team=ranks))
             averager = gradients.Averager(ranks, self.ddp_kwargs)
             stack.enter_context(patched(self, _averager=averager, _synchronised=sync_bn))
@@ -178,7 +177,6 @@ class DDPCallback(RankCallback):
         else:
             shared = SharedValidation(hooks, ranks, where)
         with ExitStack() as stack:
-            stack.enter_context(no_hidden_gathers())
             stack.enter_context(patched(hooks, team=ranks))
             stack.enter_context(patched(self, _pass=shared))
             inner(lambda: shared.run(body), name, *rest)

@@ -2,9 +2,13 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from fastbatch.data.sources.stock import PIPELINES, transforms
+
+#: Arguments that follow the machine, the rank or the pass.
+_CIRCUMSTANCES = {"batch_size", "bs", "device", "process_group", "split_idx", "training"}
 
 
 def _is_number(x: Any) -> bool:
@@ -18,18 +22,32 @@ def _numbers(obj: Any, names: Any = None) -> dict[str, Any]:
     }
 
 
+@cache
+def _parameters(kind: Any) -> frozenset[str]:
+    """Of the constructors of a class and its bases."""
+    constructors = (vars(base)["__init__"] for base in kind.__mro__ if inspect.isfunction(vars(base).get("__init__")))
+    return frozenset(name for init in constructors for name in inspect.signature(init).parameters) - _CIRCUMSTANCES
+
+
+def constructor_arguments(obj: Any) -> dict[str, Any]:
+    """What `obj` keeps under the names of its constructors' parameters, and not its scratch values."""
+    kind: Any = type(obj)
+    return {name: value for name, value in getattr(obj, "__dict__", {}).items() if name in _parameters(kind)}
+
+
 def arguments(obj: Any) -> dict[str, Any]:
-    """The numbers that `obj` keeps under the names of its constructor's parameters, and not its scratch values."""
-    return _numbers(obj, inspect.signature(type(obj).__init__).parameters)
+    """The numbers among those."""
+    return _numbers(obj, constructor_arguments(obj))
 
 
-def _transforms(dl: Any) -> list[Any]:
+def transforms_of(dl: Any) -> list[Any]:
+    """The item and batch transforms of a loader."""
     return [tfm for stage in PIPELINES if hasattr(dl, stage) for tfm in transforms(getattr(dl, stage))]
 
 
 def describe_transforms(dl: Any) -> list[str]:
     """Each item and batch transform of a loader, with its numbers."""
-    settings = ((tfm, ", ".join(f"{k}={v}" for k, v in sorted(arguments(tfm).items()))) for tfm in _transforms(dl))
+    settings = ((tfm, ", ".join(f"{k}={v}" for k, v in sorted(arguments(tfm).items()))) for tfm in transforms_of(dl))
     return [f"{getattr(tfm, '__name__', type(tfm).__name__)}({numbers})" for tfm, numbers in settings]
 
 
@@ -37,8 +55,8 @@ def _owners(learn: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     for i, dl in enumerate(learn.dls.loaders):
         dataset = getattr(dl, "dataset", None)
         yield f"loader {i} dataset", dataset, _numbers(dataset)
-        yield from ((f"loader {i} transform {j}", tfm, arguments(tfm)) for j, tfm in enumerate(_transforms(dl)))
-    yield from ((f"layer {name}", module, _numbers(module, ["p"])) for name, module in learn.model.named_modules())
+        yield from ((f"loader {i} transform {j}", tfm, arguments(tfm)) for j, tfm in enumerate(transforms_of(dl)))
+    yield from ((f"layer {name}", module, arguments(module)) for name, module in learn.model.named_modules())
 
 
 def read(learn: Any) -> dict[str, dict[str, Any]]:

@@ -12,14 +12,15 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from fastbatch.checkpoint import knobs
+from fastbatch.checkpoint import details, knobs
+from fastbatch.checkpoint.details import name_of
 from fastbatch.checkpoint.files import plain
 from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.parameters import named_parameters
 from fastbatch.plan import Shard
 
-GLOBAL_BATCH = "global batch"
+GLOBAL_BATCH, ARGUMENTS = "global batch", "arguments"
 
 
 def settings_of(
@@ -38,13 +39,15 @@ def settings_of(
         "model": {name: list(t.shape) for name, t in named_parameters(learn).items()},
         "layers": [f"{type(m).__name__}{knobs.arguments(m).get('p', '')}" for m in learn.model.modules()],
         "transforms": knobs.describe_transforms(learn.dls.loaders[0]),
+        ARGUMENTS: details.read(learn),
+        "frozen parameters": [name for name, p in named_parameters(learn).items() if not p.requires_grad],
         "mixing": [type(cb).__name__ for cb in learn.cbs if isinstance(cb, MixHandler)],
         "epochs": learn.n_epoch,
         GLOBAL_BATCH: None if bs is None else shard.global_bs(bs),
         "steps an epoch": len(train),
         "shuffle": train.options.shuffle,
-        "optimizer": [_name(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
-        "loss": _name(inner_loss),
+        "optimizer": [name_of(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
+        "loss": name_of(inner_loss),
         "loss settings": _loss_settings(learn.loss_func, inner_loss),
         "metrics": [metric.name for metric in learn.metrics],
         "accumulation": [cb.n_acc * growth for cb in learn.cbs if isinstance(cb, GradientAccumulation)],
@@ -65,11 +68,6 @@ def _loss_settings(*layers: Any) -> list[str]:
     return [f"{name}={_brief(value)}" for name, value in found.items()]
 
 
-def _name(f: Any) -> str:
-    f = getattr(f, "func", f)
-    return str(getattr(f, "__name__", type(f).__name__))
-
-
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_same, a, b))
@@ -78,7 +76,11 @@ def _same(a: Any, b: Any) -> bool:
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The names of the saved settings that are different now."""
-    return [name for name in saved if not _same(saved[name], now.get(name))]
+    return [
+        name
+        for name, old in saved.items()
+        if (details.changed(old, now[name]) if name == ARGUMENTS else not _same(old, now.get(name)))
+    ]
 
 
 def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard: Shard) -> ValueError:
@@ -89,6 +91,9 @@ def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard:
         if name == "model":
             layer = next(key for key in {**old, **now[name]} if old.get(key) != now[name].get(key))
             parts.append(f"model ({layer} was {old.get(layer, 'absent')}, is {now[name].get(layer, 'absent')})")
+        elif name == ARGUMENTS:
+            place = details.changed(old, now[name])[0]
+            parts.append(f"{place} (was {old[place]}, is {now[name][place]})")
         elif name in ("layers", "transforms", "loss settings"):
             was, is_now = next(pair for pair in zip_longest(old, now[name], fillvalue="nothing") if pair[0] != pair[1])
             parts.append(f"{name} (had {was}, has {is_now})")

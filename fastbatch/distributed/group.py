@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fastbatch import resources
+from fastbatch.distributed import hidden
 from fastbatch.resources import Place
 
 
@@ -52,6 +53,7 @@ def gpu_of(place: Place) -> torch.device:
 def claim(place: Place) -> None:
     """Take this rank's GPU and its share of the cores, once."""
     publish(place)
+    hidden.stop_gathers()
     if torch.cuda.device_count():
         torch.cuda.set_device(gpu_of(place))
     # torchrun sets OMP_NUM_THREADS=1 whatever the machine has. Any other limit is the user's.
@@ -91,6 +93,7 @@ def ensure_group(place: Place, timeout: timedelta) -> None:
     store = dist.PrefixStore(f"fastbatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(default_backend(), store=store, rank=place.rank, world_size=place.world, timeout=timeout)
     atexit.register(_leave, os.getpid())
+    hidden.stop_gathers()
 
 
 def _leave(pid: int) -> None:

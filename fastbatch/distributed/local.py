@@ -2,8 +2,7 @@
 
 # %% ../../nbs/distributed.ipynb #api
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
 import fastai.learner
 import fastai.text.learner
@@ -17,15 +16,6 @@ _depth = 0
 def is_local() -> bool:
     """Whether this rank is working alone."""
     return _depth > 0
-
-
-def _ungathered(x: Any, axis: int = 0) -> Any:
-    return x
-
-
-def no_hidden_gathers() -> AbstractContextManager[None]:
-    """With `WORLD_SIZE` set, each `to_detach` in fastai is an `all_gather`. Inside this block it is not."""
-    return patched(fastai.torch_core, maybe_gather=_ungathered)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from fastbatch import pickling
-from fastbatch.distributed import group
+from fastbatch.distributed import group, hidden
 from fastbatch.resources import Place
 
 #: From the narrowest to the widest. When ranks cancel different things, the widest wins.
@@ -174,4 +174,14 @@ def join(where: str, timeout: timedelta, device: torch.device) -> Team:
         teams = _teams.setdefault(dist.group.WORLD, {})
         if (timeout, device) not in teams:
             teams[timeout, device] = Team(place, timeout, device)
+            hidden.replace_barrier(_barrier)
     return teams[timeout, device]
+
+
+def _barrier() -> None:
+    """A meeting, so that a rank which loads alone gets an error at once and does not wait for the timeout."""
+    if dist.is_initialized():
+        if teams := list(_teams.get(dist.group.WORLD, {}).values()):
+            teams[-1].meet("load_learner, or another call of fastai's distrib_barrier").follow()
+        else:
+            dist.barrier()

@@ -8,9 +8,9 @@ import torch
 from fastai.learner import Learner
 
 from fastbatch import pickling
-from fastbatch.callback._rank import in_distrib_ctx
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.distributed import group, team
+from fastbatch.distributed.hidden import in_distrib_ctx
 from fastbatch.distributed.local import is_local
 
 T = TypeVar("T")

@@ -25,7 +25,8 @@ from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.sources import source_for
 from fastbatch.data.sources.base import Source
-from fastbatch.distributed.local import alone, no_hidden_gathers
+from fastbatch.distributed.hidden import no_gathers
+from fastbatch.distributed.local import alone
 from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.patches import patched
 from fastbatch.tune.onlookers import is_onlooker
@@ -88,7 +89,7 @@ class Sandbox:
             stack.enter_context(rng.aside())
             if device.type != "cpu":
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-            stack.enter_context(no_hidden_gathers())
+            stack.enter_context(no_gathers())
             if solo:
                 stack.enter_context(alone())
                 _drop_collectives(learn)

@@ -1,6 +1,11 @@
 """Saying why a worker has failed."""
 
+import re
+
 from fastbatch.data.workers import starting
+
+#: torch names its blocks of shared memory /torch_PID_N.
+_NO_SHARED_MEMORY = re.compile(r"Bus error|out of shared memory|allocate shared memory|</torch_\d|torch_shm_manager")
 
 
 def explain_failure(error: BaseException, count: int) -> RuntimeError | None:
@@ -8,7 +13,7 @@ def explain_failure(error: BaseException, count: int) -> RuntimeError | None:
     text = str(error)
     if text.startswith(("Shared memory ran out", "A loader worker died")):
         return None
-    if any(sign in text for sign in ("shared memory", "Bus error", "No space left on device", "/torch_")):
+    if _NO_SHARED_MEMORY.search(text):
         return RuntimeError(
             f"Shared memory ran out while {count} workers were handing over batches. Lower num_workers, "
             "prefetch_factor or bs (num_workers=0 needs none), or enlarge /dev/shm (for Docker: --shm-size)."

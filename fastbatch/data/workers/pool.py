@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,11 +26,16 @@ class _Queue:
     def __init__(self) -> None:
         self.tasks: Iterator[Task] = iter(())
         self.sent: deque[Task] = deque()
+        self.failed = False  # drawing a task has raised, as a stream may
 
     def __iter__(self) -> Iterator[Job]:
-        for task in self.tasks:
-            self.sent.append(task)
-            yield task.job
+        try:
+            for task in self.tasks:
+                self.sent.append(task)
+                yield task.job
+        except (ConnectionError, EOFError, FileNotFoundError):
+            self.failed = True
+            raise
 
 
 def _unchanged(parcel: Any) -> Any:
@@ -75,6 +81,16 @@ class _Crew:
         # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already closed,
         # and wait five seconds for each worker.
         self._end = self._end or weakref.finalize(self, _end_workers, self.iterator, os.getpid())
+
+    @contextmanager
+    def explaining(self, count: int) -> Iterator[None]:
+        """Say why a worker has failed. torch reports that from a signal handler, so also while workers start or end."""
+        try:
+            yield
+        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
+            if self.queue.failed or (explained := explain_failure(error, count)) is None:
+                raise
+            raise explained from error
 
     @property
     def sound(self) -> bool:
@@ -122,7 +138,8 @@ class Pool:
         """Start on a pass before it is asked for. `run` takes it up if `state` and `name` still match."""
         crew = self._take(builder, count, pin_memory, state)
         if crew.loaded != name:
-            crew.load(tasks, name)
+            with crew.explaining(count):
+                crew.load(tasks, name)
         self._put(crew)
 
     def run(
@@ -130,21 +147,22 @@ class Pool:
     ) -> Generator[tuple[Task, Built], None, None]:
         """Each task with its batch, in order. Workers are restarted if `state` is not what they were started with."""
         crew, keep = self._take(builder, count, pin_memory, state), False
-        try:
-            if crew.loaded != name:
-                crew.load(tasks, name)
-            crew.loaded = None
-            while (built := _next(crew, count)) is not None:
-                yield crew.queue.sent.popleft(), built
-            keep = True
-        except GeneratorExit:  # the pass was left early, and the workers are sound
-            keep = True
-            raise
-        finally:
-            if keep and builder.options.persistent_workers:
-                self._put(crew)
-            else:
-                crew.close()
+        with crew.explaining(count):
+            try:
+                if crew.loaded != name:
+                    crew.load(tasks, name)
+                crew.loaded = None
+                while (built := next(crew.iterator, None)) is not None:
+                    yield crew.queue.sent.popleft(), built
+                keep = True
+            except GeneratorExit:  # the pass was left early, and the workers are sound
+                keep = True
+                raise
+            finally:
+                if keep and builder.options.persistent_workers:
+                    self._put(crew)
+                else:
+                    crew.close()
 
     def close(self) -> None:
         """End the waiting workers. The next pass starts new ones."""
@@ -154,13 +172,3 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()
-
-
-def _next(crew: _Crew, count: int) -> Built | None:
-    try:
-        built: Built | None = next(crew.iterator, None)
-    except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-        if (explained := explain_failure(error, count)) is None:
-            raise
-        raise explained from error
-    return built

@@ -1,0 +1,90 @@
+"""The arguments that transforms, layers and callbacks were built with, however deep they lie."""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from fastai.callback.mixup import MixHandler
+from fastai.callback.rnn import RNNRegularizer
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.training import BnFreeze, GradientClip, ShortEpochCallback
+from fastai.learner import Learner
+from fastcore.foundation import L
+from fasttransform import Transform
+from torch import nn
+
+from fastbatch.checkpoint import knobs
+
+#: Those that change what is learned. Any other callback may come and go between runs.
+_DECISIVE = (BnFreeze, EarlyStoppingCallback, GradientClip, ReduceLROnPlateau, RNNRegularizer, ShortEpochCallback)
+_DEPTH, _LONGEST = 6, 32
+
+
+def read(learn: Any) -> dict[str, str]:
+    """Each argument as text, by where it is."""
+    found = {"wd_bn_bias": str(learn.wd_bn_bias), "train_bn": str(learn.train_bn)}
+    for role, dl in zip(("training", "validation"), learn.dls.loaders, strict=False):
+        found.update(_walk(f"{role} transforms", knobs.transforms_of(dl), _DEPTH))
+        for name, tfm in _dataset_transforms(getattr(dl, "dataset", None)):
+            found.update(_walk(f"{role} {name}", tfm, _DEPTH))
+    for name, module in learn.model.named_modules():
+        for argument, value in knobs.constructor_arguments(module).items():
+            found.update(_walk(f"model.{name}.{argument}".replace("..", "."), value, 0))
+    decisive = sorted((cb for cb in learn.cbs if isinstance(cb, _DECISIVE)), key=name_of)
+    found.update(_walk("callbacks", decisive, 2))
+    for cb in learn.cbs:
+        if isinstance(cb, MixHandler) and "distrib" in vars(cb):  # which is all that it keeps of `alpha`
+            found.update(_walk(f"{name_of(cb)}.alpha", float(getattr(cb.distrib, "concentration0", 0)), 0))
+    return found
+
+
+def changed(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The places that differ, the deepest first. An argument that only one version of a library has does not count."""
+    return sorted((place for place in saved if now.get(place, saved[place]) != saved[place]), key=len, reverse=True)
+
+
+def name_of(f: Any) -> str:
+    """Of a function or an object."""
+    f = f.func if isinstance(f, partial) else f
+    return str(f.name if type(f) is Transform else getattr(f, "__name__", type(f).__name__))
+
+
+def _dataset_transforms(dataset: Any, place: str = "dataset") -> Iterator[tuple[str, Any]]:
+    """As torchvision's datasets hold them, also inside a `Subset`."""
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if name == "dataset":
+            yield from _dataset_transforms(value, f"{place}.dataset")
+        elif "transform" in name or name.startswith("aug"):
+            yield f"{place}.{name}", value
+
+
+def _text(x: Any) -> str | None:
+    """None for what may differ between runs that are the same, such as a path."""
+    if isinstance(x, Enum):
+        return x.name
+    if x is None or isinstance(x, bool):
+        return str(x)
+    if isinstance(x, Real):
+        return f"{float(x):.6g}"
+    if isinstance(x, str):
+        return x if x.isidentifier() else None
+    if isinstance(x, list | tuple | L):
+        return f"[{', '.join(_text(part) or '?' for part in x)}]" if len(x) <= _LONGEST else None
+    return name_of(x) if callable(x) and not isinstance(x, Learner) else None
+
+
+def _walk(place: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
+    if (text := _text(x)) is None:
+        return
+    yield place, text
+    if not depth:
+        return
+    if isinstance(x, list | tuple | L | nn.Sequential):
+        parts = {f"[{i}:{name_of(part)}]": part for i, part in enumerate(x) if callable(part)}
+    else:
+        held = x.keywords if isinstance(x, partial) else knobs.constructor_arguments(x)
+        parts = {f".{name}": value for name, value in held.items()}
+    for step, part in parts.items():
+        yield from _walk(place + step, part, depth - 1)
