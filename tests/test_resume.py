@@ -4,13 +4,14 @@ import errno
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from applications import language_model
+from applications import classifier, collab, language_model, segmentation, tabular, vision
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
@@ -322,11 +323,11 @@ def test_a_version_1_checkpoint_still_resumes():
 
 
 def test_changed_layers_losses_and_transforms_are_refused(images):
-    def vision(size=16, model=None, cbs=(), **kwargs):
+    def fit(size=16, model=None, cbs=(), **kwargs):
         dls = dls_from_dblock(image_block(item_tfms=Resize(size)), images, bs=40, num_workers=0)
         learner(dls, model or convnet().append(nn.Dropout(0.1)), cbs=[ResumeCallback("run"), *cbs], **kwargs).fit(1)
 
-    vision()
+    fit()
     for change, message in (
         ({"size": 24}, r"transforms \(had Resize\(.*size=\(16, 16\)"),
         ({"model": convnet().append(nn.Dropout(0.9))}, "had Dropout0.1, has Dropout0.9"),
@@ -334,7 +335,7 @@ def test_changed_layers_losses_and_transforms_are_refused(images):
         ({"cbs": [MixUp()]}, "mixing"),
     ):
         with pytest.raises(ValueError, match=message):
-            vision(**change)
+            fit(**change)
 
 
 def invert(image: PILImage):
@@ -383,6 +384,17 @@ def test_arguments_are_compared_however_deep_they_lie(images):
     ):
         with pytest.raises(ValueError, match=message):
             augmented(images, **change)
+
+
+@pytest.mark.parametrize("application", [vision, segmentation, classifier, language_model, tabular, collab])
+def test_nothing_that_training_changes_in_a_real_model_is_taken_for_an_argument(application, images):
+    def run():
+        set_seed(0)
+        learn, _ = application(images, partial(rebatch, num_workers=0), cbs=ResumeCallback("run"))
+        learn.fit(1, 1e-3), learn.fit(1, 1e-3)
+        return weights(learn)
+
+    assert_close(run(), run(), 0)
 
 
 def test_the_transforms_of_a_torch_dataset_are_compared(images):
