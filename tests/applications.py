@@ -27,9 +27,9 @@ from fastbatch import DDPCallback, dls_from_dsets
 SMALL_RNN = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 
 
-def vision(images, wrap):
+def vision(images, wrap, **options):
     dls = wrap(image_block(batch_tfms=aug_transforms()).dataloaders(images, bs=6, num_workers=0))
-    return vision_learner(dls, resnet18, pretrained=False, metrics=accuracy), images / "a" / "00.png"
+    return vision_learner(dls, resnet18, pretrained=False, metrics=accuracy, **options), images / "a" / "00.png"
 
 
 def mask_of(path):
