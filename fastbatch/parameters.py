@@ -19,5 +19,5 @@ def named_parameters(learn: Any) -> dict[str, nn.Parameter]:
 def load_optimizer(opt: Any, state: dict[str, Any], device: Any) -> None:
     """Load a state that is on the CPU. torch's optimizers move it themselves, and fastai's do not."""
     if "hypers" in state:
-        state = {"hypers": L(state["hypers"]), "state": nested.map_tensors(lambda t: t.to(device), state["state"])}
+        state = {**nested.map_tensors(lambda t: t.to(device), state), "hypers": L(state["hypers"])}
     opt.load_state_dict(state)

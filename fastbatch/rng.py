@@ -25,6 +25,11 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, (), device="cpu"))
 
 
+def chosen_seed() -> int | None:
+    """What `set_seed` was last given. None if torch has seeded itself, which it does with 64 random bits."""
+    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
+
+
 def get_state(cuda: bool = False) -> State:
     """The generators' state; with `cuda`, that of the current GPU too, if it is in use."""
     state = {"random": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}

@@ -20,6 +20,7 @@ from fastai.metrics import (
     accuracy,
     foreground_acc,
 )
+from fastai.optimizer import ranger
 from fastai.torch_core import to_detach
 from processes import on_ranks, rank, ranks, same_as_one_process, world
 from support import Seen, assert_close, convnet, image_block, language_dls, learner, mlp, point_dls, stock_dls, weights
@@ -182,6 +183,21 @@ def test_a_learner_without_the_callback_works_alone_on_each_rank(nprocs):
         return loaded.get_preds(dl=stock_dls(n_valid=30).valid), other.validate(), to_detach(torch.arange(3))
 
     same_as_one_process(run, nprocs)
+
+
+def test_lr_find_before_the_callback_is_added_restores_every_rank():
+    def run():
+        learn = learner(stock_dls(), opt_func=ranger)
+        before = weights(learn)
+        learn.lr_find(num_it=10, suggest_funcs=None, show_plot=False)
+        assert torch.equal(weights(learn), before)
+        if rank() == 0:
+            with local_only():
+                learn.fit(2)
+        learn.fit(2, cbs=DDPCallback(timeout=30))
+        return weights(learn)
+
+    assert_close(*on_ranks(run, 2), 0)
 
 
 def test_fastais_own_distributed_training_still_gathers():

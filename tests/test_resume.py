@@ -402,7 +402,7 @@ def test_the_transforms_of_a_torch_dataset_are_compared(images):
         steps = transforms.Compose(
             [transforms.RandomRotation(degrees), transforms.Resize((8, 8)), transforms.ToTensor()]
         )
-        dls = dls_from_dsets(Subset(ImageFolder(root, steps), range(40)), bs=20, num_workers=0)
+        dls = dls_from_dsets(Subset(ImageFolder(root, steps), range(40)), bs=20, num_workers=0, seed=0)
         learn = learner(dls, convnet(), cbs=ResumeCallback("run"))
         learn.fit(1)
         return weights(learn)

@@ -14,7 +14,7 @@ from fastbatch.callback._hooks import Inner, Wrapper
 from fastbatch.callback.base import HookedCallback
 from fastbatch.distributed import agreement, group, team
 from fastbatch.distributed.hidden import in_distrib_ctx
-from fastbatch.distributed.local import alone, is_local, local_only
+from fastbatch.distributed.local import alone, is_local
 from fastbatch.parameters import named_parameters
 
 
@@ -80,18 +80,12 @@ class RankCallback(HookedCallback):
 
     wrap_predict = wrap_show_results = wrap_summary = _locally
 
-    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
-        if self.active and "lr_finder" in vars(self.learn):  # each rank keeps, and goes back to, a copy of its own
-            with local_only():
-                return inner(*args, **kwargs)
-        return inner(*args, **kwargs)
-
     def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Only rank 0 has written the file, and other nodes may not see it."""
         learn = self.learn
         if not self.active:
             return inner(file, *args, **kwargs)
-        if "lr_finder" not in vars(learn) and isinstance(file, str | Path):
+        if isinstance(file, str | Path):
             path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
             file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
         return self._locally(inner, file, *args, **kwargs)

@@ -3,7 +3,6 @@
 # %% ../../nbs/survival.ipynb #api
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,23 +19,11 @@ from fastbatch.callback._hooks import Inner
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.checkpoint import files, knobs, settings, state
+from fastbatch.checkpoint.script import Script, script_of
 from fastbatch.data.feed import Feed
 from fastbatch.data.passes import Pass
 from fastbatch.distributed.agreement import checksum
 from fastbatch.patches import patched
-
-
-@dataclass
-class _Script:
-    """How far one learner has come in the fits that it keeps in one folder."""
-
-    fit: int = 0
-    interrupted: bool = False
-    settings: dict[str, Any] | None = None  # of the last fit that was started
-
-
-# Kept apart from the callback, since a script may pass a new one to each fit.
-_scripts: "weakref.WeakKeyDictionary[Any, dict[Path, _Script]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -47,13 +34,9 @@ class _Fit:
     settings: dict[str, Any]
     saved: dict[str, Any] | None  # the checkpoint that is yet to be restored
     knobs: dict[str, Any]  # as they stood at the start
+    fresh: bool  # it has no checkpoint yet
     stop: bool = False  # SIGTERM has come
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
-
-    @property
-    def continues(self) -> bool:
-        """Whether there is a checkpoint, and it is of this very fit."""
-        return self.saved is not None and not settings.differences(self.saved["settings"], self.settings)
 
 
 class ResumeCallback(HookedCallback):
@@ -71,6 +54,16 @@ class ResumeCallback(HookedCallback):
         self.path, self.every = path, checks.whole_number("every", every)
         self.folder = Path(path).expanduser().absolute()
         self._fit: _Fit | None = None
+        self._seed: int | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "learn":  # `fit(cbs=)` attaches it after the call has begun
+            self._seed = rng.chosen_seed()
+
+    def wrap_fit(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        self._seed = rng.chosen_seed()  # before DDPCallback gives each rank a seed of its own
+        return inner(*args, **kwargs)
 
     def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
         saved = self._fit.saved if self._fit is not None and self.hooks.fitting else None
@@ -82,6 +75,9 @@ class ResumeCallback(HookedCallback):
             # As late as the body of the pass, so that `before_train` cannot reset what has been restored.
             with patched(self.hooks, first_turn=saved["step"], before_pass=lambda: self._restore(saved)):
                 inner(body, name, *rest)
+        elif self._fit is not None and self._fit.fresh and self.hooks.fitting and name == "train":
+            with patched(self.hooks, before_pass=self._write_start):
+                inner(body, name, *rest)
         else:
             inner(body, name, *rest)
 
@@ -92,10 +88,9 @@ class ResumeCallback(HookedCallback):
         return action() if self.hooks.team is None else self.hooks.team.from_first("a checkpoint", action)
 
     def _run_fit(self, fit: Inner) -> None:
-        script = _scripts.setdefault(self.learn, {}).setdefault(self.folder, _Script())
         with ExitStack() as stack:
             self._on_first_rank(lambda: stack.enter_context(files.locked(self.folder)))
-            current = self._find_checkpoint(script)
+            script, current = self._find_checkpoint()
             stack.enter_context(patched(self, _fit=current))
             script.interrupted = True
             if current.saved is not None and current.saved["finished"]:
@@ -113,31 +108,22 @@ class ResumeCallback(HookedCallback):
         if current.stop:  # it came too late to cut anything short
             raise signals.terminated()
 
-    def _find_checkpoint(self, script: _Script) -> _Fit:
+    def _find_checkpoint(self) -> tuple[Script, _Fit]:
         learn, hooks = self.learn, self.hooks
         train: Feed = hooks.loaders.for_pass(learn.dls.loaders[0], training=True).feed
         with rng.aside(0, cuda=True):  # a stock loader would load an item for this in the first step, resumed or not
             getattr(learn.dls, "n_inp", None)
         loaders = zip(("training", "validation"), learn.dls.loaders, strict=False)
         lr_factor = next((cb.lr_factor for cb in learn.cbs if isinstance(cb, DDPCallback)), 1.0)
-        now = settings.settings_of(
-            learn, train, {role: hooks.loaders.fingerprint(dl) for role, dl in loaders}, lr_factor
-        )
-        current = self._open(script.fit, now)
-        if script.interrupted and not current.continues:
-            # After Ctrl-C in a notebook, the cell that is run again may begin with an earlier fit, as `fine_tune` does.
-            for fit in range(script.fit):
-                if (earlier := self._open(fit, now)).continues and now != script.settings:
-                    script.fit, current = fit, earlier
-                    break
-        if current.saved is not None and not current.continues:
-            raise settings.refusal(current.slot.newest, current.saved["settings"], now, train.shard)
-        script.settings = now
-        return current
 
-    def _open(self, fit: int, now: dict[str, Any]) -> _Fit:
-        slot = files.Slot(self.folder, fit)
-        return _Fit(slot, now, self._on_first_rank(slot.read), knobs.read(self.learn))
+        def beginning() -> tuple[int | None, Any]:
+            return self._seed, (checksum(learn.model.parameters()), train.clock.peek())
+
+        script = script_of(learn, self.folder, lambda: Script(self.folder, *self._on_first_rank(beginning)))
+        fingerprints = {role: hooks.loaders.fingerprint(dl) for role, dl in loaders}
+        now = self._on_first_rank(lambda: settings.settings_of(learn, train, fingerprints, lr_factor, script.seed))
+        slot, saved = script.find(now, lambda slot: self._on_first_rank(slot.read), train.shard)
+        return script, _Fit(slot, now, saved, knobs.read(learn), fresh=saved is None)
 
     def _pass_over_epoch(self, saved: dict[str, Any]) -> None:
         """Callbacks still hear that the epoch begins, as they may unfreeze or resize then. Its row is shown again."""
@@ -177,6 +163,12 @@ class ResumeCallback(HookedCallback):
 
     # Saving
 
+    def _write_start(self) -> None:
+        """By the first checkpoint, Ctrl-C may have left the model half trained, or the fit have overwritten a file."""
+        assert self._fit is not None
+        self._fit.fresh = False
+        self._write({**self._snapshot(None), "finished": False, "untrained": True})
+
     def after_turn(self, turn: Pass) -> None:
         fit, team = self._fit, self.hooks.team
         if fit is None or turn.task is None or not self.hooks.fitting or self.hooks.stages[:-1] != ["fit", "epoch"]:
@@ -201,7 +193,7 @@ class ResumeCallback(HookedCallback):
             raise signals.terminated()
 
     def _snapshot(self, turn: Pass | None) -> dict[str, Any]:
-        """All but the weights and the optimizer, after a turn of training or at the end of the fit."""
+        """All but the weights and the optimizer, after a turn of training, or between passes."""
         learn, team = self.learn, self.hooks.team
         assert self._fit is not None
         for wrapper in self.hooks.wrappers:

@@ -1,5 +1,6 @@
-"""The arguments that transforms, layers and callbacks were built with, however deep they lie."""
+"""The arguments that transforms, layers, losses, metrics and callbacks were built with, however deep they lie."""
 
+import os
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 
 from fastai.callback.mixup import MixHandler
 from fastai.callback.rnn import RNNRegularizer
-from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import BnFreeze, GradientClip, ShortEpochCallback
 from fastai.learner import Learner
 from fastcore.foundation import L
@@ -16,9 +17,18 @@ from fasttransform import Transform
 from torch import nn
 
 from fastbatch.checkpoint import knobs
+from fastbatch.data.sources.stock import transforms
 
 #: Those that change what is learned. Any other callback may come and go between runs.
-_DECISIVE = (BnFreeze, EarlyStoppingCallback, GradientClip, ReduceLROnPlateau, RNNRegularizer, ShortEpochCallback)
+_DECISIVE = (
+    BnFreeze,
+    EarlyStoppingCallback,
+    GradientClip,
+    ReduceLROnPlateau,
+    RNNRegularizer,
+    SaveModelCallback,
+    ShortEpochCallback,
+)
 _DEPTH, _LONGEST = 6, 32
 
 
@@ -27,11 +37,17 @@ def read(learn: Any) -> dict[str, str]:
     found = {"wd_bn_bias": str(learn.wd_bn_bias), "train_bn": str(learn.train_bn)}
     for role, dl in zip(("training", "validation"), learn.dls.loaders, strict=False):
         found.update(_walk(f"{role} transforms", knobs.transforms_of(dl), _DEPTH))
-        for name, tfm in _dataset_transforms(getattr(dl, "dataset", None)):
+        dataset = getattr(dl, "dataset", None)
+        for name, tfm in _dataset_transforms(dataset):
             found.update(_walk(f"{role} {name}", tfm, _DEPTH))
+        for i, column in enumerate(getattr(dataset, "__dict__", {}).get("tls", ())):
+            found.update(_walk(f"{role} block {i}", transforms(getattr(column, "tfms", None)), _DEPTH))
     for name, module in learn.model.named_modules():
-        for argument, value in knobs.constructor_arguments(module).items():
-            found.update(_walk(f"model.{name}.{argument}".replace("..", "."), value, 0))
+        found.update(_arguments(f"model.{name}".rstrip("."), module, 0))
+    for place, loss in knobs.losses(learn):
+        found.update(_walk(place, loss, 2))
+    for i, metric in enumerate(learn.metrics):
+        found.update(_arguments(f"metrics[{i}]", metric, 1))
     decisive = sorted((cb for cb in learn.cbs if isinstance(cb, _DECISIVE)), key=name_of)
     found.update(_walk("callbacks", decisive, 2))
     for cb in learn.cbs:
@@ -69,7 +85,7 @@ def _text(x: Any) -> str | None:
     if isinstance(x, Real):
         return f"{float(x):.6g}"
     if isinstance(x, str):
-        return x if x.isidentifier() else None
+        return None if "/" in x or os.sep in x else x
     if isinstance(x, list | tuple | L):
         return f"[{', '.join(_text(part) or '?' for part in x)}]" if len(x) <= _LONGEST else None
     return name_of(x) if callable(x) and not isinstance(x, Learner) else None
@@ -82,9 +98,13 @@ def _walk(place: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
     if not depth:
         return
     if isinstance(x, list | tuple | L | nn.Sequential):
-        parts = {f"[{i}:{name_of(part)}]": part for i, part in enumerate(x) if callable(part)}
+        for i, part in enumerate(x):
+            if callable(part):
+                yield from _walk(f"{place}[{i}:{name_of(part)}]", part, depth - 1)
     else:
-        held = x.keywords if isinstance(x, partial) else knobs.constructor_arguments(x)
-        parts = {f".{name}": value for name, value in held.items()}
-    for step, part in parts.items():
-        yield from _walk(place + step, part, depth - 1)
+        yield from _arguments(place, x, depth - 1)
+
+
+def _arguments(place: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
+    for name, value in (x.keywords if isinstance(x, partial) else knobs.constructor_arguments(x)).items():
+        yield from _walk(f"{place}.{name}", value, depth)

@@ -1,4 +1,4 @@
-"""The plain settings of datasets, transforms and layers, which callbacks turn as a fit goes on."""
+"""The plain settings of datasets, transforms, layers and losses, which callbacks turn as a fit goes on."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -51,12 +51,18 @@ def describe_transforms(dl: Any) -> list[str]:
     return [f"{getattr(tfm, '__name__', type(tfm).__name__)}({numbers})" for tfm, numbers in settings]
 
 
+def losses(learn: Any) -> list[tuple[str, Any]]:
+    """The loss function, and the one that fastai's flattening losses wrap."""
+    return [("loss_func", learn.loss_func), ("loss_func.func", getattr(learn.loss_func, "func", None))]
+
+
 def _owners(learn: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     for i, dl in enumerate(learn.dls.loaders):
         dataset = getattr(dl, "dataset", None)
         yield f"loader {i} dataset", dataset, _numbers(dataset)
         yield from ((f"loader {i} transform {j}", tfm, arguments(tfm)) for j, tfm in enumerate(transforms_of(dl)))
     yield from ((f"layer {name}", module, arguments(module)) for name, module in learn.model.named_modules())
+    yield from ((place, loss, arguments(loss)) for place, loss in losses(learn))
 
 
 def read(learn: Any) -> dict[str, dict[str, Any]]:

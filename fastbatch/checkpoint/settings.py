@@ -1,11 +1,13 @@
 """What decides the result of a fit, so that a checkpoint is only ever continued by the run that wrote it."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
@@ -24,7 +26,7 @@ GLOBAL_BATCH, ARGUMENTS = "global batch", "arguments"
 
 
 def settings_of(
-    learn: Any, train: Feed, fingerprints: Mapping[str, Mapping[str, Any]], lr_factor: float
+    learn: Any, train: Feed, fingerprints: Mapping[str, Mapping[str, Any]], lr_factor: float, seed: int | None
 ) -> dict[str, Any]:
     """The settings of the fit that is about to start. Ranks, workers and micro-batches are not among them."""
     shard, bs, growth = train.shard, train.options.bs, train.shard.global_bs(1)
@@ -39,13 +41,14 @@ def settings_of(
         "model": {name: list(t.shape) for name, t in named_parameters(learn).items()},
         "layers": [f"{type(m).__name__}{knobs.arguments(m).get('p', '')}" for m in learn.model.modules()],
         "transforms": knobs.describe_transforms(learn.dls.loaders[0]),
-        ARGUMENTS: details.read(learn),
+        ARGUMENTS: {**details.read(learn), **({} if seed is None else {"seed": str(seed)})},
         "frozen parameters": [name for name, p in named_parameters(learn).items() if not p.requires_grad],
         "mixing": [type(cb).__name__ for cb in learn.cbs if isinstance(cb, MixHandler)],
         "epochs": learn.n_epoch,
         GLOBAL_BATCH: None if bs is None else shard.global_bs(bs),
         "steps an epoch": len(train),
         "shuffle": train.options.shuffle,
+        "sampling weights": _sampling_weights(train.source),
         "optimizer": [name_of(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
         "loss": name_of(inner_loss),
         "loss settings": _loss_settings(learn.loss_func, inner_loss),
@@ -56,6 +59,12 @@ def settings_of(
     }
     settings: dict[str, Any] = plain(found)
     return settings
+
+
+def _sampling_weights(source: Any) -> str:
+    """A checksum, for fastai's weighted loader or torch's `WeightedRandomSampler`."""
+    weights = getattr(source.dl, "wgts", getattr(getattr(source, "sampler", None), "weights", None))
+    return "none" if weights is None else f"{zlib.crc32(np.asarray(weights, np.float32).tobytes()):08x}"
 
 
 def _loss_settings(*layers: Any) -> list[str]:
@@ -106,7 +115,7 @@ def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard:
             growth = shard.global_bs(1)
             way = f"bs={old // growth}" if old % growth == 0 else f"bs={old} with split_batches=True"
             advice.append(f"{way} restores the global batch.")
-    advice.append("To start another run, use another path; the checkpoint has not been touched.")
+    advice.append("Another run, fold or learner needs another path; the checkpoint has not been touched.")
     return ValueError(f"{path} is from a run that differs in: {'; '.join(parts)}. {' '.join(dict.fromkeys(advice))}")
 
 

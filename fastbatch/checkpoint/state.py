@@ -129,8 +129,8 @@ def restore(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None
     if len(ranks) == world:
         rng.set_state(own["random"])
     else:
-        torch.manual_seed(seed := derive_seed(*ranks[0]["random"]["random"][1][:4], learn.train_iter, rank))
-        rng.seed_cpu(seed)
+        rng.seed_cpu(seed := derive_seed(*ranks[0]["random"]["random"][1][:4], learn.train_iter, rank))
+        torch.manual_seed(2**32 + seed)  # which `rng.chosen_seed` does not take for the user's
 
 
 def _on_another_layout(ranks: list[dict[str, Any]]) -> dict[str, Any]:

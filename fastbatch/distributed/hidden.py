@@ -1,15 +1,18 @@
-"""The collectives that fastai runs by itself once `WORLD_SIZE` is set. They suit only its own `distrib_ctx`."""
+"""What fastai does by itself once `WORLD_SIZE` is set, which suits only its own `distrib_ctx`."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any
 
 import fastai.learner
 import fastai.torch_core
+from fastai.callback.schedule import LRFinder
 from fastai.torch_core import maybe_gather
 
+from fastbatch.distributed.local import local_only
 from fastbatch.patches import patched
 
 
@@ -54,3 +57,16 @@ def replace_barrier(wait: Callable[[], Any]) -> None:
     for module in list(sys.modules.values()):
         if (names := getattr(module, "__dict__", {})).get("distrib_barrier") is old:
             names["distrib_barrier"] = distrib_barrier
+
+
+def _on_each_rank(event: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @wraps(event)
+    def locally(finder: Any) -> Any:
+        with nullcontext() if in_distrib_ctx(finder.learn) else local_only():
+            return event(finder)
+
+    return locally
+
+
+# `lr_find` saves the model and loads it again. fastai saves on rank 0 only, and would leave the others diverged.
+LRFinder.before_fit, LRFinder.after_fit = _on_each_rank(LRFinder.before_fit), _on_each_rank(LRFinder.after_fit)
