@@ -250,6 +250,15 @@ def test_an_error_of_the_users_keeps_its_words(text):
         list(dls_from_dsets(Counting(8), bs=2, num_workers=1, collate_fn=collate).train)
 
 
+@pytest.mark.parametrize("kind", [StopIteration, SystemExit])
+def test_no_exception_in_a_worker_ends_a_pass_in_silence(kind):
+    def collate(items):
+        raise kind("planted")
+
+    with pytest.raises(RuntimeError, match="planted"):
+        list(dls_from_dsets(Counting(8), bs=2, num_workers=1, collate_fn=collate).train)
+
+
 @pytest.mark.parametrize("at", [1, 30])
 def test_a_stream_that_loses_its_connection_is_not_taken_for_a_dead_worker(at):
     class Stream(IterableDataset):

@@ -34,7 +34,11 @@ class Work(Dataset[Parcel]):
         self.builder.source.start_worker(worker)
 
     def __getitem__(self, job: Any) -> Parcel:
-        return Parcel(self.builder(job), by_value=not self.forked, trays=self.trays)
+        try:
+            built = self.builder(job)
+        except (StopIteration, SystemExit) as error:  # torch would take these for the end of the pass, or for a crash
+            raise RuntimeError(f"Building a batch raised {error!r}.") from error
+        return Parcel(built, by_value=not self.forked, trays=self.trays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Work, (Parcel(self.builder, by_value=True), self.trays, False)
