@@ -77,7 +77,7 @@ def _dataset_transforms(dataset: Any, place: str = "dataset") -> Iterator[tuple[
 
 
 def _text(x: Any) -> str | None:
-    """None for what may differ between runs that are the same, such as a path."""
+    """None for what may differ between runs that are the same, or not belong in a checkpoint: a path, a long key."""
     if isinstance(x, Enum):
         return x.name
     if x is None or isinstance(x, bool):
@@ -85,7 +85,7 @@ def _text(x: Any) -> str | None:
     if isinstance(x, Real):
         return f"{float(x):.6g}"
     if isinstance(x, str):
-        return None if "/" in x or os.sep in x else x
+        return None if "/" in x or os.sep in x or len(x) > _LONGEST else x
     if isinstance(x, list | tuple | L):
         return f"[{', '.join(_text(part) or '?' for part in x)}]" if len(x) <= _LONGEST else None
     return name_of(x) if callable(x) and not isinstance(x, Learner) else None
