@@ -117,17 +117,17 @@ def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
 
     class Hungry(nn.Module):
         def forward(self, x):
-            asked.append(len(x) * 8 * MIB)
+            asked.append(len(x) * 32 * MIB)  # large, since the process itself drifts by tens of megabytes
             held = torch.ones(asked[-1], dtype=torch.uint8)
             time.sleep(0.02)
             return x * held[0]
 
-    sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 120
+    sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 480
     gc.collect()
-    ceiling = memory.HostMemory().base + 120 * MIB
+    ceiling = memory.HostMemory().base + 480 * MIB
     monkeypatch.setattr(resources, "available_memory", lambda: ceiling - psutil.Process().memory_info().rss)
     found = sizes(learner(point_dls(64, 0), mlp(Hungry())))
-    assert max(asked) <= 120 * MIB
+    assert max(asked) <= 480 * MIB
     assert 6 <= found.max_bs <= 15 and found.bs < found.max_bs
 
 
