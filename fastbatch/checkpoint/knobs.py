@@ -37,7 +37,8 @@ def constructor_arguments(obj: Any) -> dict[str, Any]:
 
 def arguments(obj: Any) -> dict[str, Any]:
     """The numbers among those."""
-    return _numbers(obj, constructor_arguments(obj))
+    kind: Any = type(obj)
+    return _numbers(obj, _parameters(kind))
 
 
 def transforms_of(dl: Any) -> list[Any]:

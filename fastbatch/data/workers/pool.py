@@ -46,7 +46,7 @@ class _Crew:
     """A set of workers that hold one builder."""
 
     def __init__(self, builder: Builder, count: int, pin_memory: bool, key: Hashable) -> None:
-        self.key = key
+        self.key, self.count = key, count
         self.loaded: Hashable = None  # names the pass that the workers have been given
         self.queue = _Queue()
         self.iterator: Any = None
@@ -83,12 +83,12 @@ class _Crew:
         self._end = self._end or weakref.finalize(self, _end_workers, self.iterator, os.getpid())
 
     @contextmanager
-    def explaining(self, count: int) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
         """Say why a worker has failed. torch reports that from a signal handler, so also while workers start or end."""
         try:
             yield
         except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-            if self.queue.failed or (explained := explain_failure(error, count)) is None:
+            if self.queue.failed or (explained := explain_failure(error, self.count)) is None:
                 raise
             raise explained from error
 
@@ -138,7 +138,7 @@ class Pool:
         """Start on a pass before it is asked for. `run` takes it up if `state` and `name` still match."""
         crew = self._take(builder, count, pin_memory, state)
         if crew.loaded != name:
-            with crew.explaining(count):
+            with crew.explaining():
                 crew.load(tasks, name)
         self._put(crew)
 
@@ -147,7 +147,7 @@ class Pool:
     ) -> Generator[tuple[Task, Built], None, None]:
         """Each task with its batch, in order. Workers are restarted if `state` is not what they were started with."""
         crew, keep = self._take(builder, count, pin_memory, state), False
-        with crew.explaining(count):
+        with crew.explaining():
             try:
                 if crew.loaded != name:
                     crew.load(tasks, name)
