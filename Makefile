@@ -1,14 +1,14 @@
 # Each target sets up what it needs in $(VENV). For another Python: make test PYTHON=python3.13 VENV=.venv-3.13
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?=
+PINS ?= -c constraints.txt
 BIN := $(abspath $(VENV))/bin
 QUARTO_ENV ?= $(abspath .quarto-env)
 export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
 
-.PHONY: demo test test-cuda test-oldest examples kills lint manual docs bench
+.PHONY: demo test test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
 
 # On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
@@ -26,6 +26,17 @@ examples: $(VENV)/.dev
 # The lower bounds of settings.ini.
 test-oldest:
 	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.12 fastcore==2.2.22 fasttransform==0.0.3 torch==2.7.0 torchvision==0.22.0"
+
+# The newest releases that settings.ini admits.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test VENV=.venv-newest PINS=
+
+# Pins those releases, if everything passes with them. The pins need Python 3.11, so 3.10 goes by settings.ini alone.
+constraints: test-newest
+	$(MAKE) lint manual docs VENV=.venv-newest PINS=
+	(echo "# Versions with which all checks pass. Written by make constraints."; \
+	 .venv-newest/bin/python -m pip freeze --exclude-editable | sed 's/$$/; python_version >= "3.11"/') > constraints.txt
 
 kills: $(VENV)/.dev
 	FASTBATCH_KILLS=20 $(BIN)/pytest -q tests/test_kills.py
@@ -53,7 +64,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.tune
 
-$(VENV)/.runtime: settings.ini pyproject.toml
+$(VENV)/.runtime: settings.ini pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -e ".[jpeg]" $(PINS)
 	touch $@
