@@ -6,6 +6,7 @@ from copy import copy
 from typing import Any
 
 from fastai.learner import _ConstantFunc
+from fasttransform.cast import explode_types
 from torch import _C, Tensor
 
 #: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
@@ -49,6 +50,17 @@ def skip_type_probe(dl: Any) -> None:
     vars(dl).setdefault("_types", None)
 
 
+def knows_types(dl: Any) -> bool:
+    """Whether a fastai loader has noted the types and the number of inputs of its batches."""
+    return "_n_inp" in vars(dl) and "_types" in vars(dl)
+
+
+def note_types(dl: Any, batch: Any) -> None:
+    """Have a fastai loader note those from `batch`, so that it does not load an item to find out."""
+    vars(dl).setdefault("_n_inp", max(1, len(batch) - 1) if isinstance(batch, list | tuple) else 1)
+    vars(dl).setdefault("_types", explode_types(batch))
+
+
 def pinned_order(dl: Any) -> list[Any] | None:
     """The list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
     get_idxs = inspect.getattr_static(dl, "get_idxs", None)
@@ -73,6 +85,20 @@ def stop_workers(iterator: Any) -> None:
 def workers_alive(iterator: Any) -> bool:
     """Whether all the workers of a torch loader's iterator are running."""
     return all(worker.is_alive() for worker in iterator._workers)
+
+
+def exit_codes(iterator: Any) -> list[int | None]:
+    """Of the workers of a torch loader's iterator; None for each that is running."""
+    return [worker.exitcode for worker in iterator._workers]
+
+
+def watch_workers(iterator: Any, on: bool) -> None:
+    """Set whether torch raises an error, wherever the main thread is, as soon as one of these workers dies."""
+    if on and not iterator._worker_pids_set:
+        _C._set_worker_pids(id(iterator), tuple(worker.pid for worker in iterator._workers))
+    elif iterator._worker_pids_set and not on:
+        _C._remove_worker_pids(id(iterator))
+    iterator._worker_pids_set = on
 
 
 def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:

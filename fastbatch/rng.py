@@ -1,4 +1,4 @@
-"""Seeding, saving and restoring the global generators of `random`, NumPy and torch."""
+"""Seeding, saving and restoring the generators of `random`, NumPy and torch: the global ones, and others."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -103,3 +103,45 @@ class Sideline:
             set_state(self._state)
             yield
             self._state = get_state()
+
+
+def is_generator(obj: Any) -> bool:
+    """Whether `obj` is a generator of `random`, NumPy or torch whose state can be read and set."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+    return issubclass(type(obj), kinds) and not issubclass(type(obj), random.SystemRandom)
+
+
+def generator_state(generator: Any) -> Any:
+    """What `set_generator_state` takes."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Take a generator back to what `generator_state` returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed a generator in place."""
+    if isinstance(generator, np.random.Generator):
+        kind: Any = type(generator.bit_generator)
+        generator.bit_generator.state = kind(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def is_global(generator: Any) -> bool:
+    """Whether `generator` is one of the three that `seed_cpu` seeds."""
+    owners = [getattr(f, "__self__", None) for f in (random.random, np.random.random)]
+    return any(generator is own for own in (*owners, torch.default_generator))

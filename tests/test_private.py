@@ -53,6 +53,14 @@ def test_the_type_probe_can_be_skipped():
     assert len(empty.new(points(8), bs=4)) == 2, CHANGED
 
 
+def test_the_types_of_a_batch_can_be_noted_without_loading_an_item():
+    items = [(TensorImage(torch.zeros(2)), 1, 2)] * 4
+    probed, told = TfmdDL(items, num_workers=0), TfmdDL(None, num_workers=0)
+    assert not _private.knows_types(probed) and probed.n_inp == 2 and _private.knows_types(probed), CHANGED
+    _private.note_types(told, probed.one_batch())
+    assert told.n_inp == 2 and type(told.decode((torch.zeros(2),) * 3)[0]) is TensorImage, CHANGED
+
+
 def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
     class Reverse(Callback):
         def after_validate(self):
@@ -73,8 +81,9 @@ def test_torch():
     assert _private.write_count(tensor) < _private.write_count(tensor.add_(1)), CHANGED
     iterator = iter(DataLoader(points(4), num_workers=1, persistent_workers=True))
     assert _private.workers_alive(iterator), CHANGED
+    _private.watch_workers(iterator, False), _private.watch_workers(iterator, True)
     _private.stop_workers(iterator)
-    assert not _private.workers_alive(iterator), CHANGED
+    assert not _private.workers_alive(iterator) and _private.exit_codes(iterator) == [0], CHANGED
 
 
 def test_tensor_types_image_modes_and_gradient_hooks():

@@ -92,13 +92,27 @@ class Builder:
             return None
         return self._item_by_item(job, fetched, lambda item, seed: self.source.transform(item))
 
+    def load_item(self, key: Any, seed: int) -> Any:
+        """One item by itself, or None if it is skipped or fails to load."""
+        with rng.as_in_a_worker():
+            items = self._items(Job([key], seed, 0, 1, False), [key], self._item, Built())
+        return items[0] if items else None
+
     def _item(self, key: Any, seed: int) -> Any:
         if self.recipe is None:
             return self.source.item(key)
         return self.recipe.finish(self.recipe.start(key) if self.shelf is None else self.shelf.item(key, seed))
 
     def _item_by_item(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any]) -> Built:
-        built, items = Built(), []
+        built = Built()
+        if items := self._items(job, inputs, make, built):
+            rng.seed_cpu(_batch_seed(job))
+            built.batch = self._collate(items)
+        return built
+
+    def _items(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: Built) -> list[Any]:
+        """The items that load. The others are noted in `built`."""
+        items = []
         seeds = item_seeds(job.seed, job.start, job.start + len(job.keys))
         for position, (key, given, seed) in enumerate(zip(job.keys, inputs, seeds, strict=True), job.start):
             rng.seed_cpu(seed)
@@ -115,10 +129,7 @@ class Builder:
                 built.lost.append(position)
             else:
                 items.append(item)
-        if items:
-            rng.seed_cpu(_batch_seed(job))
-            built.batch = self._collate(items)
-        return built
+        return items
 
     def _collate(self, items: list[Any]) -> Any:
         """The source's collation, except that we stack large images ourselves."""

@@ -1,9 +1,10 @@
 """A source with all that decides its passes: options, clock, shard, workers and cache."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from fastai.torch_core import to_device
@@ -18,13 +19,15 @@ from fastbatch.data.clock import Clock
 from fastbatch.data.images.fast import NotCoveredError, fast_recipe
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
-from fastbatch.data.tasks import Layout
+from fastbatch.data.tasks import Job, Layout
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.pool import Pool
+from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.plan import Shard
 
 #: With fewer items than this, a spawned worker spends longer importing fastai than it can save.
 _FEWEST_ITEMS_TO_SPAWN = 1000
+T = TypeVar("T")
 
 
 @dataclass
@@ -133,18 +136,37 @@ class Feed:
 
     def _choose_workers(self) -> int:
         layout, source = self.layout, self.source
-        if source.in_memory() or (starting.start_method() != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN):
-            return 0
-        turns = layout.rounds(source.batches(layout))
-        if not resources.auto_workers(turns, 0, self.options.prefetch_factor):
+        if not self._auto_workers(0):
             return 0
         batch_bytes = 0
         if source.foreseeable() and (task := next(source.tasks(layout, 0)[1], None)) is not None:
-            one_item = Builder(source, self.options)(task.job._replace(keys=task.job.keys[:1])).batch
-            if not _lies_on(torch.device("cpu"), one_item):  # a forked worker cannot use a GPU
+            item_bytes = self.probe(partial(_bytes_on_cpu, Builder(source, self.options), task.job))
+            if item_bytes is None:  # a forked worker cannot use a GPU
                 return 0
-            batch_bytes = len(task.job.keys) * sum(t.nbytes for t in nested.tensors(one_item))
-        return resources.auto_workers(turns, batch_bytes, self.options.prefetch_factor)
+            batch_bytes = len(task.job.keys) * item_bytes
+        return self._auto_workers(batch_bytes)
+
+    def _auto_workers(self, batch_bytes: int) -> int:
+        layout, source = self.layout, self.source
+        needed = int(source.has_worker_hook())  # the dataset may rely on it
+        if source.in_memory() or (starting.start_method() != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN):
+            return needed
+        # However short a validation pass is, it may open a file that the training workers would inherit.
+        if not layout.training and not source.safe_to_read_here() and source.dl.n > 1:
+            needed = max(needed, resources.cores_per_rank() > 1)
+        turns = layout.rounds(source.batches(layout))
+        return max(needed, resources.auto_workers(turns, batch_bytes, self.options.prefetch_factor))
+
+    @property
+    def reads_in_workers_only(self) -> bool:
+        """Whether no item may be loaded in this process, even to look at it."""
+        source = self.source
+        wanted = self.options.num_workers if self.options.num_workers != "auto" else self._auto_workers(0)
+        return bool(wanted) and source.in_workers and not source.safe_to_read_here()
+
+    def probe(self, look: Callable[[], T]) -> T:
+        """The result of `look()`, which loads items outside a pass. It runs in a worker of its own where it must."""
+        return call_in_a_worker(self.source, self.options, look) if self.reads_in_workers_only else look()
 
     def workers_for(self, builder: Builder) -> int:
         """The workers that a pass with `builder` is worth."""
@@ -175,6 +197,12 @@ class Feed:
             layout, seed = self.layout, self.clock.peek()
             digest, tasks = self.source.tasks(layout, seed)
             self.pool.prime(builder, count, self.pinned, self.state(builder), tasks, (digest, layout, seed, 0))
+
+
+def _bytes_on_cpu(builder: Builder, job: Job) -> int | None:
+    """The size of the first item of `job`, or None if it lies on another device."""
+    item = builder(job._replace(keys=job.keys[:1])).batch
+    return sum(t.nbytes for t in nested.tensors(item)) if _lies_on(torch.device("cpu"), item) else None
 
 
 def _lies_on(device: torch.device, x: Any) -> bool:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from fastbatch import _private, rng
@@ -12,6 +13,7 @@ from fastbatch.data.feed import Feed
 from fastbatch.data.tasks import Job, Task
 from fastbatch.data.workers import starting
 from fastbatch.plan import Shard
+from fastbatch.summaries import Summary, summarize
 
 
 class Pass:
@@ -22,6 +24,10 @@ class Pass:
         self.feed, self.layout = feed, feed.layout
         self.clock_state, self.seed = feed.clock.get_state(), feed.clock.peek()
         self.digest, self._tasks = feed.source.tasks(self.layout, self.seed, first_turn)
+        self.read: list[Summary] = []  # of some of what was read from a stream or sampler so far, for ranks to compare
+        if feed.shard.world > 1:
+            noted = _noting_reads(self._tasks, self.read)
+            self._tasks = chain(list(islice(noted, 1)), noted)
         self._name = (self.digest, self.layout, self.seed, first_turn)
         self.task: Task | None = None  # of the batch last yielded
         self.lost: list[int] = []  # the positions of the items skipped so far
@@ -94,6 +100,14 @@ def one_batch(feed: Feed) -> Any:
         for batch in batches:
             return batch
     raise ValueError("This DataLoader does not contain any batches")
+
+
+def _noting_reads(tasks: Iterator[Task], notes: list[Summary]) -> Iterator[Task]:
+    """`tasks`, of which the first, second, fourth, eighth and so on are noted."""
+    for count, task in enumerate(tasks, 1):
+        if task.read is not None and count.bit_count() == 1:
+            notes.append(summarize(task.read))
+        yield task
 
 
 def _build_here(builder: Builder, tasks: Iterator[Task], pinned: bool) -> Generator[tuple[Task, Built], None, None]:

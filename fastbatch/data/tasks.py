@@ -61,6 +61,7 @@ class Task:
     job: Job
     planned: int  # the items in the whole batch of the plan
     spare: Iterable[Any] = ()  # keys from which a rank with nothing to do can build a batch to go through the motions
+    read: Any = None  # what all ranks have read for this turn from a stream or sampler, if the plan cannot tell
     idle: bool = False  # the rank has no items in this turn
     lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
 

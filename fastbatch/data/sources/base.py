@@ -1,7 +1,7 @@
 """The adapter for fastai's ordinary indexed loaders. The other adapters override what differs."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.core import TfmdDL
+from fastai.data.core import FilteredBase, TfmdDL
 from fastai.data.load import DataLoader
 from fastai.torch_core import TensorBase
 from fasttransform import Pipeline, compose_tfms
@@ -253,6 +253,25 @@ class Source:
     def start_worker(self, worker: int) -> None:
         """The loader's own hook for a new worker."""
         self.dl.wif()
+
+    def has_worker_hook(self) -> bool:
+        """Whether the user has given such a hook."""
+        return bool(stock.transforms(self.dl.wif))
+
+    def safe_to_read_here(self) -> bool:
+        """Whether loading an item in the main process is known to open nothing that workers would then inherit.
+
+        fastai's own datasets count as safe, since fastai has loaded items of them here while it set them up.
+        """
+        return (isinstance(self.dl.dataset, FilteredBase) or self.in_memory()) and not self.has_worker_hook()
+
+    def sample_keys(self) -> Sequence[Any]:
+        """The keys of which a sample of the data is taken, whatever the batch size and the epoch."""
+        return range(len(self.dl.dataset) if isinstance(self.dl.dataset, Sized) else self.dl.n)
+
+    def sample(self, key: Any, batch_of_it: Callable[[], Any]) -> Any:
+        """What stands for an item in such a sample: a batch of it alone, since some loaders load as they collate."""
+        return batch_of_it()
 
     def in_memory(self) -> bool:
         """Whether items cost so little that handing them over from a worker would cost more."""

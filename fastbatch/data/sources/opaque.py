@@ -1,7 +1,7 @@
 """The adapter for loaders that make their batches in a way of their own, and for plain lists of batches."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
@@ -117,13 +117,17 @@ class OpaqueSource(Source):
             start, stop = layout.part(0, rows)
             if stop - start < rows:
                 mine = [nested.take_rows(mine[0], slice(start, stop), rows)] if stop > start else []
-            yield Task(turn if layout.training else layout.batch_of(turn), Job(mine, seed, 0, 1, False), rows, read[:1])
+            index = turn if layout.training else layout.batch_of(turn)
+            yield Task(index, Job(mine, seed, 0, 1, False), rows, read[:1], read[0])
 
     def whole_batch(self, job: Job) -> Any:
         return job.keys[0]
 
     def after_batch(self, batch: Any) -> Any:
         return batch if self.foreign is None else super().after_batch(batch)  # a fastai loader has applied its own
+
+    def sample_keys(self) -> Sequence[Any]:
+        return ()
 
     def in_memory(self) -> bool:
         return True

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -86,7 +86,7 @@ class StreamSource(Source):
                 whole = [min(position, end) for position in plan.span(batch)]
                 start, stop = layout.part(*whole)
                 job = Job(read[start - first : stop - first], seed, start, layout.bs, False)
-                yield Task(batch, job, whole[1] - whole[0], read + earlier)
+                yield Task(batch, job, whole[1] - whole[0], read + earlier, read[0])
             if end < last:
                 return
             earlier = read
@@ -99,6 +99,9 @@ class StreamSource(Source):
 
     def in_memory(self) -> bool:
         return not stock.transforms(self.dl.after_item)
+
+    def sample_keys(self) -> Sequence[Any]:
+        return ()  # reading may use a stream up
 
     def watched(self) -> Any:
         return self.dl.after_item, self.dl.before_batch, self.dl.create_batch

@@ -1,6 +1,6 @@
 """Adapters for fastai's text loaders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -138,6 +138,12 @@ class LanguageSource(Source):
     def item(self, key: Any) -> Any:
         assert self._laid_out is not None
         return self._laid_out[1].do_item(key)
+
+    def sample_keys(self) -> Sequence[Any]:
+        return range(len(self.dl.lens))
+
+    def sample(self, key: Any, batch_of_it: Callable[[], Any]) -> Any:
+        return self.dl.items.coll[key]  # a document, since the pieces of the stream depend on the batch size
 
     def watched(self) -> Any:
         return self.dl.dataset, self.dl.seq_len, self.dl.after_item, self.dl.before_batch

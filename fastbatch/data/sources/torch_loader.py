@@ -1,6 +1,6 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -142,6 +142,13 @@ class TorchSource(Source):
     def start_worker(self, worker: int) -> None:
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+    def has_worker_hook(self) -> bool:
+        return self.worker_init_fn is not None
+
+    def sample_keys(self) -> Sequence[Any]:
+        subset = isinstance(self.sampler, data.SubsetRandomSampler)
+        return sorted(map(int, self.sampler.indices)) if subset else super().sample_keys()
 
 
 def _draw(sampler: Any, seed: int, epoch: int) -> Iterator[Any]:

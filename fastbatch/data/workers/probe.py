@@ -1,0 +1,48 @@
+"""Looking at items in a worker that is then thrown away.
+
+A dataset may open a file on first use, or rely on `worker_init_fn`. Loading one item in the main process would make
+all later workers share that open file, or would skip the hook.
+"""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fastbatch import pickling
+from fastbatch.data.build import Builder, Built
+from fastbatch.data.options import Options
+from fastbatch.data.sources import Source
+from fastbatch.data.tasks import Job, Task
+from fastbatch.data.workers import starting
+from fastbatch.data.workers.pool import Pool
+
+T = TypeVar("T")
+
+
+class _Call(Builder):
+    """In place of a batch, it gives the result of a function, the error that it raised, and the traceback of that."""
+
+    def __init__(self, source: Source, options: Options, f: Callable[[], Any]) -> None:
+        super().__init__(source, replace(options, persistent_workers=False))
+        self.f = f
+
+    def __call__(self, job: Job) -> Built:
+        try:
+            return Built((self.f(), None, None))
+        except Exception as error:
+            return Built((None, pickling.portable(error), traceback.format_exc()))
+
+
+def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
+    """`f()`, in a new worker for `source`; or in this process, if no worker can be started."""
+    call = _Call(source, options, f)
+    if starting.obstacle(call) is not None:
+        return f()
+    tasks = iter([Task(0, Job([], 0, 0, 1, False), 0)])
+    [(_, built)] = Pool().run(call, 1, False, None, tasks, "probe")
+    result: T
+    result, error, trace = built.batch
+    if error is not None:
+        raise error from RuntimeError(f"in a worker:\n{trace}")
+    return result

@@ -1,0 +1,24 @@
+"""Telling the user's own code from that of Python and of installed packages."""
+
+import sys
+import sysconfig
+from functools import cache
+from typing import Any
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+
+
+def package_of(definition: Any) -> str:
+    """The top-level package or module that defines a class or function."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0]
+
+
+@cache
+def is_users(package: str) -> bool:
+    """Whether `package` is a script, a notebook or a module of the user's project."""
+    if package == "__main__":
+        return True
+    if package == "fastbatch" or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not file.startswith(_INSTALLED) and "-packages" not in file
