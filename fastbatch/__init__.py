@@ -7,6 +7,7 @@ from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_fi
 # isort: on
 from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.loss_weight import LossWeightCallback
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
@@ -21,6 +22,7 @@ __all__ = [
     "BatchSizeCallback",
     "DDPCallback",
     "DistributedBatchSampler",
+    "LossWeightCallback",
     "MicroBatchCallback",
     "ResumeCallback",
     "ShapeLogCallback",

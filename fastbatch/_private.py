@@ -2,12 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import copy
+from functools import partial
 from typing import Any
 
+import fastai.learner
+import torch
 from fastai.learner import _ConstantFunc
 from fasttransform.cast import explode_types
 from torch import _C, Tensor
+from torch.distributed import distributed_c10d
+
+from fastbatch.patches import patched
 
 #: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
 LOOP_METHODS = {
@@ -120,3 +127,40 @@ def retyped(tensor: Tensor, kind: type) -> Tensor:
     """`tensor` as a `kind`, with none of its attributes. fastai replaces `as_subclass` with one that copies them."""
     result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
     return result
+
+
+def reading_metrics_with(read: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
+    """Inside the block, `Recorder` logs `read(value_of, metric)` in place of `value_of(metric)`."""
+    return patched(fastai.learner, _maybe_item=partial(read, fastai.learner._maybe_item))
+
+
+def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Set the function that each call of `torch.distributed` first passes its group to, and return the old one."""
+    names = vars(distributed_c10d)
+    old: Callable[[Any], bool] = names["_rank_not_in_group"]
+    names["_rank_not_in_group"] = check
+    return old
+
+
+def result_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of the tensors that the operation behind an autograd node returned. A nested tensor has none."""
+    return [() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata]
+
+
+def result_dtype(node: Any, place: int) -> torch.dtype:
+    """The type of one of them."""
+    dtype: torch.dtype = node._input_metadata[place].dtype
+    return dtype
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """An argument that an autograd node has kept, or None if it has none of that name or has freed it."""
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
+
+
+def creation_number(node: Any) -> int:
+    """A number that is higher for an autograd node that was made later."""
+    return int(node._sequence_nr())

@@ -114,8 +114,8 @@ def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
     Lists with an entry for each item are known for what they are only if the `sizes` of the parts are given.
     """
     first = parts[0]
-    if len(parts) == 1:
-        return first
+    if len(parts) == 1 or (isinstance(first, Tensor) and all(part is first for part in parts)):
+        return first  # what has no row for each item was left whole
     if isinstance(first, Tensor | np.ndarray) and len({tuple(part.shape[1:]) for part in parts}) > 1:
         raise ValueError(f"Cannot join parts of shapes {[tuple(part.shape) for part in parts]}.")
     if isinstance(first, Tensor):

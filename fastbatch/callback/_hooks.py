@@ -22,6 +22,7 @@ from fastbatch.data.passes import Pass
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched, without
 from fastbatch.step import autocast
+from fastbatch.step.losses import Reduction
 from fastbatch.step.shares import Step
 
 _ATTRIBUTE = "_fastbatch_hooks"
@@ -66,6 +67,8 @@ class Hooks:
         self.stages: list[str] = []  # those under way, from "fit" inwards
         self.team: Team | None = None  # while ranks work together
         self.step: Step | None = None  # while a batch is shared or in pieces
+        self.reduction = Reduction()
+        self.warned: set[str] = set()  # the subjects of warnings that are given once
         self.first_turn = 0  # of the next training pass
         self.before_pass: Callable[[], None] | None = None  # called between `before_train` and the planning of a pass
         self._iterated: list[Any] = []  # the loaders of the passes under way

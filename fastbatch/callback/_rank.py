@@ -12,10 +12,14 @@ from fastcore.xtras import join_path_file
 
 from fastbatch.callback._hooks import Inner, Wrapper
 from fastbatch.callback.base import HookedCallback
+from fastbatch.data.feed import Feed
+from fastbatch.data.samples import Sample, load_sample
 from fastbatch.distributed import agreement, group, team
 from fastbatch.distributed.hidden import in_distrib_ctx
 from fastbatch.distributed.local import alone, is_local
 from fastbatch.parameters import named_parameters
+
+_COMPARED_ITEMS = 16
 
 
 class RankCallback(HookedCallback):
@@ -59,7 +63,7 @@ class RankCallback(HookedCallback):
         parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
         facts: dict[tuple[str, str], Any] = {
             ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in parameters.items()],
-            ("", "metrics"): [metric.name for metric in learn.metrics],
+            ("", "metrics"): [getattr(metric, "name", None) for metric in learn.metrics],
             ("", "fastbatch callbacks"): sorted(type(cb).__name__ for cb in learn.cbs if isinstance(cb, Wrapper)),
             ("", "split_batches"): self.split_batches,
         }
@@ -70,7 +74,12 @@ class RankCallback(HookedCallback):
         for role, dl in loaders.items():
             facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
         agreement.require_same(ranks, where, facts)
+        agreement.require_same_items(ranks, where, {role: self._sample(dl) for role, dl in loaders.items()})
         ranks.copy_from_first(where, [*parameters.values(), *learn.model.buffers()])
+
+    def _sample(self, dl: Any) -> tuple[Feed, Sample]:
+        feed = self.hooks.loaders.feed(dl)
+        return feed, load_sample(feed, _COMPARED_ITEMS)
 
     # Methods of the learner
 

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from fastbatch import _private, nested
-from fastbatch.callback._hooks import Hooks, Inner
+from fastbatch.callback._hooks import Hooks, Inner, in_turn
+from fastbatch.callback._validation_forward import NeedsAllRanks, ValidationForward, refusal
 from fastbatch.data.passes import Pass
-from fastbatch.distributed import agreement
+from fastbatch.distributed import agreement, buffers
 from fastbatch.distributed.gradients import Averager
 from fastbatch.distributed.metrics import Record, Tally
 from fastbatch.distributed.sync_bn import converted_layers, synchronised, without_stand_ins
 from fastbatch.distributed.team import CANCELS, Team, agreed_cancel, cancel_code
 from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
-from fastbatch.step.losses import Reduction
 from fastbatch.step.shares import tolerating_one_item
-from fastbatch.step.team_step import EmptyStepError, TeamStep, may_cancel_late
+from fastbatch.step.team_step import EmptyStepError, TeamStep
 
 
 class _SharedPass:
@@ -27,6 +27,7 @@ class _SharedPass:
 
     def __init__(self, hooks: Hooks, team: Team, where: str) -> None:
         self.hooks, self.learn, self.team, self.where = hooks, hooks.learn, team, where
+        self.role = "training" if self.training else "validation"
         self.running = False
 
     def run(self, body: Inner) -> None:
@@ -40,13 +41,17 @@ class _SharedPass:
         if pinned is not None and order is not None:
             pinned[:] = order  # `get_preds` sorts by this list afterwards
         self.plan = dl.plan_pass(self.hooks.first_turn if self.training else 0)
-        layout, role = self.plan.layout, "training" if self.training else "validation"
+        layout = self.plan.layout
         facts = {"batch size": layout.bs, "drop_last": layout.drop_last, "order": self.plan.digest}
         facts["cache setting"] = bool(dl.feed.options.cache)
-        agreement.require_same(team, self.where, {(role, what): value for what, value in facts.items()})
+        everyone = team.exchange(
+            self.where, ({(self.role, what): value for what, value in facts.items()}, self.plan.read)
+        )
+        agreement.require_same_stream(self.role, [read for _, read in everyone])
+        agreement.require_same_facts([facts for facts, _ in everyone])
         if dl.feed.options.cache:
             self.plan.share_cache(partial(team.exchange, self.where))
-        self.tally = Tally(self.learn, self.training)
+        self.tally = Tally(self.learn, self.training, layout.sliced or self.training, team.own_group)
         with patched(self, running=True):
             body()
         self._finish()
@@ -54,12 +59,14 @@ class _SharedPass:
     def _finish(self) -> None:
         feed = self.plan.feed
         self.settle()
-        reports = self.team.exchange(f"the end of {self.where}", (self.plan.lost, list(feed.ledger.items.values())))
-        self.plan.lost = [position for lost, _ in reports for position in lost]
+        own = self.plan.lost, list(feed.ledger.items.values()), self.plan.read
+        reports = self.team.exchange(f"the end of {self.where}", own)
+        agreement.require_same_stream(self.role, [read for _, _, read in reports])
+        self.plan.lost = [position for lost, _, _ in reports for position in lost]
         self.plan.settle_order()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the rank that met an item has said so
-            feed.ledger.add((bad for _, found in reports for bad in found), feed.options.max_bad_items)
+            feed.ledger.add((bad for _, found, _ in reports for bad in found), feed.options.max_bad_items)
 
     def settle(self) -> None:
         """Add to the metrics what has not been exchanged yet."""
@@ -86,23 +93,20 @@ class SharedTraining(_SharedPass):
     step: TeamStep
 
     def __init__(
-        self, hooks: Hooks, team: Team, where: str, averager: Averager, reduction: Reduction, sync_bn: bool
+        self, hooks: Hooks, team: Team, where: str, averager: Averager, sync_bn: bool, broadcast_buffers: bool | None
     ) -> None:
         super().__init__(hooks, team, where)
-        self.averager, self.reduction, self.sync_bn = averager, reduction, sync_bn
+        self.averager, self.sync_bn, self.broadcast_buffers = averager, sync_bn, broadcast_buffers
         self.converted = converted_layers(self.learn.model)
         self.forward_is_collective = sync_bn or bool(self.converted)
         self._unsent: list[Record] = []
-        self._late: tuple[int, bool] = (0, False)
 
     def one_batch(self, inner: Inner, batch: Any) -> None:
         """One step, on this rank's slice."""
         learn, task = self.learn, self.plan.task
         assert task is not None
-        if self._late[0] != len(learn.cbs):
-            self._late = len(learn.cbs), may_cancel_late(learn)
-        self.step = TeamStep(learn, self.reduction, self.averager, self.plan, self._late[1], self.forward_is_collective)
-        with patched(self.hooks, step=self.step), self.tally.recording(task.index) as record:
+        step = TeamStep(learn, self.hooks.reduction, self.averager, self.plan, self.forward_is_collective)
+        with patched(self, step=step), patched(self.hooks, step=step), self.tally.recording(task.index) as record:
             try:
                 inner(task.index, batch)
             except EmptyStepError:
@@ -113,14 +117,29 @@ class SharedTraining(_SharedPass):
         if self.tally.needs_batches:
             self.settle()
 
+    def batch_stage(self, inner: Inner, body: Inner, *rest: Any) -> None:
+        """The batch with its events, of which `before_batch` may call backward."""
+        if "before_batch" not in self.step.handlers.events:
+            inner(body, *rest)
+            return
+        with ExitStack() as stack:
+            stack.enter_context(self.step.running_users_code("before_batch"))
+            inner(in_turn(stack.close, body), *rest)
+
     def compute(self, inner: Inner) -> None:
         """Forward, loss and update."""
+        if self.step.event is not None:  # a callback runs it once more
+            inner()
+            return
         learn, rows = self.learn, self.step.count()
         with ExitStack() as stack:
             stack.enter_context(self.step.watching())
             stack.enter_context(self.step.counting_whole_batches())
-            if self.forward_is_collective:  # a rank that has cancelled would never join it
-                self.step.before_forward(rows)
+            if self.forward_is_collective or self.broadcast_buffers or self.step.reduction.gathers:
+                self.step.before_forward(rows)  # a rank that has cancelled would never join those collectives
+            if self.broadcast_buffers:
+                self.team.copy_from_first("the start of a training step", learn.model.buffers())
+            if self.forward_is_collective:
                 stack.enter_context(without_stand_ins(self.converted, lambda: self.step.idle))
             if self.sync_bn:
                 stack.enter_context(synchronised(learn.model, self.team.data_group, lambda: self.step.idle))
@@ -139,12 +158,28 @@ class SharedTraining(_SharedPass):
     def _finish(self) -> None:
         super()._finish()
         agreement.require_same_weights(self.team, named_parameters(self.learn).values())
+        watched = self.broadcast_buffers is None and "buffers" not in self.hooks.warned
+        if watched and buffers.warn_of_diverged_buffers(self.team, self.learn.model):
+            self.hooks.warned.add("buffers")
 
 
 class SharedValidation(_SharedPass):
     """In each turn every rank runs one batch, and then all add up the results in the order of the plan."""
 
     training = False
+
+    def __init__(self, hooks: Hooks, team: Team, where: str) -> None:
+        super().__init__(hooks, team, where)
+        self.trained = self.learn.model  # `before_validate` has not fired yet
+        self.forward = ValidationForward(hooks)
+
+    def run(self, body: Inner) -> None:
+        with buffers.first_ranks_model(self.team, self.where, self.learn.model, self.trained):
+            super().run(body)
+
+    def compute(self, inner: Inner) -> None:
+        """Forward and loss."""
+        self.forward.run(inner, self.team, f"a batch of {self.where}")
 
     def one_batch(self, inner: Inner, batch: Any) -> None:
         """One turn. `batch` is None if it holds nothing for this rank."""
@@ -156,7 +191,10 @@ class SharedValidation(_SharedPass):
                     inner(task.index, batch)
             except CANCELS as error:
                 cancel = cancel_code(error)
-        records, cancels = zip(*self.team.exchange(f"a batch of {self.where}", (record, cancel)), strict=True)
+        told = self.team.exchange(f"a batch of {self.where}", (record, cancel))
+        if any(isinstance(message, NeedsAllRanks) for message in told):
+            raise refusal(told)
+        records, cancels = zip(*told, strict=True)
         # One process would have stopped at the batch that was cancelled, and never seen those after it.
         last = len(records) if sliced else next((rank + 1 for rank, code in enumerate(cancels) if code), len(records))
         self.tally.absorb(list(records[:last]), sliced, self.team.device)

@@ -18,23 +18,25 @@ from fastbatch import checks, rng
 from fastbatch.callback._hooks import Inner, in_turn
 from fastbatch.callback._rank import RankCallback
 from fastbatch.callback._shared_pass import SharedTraining, SharedValidation
+from fastbatch.callback._validation_forward import on_single_rank
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import following
 from fastbatch.distributed import agreement, gradients, group, quiet, team
 from fastbatch.distributed.local import alone, is_local
+from fastbatch.distributed.metrics import values_from_one_rank
+from fastbatch.distributed.single import SingleRank
 from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.plan import Shard, derive_seed
-from fastbatch.step.losses import Reduction
 from fastbatch.step.team_step import holds_gradients
 
 
 class DDPCallback(RankCallback):
     """`DistributedDataParallel` with exact sharding, metrics and predictions. It does nothing in a single process.
 
-    Other keywords, such as `bucket_cap_mb`, go to `DistributedDataParallel`.
+    Other keywords, such as `bucket_cap_mb` and `broadcast_buffers`, mean what they do in `DistributedDataParallel`.
     """
 
     order = -100  # first, so that ranks have agreed before any other callback hears of a cancellation
@@ -63,7 +65,8 @@ class DDPCallback(RankCallback):
         self.ddp_kwargs = ddp_kwargs
         self._pass: SharedTraining | SharedValidation | None = None
         self._averager: gradients.Averager | None = None
-        self._reduction = Reduction()
+        given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
+        self._broadcast_buffers = checks.flag(*given[0]) if given else None
         self._synchronised = False
         if self.active:
             group.claim(group.current_place())
@@ -97,7 +100,9 @@ class DDPCallback(RankCallback):
             quiet.stand_down(self.learn)
 
     def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name in ("batch", "backward", "step") or not self.active:
+        if name == "batch" and (training := self._training()) is not None:
+            training.batch_stage(inner, body, name, *rest)
+        elif name in ("batch", "backward", "step") or not self.active:
             inner(body, name, *rest)
         elif name == "fit":
             self._fit(inner, body, *rest)
@@ -173,12 +178,13 @@ class DDPCallback(RankCallback):
         shared: SharedTraining | SharedValidation
         if name == "train":
             assert self._averager is not None
-            shared = SharedTraining(hooks, ranks, where, self._averager, self._reduction, self._synchronised)
+            shared = SharedTraining(hooks, ranks, where, self._averager, self._synchronised, self._broadcast_buffers)
         else:
             shared = SharedValidation(hooks, ranks, where)
         with ExitStack() as stack:
             stack.enter_context(patched(hooks, team=ranks))
             stack.enter_context(patched(self, _pass=shared))
+            stack.enter_context(values_from_one_rank(ranks.own_group))
             inner(lambda: shared.run(body), name, *rest)
         shared.compare_values()
 
@@ -192,20 +198,32 @@ class DDPCallback(RankCallback):
             recorder.lrs[-1] = self.learn.opt.hypers[-1]["lr"] * self.lr_factor  # the rate that was really used
 
     def wrap_compute(self, inner: Inner) -> None:
-        if (training := self._training()) is None:
-            inner()
-        else:
+        if (training := self._training()) is not None:
             training.compute(inner)
+        elif isinstance(self._pass, SharedValidation) and self._pass.running and not is_local():
+            self._pass.compute(inner)
+        elif is_local() and (ranks := team.last_joined()) is not None:  # a loss that gathers would wait for ever
+            with on_single_rank(self.learn, SingleRank(ranks.own_group)):
+                inner()
+        else:
+            inner()
 
     def wrap_backward(self, inner: Inner) -> None:
-        if (training := self._training()) is None or training.step.in_pieces:
+        if (training := self._training()) is None or training.step.in_pieces or training.step.event is not None:
             inner()
         else:
             training.step.backward(inner)
 
     def wrap_step(self, inner: Inner) -> None:
-        if (training := self._training()) is not None and (cancel := training.step.before_optimizer()):
+        if (training := self._training()) is None:
+            self._scaled_step(inner)
+            return
+        if cancel := training.step.before_optimizer():
             raise team.agreed_cancel(cancel)
+        with training.step.running_users_code("the optimizer"):  # it may run a second backward pass, as SAM does
+            self._scaled_step(inner)
+
+    def _scaled_step(self, inner: Inner) -> None:
         if self.lr_factor == 1:
             inner()
             return

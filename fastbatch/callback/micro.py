@@ -10,8 +10,8 @@ from fastbatch import checks
 from fastbatch.callback._hooks import Inner
 from fastbatch.callback.base import HookedCallback, say
 from fastbatch.distributed.sync_bn import converted_layers
+from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
-from fastbatch.step.losses import Reduction
 from fastbatch.step.pieces import Splitter, carries_state
 from fastbatch.step.shares import Step, items_of
 
@@ -32,7 +32,6 @@ class MicroBatchCallback(HookedCallback):
         )
         fixed = None if self.micro_bs == "auto" else int(self.micro_bs)
         self.sizes: dict[str, int | None] = {"train": fixed, "valid": fixed}  # None: whole batches have fitted so far
-        self._reduction = Reduction()
         self._splitter: Splitter | None = None
         self._gradients_held = True
 
@@ -50,7 +49,11 @@ class MicroBatchCallback(HookedCallback):
     def wrap_compute(self, inner: Inner) -> None:
         learn, phase = self.learn, "train" if self.learn.training else "valid"
         shared = self.hooks.step if learn.training else None
-        step = shared or Step(learn, self._reduction, items_of(self.hooks.current_pass))
+        if learn.training and self._splitter is not None:  # a callback runs the learner's step once more
+            with patched(self, _splitter=None):
+                inner()
+            return
+        step = shared or Step(learn, self.hooks.reduction, items_of(self.hooks.current_pass))
         splitter = Splitter(learn, step, inner)
         rows = splitter.rows
         size = self.sizes[phase] or rows
@@ -61,13 +64,20 @@ class MicroBatchCallback(HookedCallback):
             if shared is None:
                 stack.enter_context(step.counting_whole_batches())
             held, self._gradients_held = self._gradients_held, self._gradients_held or splitter.training
-            splitter.run(size, self._smaller, held)
+            splitter.run(size, self._smaller, held or (splitter.training and self._left_by_callbacks(step)))
             if (self.sizes[phase] or rows) < size:
                 pieces = f"{phase} batches now run in pieces of at most {self.sizes[phase]}"
                 say(f"Out of memory with {size} items: {pieces}.", mid_pass=True)
             if splitter.training and len(learn.yb):
                 splitter.update()
                 self._gradients_held = False
+
+    def _left_by_callbacks(self, step: Step) -> bool:
+        """Whether a callback has called backward since the last step, so that there are gradients to keep."""
+        if step.handlers.events.isdisjoint(("before_batch", "after_batch")):
+            return False
+        grads = [p.grad for p in named_parameters(self.learn).values() if p.grad is not None]
+        return bool(grads) and bool(torch.stack([grad.any().to(grads[0].device) for grad in grads]).any())
 
     def wrap_update(self, inner: Inner) -> None:
         (inner if self._splitter is None else self._splitter.backward)()

@@ -1,14 +1,16 @@
 """Checking that the ranks hold the same things, before a difference turns into a wrong number."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastbatch import nested
+from fastbatch import nested, summaries
+from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import ADVICE
+from fastbatch.data.samples import Sample, sample_differences
 from fastbatch.distributed.team import Team
 from fastbatch.parameters import load_optimizer
 
@@ -21,7 +23,11 @@ _OTHER_ADVICE = {
 
 def require_same(team: Team, where: str, facts: Mapping[tuple[str, str], Any]) -> None:
     """Raise on every rank unless `facts` are the same on all. Keys are (whose, what), as in ("training", "size")."""
-    everyone = team.exchange(where, dict(facts))
+    require_same_facts(team.exchange(where, dict(facts)))
+
+
+def require_same_facts(everyone: Sequence[Mapping[tuple[str, str], Any]]) -> None:
+    """As `require_same`, for facts that the ranks have already exchanged."""
     differences, advice = [], []
     for key in dict.fromkeys(key for facts in everyone for key in facts):
         values = [facts.get(key) for facts in everyone]
@@ -32,6 +38,33 @@ def require_same(team: Team, where: str, facts: Mapping[tuple[str, str], Any]) -
             advice.append({**ADVICE, **_OTHER_ADVICE}.get(key[1], f"Use the same {key[1]} on every rank."))
     if differences:
         raise ValueError(f"The ranks differ in: {'; '.join(differences)}. {' '.join(dict.fromkeys(advice))}")
+
+
+def require_same_items(team: Team, where: str, samples: Mapping[str, tuple[Feed, Sample]]) -> None:
+    """Raise on every rank unless the items that each has loaded from its loaders, by role, are the same."""
+    everyone = team.exchange(where, {role: sample for role, (_, sample) in samples.items()})
+    if all(own == everyone[0] for own in everyone):
+        return
+    found = [
+        f"{role} items ({', '.join(places)}, as loaded on ranks 0 and {team.rank})"
+        for role, (feed, sample) in samples.items()
+        if (places := sample_differences(feed, sample, everyone[0].get(role, [])))
+    ]
+    if found := next(filter(None, team.exchange(where, found)), []):
+        raise ValueError(
+            f"The ranks differ in: {'; '.join(found)}. {ADVICE['items']} For a Hugging Face Dataset, pass the same "
+            "`seed` to train_test_split and shuffle. Give every rank the whole dataset: fastbatch shares it out."
+        )
+
+
+def require_same_stream(role: str, reads: Sequence[Sequence[summaries.Summary]]) -> None:
+    """Raise unless the ranks have read the same items from a stream, as far as all of them have come."""
+    for rank, read in enumerate(reads):
+        if any(summaries.differences(a, b) for a, b in zip(reads[0], read, strict=False)):
+            raise ValueError(
+                f"The ranks differ in: {role} order (ranks 0 and {rank} have read different items). The stream appears "
+                f"to shard itself, and sharing it out again would lose most of its items. {_OTHER_ADVICE['order']}"
+            )
 
 
 def checksum(tensors: Iterable[Tensor]) -> float:

@@ -22,10 +22,15 @@ _OURS = {
     "static_graph": "steps without synchronisation, and ranks without items, change the graph",
 }
 
+#: torch's names for copying rank 0's buffers before each forward pass, the newer one first.
+BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
+
 
 def check_options(options: Mapping[str, Any], own: Iterable[str]) -> None:
     """Refuse what `DistributedDataParallel` does not take, and what cannot work here."""
-    checks.known_options("DDPCallback", options, {*inspect.signature(DistributedDataParallel).parameters, *own})
+    checks.known_options(
+        "DDPCallback", options, {*inspect.signature(DistributedDataParallel).parameters, *own, *BUFFER_OPTIONS}
+    )
     for name, value in options.items():
         if name in _OURS and value not in (None, False):
             raise ValueError(f"DDPCallback cannot pass on {name}={value!r}: {_OURS[name]}. Leave it out.")
@@ -52,7 +57,7 @@ def nothing_of(tensors: Iterable[Tensor]) -> Tensor:
     return torch.stack(parts).sum() if parts else torch.zeros((), requires_grad=True)
 
 
-def _reached(loss: Tensor) -> set[int] | None:
+def parameters_behind(loss: Tensor) -> set[int] | None:
     """The ids of the parameters behind `loss`, or None if reentrant checkpointing hides some of them."""
     found, seen = set(), set()
     stack: list[Any] = [loss.grad_fn]
@@ -78,7 +83,7 @@ class Averager:
 
     def __init__(self, team: Team, options: Mapping[str, Any]) -> None:
         self.team = team
-        self.options = {name: value for name, value in options.items() if name not in _OURS}
+        self.options = {name: value for name, value in options.items() if name not in (*_OURS, *BUFFER_OPTIONS)}
         self._params: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
         self.frozen: int | None = None  # a checksum of which parameters were frozen in the last step
@@ -96,6 +101,19 @@ class Averager:
                     total = (torch.zeros_like(p) if p.grad is None else p.grad).contiguous()
                     dist.all_reduce(total, group=self.team.data_group)
                     p.grad = torch.empty_like(p).copy_(total / self.team.world)
+
+    def add_up(self, params: list[nn.Parameter]) -> None:
+        """Replace each gradient by the sum over the ranks. One that no rank has stays None."""
+        where = "the gradients of a callback's call of backward"
+        held = self.team.exchange(where, [p.grad is not None for p in params])
+        used = [p for p, *on_ranks in zip(params, *held, strict=True) if any(on_ranks)]
+        totals = [(torch.zeros_like(p) if p.grad is None else p.grad).detach().contiguous() for p in used]
+        with waiting(where, self.team.rank, self.team.timeout):
+            for work in [dist.all_reduce(total, group=self.team.data_group, async_op=True) for total in totals]:
+                work.wait()
+        for p, total in zip(used, totals, strict=True):
+            if p.grad is None or not p.grad.is_contiguous():
+                p.grad = torch.empty_like(p).copy_(total)
 
     def _wrapper(self, params: list[nn.Parameter]) -> DistributedDataParallel:
         if self._ddp is None or list(map(id, params)) != list(map(id, self._params)):
@@ -122,7 +140,7 @@ class Averager:
 
     def backward(self, params: list[nn.Parameter], loss: Tensor | None, run: Callable[[Tensor], None]) -> None:
         """Call `run` to backpropagate `loss`, and average the gradients, accumulated ones included, meanwhile."""
-        reached = set() if loss is None else _reached(loss)
+        reached = set() if loss is None else parameters_behind(loss)
         if loss is not None and reached is None:
             run(loss)
             loss, reached = None, set()

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -23,7 +24,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from fastbatch import checks, pickling, rng, signals
-from fastbatch.distributed import group
+from fastbatch.distributed import group, unshared
 from fastbatch.distributed.team import RankError
 from fastbatch.resources import Place
 
@@ -61,6 +62,8 @@ def launch(
         shared = (nprocs, Path(folder), work, rng.get_state(), chosen)
         context: Any = start_processes(_run_rank, shared, nprocs, join=False, start_method="fork" if fork else "spawn")
         _supervise(context.processes, Path(folder))
+        if (Path(folder) / "unshared").exists():  # a rank's warning does not reach the caller's filters or log
+            warnings.warn(unshared.message(nprocs), stacklevel=2)
         result: T = pickling.unpack((Path(folder) / "result").read_bytes())
     return result
 
@@ -89,6 +92,7 @@ def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, 
         fn, args = pickle.loads(work) if isinstance(work, bytes) else work
         rng.set_state(state)
         torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
+        unshared.warn_of_unshared_fits(world, (folder / "unshared").touch)
         result = fn(*args)
         if rank == 0:
             (folder / "result").write_bytes(pickling.pack(result))

@@ -1,7 +1,7 @@
 """Giving every rank the metrics and predictions of all batches, in the order of one process."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +10,21 @@ from typing import Any
 import torch
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import AvgLoss, AvgMetric, Metric, Recorder
-from fastai.metrics import Dice, DiceMulti, LossMetric
+from fastai.metrics import (
+    Dice,
+    DiceMulti,
+    LossMetric,
+    accuracy,
+    accuracy_multi,
+    error_rate,
+    mae,
+    mse,
+    msle,
+    top_k_accuracy,
+)
 
 from fastbatch import _private, nested
+from fastbatch.distributed.single import SingleRank
 from fastbatch.patches import patched
 
 #: `accumulate` methods that only add to these attributes. Such metrics send their sums, and no predictions.
@@ -24,6 +36,8 @@ _SUMS = {
     DiceMulti.accumulate: ("inter", "union"),
     Metric.accumulate: (),
 }
+#: Metric functions that are means over items, so that slices of a batch add up to the whole.
+_MEANS = (accuracy, accuracy_multi, error_rate, top_k_accuracy, mae, mse, msle)
 _BATCH = ("xb", "yb", "pred", "loss")
 _GATHERED = ("inputs", "preds", "targets", "losses")
 
@@ -42,18 +56,43 @@ def _add(a: Any, b: Any) -> Any:
     return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}} if isinstance(a, dict) else a + b
 
 
+def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
+    """Those of `_SUMS`, or None if the metric must be shown whole batches."""
+    accumulate = getattr(metric.accumulate, "__func__", None)
+    if slices and accumulate is AvgMetric.accumulate:
+        function = metric.func.func if isinstance(metric.func, partial) else metric.func
+        if not any(function is known for known in _MEANS):
+            return None
+    return _SUMS.get(accumulate)
+
+
+def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
+    """A metric has been shown the batches of all ranks, so it must not add up the ranks again, as torchmetrics would.
+
+    One that is shown nothing, such as a `ValueMetric`, may well have to.
+    """
+
+    def read(value_of: Callable[[Any], Any], metric: Any) -> Any:
+        shown = getattr(type(metric), "accumulate", None) is not Metric.accumulate
+        with SingleRank(own_group) if shown else nullcontext():
+            return value_of(metric)
+
+    return _private.reading_metrics_with(read)
+
+
 class Tally:
     """Stands between the `Recorder` and its metrics for one pass.
 
     A metric of unknown workings is shown every rank's batch, so it needs no notion of ranks.
     """
 
-    def __init__(self, learn: Any, training: bool) -> None:
+    def __init__(self, learn: Any, training: bool, slices: bool, own_group: Any) -> None:
         recorder = next((cb for cb in learn.cbs if isinstance(cb, Recorder)), None)
         self.learn, self.record = learn, Record()
         self.metrics = [] if recorder is None else _private.recorder_metrics(recorder, training)
         self._accumulate = [metric.accumulate for metric in self.metrics]
-        self._sums = [_SUMS.get(getattr(f, "__func__", None)) for f in self._accumulate]
+        self._sums = [_summed_attributes(metric, slices) for metric in self.metrics]
+        self._single = SingleRank(own_group)
         self._gatherer = next((cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback)), None)
 
     @property
@@ -91,7 +130,8 @@ class Tally:
             return
         blank = copy(self.metrics[place])
         blank.reset()
-        self._accumulate[place].__func__(blank, learn)
+        with self._single:
+            self._accumulate[place].__func__(blank, learn)
         self.record.sums[place] = {name: nested.detached(getattr(blank, name)) for name in names}
 
     def absorb(self, records: list[Record], slices: bool, device: Any) -> None:
@@ -107,7 +147,7 @@ class Tally:
                 batch = nested.map_tensors(lambda t: t.to(device), record.batch)
                 terms = batch.pop("terms")  # scalars that the loss has noted down
                 noted = patched(self.learn.loss_func, **terms) if terms else nullcontext()
-                with patched(self.learn, iter=record.index, **batch), noted:
+                with patched(self.learn, iter=record.index, **batch), noted, self._single:
                     for accumulate, names in zip(self._accumulate, self._sums, strict=True):
                         if names is None:
                             accumulate(self.learn)

@@ -19,7 +19,7 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from fastbatch import pickling
-from fastbatch.distributed import group, hidden
+from fastbatch.distributed import copies, group, hidden
 from fastbatch.resources import Place
 
 #: From the narrowest to the widest. When ranks cancel different things, the widest wins.
@@ -33,6 +33,7 @@ CANCELS: tuple[type[Exception], ...] = (
     events.CancelFitException,
 )
 _HEADER, _VALUES = 3, 8
+_BUCKET_BYTES = 2**24
 
 
 class RankError(RuntimeError):
@@ -75,6 +76,8 @@ class Team:
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
         nccl = device.type == "cuda" and dist.get_backend() != "gloo"
         self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
+        # torch makes every rank take part in the creation of every group.
+        self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
 
     def meet(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> Meeting:
         """The one small collective. `where` names the call, for errors."""
@@ -129,15 +132,42 @@ class Team:
 
     def copy_from_first(self, where: str, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's. Any whose shape differs between ranks, such as a hidden state, is left."""
-        tensors = [t.detach().as_subclass(Tensor) for t in tensors]
-        shapes = self.exchange(where, [tuple(t.shape) for t in tensors])
+        tensors = list(tensors)
+        forms = self.exchange(where, [(str(t.dtype), str(t.layout), tuple(t.shape), _stored_shape(t)) for t in tensors])
+        if len(set(map(len, forms))) > 1:
+            raise RankError(
+                f"The ranks' models have different numbers of parameters or buffers at {where}: "
+                f"{list(map(len, forms))}. Build, change and swap the model in the same way on every rank."
+            )
+        alike = [t for t, *form in zip(tensors, *forms, strict=True) if t.numel() and len(set(form)) == 1]
+        if sparse := [t for t in alike if t.layout != torch.strided]:
+            firsts = self.from_first(where, lambda: [t.detach().cpu() for t in sparse])
+            for tensor, first in zip(sparse, firsts, strict=True) if self.rank else ():
+                copies.overwrite(tensor, first)
         with waiting(where, self.rank, self.timeout):
-            for tensor, *shape in zip(tensors, *shapes, strict=True):
-                if tensor.numel() and len(set(shape)) == 1:
-                    dense = tensor.to(self.device).contiguous()
-                    dist.broadcast(dense, 0, group=self.data_group)
-                    if dense.data_ptr() != tensor.data_ptr():
-                        tensor.copy_(dense)
+            for bucket in _buckets(copies.stored_part(t) for t in alike if t.layout == torch.strided):
+                flat = torch.cat([copies.as_bytes(t).to(self.device) for t in bucket])
+                dist.broadcast(flat, 0, group=self.data_group)
+                for tensor, data in (
+                    zip(bucket, flat.split([t.nbytes for t in bucket]), strict=True) if self.rank else ()
+                ):
+                    tensor.copy_(data.clone().view(tensor.dtype).view(tensor.shape))  # the clone is aligned
+
+
+def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(copies.stored_part(tensor).shape) if tensor.layout == torch.strided else ()
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors travel together."""
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
 
 
 @contextmanager
@@ -178,10 +208,15 @@ def join(where: str, timeout: timedelta, device: torch.device) -> Team:
     return teams[timeout, device]
 
 
+def last_joined() -> Team | None:
+    """The team that was formed last, if any has been."""
+    teams = list(_teams.get(dist.group.WORLD, {}).values()) if dist.is_initialized() else []
+    return teams[-1] if teams else None
+
+
 def _barrier() -> None:
     """A meeting, so that a rank which loads alone gets an error at once and does not wait for the timeout."""
-    if dist.is_initialized():
-        if teams := list(_teams.get(dist.group.WORLD, {}).values()):
-            teams[-1].meet("load_learner, or another call of fastai's distrib_barrier").follow()
-        else:
-            dist.barrier()
+    if (team := last_joined()) is not None:
+        team.meet("load_learner, or another call of fastai's distrib_barrier").follow()
+    elif dist.is_initialized():
+        dist.barrier()

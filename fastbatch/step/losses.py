@@ -1,102 +1,115 @@
 """How a loss over a batch is made up of the losses over its parts."""
 
-import math
 import warnings
-from copy import copy
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import torch
-from fastai.callback.mixup import MixHandler
-from fastai.losses import BaseLoss
-from torch import Tensor, nn
-from torch.nn import functional
+from fastbatch import nested
+from fastbatch.distributed.single import CollectiveError
+from fastbatch.step.doubts import MESSAGES, Doubt
+from fastbatch.step.handlers import Handlers
+from fastbatch.step.library_losses import is_library_loss, says_sum
+from fastbatch.step.out_of_memory import is_out_of_memory
+from fastbatch.step.probe import Probe
 
-from fastbatch import nested, rng
-
-
-def _setting(loss_func: Any, name: str, default: Any = None) -> Any:
-    return (
-        loss_func.keywords.get(name, default) if isinstance(loss_func, partial) else getattr(loss_func, name, default)
-    )
-
-
-def _cross_entropy(loss_func: Any) -> Any:
-    """The cross-entropy that `loss_func` is, or None."""
-    inner = loss_func.func if isinstance(loss_func, BaseLoss) else loss_func
-    function = inner.func if isinstance(inner, partial) else inner
-    known = isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) or function in (
-        functional.cross_entropy,
-        functional.nll_loss,
-    )
-    own_forward = isinstance(inner, nn.Module) and not type(inner).forward.__module__.startswith("torch.")
-    return inner if known and not own_forward else None
-
-
-def denominator(loss_func: Any, yb: Any, rows: int) -> float:
-    """What a mean loss divides by: the rows of the targets, or for cross-entropy the weights of those that count."""
-    entropy = _cross_entropy(loss_func)
-    if entropy is None or len(yb) != 1 or not isinstance(yb[0], Tensor) or yb[0].is_floating_point():
-        return len(yb[0]) if len(yb) and isinstance(yb[0], Tensor) and yb[0].ndim else rows
-    targets = yb[0].as_subclass(Tensor).long()
-    counted = targets != _setting(entropy, "ignore_index", -100)
-    weight = _setting(entropy, "weight")
-    return float(counted.sum() if weight is None else weight.to(targets.device)[targets[counted]].double().sum())
+T = TypeVar("T")
+_EVERY_STEP, _THEN_EVERY = 100, 10  # an ignored target need not turn up in the first batches
 
 
 class Reduction:
-    """Finds out whether a loss is a sum or a mean over items, and warns once if it is neither."""
+    """What has been found out about a learner's loss. It warns once if a divided batch cannot be vouched for."""
 
     def __init__(self) -> None:
+        self.handlers = Handlers([])
+        self.doubt = Doubt.NONE  # the one that has been warned of
+        self.warned_of_sizes = False  # of unequal slices for a loss that gathers
+        self.terms_by_rows = True  # beside a declared weight, what callbacks add is a mean over rows
+        self.has_trained = False  # so graphs have been read, which validation does not have
         self._loss_func: Any = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self.in_library = False
+        self.gathers = False  # the loss is itself a collective of all ranks
+        self.sample: Any = None  # a row of the part that was last probed
         self._is_sum: bool | None = None
-        self._calls, self._warned = 0, False
+        self._steps = 0
 
-    def is_sum(self, loss_func: Any, pred: Any, yb: Any, rows: int) -> bool:
-        """By the loss's `reduction` where that is all there is to know, or else by trying it."""
-        mixer = getattr(loss_func, "__self__", None)
-        mixed = isinstance(mixer, MixHandler)
-        stated = bool(_setting(mixer.old_lf if mixed and mixer else loss_func, "reduction") == "sum")
-        if mixed or _cross_entropy(loss_func) is not None:
-            return stated
+    def follow(self, loss_func: Any) -> None:
+        """Start anew if the learner has another loss."""
         if loss_func is not self._loss_func:
-            self._loss_func, self._is_sum, self._calls = loss_func, None, 0
-        self._calls += 1
-        # Again at calls 2, 4, 8 and so on, since an ignored target need not turn up in the first batch.
-        if self._is_sum is None or (self._calls.bit_count() == 1 and not self._warned):
-            try:
-                found, plain = _probe(loss_func, nested.map_tensors(lambda t: t.detach(), pred), yb, rows)
-            except Exception:  # a loss that cannot be tried on other rows
-                found, plain = stated, False
-            self._is_sum = found if self._is_sum is None else self._is_sum
-            if not plain and not self._warned:
-                self._warned = True
-                warnings.warn(
-                    "The loss is not a plain mean or sum over items, so sharing a batch among ranks or micro-batches "
-                    "can change its gradient. For class weights or ignored targets, pass CrossEntropyLossFlat or "
-                    "nn.CrossEntropyLoss itself as `loss_func`, and the result is exact.",
-                    stacklevel=2,
-                )
-        return stated if self._is_sum is None else self._is_sum
+            self._forget()
+            self._loss_func, self.in_library = loss_func, is_library_loss(loss_func)
 
+    def start_step(self, learn: Any) -> None:
+        """Another batch begins."""
+        self.handlers = self.handlers.of(learn)
+        self.follow(learn.loss_func)
+        self._steps += 1
 
-def _probe(loss_func: Any, pred: Any, yb: Any, rows: int) -> tuple[bool | None, bool]:
-    """Whether the loss is a sum (None if this batch cannot tell), and whether its parts make up its whole."""
+    @property
+    def due(self) -> bool:
+        """Whether this is a step in which to check the loss."""
+        return not self.doubt and (self._steps <= _EVERY_STEP or not self._steps % _THEN_EVERY)
 
-    def loss_of(*parts: slice) -> float:
-        sizes = [len(range(rows)[part]) for part in parts]
-        picked = nested.join_rows([nested.take_rows((pred, *yb), part, rows) for part in parts], sizes)
-        with torch.no_grad(), rng.aside(0, cuda=True):
-            return float(copy(loss_func)(*picked))  # a copy: some losses keep their last terms
+    @property
+    def is_sum(self) -> bool:
+        """By trial, or else by the loss's `reduction`."""
+        return not self.gathers and (says_sum(self._loss_func) if self._is_sum is None else self._is_sum)
 
-    if not nested.can_take_rows(yb, rows):
-        raise ValueError("The targets have no row for each item.")
-    few = slice(min(rows, 4))
-    once, twice = loss_of(few), loss_of(few, few)
-    is_sum = abs(twice - 2 * once) < abs(twice - once) if once and math.isfinite(once) else None
-    if rows < 2 or not math.isfinite(whole := loss_of(slice(rows))):
-        return is_sum, True
-    cut = max(1, rows // 3)
-    first, second = loss_of(slice(cut)), loss_of(slice(cut, rows))
-    guesses = first + second, (first * cut + second * (rows - cut)) / rows
-    return is_sum, any(math.isclose(whole, guess, rel_tol=2e-3, abs_tol=1e-7) for guess in guesses)
+    def warn(self, doubt: Doubt) -> None:
+        """Only of the first doubt."""
+        if doubt and not self.doubt:
+            self.doubt = doubt
+            warnings.warn(MESSAGES[doubt], stacklevel=2)
+
+    def _trying(self, trial: Callable[[], T]) -> T | None:
+        try:
+            return trial()
+        except CollectiveError:
+            self.gathers = True
+        except Exception as error:  # the real call has worked, so this loss cannot be tried on other rows
+            if not is_out_of_memory(error):
+                self.warn(Doubt.NOT_A_MEAN)
+        return None
+
+    def examine(self, learn: Any, rows: int, own_group: Any) -> bool:
+        """Probe the loss on the learner's batch if that is due. Returns whether `sample` is now from this batch."""
+        if self.in_library or self.gathers or not (self.due or self._is_sum is None):
+            return False
+        return bool(self._trying(lambda: self._examine(Probe(learn, rows, own_group))))
+
+    def _examine(self, probe: Probe) -> bool:
+        learn = probe.learn
+        is_sum, plain = probe.reduction()
+        self._is_sum = is_sum if self._is_sum is None else self._is_sum
+        if self.doubt:
+            return False
+        if probe.uses_model_terms() if learn.training else not self.has_trained and probe.uses_scalar_outputs():
+            self.warn(Doubt.IN_MODEL)
+        elif not plain or (self.sample is not None and not probe.combines_with(self.sample)):
+            self.warn(Doubt.NOT_A_MEAN)
+        elif bool(learn.loss.isfinite()):
+            self.sample = probe.sample()
+            return True
+        return False
+
+    def compare(self, learn: Any, rows: int, own_group: Any, samples: list[Any]) -> None:
+        """Probe the loss on the learner's batch together with the `samples` of other ranks."""
+        if self._trying(lambda: all(map(Probe(learn, rows, own_group).combines_with, samples))) is False:
+            self.warn(Doubt.NOT_A_MEAN)
+
+    def lacks_labels(self, learn: Any, rows: int, own_group: Any) -> bool:
+        """Whether a loss that is not finite is a 0/0 of this part alone. A fault would show in one process too."""
+        outputs = (t for t in nested.tensors(learn.pred) if t.shape[:1] == (rows,))
+        if not all(t.isfinite().all() for t in nested.tensors(learn.xb)):
+            return False
+        if any(t.is_floating_point() and (t.isnan() | t.isposinf()).any() for t in outputs):  # -inf is a mask
+            return False
+        if self.sample is not None and not any(not t.ndim for t in nested.tensors(learn.pred)):
+            spoils = self._trying(lambda: Probe(learn, rows, own_group).spoils(self.sample))
+            if spoils is not None:
+                return not spoils
+        # NaN may mark a missing label. Then some target is missing in every row.
+        gaps = [t.isnan() for t in nested.tensors(learn.yb) if t.is_floating_point()]
+        return all(gap.all(0).any() for gap in gaps if gap.any())

@@ -15,8 +15,10 @@ from fastbatch import _private, nested
 from fastbatch.patches import patched
 from fastbatch.plan import rank_slice
 from fastbatch.step.autocast import Reenterable
+from fastbatch.step.extra_backward import not_intercepted
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
-from fastbatch.step.shares import Part, Step, combine, tolerating_one_item
+from fastbatch.step.parts import Added, Part, combine
+from fastbatch.step.shares import Step, tolerating_one_item
 from fastbatch.step.undo import Undo
 
 
@@ -51,6 +53,7 @@ class Splitter:
         self.training = bool(learn.training)
         self.cancelled = False  # backward
         self._changed = False  # a callback has replaced the inputs or targets of a piece
+        self._size = self.rows  # of the pieces in the last attempt
         self._autocasts: list[Reenterable] = []
 
     def run(self, size: int, smaller: Callable[[int, BaseException], int], gradients_held: bool = False) -> None:
@@ -62,8 +65,11 @@ class Splitter:
         try:
             with self._autocast_for_each_piece():
                 own = self._until_it_fits(size, smaller, undo)
-            if undo is not None and len(learn.yb):
-                self._close(own, undo)
+                if undo is not None and len(learn.yb) and not self._close(own, undo):
+                    loss = learn.loss
+                    undo.rewind()
+                    self._until_it_fits(self._size, smaller, undo)
+                    learn.loss = loss
         except BaseException:
             if self.step.count() != self.rows:
                 learn.xb, learn.yb = self.batch
@@ -74,18 +80,23 @@ class Splitter:
             if undo is not None:
                 undo.merge()
 
-    def _close(self, own: Part, undo: Undo) -> None:
-        assumed = self.step.whole.weight
-        self.cancelled = self.step.close(own, self.cancelled)
-        whole = self.step.whole
-        if self.cancelled:
+    def _close(self, own: Part, undo: Undo) -> bool:
+        """Correct the gradients if the whole weighs other than was assumed. False if that takes another attempt."""
+        step = self.step
+        assumed = step.whole.weight
+        self.cancelled = step.close(own, self.cancelled)
+        whole = step.whole
+        if self.cancelled and not step.extra.in_pieces:  # else a callback has done the backward pass itself
             undo.drop_gradients()
         elif whole.weight and not whole.is_sum and not math.isclose(assumed, whole.weight):
-            undo.rescale((assumed or 1) / whole.weight)  # a callback has changed the targets after the forward pass
+            if whole.terms & Added.BY_ROWS:  # they are in the same gradients, and must not be rescaled
+                return False
+            undo.rescale((assumed or 1) / whole.weight)
+        return True
 
     def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: Undo | None) -> Part:
         while True:
-            count = self.step.pieces(size, self.rows)
+            self._size, count = size, self.step.pieces(size, self.rows)
             try:
                 return self._attempt(count)
             except (RuntimeError, MemoryError) as error:
@@ -108,15 +119,24 @@ class Splitter:
                 f"A batch of {self.rows} cannot be run in pieces, since its targets have no row for each item. Collate "
                 "them as a list with an entry for each item, or use a smaller bs or val_bs."
             )
+        step.divided = count > 1 or step.ranks > 1
+        step.extra.start_pieces(count)
         for piece in range(count):
             start, stop = rank_slice(0, self.rows, piece, count)
             # A rank with fewer items than the others have pieces goes through the motions with its first item.
             rows, idle = slice(start, stop) if stop > start else slice(0, 1), step.idle or stop == start
+            step.loss = None
             with self._piece(rows), patched(step, items=rows.stop - rows.start, idle=idle), step.watching():
                 self.compute()
+            if count > 1 and step.reduction.gathers and self.training:
+                raise ValueError(
+                    "The loss communicates between ranks, so it needs each rank's whole slice at once and cannot be "
+                    "run in micro-batches. Remove MicroBatchCallback, and use a smaller bs or more ranks."
+                )
             learn.pred = nested.map_tensors(lambda t: t.detach(), learn.pred)
             if stop > start:
-                pieces.append(_Piece(stop - start, learn.pred, (learn.xb, learn.yb), step.part, _loss_terms(learn)))
+                part = Part() if step.loss is None else step.loss.part
+                pieces.append(_Piece(stop - start, learn.pred, (learn.xb, learn.yb), part, _loss_terms(learn)))
         return self._join(pieces)
 
     def _join(self, pieces: list[_Piece]) -> Part:
@@ -171,17 +191,18 @@ class Splitter:
         except CancelBackwardException:
             self.cancelled = True
             return
-        with patched(learn, loss_grad=self.step.weighted_loss()):
+        self.step.extra.check_weights()
+        with patched(learn, loss_grad=self.step.weighted_loss()), not_intercepted():
             _private.loop_method(learn, "backward")()
         learn.loss_grad = learn.loss_grad.detach()
 
     def update(self) -> None:
         """The rest of the learner's update, after the last piece."""
         learn = self.learn
+        if not self.cancelled or self.step.extra.in_pieces:
+            self.step.reduce()
         if self.cancelled:
             learn("after_cancel_backward")
-        else:
-            self.step.reduce()
         learn("after_backward")
         _private.loop_method(learn, "stage")(_private.loop_method(learn, "step"), "step", CancelStepException)
         learn.opt.zero_grad()

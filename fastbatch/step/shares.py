@@ -1,11 +1,9 @@
 """Weighting each part of a batch so that the gradients add up to those of the whole."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from fastai.callback.core import CancelBatchException
 from fastai.callback.training import GradientAccumulation
 from torch import Tensor, nn
@@ -13,20 +11,13 @@ from torch import Tensor, nn
 from fastbatch import _private, nested
 from fastbatch.data.passes import Pass
 from fastbatch.data.sources.stock import inherits
-from fastbatch.distributed.gradients import nothing_of
 from fastbatch.patches import patched
-from fastbatch.step.losses import Reduction, denominator
-
-
-@dataclass(frozen=True)
-class Part:
-    """A rank's slice, a micro-batch, or the whole that they make."""
-
-    rows: float = 0
-    weight: float = 0  # what a mean loss over it divides by
-    loss: Any = 0.0
-    is_sum: bool = False
-    added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
+from fastbatch.step.doubts import Doubt
+from fastbatch.step.extra_backward import ExtraBackwards
+from fastbatch.step.library_losses import denominator
+from fastbatch.step.losses import Reduction
+from fastbatch.step.part_loss import PartLoss, scale_later, zero_loss
+from fastbatch.step.parts import Added, Part
 
 
 def items_of(turn: Pass | None) -> int | None:
@@ -36,57 +27,51 @@ def items_of(turn: Pass | None) -> int | None:
     return 2 if turn.task.idle else turn.task.loaded
 
 
-def combine(parts: Sequence[Part]) -> Part:
-    """The whole that `parts` make, with the loss that one pass over it would give."""
-    rows, weight = sum(p.rows for p in parts), sum(p.weight for p in parts)
-    is_sum = any(p.is_sum for p in parts)
-    if is_sum or not weight:  # with no weight at all, the loss is NaN here as it is in one pass
-        loss = sum(p.loss for p in parts if p.rows)
-    else:
-        loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
-    return Part(rows, weight, loss, is_sum, sum(p.added * (p.rows / rows) for p in parts if p.rows))
-
-
-class _ScaleLater(torch.autograd.Function):
-    """Scales a gradient by a factor that is not known until backward."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, factor: Callable[[], float]) -> Tensor:
-        ctx.factor = factor
-        ctx.set_materialize_grads(False)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        return None if grad is None else grad * ctx.factor(), None
-
-
-def _scale_later(loss: Tensor, factor: Callable[[], float]) -> Tensor:
-    scaled: Tensor = _ScaleLater.apply(loss.as_subclass(Tensor), factor)
-    return scaled
-
-
 class Step:
     """One batch in one process. `TeamStep` extends it to the batch of all ranks."""
 
     ranks = 1  # gradients are later averaged over this many
     growth = 1  # the global batch as a multiple of `bs`, in which `GradientAccumulation` counts too
     idle = False  # the learner's batch is a stand-in, and counts for nothing
+    divided = False  # the learner's batch is not the whole
+    own_group: Any = None  # a process group of this rank alone
 
     def __init__(self, learn: Any, reduction: Reduction, items: int | None = None) -> None:
-        self.learn, self.reduction = learn, reduction
+        reduction.start_step(learn)
+        self.learn, self.reduction, self.handlers = learn, reduction, reduction.handlers
         self.items = items  # in the learner's batch, as far as the loader tells
-        self.whole, self.part = Part(), Part()
+        self.whole = Part()
+        self.loss: PartLoss | None = None  # of the part that was run last
+        self.extra = ExtraBackwards(self)
+        self.event: str | None = None  # whose callbacks are running
         self.in_pieces = self._watching = False
         self.accumulator: Any = None
+
+    @property
+    def part(self) -> Part:
+        """The part that was run last."""
+        return Part() if self.loss is None else self.loss.part
 
     def count(self) -> int:
         """The items in the learner's batch."""
         return nested.count_items((*self.learn.xb, *self.learn.yb), self.items)
 
+    def infer(self, rows: int) -> Part:
+        """The learner's batch of so many items, by what is known of the loss function."""
+        learn, reduction = self.learn, self.reduction
+        if self.idle:
+            return Part()
+        if self.handlers.declared is not None:
+            return Part(rows, rows)
+        if reduction.gathers:  # it was written for DistributedDataParallel, which weights all ranks alike
+            return Part(rows, 1)
+        return Part(rows, denominator(learn.loss_func, learn.yb, rows), is_sum=reduction.is_sum)
+
     def measure(self, rows: int) -> Part:
         """The learner's batch of so many items, before its loss is known."""
-        return Part() if self.idle else Part(rows, denominator(self.learn.loss_func, self.learn.yb, rows))
+        declared = None if self.idle else self.handlers.declared
+        weight = None if declared is None else declared.estimate(self.learn)
+        return self.infer(rows) if weight is None else Part(rows, weight)
 
     def pieces(self, size: int, rows: int) -> int:
         """Into how many pieces of at most `size` to cut `rows`."""
@@ -94,69 +79,75 @@ class Step:
 
     def open(self, rows: int) -> None:
         """Learn the size of the whole, of which this process has `rows`, before any piece is run."""
-        self.whole, self.in_pieces = self.measure(rows), True
+        self.in_pieces = True
+        with patched(self.learn, pred=None):  # it is the last batch's
+            self.whole = self.measure(rows)
 
     def close(self, own: Part, cancelled: bool) -> bool:
         """All pieces have run, and make `own`. Returns whether backward counts as cancelled."""
-        self.whole = own
+        self.set_whole(own)
         return cancelled
+
+    def set_whole(self, whole: Part) -> None:
+        """All parts have their loss, and make `whole`."""
+        self.whole = whole
+        if whole.terms == Added.BY_ROWS | Added.AS_THE_LOSS:
+            self.reduction.warn(Doubt.MIXED_TERMS)
 
     def reduce(self) -> None:
         """Bring in the gradients of other processes."""
 
+    def meet_for_backward(self, part: Part) -> Part:
+        """The whole of which `part` is this rank's, for a callback's backward."""
+        return part
+
+    def add_up_gradients(self) -> None:
+        """Give every rank the sum of all ranks' gradients."""
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Call `note_loss` ahead of every callback's `after_loss`."""
+        """Call `note_loss` ahead of every callback's `after_loss`, and follow what the user's callbacks then do."""
         if self._watching:
             yield
             return
-        fire = _private.loop_method(self.learn, "event")
+        fire, users = _private.loop_method(self.learn, "event"), self.handlers.events
 
         def event(name: str) -> None:
-            if name != "after_loss" or not len(self.learn.yb):
+            if self.event is not None:  # a callback is running some of the loop itself
                 fire(name)
                 return
-            self.note_loss()
+            if has_loss := name == "after_loss" and len(self.learn.yb) > 0:
+                self.note_loss()
             try:
-                fire(name)
+                with self.running_users_code(name) if name in users else nullcontext():
+                    fire(name)
             finally:
-                self._note_additions()
+                if has_loss and self.loss is not None:
+                    self.loss.note_additions()
+            is_declared = has_loss and self.handlers.declared is not None
+            if self.loss is not None and (is_declared or (name in users and name in ("after_loss", "before_backward"))):
+                self.loss.review()
 
         with patched(self.learn, **{_private.LOOP_METHODS["event"]: event}), patched(self, _watching=True):
             yield
 
+    @contextmanager
+    def running_users_code(self, event: str) -> Iterator[None]:
+        """A block in which callbacks run, and may call backward."""
+        with patched(self, event=event), self.extra.intercepted():
+            yield
+
     def note_loss(self) -> None:
-        """Measure the part that has just been run.
-
-        Terms that callbacks add later, such as an RNN's regularisers, are means over rows and are weighted as such.
-        The loss itself is corrected to its own share here.
-        """
-        learn = self.learn
-        rows = self.count()
-        is_sum = learn.loss.ndim == 0 and self.reduction.is_sum(learn.loss_func, learn.pred, learn.yb, rows)
-        part = self.part = replace(
-            self.measure(rows), loss=learn.loss.detach().as_subclass(Tensor).clone(), is_sum=is_sum
-        )
-        if not (learn.training and part.rows):
-            return
-        if not (part.weight or is_sum):  # every target is ignored, so the loss is 0/0
-            learn.loss_grad = nothing_of(nested.tensors(learn.pred)).to(learn.loss.dtype)
-        else:
-            learn.loss_grad = _scale_later(learn.loss_grad, lambda: self._share(part) * self.whole.rows / part.rows)
-
-    def _note_additions(self) -> None:
-        now, own = self.learn.loss.detach().as_subclass(Tensor), self.part.loss
-        self.part = replace(self.part, added=torch.where(own.isfinite(), now - own, 0))
-
-    def _share(self, part: Part) -> float:
-        return 1.0 if part.is_sum else part.weight / (self.whole.weight or 1)
+        """Measure the part that has just been run."""
+        self.loss = PartLoss(self)
+        self.extra.check_losses()
+        self.reduction.has_trained |= bool(self.divided and self.learn.training)
 
     def weighted_loss(self) -> Tensor:
         """What this part backpropagates."""
-        part, learn = self.part, self.learn
-        if not part.rows:  # through the model, since SyncBatchNorm's backward is a collective
-            return nothing_of(nested.tensors(learn.pred))
-        loss: Tensor = learn.loss_grad.as_subclass(Tensor) * (self.ranks * part.rows / self.whole.rows)
+        if self.loss is None or not self.part.rows:
+            return zero_loss(self.learn.pred)
+        loss: Tensor = self.learn.loss_grad.as_subclass(Tensor) * (self.ranks * self.loss.factor())
         return loss
 
     def _accumulators(self) -> list[Any]:
@@ -171,17 +162,19 @@ class Step:
             yield
             return
 
-        def after_loss() -> None:
-            target = cb.n_acc * self.growth
-            self.learn.loss_grad = _scale_later(self.learn.loss_grad, lambda: self.whole.rows / target)
-
         def before_step() -> None:
             cb.count = cb.count + int(self.whole.rows) if self.accumulating else 0
             if cb.count:
                 raise CancelBatchException
 
-        with patched(cb, after_loss=after_loss, before_step=before_step):
+        with patched(cb, after_loss=self.scale_for_accumulation, before_step=before_step):
             yield
+
+    def scale_for_accumulation(self) -> None:
+        """In place of `GradientAccumulation.after_loss`."""
+        if self.accumulator is not None:
+            target = self.accumulator.n_acc * self.growth
+            self.learn.loss_grad = scale_later(self.learn.loss_grad, lambda: self.whole.rows / target)
 
     @property
     def accumulating(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastbatch import rng
+from fastbatch.distributed.copies import overwrite
 from fastbatch.parameters import named_parameters
 
 
@@ -29,7 +30,7 @@ class Undo:
         self.drop_gradients()
         rng.set_state(self.random)
         for buffer, before in self.buffers:
-            buffer.detach().copy_(before)
+            overwrite(buffer, before)
 
     def rescale(self, factor: float) -> None:
         """Multiply the gradients of the attempt."""

@@ -1,0 +1,26 @@
+"""Saying what a loss divides by."""
+
+# %% ../../nbs/distributed.ipynb #api
+from collections.abc import Callable
+from typing import Any
+
+from fastbatch import checks
+from fastbatch.callback.base import HookedCallback
+from fastbatch.step.handlers import DeclaredWeight
+
+
+class LossWeightCallback(DeclaredWeight, HookedCallback):
+    """Weights ranks and micro-batches by what a mean loss divides by. It does nothing while batches stay whole."""
+
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],  # Given the learner, returns the tokens, boxes or values that count in its batch
+        **unknown: Any,
+    ) -> None:
+        checks.known_options("LossWeightCallback", unknown, ["fn"])
+        if not callable(fn):
+            raise TypeError(
+                f"LossWeightCallback takes a function of the learner, not {fn!r}. Write, for example, "
+                "LossWeightCallback(lambda learn: (learn.y != -100).sum())."
+            )
+        self.fn = fn

@@ -1,0 +1,81 @@
+"""Running the user's code with a default process group of one rank, so that its collectives wait for nobody."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from fastbatch import _private
+
+# Its functions take the default group at the time of import as their default argument. Now there is none to store.
+importlib.import_module("torch.distributed.nn")
+
+
+class CollectiveError(RuntimeError):
+    """Code that runs on one rank has called a collective that needs the others."""
+
+
+class SingleRank:
+    """A context in which `group` is the default group. It notes the calls made of `torch.distributed`."""
+
+    def __init__(self, group: Any, refuse_all: bool = False) -> None:
+        self.group, self.refuse_all = group, refuse_all
+        self.calls: set[str] = set()
+
+    @property
+    def collectives(self) -> set[str]:
+        """The calls that were more than a question about the group."""
+        return {name for name in self.calls if not name.startswith("get_")}
+
+    def __enter__(self) -> "SingleRank":
+        self._world, dist.group.WORLD = dist.group.WORLD, self.group
+        self._check = _private.replace_group_check(self._note)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _private.replace_group_check(self._check)
+        dist.group.WORLD = self._world
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The real default group again, inside a block."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def _note(self, group: Any) -> bool:
+        frame: Any = inspect.currentframe()
+        name = frame.f_back.f_code.co_name
+        self.calls.add(name)
+        needs_others = isinstance(group, dist.ProcessGroup) and group.size() > 1
+        if not name.startswith("get_") and (needs_others or self.refuse_all):
+            raise CollectiveError(
+                f"torch.distributed.{name} was called on a stored process group, where each rank works on its own. "
+                "Leave out the `group` argument."
+            )
+        return group is not None and bool(group == dist.GroupMember.NON_GROUP_MEMBER)
+
+
+class _RefuseFunctionalCollectives(TorchFunctionMode):
+    """torch's functional collectives are operators, and pass no check that `SingleRank` could see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d_functional" in str(getattr(func, "__module__", "")):
+            raise CollectiveError(f"{func} was called where each rank works on its own.")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def no_collectives(group: Any) -> Iterator[None]:
+    """Raise `CollectiveError` at any collective, before it is sent. `group` is that of this rank alone, if any."""
+    if group is None:
+        yield
+        return
+    with SingleRank(group, refuse_all=True), _RefuseFunctionalCollectives():
+        yield

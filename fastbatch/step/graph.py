@@ -1,0 +1,174 @@
+"""Reading from the autograd graph how a loss was put together, where the code that made it cannot be run again."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from fastbatch import _private, nested
+
+_LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "View", "Squeeze", "Unsqueeze", "_ScaleLater"}
+_LAYERS = {"Addmm", "Convolution", "Embedding", "EmbeddingBag"}
+_TORCH_MEAN = 1  # torch's code for reduction="mean"
+
+
+def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node of the graph that leads to `roots`, once."""
+    seen, stack = set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            stack.extend(child for child, _ in node.next_functions)
+
+
+def operation_of(node: Any) -> str:
+    """The name of the operation that made `node`, such as "Mean"."""
+    return str(node.name()).partition("Backward")[0]
+
+
+def _is_parameter(node: Any) -> bool:
+    return hasattr(node, "variable")
+
+
+@dataclass
+class Terms:
+    """The terms that a loss adds up."""
+
+    has_learner_loss: bool = False  # what `loss_func` returned is among them
+    has_penalty: bool = False  # one depends on no item, such as a penalty on the weights
+    means: dict[Any, float] = field(default_factory=dict)  # the nodes of means over all rows, and their divisors
+    others: list[Any] = field(default_factory=list)  # the nodes of the rest
+
+    @property
+    def operations(self) -> list[str]:
+        """The last operation of each term that depends on items. Two results of one function have the same."""
+        return sorted(map(operation_of, (*self.means, *self.others)))
+
+
+class GraphReader:
+    """Reads the graphs that were built from the learner's batch of so many `rows`."""
+
+    def __init__(self, learn: Any, rows: int) -> None:
+        self.learn, self.rows = learn, rows
+
+    @cached_property
+    def _parameter_shapes(self) -> set[tuple[int, ...]]:
+        return {tuple(sorted(p.shape)) for p in self.learn.model.parameters()}
+
+    @cached_property
+    def _full_counts(self) -> set[int]:
+        """The numbers of values that a flattened tensor has if none was masked out."""
+        shapes = [t.shape for t in nested.tensors((self.learn.xb, self.learn.yb, self.learn.pred))]
+        return {math.prod(s[: k + 1]) for s in shapes if s[:1] == (self.rows,) for k in range(len(s))}
+
+    def depends_on_items(self, *roots: Any) -> bool:
+        """Whether a tensor with a row for each item went into `roots`."""
+        for node in nodes_behind(roots):
+            if operation_of(node) in _LAYERS:
+                return True
+            for shape in () if _is_parameter(node) else _private.result_shapes(node):
+                if self.rows in shape and tuple(sorted(shape)) not in self._parameter_shapes:
+                    return True
+        return False
+
+    def terms(self, loss: Tensor, learner_loss: Any = None) -> Terms:
+        """Follow `loss` through additions and constant factors. The node `learner_loss` is not looked into."""
+        found, seen = Terms(), set()
+        stack: list[tuple[Any, tuple[float, ...]]] = [(loss.grad_fn, ())]
+        while stack:
+            node, divisors = stack.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if node is learner_loss:
+                found.has_learner_loss = True
+            elif (divisor := self._constant_divisor(node)) is not None:
+                stack.append((node.next_functions[0][0], (*divisors, divisor)))
+            elif self._is_linear(node):
+                stack.extend((child, divisors) for child, _ in node.next_functions)
+            elif not self.depends_on_items(node):
+                found.has_penalty = True
+            elif (count := self._mean_over_rows(node, divisors)) is not None:
+                found.means[node] = count
+            elif (stacked := self._stacked_scalars(node)) is not None:
+                stack.extend((child, divisors) for child, _ in stacked.next_functions)
+            else:
+                found.others.append(node)
+        return found
+
+    def _constant_divisor(self, node: Any) -> float | None:
+        if operation_of(node) != "Div" or any(child is not None for child, _ in node.next_functions[1:]):
+            return None
+        divisor = _private.saved_value(node, "other")
+        is_number = not isinstance(divisor, Tensor) or divisor.dtype in (torch.int64, torch.float64)
+        return float(divisor) if divisor is not None and is_number else None
+
+    def _is_linear(self, node: Any) -> bool:
+        if operation_of(node) != "Mul":
+            return operation_of(node) in _LINEAR
+        factors = [child for child, _ in node.next_functions if child is not None]
+        return len(factors) == 1 or not all(map(self.depends_on_items, factors))
+
+    def _stacked_scalars(self, node: Any) -> Any:
+        if operation_of(node) in ("Sum", "Mean") and operation_of(child := node.next_functions[0][0]) == "Stack":
+            return child if len(_private.result_shapes(child)[0]) == 1 else None
+        return None
+
+    def _mean_over_rows(self, node: Any, divisors: tuple[float, ...]) -> float | None:
+        """What `node` is divided by, if that makes it a mean to which all rows contribute alike."""
+        if (edge := _first_input(node)) is None:
+            return None
+        operation, shape = operation_of(node), _private.result_shapes(edge.node)[edge.output_nr]
+        count, reduction = math.prod(shape), _private.saved_value(node, "reduction")
+        if operation.startswith("NllLoss"):
+            count //= shape[min(1, len(shape) - 1)]
+            if (weight := _private.saved_value(node, "total_weight")) is None or float(weight) != count:
+                return None  # it has class weights or ignored targets
+        if shape[:1] != (self.rows,) and count not in self._full_counts:
+            return None
+        if operation == "Mean" or reduction == _TORCH_MEAN:
+            return count
+        is_sum = operation == "Sum" or reduction is not None
+        return next((divisor for divisor in divisors if is_sum and divisor in (self.rows, count)), None)
+
+    def keeps_rows_apart(self, mean: Any) -> bool | None:
+        """Whether the first row of what `mean` averages has no gradient for other rows of the model's activations.
+
+        None if it does not use the activations of the learner's forward pass.
+        """
+        start = _first_input(mean)
+        forward = set(nodes_behind(t.grad_fn for t in nested.tensors(self.learn.pred)))
+        if start is None or start.node in forward or self.rows < 2:
+            return True
+        used = [
+            GradientEdge(child, place)
+            for node in nodes_behind([start.node])
+            if node not in forward
+            for child, place in node.next_functions
+            if child in forward
+            and not _is_parameter(child)
+            and _private.result_shapes(child)[place][:1] == (self.rows,)
+        ]
+        if not used:
+            return None
+        latest = max(used, key=lambda edge: _private.creation_number(edge.node))  # so no layer's backward is run
+        shape, dtype = (
+            _private.result_shapes(start.node)[start.output_nr],
+            _private.result_dtype(start.node, start.output_nr),
+        )
+        seed = torch.zeros(shape, dtype=dtype, device=self.learn.loss.device)
+        first = seed.view(-1)[: max(1, seed.numel() // self.rows)]
+        first.copy_(torch.linspace(1, 2, len(first)))  # not uniform, which a softmax would cancel
+        (gradient,) = torch.autograd.grad([start], [latest], [seed], retain_graph=True, allow_unused=True)
+        return gradient is None or int(gradient.reshape(self.rows, -1).ne(0).any(1).sum()) <= 1
+
+
+def _first_input(node: Any) -> GradientEdge | None:
+    return next((GradientEdge(child, place) for child, place in node.next_functions if child is not None), None)

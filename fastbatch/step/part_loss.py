@@ -1,0 +1,199 @@
+"""The loss over one part of a batch: from `loss_func`, through the callbacks, to what is backpropagated."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastbatch import nested
+from fastbatch.distributed.gradients import nothing_of
+from fastbatch.step.doubts import Doubt
+from fastbatch.step.graph import GraphReader, Terms, operation_of
+from fastbatch.step.parts import Added, Part
+
+if TYPE_CHECKING:
+    from fastbatch.step.shares import Step
+
+
+class _ScaleLater(torch.autograd.Function):
+    """Scales a gradient by a factor that is not known until backward. With None, no gradient goes on."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
+        ctx.factor = factor
+        ctx.set_materialize_grads(False)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        return None if grad is None or (factor := ctx.factor()) is None else grad * factor, None
+
+
+def scale_later(loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
+    """`loss`, whose gradient will be multiplied by what `factor()` gives during backward."""
+    scaled: Tensor = _ScaleLater.apply(loss.as_subclass(Tensor), factor)
+    return scaled
+
+
+def zero_loss(pred: Any) -> Tensor:
+    """For a part that counts for nothing. It goes through the model, since SyncBatchNorm's backward is a collective."""
+    outputs = [t for t in nested.tensors(pred) if t.requires_grad]
+    if clean := [t for t in outputs if t.ndim and not t.isnan().any()]:
+        return nothing_of(clean)
+    return nothing_of(scale_later(t, lambda: None) for t in outputs)  # a 0/0 would turn even zeros into NaN
+
+
+def _value(loss: Tensor) -> Tensor:
+    return loss.detach().as_subclass(Tensor).clone()
+
+
+class PartLoss:
+    """Made when `loss_func` has returned, ahead of every callback's `after_loss`.
+
+    Terms that callbacks add, such as an RNN's regularisers, are means over rows and are weighted as such. The loss
+    itself is corrected to its own share. When a callback replaces it, or a declared weight is for all the terms,
+    that share applies to everything: `as_one`.
+    """
+
+    def __init__(self, step: "Step") -> None:
+        self.step, self.learn, self.reduction = step, step.learn, step.reduction
+        learn, reduction, self.rows = step.learn, step.reduction, step.count()
+        self.declared = step.handlers.declared
+        self.targets, self.own = learn.yb, _value(learn.loss)
+        self.raw = learn.loss_grad  # as `loss_func` returned it
+        self.node: Any = None  # that stands for it in the graph
+        self.operations: list[str] = []  # that it ends in, read now since backward frees the graph
+        self.as_one = self.left_out = self.sampled = False
+        self.reviewed = self.declared is None
+        self.active = step.divided and not self.own.ndim  # `get_preds` has a loss for each item
+        if not self.active:
+            self.part = Part(self.rows, step.whole.weight, self.own, is_sum=not step.divided)
+            return
+        reduction.follow(learn.loss_func)
+        if self.declared is None:
+            self.sampled = reduction.examine(learn, self.rows, step.own_group) and not step.idle
+        part = self.part = replace(step.infer(self.rows), loss=self.own)
+        if part.rows and not part.is_sum:
+            self.left_out = not part.weight or (not reduction.in_library and self._is_undefined(self.own))
+        if self.left_out:
+            self.part = replace(part, weight=0)
+        if learn.training and part.rows:
+            self._mark()
+            if step.handlers.events and reduction.due:
+                self.operations = GraphReader(learn, self.rows).terms(self.raw).operations
+
+    def _is_undefined(self, loss: Tensor) -> bool:
+        """Whether `loss` is a 0/0. A declared weight will say so later."""
+        if loss.isfinite() or self.reduction.gathers:
+            return False
+        if self.declared is None:
+            if not self.reduction.lacks_labels(self.learn, self.rows, self.step.own_group):
+                return False
+            self.reduction.warn(Doubt.NO_LABEL)
+        return True
+
+    def _mark(self) -> None:
+        learn = self.learn
+        loss = zero_loss(learn.pred).to(self.own.dtype) if self.left_out else self.raw
+        learn.loss_grad = scale_later(loss, self._correction)
+        self.node = learn.loss_grad.grad_fn
+        if "after_loss" in self.step.handlers.events and not self.left_out:  # a callback may build on either
+            learn.loss = learn.loss_grad.clone().as_subclass(type(learn.loss))
+
+    def _correction(self) -> float:
+        whole = self.step.whole
+        return 1.0 if self.as_one else self.part.share_of(whole) * whole.rows / self.rows
+
+    def factor(self) -> float:
+        """What `learn.loss_grad` is multiplied by in the loss of the whole."""
+        whole = self.step.whole
+        return self.part.share_of(whole) if self.as_one else self.part.rows / whole.rows
+
+    def weigh_early(self) -> None:
+        """Ask for the declared weight in the midst of `after_loss`, for a callback that calls backward there."""
+        self.part = replace(self.part, weight=self.step.measure(self.rows).weight)
+
+    # After the callbacks
+
+    def note_additions(self) -> None:
+        """Record what the callbacks have done to the reported loss."""
+        now = _value(self.learn.loss)
+        if self.as_one:
+            self.part = replace(self.part, loss=now, added=0.0)
+        else:
+            self.part = replace(self.part, loss=self.own, added=torch.where(self.own.isfinite(), now - self.own, 0))
+
+    def review(self) -> None:
+        """Weigh the loss as the user's callbacks have left it."""
+        learn = self.learn
+        if not (self.active and self.part.rows):
+            return
+        terms = self._terms() if learn.training else None
+        if self.declared is not None:
+            self._apply_declared(self.declared.weight_of(learn), terms)
+        else:
+            self._judge(terms)
+        self.reviewed = True
+        self.note_additions()
+
+    def _terms(self) -> Terms:
+        loss = self.learn.loss_grad
+        if loss.grad_fn is self.node:
+            return Terms(has_learner_loss=True)
+        return GraphReader(self.learn, self.rows).terms(loss, self.node)
+
+    def _apply_declared(self, weight: float, terms: Terms | None) -> None:
+        learn, reduction, kind = self.learn, self.reduction, Added.NOTHING
+        if terms is not None and (terms.means or terms.others):
+            # A mean over all rows may be a masked mean in which, for once, nothing is masked.
+            masked = weight in terms.means.values() and (weight != self.rows or not reduction.terms_by_rows)
+            reduction.terms_by_rows = terms.has_learner_loss and not terms.others and not masked
+            if weight != self.rows:
+                kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
+            elif reduction.terms_by_rows:
+                kind = Added.BY_ROWS
+        self.as_one = not reduction.terms_by_rows if terms is None else kind != Added.BY_ROWS
+        self.part = replace(self.part, weight=weight, terms=kind)
+        if terms is None:
+            return
+        if self.as_one and not weight:
+            learn.loss_grad = zero_loss(learn.pred)
+        elif self.left_out and weight and terms.has_learner_loss:  # it was no 0/0 after all
+            learn.loss_grad, self.left_out = learn.loss_grad + self.raw.as_subclass(Tensor), False
+
+    def _judge(self, terms: Terms | None) -> None:
+        learn, reduction = self.learn, self.reduction
+        if terms is None:  # validation has only values
+            replaced = not self.own and bool(learn.loss != 0)
+            if replaced and not reduction.has_trained:
+                reduction.warn(Doubt.IN_CALLBACK)
+        else:
+            replaced = not terms.has_learner_loss
+            if replaced or terms.others or (reduction.due and not all(map(self._is_per_row, terms.means))):
+                reduction.warn(Doubt.IN_CALLBACK)
+            if not replaced and (terms.means or terms.others or terms.has_penalty):
+                self.part = replace(self.part, terms=Added.BY_ROWS)
+        if replaced:
+            self.as_one, self.part = True, replace(self.part, weight=self.rows, is_sum=False)
+        if (replaced or self.own.isfinite() or (self.left_out and learn.training)) and self._is_undefined(
+            learn.loss_grad if learn.training else learn.loss
+        ):
+            self._leave_out_additions(replaced)
+
+    def _is_per_row(self, mean: Any) -> bool:
+        apart = GraphReader(self.learn, self.rows).keeps_rows_apart(mean)
+        # On a forward pass of its own, only a term like the learner's loss is vouched for.
+        return operation_of(mean) in self.operations if apart is None else apart
+
+    def _leave_out_additions(self, replaced: bool) -> None:
+        learn = self.learn
+        if replaced:
+            self.part = replace(self.part, weight=0)
+            learn.loss_grad = zero_loss(learn.pred)
+            return
+        if learn.training:
+            self._mark()
+            self.step.scale_for_accumulation()
+        learn.loss = self.own.clone()

@@ -1,0 +1,44 @@
+"""The parts of a batch, and the whole that they make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntFlag
+from functools import reduce
+from operator import or_
+from typing import Any
+
+
+class Added(IntFlag):
+    """How the terms that callbacks have added to a loss are weighted."""
+
+    NOTHING = 0
+    BY_ROWS = 1
+    AS_THE_LOSS = 2
+
+
+@dataclass(frozen=True)
+class Part:
+    """A rank's slice, a micro-batch, or the whole that they make."""
+
+    rows: float = 0
+    weight: float = 0  # what a mean loss over it divides by
+    loss: Any = 0.0
+    is_sum: bool = False
+    added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
+    terms: Added = Added.NOTHING
+
+    def share_of(self, whole: "Part") -> float:
+        """What this part's loss is multiplied by in the loss of `whole`."""
+        return 1.0 if self.is_sum else self.weight / (whole.weight or 1)
+
+
+def combine(parts: Sequence[Part]) -> Part:
+    """The whole that `parts` make, with the loss that one pass over it would give."""
+    rows, weight = sum(p.rows for p in parts), sum(p.weight for p in parts)
+    is_sum = any(p.is_sum for p in parts)
+    if is_sum or not weight:  # with no weight at all, the loss is NaN here as it is in one pass
+        loss = sum(p.loss for p in parts if p.rows)
+    else:
+        loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
+    added = sum(p.added * (p.rows / rows) for p in parts if p.rows)
+    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)))
