@@ -4,23 +4,28 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.core import Callback
-from support import Counting, learner, points
+from fastai.data.core import Datasets
+from support import learner, points
 
 from fastbatch import BatchSizeCallback, dls_from_dsets
 
 
-class Traced(Counting):
-    """Writes down each item that it loads, in whichever process."""
+class Traced:
+    """The input of a fastai pipeline. It writes down each item that it loads, in whichever process."""
 
     def __init__(self, n, name):
-        self.n, self.name, self.points, self.scale = n, name, points(n), 1
-        Path(name).touch()
+        self.name, self.points, self.scale = name, points(n), 1
 
-    def __getitem__(self, i):
+    def __call__(self, i):
         with open(self.name, "a") as log:
             log.write(f"{i}\n")
-        x, y = self.points[i]
-        return self.scale * x, y
+        return self.scale * self.points[i][0]
+
+
+def traced(n, name):
+    dataset = Datasets(range(n), [[inputs := Traced(n, name)], [lambda i: torch.tensor(i % 3)]])
+    dataset.inputs = inputs
+    return dataset
 
 
 def loaded(name):
@@ -29,7 +34,7 @@ def loaded(name):
 
 def traced_dls(**options):
     options = {"bs": 4, "n_inp": 1, "seed": 0, "num_workers": 1, **options}
-    dls = dls_from_dsets(Traced(48, "train"), Traced(16, "valid"), **options)
+    dls = dls_from_dsets(traced(48, "train"), traced(16, "valid"), **options)
     for name in ("train", "valid"):
         Path(name).write_text("")
     return dls
@@ -70,7 +75,7 @@ def test_validation_workers_do_not_start_until_training_nears_its_end():
     "change",
     [
         lambda dl: setattr(dl, "bs", 6),
-        lambda dl: setattr(dl.dataset, "scale", 2),
+        lambda dl: setattr(dl.dataset.inputs, "scale", 2),
         lambda dl: dl.feed.clock.set_state((5, 9)),
     ],
     ids=["size", "dataset", "seed"],

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fastbatch import dls_from_dsets, rebatch
 from fastbatch.data.bad_items import ItemError
+from fastbatch.data.changes import Memo
 from fastbatch.data.sources.text import LanguageSource
 from fastbatch.plan import Shard
 
@@ -252,8 +253,8 @@ def test_shuffled_documents_come_in_the_same_order(num_workers, monkeypatch):
 
 
 def test_documents_are_read_once_and_only_when_needed(monkeypatch):
-    dl, read, original = ours(texts()), [], Datasets.__getitem__
-    monkeypatch.setattr(Datasets, "__getitem__", lambda self, i: read.append(i) or original(self, i))
+    dl, read, original = ours(texts()), Memo(), Datasets.__getitem__  # a list would count as a change to the data
+    monkeypatch.setattr(Datasets, "__getitem__", lambda self, i: read.update({len(read): i}) or original(self, i))
     dl.one_batch()
     assert 0 < len(read) < 30
     list(dl), read.clear(), list(dl)

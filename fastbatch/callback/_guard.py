@@ -12,8 +12,10 @@ from fastbatch import _private
 from fastbatch.callback._hooks import Hooks, Inner, Wrapper
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.options import is_doubled
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.step.losses import Reduction
+from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.pieces import Splitter, carries_state
 from fastbatch.step.shares import Step, items_of
 
@@ -39,22 +41,43 @@ class _WorkerGuard(Wrapper):
 
 
 class _DoublingGuard(Wrapper):
-    """A validation size that we derived must never be what ends a run: if it does not fit, it is run in pieces."""
+    """A validation size that we derived must never end a run: what the model cannot take is run in pieces."""
 
     depth = 40
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
-        self.learned = dl.feed.learned
+        self.learned, self.stateful = dl.feed.learned, carries_state(learn.model)
 
     def wrap_compute(self, inner: Inner) -> None:
         learn = self.learn
         splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
-        splitter.run(self.learned.fits or splitter.rows, self._smaller)
+        size, options = self.learned.fits or splitter.rows, self.dl.feed.options
+        if not is_doubled(options) or self.dl.feed.source.by_row or size <= (half := (options.bs or 2) // 2):
+            splitter.run(size, self._smaller)
+        elif self.stateful:  # each row goes on from the same row of the last batch, at the size that the user chose
+            splitter.run(half, self._smaller)
+        else:
+            self._run_or_halve(splitter, size, half)
+
+    def _run_or_halve(self, splitter: Splitter, size: int, half: int) -> None:
+        """A model or loss may be written for the training size, as in `x.view(bs, -1)`."""
+        try:
+            splitter.run(size, self._smaller)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if is_out_of_memory(error) or explain_failure(error, 0):
+                raise
+            splitter.run(half, self._smaller)  # which raises again if the size was not the cause
+            self.learned.fits = min(half, self.learned.fits or half)
+            warnings.warn(
+                f"The model or loss failed on a validation batch of twice the training size ({type(error).__name__}), "
+                f"so batches now run in pieces of {half}. Set val_bs={half} to avoid this warning.",
+                stacklevel=2,
+            )
 
     def _smaller(self, size: int, error: BaseException) -> int:
         cause = f"Validation ran out of memory at val_bs={self.dl.bs}, which fastbatch derived from bs."
-        if size == 1 or carries_state(self.learn.model):
+        if size == 1 or self.stateful:
             why = "Not even one item fits" if size == 1 else "The model carries state from batch to batch"
             raise torch.OutOfMemoryError(
                 f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can run the batch in pieces. "
@@ -76,6 +99,8 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     guards: list[Wrapper] = []
     in_learner = isinstance(consumer, Learner) and vars(consumer).get("dl") is dl
     if in_learner:
+        if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
+            consumer.n_iter = dl.current.length
         if dl.feed.options.num_workers:
             guards.append(_WorkerGuard(dl))
         derived = dl.feed.options.val_mult is not None and not consumer.training

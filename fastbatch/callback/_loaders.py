@@ -1,6 +1,7 @@
 """What a learner's passes iterate in place of its own loaders, which are never changed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +49,8 @@ class Loaders:
         if id(dl) not in self.adopted:
             source = source_for(dl)
             source.fastai_order = True
-            with rng.aside():
+            # A loader passed to `get_preds` is adopted anew at each call, and must get a new seed, as torch gives it.
+            with rng.aside() if any(dl is own for own in self.learn.dls.loaders) else nullcontext():
                 clock = StockClock(dl) if source.dl is dl else Clock(derive_seed(rng.draw_seed(), source.dl.n))
             self.adopted[id(dl)] = dl, Feed(source, source.options(), clock)
         feed = self.adopted[id(dl)][1]

@@ -14,6 +14,8 @@ from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache.determinism import NotDeterministicError
 from fastbatch.data.cache.shelves import Shelf
+from fastbatch.data.generators import TOO_MANY, OwnedGenerators
+from fastbatch.data.opened_files import Files
 from fastbatch.data.options import Options
 from fastbatch.data.recipe import Recipe
 from fastbatch.data.shared import Bytes
@@ -29,6 +31,9 @@ class Built:
     batch: Any = None  # None if no item was left
     lost: list[int] = field(default_factory=list)  # the positions of skipped and bad items
     bad: list[BadItem] = field(default_factory=list)
+    files: Files = field(default_factory=dict)  # those that were read, if the batch was built ahead of its pass
+    worker_changed: bool = False  # nothing was built, since the worker's copy of the data has changed itself
+    warning: str | None = None
 
     def pin_memory(self) -> "Built":
         """Called by torch's loader, in its pinning thread."""
@@ -52,8 +57,12 @@ class Builder:
         if (batch := self._at_once(job)) is not None:
             return Built(batch)
         self.source.begin(job)
-        with rng.as_in_a_worker():
+        with rng.as_in_a_worker(), self._generators.kept(), self.source.sized_for(job):
             return self._fetched(job) or self._item_by_item(job, job.keys, self._item)
+
+    @cached_property
+    def _generators(self) -> OwnedGenerators:
+        return OwnedGenerators(self.source)  # in the process that builds, and so after `worker_init_fn`
 
     @cached_property
     def _whole_batch(self) -> Callable[[Job], Any]:
@@ -78,7 +87,7 @@ class Builder:
 
     def _fetched(self, job: Job) -> Built | None:
         """By the dataset's `__getitems__`, unless that draws random numbers: each item has its own seed."""
-        if self._fetch is None:
+        if self._fetch is None or self._generators:
             return None
         try:
             fetched, drew = rng.watched(_batch_seed(job), partial(self._fetch, list(job.keys)))
@@ -94,7 +103,7 @@ class Builder:
 
     def load_item(self, key: Any, seed: int) -> Any:
         """One item by itself, or None if it is skipped or fails to load."""
-        with rng.as_in_a_worker():
+        with rng.as_in_a_worker(), self._generators.kept():
             items = self._items(Job([key], seed, 0, 1, False), [key], self._item, Built())
         return items[0] if items else None
 
@@ -104,10 +113,11 @@ class Builder:
         return self.recipe.finish(self.recipe.start(key) if self.shelf is None else self.shelf.item(key, seed))
 
     def _item_by_item(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any]) -> Built:
-        built = Built()
+        built = Built(warning=TOO_MANY if self._generators.too_many else None)
         if items := self._items(job, inputs, make, built):
-            rng.seed_cpu(_batch_seed(job))
+            self._generators.seed(_batch_seed(job))
             built.batch = self._collate(items)
+            self._check_rows(job, items, built.batch)
         return built
 
     def _items(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: Built) -> list[Any]:
@@ -115,9 +125,8 @@ class Builder:
         items = []
         seeds = item_seeds(job.seed, job.start, job.start + len(job.keys))
         for position, (key, given, seed) in enumerate(zip(job.keys, inputs, seeds, strict=True), job.start):
-            rng.seed_cpu(seed)
             try:
-                item = make(given, seed)
+                item = self._seeded(make, given, seed)
             except (MemoryError, NotDeterministicError):
                 raise
             except SkipItemException:
@@ -130,6 +139,28 @@ class Builder:
             else:
                 items.append(item)
         return items
+
+    def _seeded(self, make: Callable[[Any, int], Any], given: Any, seed: int) -> Any:
+        self._generators.seed(seed)
+        item = make(given, seed)
+        return self._seeded(make, given, seed) if self._generators.found_more() else item
+
+    def _check_rows(self, job: Job, items: list[Any], batch: Any) -> None:
+        """Refuse a batch that has the size which its loader was made with, whatever items it is given."""
+        own, count = self.source.own_bs, len(items)
+        resized = job.bs != own or not job.whole
+        if not resized or own in (None, count) or nested.count_rows(batch) != own:
+            return
+        if nested.count_items([batch], count) == count:
+            return
+        # A collate function may make several rows of an item, or put the time axis first.
+        other = self._collate(items[:1] if count > 1 else items * 2)
+        if [t.shape for t in nested.tensors(other)] == [t.shape for t in nested.tensors(batch)]:
+            raise ValueError(
+                f"This loader made a batch of {own} rows from {count} items, so rows would be lost or repeated. It "
+                f"seems to keep its own copy of the batch size. Have it go by the items that it is given or by "
+                f"`self.bs`, or build it with the size that you want and use one process."
+            )
 
     def _collate(self, items: list[Any]) -> Any:
         """The source's collation, except that we stack large images ourselves."""

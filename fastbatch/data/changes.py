@@ -1,144 +1,239 @@
-"""Noticing that a dataset or transform has changed, so that no worker or cache goes on serving the old one."""
+"""Scanning a dataset and its transforms, so that no worker or cache goes on serving them after they have changed.
 
+A scan can show that something has changed. It shows that nothing has only if it is `complete`; otherwise the caller
+must do what is right in any case, such as starting new workers.
+"""
+
+import array
+import datetime
+import enum
+import marshal
+import operator
+import re
+import types
 import zlib
-from collections.abc import Mapping
-from functools import partial
-from itertools import islice
-from os import PathLike
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from functools import cache
+from itertools import chain
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
-from fastcore.foundation import L
-from torch import Tensor
 
-from fastbatch import _private
+from fastbatch import _private, packages, rng
+from fastbatch.data import code_reads
 
-_DEPTH = 16  # reaches what the getters of a DataBlock read
-_OPENED = 64  # members of a long collection that are looked into; the others get a glance
-_WHOLE = 10_000_000  # values of an array up to which all are compared
-_SAMPLED = 100_000  # values of a larger array that are compared
-_GLANCED = 256  # the same for an array that only gets a glance
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, PathLike, np.generic, range)
+#: Limits on the work of a scan, in members of lists. A million of them take about 0.2 s.
+QUICK, THOROUGH = 500_000, 20_000_000
+_OBJECT_COST = 30  # of any other object
+_BYTES_PER_MEMBER = 200  # of an array
+_SAMPLED = 1024  # values of an array that is over the limit
+_SHORT = 16  # members of a collection that is not worth recognising when it is met again
+_DEPTH = 64
+
+_COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
+_KNOWN_BY_REPR = (
+    *(range, slice, Decimal, datetime.date, datetime.timedelta, enum.Enum, operator.itemgetter, operator.attrgetter),
+    *(np.dtype, np.ufunc, torch.dtype, torch.device, torch.layout, torch.memory_format, types.EllipsisType),
+)
+_CONSTANT = (
+    *(re.Pattern, types.CodeType, types.GenericAlias, types.UnionType, type(np.concatenate)),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
+)
+#: Packages whose objects change by themselves or are very large, and decide nothing about an item.
+_CONSTANT_PACKAGES = frozenset({"beartype", "inspect", "logging", "spacy", "typing"})
 #: What fastai's transforms note down during one call.
 _SCRATCH = frozenset({"do", "pcts", "tl", "cp_size", "orig_sz", "final_size", "max_len", "sz", "o2i", "k"})
-#: Packages whose functions and classes hold no settings of the user's.
-_LIBRARIES = frozenset(
-    {"builtins", "fastai", "fastbatch", "fastcore", "fasttransform", "numpy", "PIL", "torch", "torchvision"}
-)
-#: Packages whose objects change by themselves, or are too large to look into.
-_CLOSED = frozenset({"logging", "multiprocessing", "spacy", "threading", "beartype", "typing", "inspect"})
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # CPython's flags
 
 
 class Memo(dict[Any, Any]):
     """Results that an object keeps for speed, and that do not count as a change."""
 
 
-def signature(obj: Any) -> int:
-    """A number that changes, within one process, when `obj` or something it refers to is changed."""
-    marks: list[Any] = []
-    seen: dict[int, Any] = {}  # the objects are held, so that no id is reused during the walk
-    level = [obj]
-    for _ in range(_DEPTH):
+class Scan:
+    """What was found in an object and in all that it refers to, within a `limit` on the work.
+
+    With `longest`, collections and arrays of more members than that are passed over.
+    """
+
+    def __init__(self, obj: Any, limit: int = QUICK, longest: int | None = None, ignored: Sequence[Any] = ()) -> None:
+        self.complete = True  # every change within this process would alter the signature
+        self.reach = code_reads.Reach()
+        self.generators: list[Any] = []  # random generators other than the global ones; their state is not compared
+        self._left, self._longest = limit, limit if longest is None else longest
+        self._marks: list[Any] = []
+        # The objects are held, so that no id is reused during the scan.
+        self._seen: dict[int, tuple[int, Any]] = {id(each): (-1, each) for each in ignored}
+        level = [obj]
+        for _ in range(_DEPTH):
+            if not (level := self._level(level)):
+                break
+        self.complete &= not level and not self.reach.unseen_state
+        self.signature = hash(tuple(self._marks))  # comparable within one process only
+        del self._marks, self._seen
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether the same signature, and the same files, mean the same items."""
+        return self.complete and not self.reach.outside_world
+
+    def _level(self, values: list[Any]) -> list[Any]:
+        """Mark `values`, all of one type at a time since that is fast, and return the objects behind them."""
+        kinds = tuple(map(type, values))
+        self._marks.append(hash(kinds))
+        groups: dict[type, list[Any]] = defaultdict(list)
+        for kind, value in zip(kinds, values, strict=True):
+            groups[kind].append(value)
         behind = []
-        for each in level:
-            if isinstance(each, _SCALARS):
-                marks.append(repr(each) if isinstance(each, int | float | np.generic | PathLike) else each)
-            elif id(each) not in seen:
-                seen[id(each)] = len(seen), each
-                own, members = _open(each)
-                marks.append((type(each), own))
-                behind += members
-            else:  # which of the earlier ones it is: a dataset may switch between transforms that it holds
-                marks.append(seen[id(each)][0])
-        level = behind
-    return hash(tuple(marks))
+        for kind, group in groups.items():
+            if (mark := _mark_scalars(kind, group)) is not None:
+                self._marks.append(mark)
+            elif kind in _COLLECTIONS:
+                behind += self._members(kind, group)
+            elif self._afford(len(group), _OBJECT_COST):
+                new = filter(self._is_new, group)
+                behind += self._tensors(kind, new) if issubclass(kind, torch.Tensor) else self._open_all(new)
+        return behind
+
+    def _afford(self, count: int, cost: float = 1, single: bool = False) -> bool:
+        """Charge for `count` things, or note that they are passed over."""
+        fits = count * cost <= self._left and not (single and count > self._longest)
+        self._left -= int(count * cost) * fits
+        self.complete &= fits
+        return fits
+
+    def _is_new(self, obj: Any) -> bool:
+        if id(obj) in self._seen:  # which one it is counts: a dataset may switch between transforms that it holds
+            self._marks.append(self._seen[id(obj)][0])
+            return False
+        self._seen[id(obj)] = len(self._seen), obj
+        return True
+
+    def _members(self, kind: Any, group: list[Any]) -> list[Any]:
+        """Of collections that are instances of the built-in `kind`."""
+        sizes = tuple(map(kind.__len__, group))
+        self._marks.append(hash(sizes))
+        opened, long = group, []
+        if max(sizes) > _SHORT:
+            opened = [each for each, size in zip(group, sizes, strict=True) if size <= _SHORT]
+            long = [each for each, size in zip(group, sizes, strict=True) if size > _SHORT and self._is_new(each)]
+        opened = opened if self._afford(sum(map(kind.__len__, opened))) else []
+        opened = opened + [each for each in long if self._afford(kind.__len__(each), single=True)]
+        members = list(chain.from_iterable(map(kind.__iter__, opened)))
+        return members + list(chain.from_iterable(map(dict.values, opened))) if kind is dict else members
+
+    def _open_all(self, objects: Iterable[Any]) -> list[Any]:
+        return list(chain.from_iterable(map(self._open, objects)))
+
+    def _open(self, obj: Any) -> Sequence[Any]:
+        """Mark one object, and return those behind it."""
+        kind = type(obj)  # `isinstance` would believe a stand-in's `__class__`
+        if issubclass(kind, np.ndarray | bytearray | array.array):
+            return self._array(obj if isinstance(obj, np.ndarray) else np.frombuffer(obj, np.uint8))
+        if issubclass(kind, pd.DataFrame | pd.Series | pd.Index):
+            return self._table(obj)
+        if rng.is_generator(obj):
+            self.generators += [] if rng.is_global(obj) else [obj]
+            return ()
+        if kind is Memo:
+            return ()
+        if issubclass(kind, _KNOWN_BY_REPR):
+            self._marks.append(repr(obj))
+            return ()
+        if (behind := code_reads.behind(obj, self.reach)) is not None:
+            self._marks.append(code_reads.identity(obj))
+            return behind
+        if issubclass(kind, _CONSTANT) or packages.package_of(kind) in _CONSTANT_PACKAGES:
+            self._marks.append(id(obj))
+            return ()
+        return self._instance(obj)
+
+    def _instance(self, obj: Any) -> list[Any]:
+        kind: Any = type(obj)
+        held = getattr(obj, "__dict__", {}) if kind.__dictoffset__ else {}
+        if issubclass(kind, Learner | Callback):  # anything may lie behind these
+            self.complete = False
+            return [value for value in held.values() if isinstance(value, int | float | str)]
+        if _has_state_in_c(kind):
+            self.complete = False
+            self._marks.append(id(obj))
+        scratch = _SCRATCH if packages.package_of(kind) == "fastai" else ()
+        attributes = {name: value for name, value in held.items() if name not in scratch}
+        self._marks.append(tuple(attributes))
+        base = next((base for base in _COLLECTIONS if issubclass(kind, base)), None)
+        members = [] if base is None else self._members(base, [obj])
+        return [kind, *attributes.values(), *members, *(getattr(obj, name, None) for name in _slots(kind))]
+
+    def _tensors(self, kind: type, tensors: Iterable[torch.Tensor]) -> list[Any]:
+        """By their values: a write through NumPy, or by another process, leaves no other trace."""
+        behind: list[Any] = []
+        for tensor in tensors:
+            behind += vars(tensor).values()
+            plain = tensor if kind is torch.Tensor else _private.retyped(tensor, torch.Tensor)
+            try:
+                values = (plain.detach() if plain.requires_grad else plain).numpy()
+            except (TypeError, RuntimeError):  # on a GPU, sparse, or of a type that NumPy lacks
+                self.complete = False
+                self._marks.append((id(tensor), _private.write_count(plain)))
+                continue
+            if values.nbytes <= _OBJECT_COST * _BYTES_PER_MEMBER:  # it has been paid for
+                self._marks.append((values.shape, values.dtype, hash(values.tobytes())))
+            else:
+                self._array(values)
+        return behind
+
+    def _array(self, values: Any) -> Sequence[Any]:
+        self._marks.append((values.shape, values.dtype))
+        if values.dtype.hasobject:
+            return list(values.ravel().tolist()) if self._afford(values.size, single=True) else []
+        in_a_file = isinstance(values, np.memmap) and values.mode != "c"  # which every process sees change
+        self.reach.outside_world |= in_a_file
+        if in_a_file or not self._afford(values.size, values.itemsize / _BYTES_PER_MEMBER, single=True):
+            values = values.flat[:: 1 + values.size // _SAMPLED]
+        self._marks.append(zlib.crc32(values if values.flags.c_contiguous else values.tobytes()))
+        return ()
+
+    def _table(self, table: Any) -> list[Any]:
+        self._marks.append(table.shape)
+        if not self._afford(table.size, 0.1, single=True):
+            return []
+        if isinstance(table, pd.DataFrame):
+            return [table.index, table.columns, *(column.to_numpy() for _, column in table.items())]
+        return [table.to_numpy(), *([table.index] if isinstance(table, pd.Series) else [])]
 
 
-def _package(obj: Any) -> str:
-    return str(getattr(obj, "__module__", "")).partition(".")[0]
+def _mark_scalars(kind: type, group: list[Any]) -> int | None:
+    """One number for values of one type, if they have nothing behind them."""
+    if kind in (int, float, bool, complex, types.NoneType):
+        return zlib.crc32(marshal.dumps(group, 2))  # not `hash`, which is the same for -1 and -2
+    if kind in (str, bytes):
+        return hash(tuple(group))
+    if issubclass(kind, PurePath):
+        return hash(tuple(map(str, group)))
+    return hash(tuple(map(repr, group))) if issubclass(kind, np.generic | str | int | float) else None
 
 
-def _open(obj: Any) -> tuple[Any, list[Any]]:
-    """A hashable summary of `obj` itself, and the objects behind it."""
-    if isinstance(obj, Memo):
-        return None, []
-    if isinstance(obj, Tensor):
-        return _glance(obj), []
-    if isinstance(obj, np.ndarray):
-        return (obj.shape, _checksum(obj)), []
-    if isinstance(obj, pd.DataFrame | pd.Series):
-        return (obj.shape, *((name, _checksum(column.to_numpy())) for name, column in pd.DataFrame(obj).items())), []
-    if isinstance(obj, dict | list | tuple | set | frozenset):
-        values = obj.values() if isinstance(obj, Mapping) else obj
-        keys = list(islice(obj, _OPENED)) if isinstance(obj, Mapping) else []
-        return (len(obj), _glance_at_all(tuple(islice(values, _OPENED, None)))), [*keys, *islice(values, _OPENED)]
-    if isinstance(obj, partial):
-        return None, [obj.func, obj.args, obj.keywords]
-    if isinstance(obj, MethodType):
-        return None, [obj.__func__, obj.__self__]
-    if isinstance(obj, FunctionType):
-        return id(obj), _read_by(obj)
-    if isinstance(obj, type):
-        members = {name: v for name, v in vars(obj).items() if name[0] != "_" or isinstance(v, FunctionType)}
-        return id(obj), [] if _package(obj) in _LIBRARIES else [members, *obj.__bases__]
-    if _package(type(obj)) == "plum":  # the `encodes` of a transform
-        return None, [method.implementation for method in getattr(obj, "methods", ())]
-    if isinstance(obj, ModuleType | Learner | Callback) or _package(type(obj)) in _CLOSED:
-        # Anything may lie behind these. Their own plain values, such as `learn.epoch`, are what a transform reads.
-        plain = [] if isinstance(obj, ModuleType) else getattr(obj, "__dict__", {}).values()
-        return id(obj), [value for value in plain if isinstance(value, _SCALARS)]
-    scratch = _SCRATCH if _package(type(obj)) == "fastai" else ()
-    slots = [getattr(obj, name, None) for name in getattr(type(obj), "__slots__", ())]
-    members = {name: value for name, value in getattr(obj, "__dict__", {}).items() if name not in scratch}
-    return (tuple(members) if members else id(obj)), [type(obj), *slots, *members.values()]
+@cache
+def _slots(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    return [name for name, value in members if type(value) is types.MemberDescriptorType and name[:2] != "__"]
 
 
-def _read_by(f: FunctionType) -> list[Any]:
-    """The values that a function takes from around it."""
-    found = [f.__defaults__]
-    for cell in f.__closure__ or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # not yet assigned
-            continue
-    if _package(f) not in _LIBRARIES:
-        found += [f.__globals__[name] for name in f.__code__.co_names if name in f.__globals__]
-    return found
+@cache
+def _has_state_in_c(kind: type) -> bool:
+    """Whether instances hold something that no attribute shows, as a file, a connection or an iterator does."""
 
+    def written_in_c(base: type) -> bool:
+        made_in_c = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        return made_in_c or base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
 
-def _checksum(array: Any, whole: int = _WHOLE, sampled: int = _SAMPLED) -> int:
-    """Of all of a small array, and of evenly spaced values of a large one."""
-    most = sampled if isinstance(array, np.memmap) else whole
-    values = array if array.size <= most else array.flat[:: 1 + array.size // sampled]
-    if array.dtype == object:
-        return _glance_at_all(tuple(values.flat))
-    return zlib.crc32(np.asarray(values).tobytes())
-
-
-def _glance(obj: Any, depth: int = 0) -> Any:
-    """A quick mark of one among many items: the values of containers and arrays, and the identity of other objects."""
-    if isinstance(obj, str | bytes | PurePath):
-        return obj
-    if isinstance(obj, int | float | np.generic):
-        return repr(obj)  # -1 and -2 have equal hashes, and two NaNs do not
-    if isinstance(obj, Tensor):
-        return id(obj), _private.write_count(obj)
-    if isinstance(obj, np.ndarray):
-        return obj.shape, _checksum(obj, _GLANCED, _GLANCED)
-    if not depth or not isinstance(obj, dict | list | tuple | L):
-        return id(obj)
-    return _glance_at_all(tuple(obj.values() if isinstance(obj, dict) else obj), depth - 1)
-
-
-def _glance_at_all(values: tuple[Any, ...], depth: int = 3) -> int:
-    kinds = set(map(type, values))
-    if kinds <= {int, float}:
-        return hash(repr(values))
-    if all(issubclass(kind, str | PurePath) for kind in kinds):
-        return hash(values)
-    return hash(tuple(_glance(value, depth) for value in values))
+    plain = (object, types.SimpleNamespace, defaultdict, torch.Size, *_COLLECTIONS)
+    known = (base for base in kind.__mro__ if base.__module__ not in ("collections", "typing") and base not in plain)
+    return any(map(written_in_c, known))

@@ -130,7 +130,9 @@ def dls_from_dsets(
                 f"`{name}` must have `__getitem__` or `__iter__`, and `__len__`; got {type(dataset).__name__}."
             )
     with rng.aside():
-        dls = DataLoaders(*(TfmdDL(d, bs=1, create_batch=stock.as_hook(collate_fn)) for d in datasets), path=path)
+        dls = DataLoaders(
+            *(TfmdDL(d, bs=given["bs"], create_batch=stock.as_hook(collate_fn)) for d in datasets), path=path
+        )
     if n_inp is not None:
         dls.n_inp = checks.whole_number("n_inp", n_inp)
     indexed = hasattr(train, "__getitem__") and not isinstance(train, IterableDataset)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,10 +17,11 @@ from fastbatch.data.cache.determinism import UncacheableError
 from fastbatch.data.cache.shelves import Cache, Shelf
 from fastbatch.data.clock import Clock
 from fastbatch.data.images.fast import NotCoveredError, fast_recipe
-from fastbatch.data.options import Options
+from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Job, Layout
 from fastbatch.data.workers import starting
+from fastbatch.data.workers.crew import WorkerSettings
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.plan import Shard
@@ -47,7 +48,7 @@ class Learned:
 
     workers: dict[Hashable, int] = field(default_factory=dict)  # what "auto" came to, by all that it depends on
     fits: int | None = None  # the items of a validation batch that fit in memory, if not all do
-    n_inp: int | None = None
+    undoubled: bool = False  # validation batches could be built at the training size only
 
 
 @dataclass
@@ -66,13 +67,19 @@ class Feed:
     @property
     def layout(self) -> Layout:
         """How the next pass is cut and shared."""
-        return self.source.layout(self.options, self.shard)
+        options = self.options
+        return self.source.layout(options if options.bs == self.bs else replace(options, bs=self.bs), self.shard)
+
+    @property
+    def bs(self) -> int | None:
+        """The size that passes use."""
+        bs = self.options.bs
+        return bs // 2 if bs and self.learned.undoubled and is_doubled(self.options) else bs
 
     def __len__(self) -> int:
         """The steps of a training pass, or the batches of all ranks in a validation pass."""
         layout = self.layout
-        batches = self.source.batches(layout)
-        return layout.rounds(batches) if layout.training else batches
+        return layout.length(self.source.batches(layout))
 
     def check(self) -> None:
         """Refuse settings under which a pass cannot work."""
@@ -96,7 +103,8 @@ class Feed:
         shelf = self._shelf(fast)
         return Builder(self.source, self.options, fast if shelf is None else shelf.recipe, shelf)
 
-    def _say_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
+        """Warn, unless a loader of this family already has."""
         # `predict` makes a new loader of one item for each call.
         if message not in self.family.said and self.source.dl.n not in (0, 1):
             self.family.said.add(message)
@@ -106,7 +114,7 @@ class Feed:
         try:
             return fast_recipe(self.source) if self.options.fast_images else None
         except NotCoveredError as reason:
-            self._say_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
+            self.say_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
             return None
 
     def _shelf(self, fast: recipe.Recipe | None) -> Shelf | None:
@@ -117,11 +125,10 @@ class Feed:
             if not source.loads_by_key():
                 raise UncacheableError(f"this {type(source.dl).__name__} does not load its items one by one, by index")
             if len(source.dl.dataset) > 1 and not source.in_memory():
-                return self.family.cache.shelf(
-                    source, fast or recipe.cut(source.get, source.dl.after_item), self.options.cache
-                )
+                steps = fast or recipe.cut(source.get, source.dl.after_item)
+                return self.family.cache.shelf(source, steps, self.options.cache, self.probe)
         except UncacheableError as reason:
-            self._say_once(f"cache has no effect: {reason}.")
+            self.say_once(f"cache has no effect: {reason}.")
         self.family.cache.drop(source)
         return None
 
@@ -172,31 +179,55 @@ class Feed:
         """The workers that a pass with `builder` is worth."""
         if not self.source.in_workers or not len(self):
             return 0
-        return 0 if builder.shelf and builder.shelf.serves_alone(self.layout.bs) else self.worker_count()
+        shelf = builder.shelf
+        if shelf and shelf.serves_alone(self.layout.bs) and not (shelf.store.missing and self.reads_in_workers_only):
+            return 0
+        return self.worker_count()
 
-    def state(self, builder: Builder) -> int:
-        """Changes when workers started earlier would no longer build what this process would."""
-        store = builder.shelf.store.file.name if builder.shelf else None
-        return changes.signature((self.source.watched(), store, self.options.fast_images))
+    def scan(self) -> changes.Scan:
+        """Of what workers hold a copy of. It is quick, unless the user wants workers kept whatever it may miss."""
+        return self.source.scan(changes.THOROUGH if self.options.asked_to_persist else changes.QUICK)
+
+    def worker_settings(self, builder: Builder, count: int) -> WorkerSettings:
+        """For the next pass. Workers are kept only if a change to the data would be seen, or if the user says so."""
+        options = self.options
+        settings = WorkerSettings(count, options.prefetch_factor, self.pinned)
+        if not options.persistent_workers or (self.pool.changes_itself and not options.asked_to_persist):
+            return settings
+        scan = self.scan()
+        return settings._replace(
+            persistent=scan.complete or options.asked_to_persist,
+            self_check=scan.complete and scan.reach.users_code and not options.asked_to_persist,
+            works_ahead=scan.conclusive and not scan.reach.users_dataset,
+            state=(scan.signature, builder.shelf.store.file.name if builder.shelf else None, options.fast_images),
+        )
 
     def finish(self, batch: Any) -> Any:
         """Move a built batch to the device, and apply the batch transforms."""
         device = self.source.dl.device
         if device is not None and not _lies_on(device, batch):
             batch = to_device(batch, device, non_blocking=self.pinned and device.type == "cuda")
-        return self.source.after_batch(batch)
+        batch = self.source.after_batch(batch)
+        if not _private.knows_types(self.source.dl):
+            _private.note_types(self.source.dl, batch)
+        return batch
 
     def prime(self) -> None:
-        """Have the workers begin the next pass, so that its first batches are ready when it is asked for."""
+        """Have the workers begin the next pass before it is asked for, if any change to its items would be seen."""
         if not (self.options.persistent_workers and self.source.in_workers and self.source.foreseeable()):
             return
         if not self.worker_count():
             return
         self.source.set_split()
-        if (count := self.workers_for(builder := self.builder())) and starting.obstacle(builder) is None:
+        if self.options.cache and not self.family.cache.is_settled(self.source):
+            return
+        if not (count := self.workers_for(builder := self.builder())):
+            return
+        settings = self.worker_settings(builder, count)
+        if settings.works_ahead and starting.obstacle(builder) is None:
             layout, seed = self.layout, self.clock.peek()
-            digest, tasks = self.source.tasks(layout, seed)
-            self.pool.prime(builder, count, self.pinned, self.state(builder), tasks, (digest, layout, seed, 0))
+            digest, tasks, _ = self.source.tasks(layout, seed)
+            self.pool.prime(builder, settings, tasks, (digest, layout, seed, 0))
 
 
 def _bytes_on_cpu(builder: Builder, job: Job) -> int | None:

@@ -8,6 +8,7 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from fastai.data.core import TfmdDL
 from fastai.torch_core import to_detach
 from fasttransform import Pipeline
 
@@ -15,10 +16,13 @@ from fastbatch import _private, rng
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.clock import Clock
 from fastbatch.data.feed import Feed
-from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following
+from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
 from fastbatch.data.passes import Pass, one_batch
 from fastbatch.data.sources import Source, source_for, stock
 from fastbatch.data.workers.pool import Pool
+
+#: The arguments of `new` that a copy of the stock loader can take on.
+_COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
 
 
 class PlannedLoader:
@@ -45,6 +49,8 @@ class PlannedLoader:
     def __getattr__(self, name: str) -> Any:
         if name == "feed" or name.startswith("__"):
             raise AttributeError(name)
+        if name in ("decode", "decode_batch", "show_results"):
+            self._learn_types()
         return getattr(self.feed.options if name in LOADER_OPTIONS else self.feed.source.dl, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -77,6 +83,11 @@ class PlannedLoader:
     # Settings
 
     @property
+    def bs(self) -> int | None:
+        """The batch size; None if the loader makes its own batches."""
+        return self.feed.bs
+
+    @property
     def num_workers(self) -> int:
         """The workers that a pass uses, with "auto" worked out."""
         return self.feed.worker_count()
@@ -88,19 +99,16 @@ class PlannedLoader:
 
     @property
     def n_inp(self) -> int:
-        """How many parts of a batch are inputs. fastai may load item 0 to find out, which must disturb nothing."""
-        dl = self.feed.source.dl
-        if hasattr(dl.dataset, "n_inp"):
-            return int(dl.dataset.n_inp)
-        learned = self.feed.learned
-        if learned.n_inp is None:
-            try:
-                with rng.aside(0, cuda=True):
-                    learned.n_inp = int(dl.n_inp)
-            except Exception:  # item 0 is skipped or bad, or there is no such index
-                batch = self.one_batch()
-                learned.n_inp = max(1, len(batch) - 1) if isinstance(batch, tuple | list) else 1
-        return learned.n_inp
+        """How many parts of a batch are inputs."""
+        if hasattr(self.dataset, "n_inp"):
+            return int(self.dataset.n_inp)
+        self._learn_types()
+        return int(TfmdDL.n_inp.fget(self.feed.source.dl))
+
+    def _learn_types(self) -> None:
+        """Have the stock loader know the types in its batches. To find them out itself, it would load an item here."""
+        if not _private.knows_types(self.feed.source.dl) and len(self):
+            one_batch(self.feed)
 
     @property
     def bad_items(self) -> list[BadItem]:
@@ -127,6 +135,8 @@ class PlannedLoader:
         options = _changed(feed.options, given)
         same_data = dataset is None or dataset is self.dataset
         for_predictions = "get_idxs" in kwargs or (feed.options.shuffle and not options.shuffle)
+        if not feed.source.safe_to_read_here() and not (same_data and cls is None and kwargs.keys() <= _COPIED):
+            self._learn_types()
         source = feed.source.unshuffled() if feed.options.shuffle and not options.shuffle else feed.source
         with rng.aside():
             source = _renewed(source, None if same_data else dataset, cls, options, kwargs)
@@ -136,9 +146,12 @@ class PlannedLoader:
             options = replace(options, training=False)
         if source.dl.n == 1 and not same_data:  # as in `predict`, where skipping the item would leave nothing
             options = replace(options, max_bad_items=0)
-        # A batch sampler must cut the same batches again as when `get_idxs` drew their order.
-        fresh_draws = "get_idxs" in kwargs and options.bs is not None
-        clock = feed.clock.branch("predictions") if fresh_draws else copy(feed.clock)
+        clock = copy(feed.clock)
+        if "get_idxs" in kwargs and options.bs is None:  # a batch sampler must cut the batches that `get_idxs` drew
+            if not feed.options.training:
+                feed.clock.advance()
+        elif for_predictions or not same_data or given.get("shuffle") is False:  # each `get_preds` draws afresh
+            clock = feed.clock.branch("predictions")
         result = PlannedLoader(Feed(source, options, clock if seed is None else Clock(seed)))
         if same_data:
             result.feed.ledger, result.feed.family, result.feed.learned = feed.ledger, feed.family, feed.learned
@@ -172,11 +185,12 @@ class PlannedLoader:
         return keys if pinned is None else list(pinned)
 
     def one_batch(self) -> Any:
-        """A batch, built in this process. It does not count as a pass."""
+        """A batch. It does not count as a pass."""
         return one_batch(self.feed)
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         """fastai's `show_batch`, which leaves the plan and the random state alone."""
+        self._learn_types()
         dl = self.feed.source.clone().dl
         with rng.aside(self.feed.clock.branch("show").seed, cuda=True):
             return dl.show_batch(self.one_batch() if b is None and not unique else b, *args, unique=unique, **kwargs)
@@ -207,13 +221,14 @@ def _changed(options: Options, given: dict[str, Any]) -> Options:
     """`options` after the user has set some on one loader. A size or worker count set so no longer follows another."""
     given = checked(given)
     own: dict[str, Any] = {"val_mult": None} if "bs" in given else {}
-    return replace(options, **given, **own, own_workers=options.own_workers or "num_workers" in given)
+    return replace(
+        with_given(options, given, LOADER_OPTIONS), **own, own_workers=options.own_workers or "num_workers" in given
+    )
 
 
 def _renewed(source: Source, dataset: Any, cls: type | None, options: Options, kwargs: dict[str, Any]) -> Source:
     """The source of `new`. Only what a copy cannot do goes through fastai's `new`, which forgets settings."""
-    simple = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
-    if dataset is None and cls is None and kwargs.keys() <= simple:
+    if dataset is None and cls is None and kwargs.keys() <= _COPIED:
         source = source.clone()
         for name in kwargs.keys() - {"shuffled", "device"}:  # `shuffled` is a slip in fastai's `tta`
             as_pipeline = isinstance(getattr(source.dl, name), Pipeline)

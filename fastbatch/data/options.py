@@ -28,6 +28,8 @@ class Options:
     training: bool = False
     val_mult: float | None = None  # set while `bs` is derived from the training loader's
     own_workers: bool = False  # `num_workers` was chosen apart from the training loader's
+    asked_to_persist: bool = False  # the user has set `persistent_workers=True`, and so answers for unseen changes
+    default_mult: bool = False  # `val_mult` is ours and not the user's, so it gives way where it would do harm
 
 
 def _cache_budget(name: str, value: Any) -> bool | int:
@@ -61,31 +63,48 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
 
 
+def with_given(options: Options, given: Mapping[str, Any], names: frozenset[str]) -> Options:
+    """`options` with those of `names` that the user has `given`."""
+    asked = given.get("persistent_workers", options.asked_to_persist)
+    return replace(options, asked_to_persist=asked, **{name: given[name] for name in names & given.keys()})
+
+
 def for_training(options: Options, given: Mapping[str, Any]) -> Options:
     """The training loader's `options` after the user has `given` some."""
-    return replace(options, training=True, **{name: given[name] for name in LOADER_OPTIONS & given.keys()})
+    return with_given(replace(options, training=True), given, LOADER_OPTIONS)
 
 
 def for_validation(options: Options, given: Mapping[str, Any], train_bs: int | None) -> Options:
     """A later loader's `options` after the user has `given` some."""
-    shared = (LOADER_OPTIONS & given.keys()) - {"bs", "shuffle", "drop_last", "num_workers"}
-    options = replace(options, training=False, **{name: given[name] for name in shared})
+    shared = LOADER_OPTIONS - {"bs", "shuffle", "drop_last", "num_workers"}
+    options = with_given(replace(options, training=False), given, shared)
     if "val_num_workers" in given:
         options = replace(options, num_workers=given["val_num_workers"], own_workers=True)
     elif "num_workers" in given and not options.own_workers:
         options = replace(options, num_workers=given["num_workers"])
     if "val_bs" in given:
         return replace(options, bs=given["val_bs"], val_mult=None)
-    return following(replace(options, val_mult=given.get("val_mult", options.val_mult)), train_bs)
+    if "val_mult" in given:
+        options = replace(options, val_mult=given["val_mult"], default_mult=False)
+    return following(options, train_bs)
 
 
 def doubled_by_default(options: Options, train_bs: int | None) -> Options:
     """A stock validation loader's `options`: its size becomes a derived one, unless the user had set it apart."""
-    return replace(options, val_mult=DEFAULT_VAL_MULT) if train_bs is not None and options.bs == train_bs else options
+    if train_bs is None or options.bs != train_bs:
+        return options
+    return replace(options, val_mult=DEFAULT_VAL_MULT, default_mult=True)
+
+
+def is_doubled(options: Options) -> bool:
+    """Whether `bs` is twice the training size without the user having asked for that."""
+    return options.default_mult and options.val_mult is not None and not options.drop_last and options.bs != 1
 
 
 def following(options: Options, train_bs: int | None, shard: Shard | None = None) -> Options:
     """`options` with a derived size brought up to date."""
     if options.val_mult is None or train_bs is None:
         return options
-    return replace(options, bs=max(1, round(options.val_mult * (shard or Shard()).local_bs(train_bs))))
+    # Code for batches of one seldom takes two, and with `drop_last` the size decides which items are validated.
+    mult = 1 if options.default_mult and (train_bs == 1 or options.drop_last) else options.val_mult
+    return replace(options, bs=max(1, round(mult * (shard or Shard()).local_bs(train_bs))))

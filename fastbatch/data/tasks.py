@@ -1,8 +1,13 @@
 """Turning a plan into the work of one rank."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fastbatch.plan import Plan, Shard, rank_slice
 
@@ -15,6 +20,7 @@ class Job(NamedTuple):
     start: int  # the position of the first key in the plan
     bs: int  # of a whole batch of the plan; with `shuffle` and `seed` it lays out a language model's text
     shuffle: bool
+    whole: bool = True  # and not one rank's slice of a batch
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Layout:
             return batches
         full, rest = divmod(batches, self.shard.world)
         return full + (rest > 0 and not (self.training and self.drop_last))
+
+    def length(self, batches: int) -> int:
+        """A loader's `len`: the steps of a training pass, or the batches of all ranks in a validation pass."""
+        return self.rounds(batches) if self.training else batches
 
     def batch_of(self, turn: int) -> int:
         """The batch of the plan that this rank works on in a turn."""
@@ -71,14 +81,50 @@ class Task:
         return len(self.job.keys) - len(self.lost)
 
 
+class PlannedTasks(NamedTuple):
+    """One rank's work in a pass."""
+
+    digest: str  # equal on ranks that agree about the pass
+    tasks: Iterator[Task]
+    batches: int  # of all ranks; a stream or sampler may turn out to give another number
+
+
 def plan_tasks(plan: Plan, layout: Layout, seed: int, first_turn: int = 0) -> Iterator[Task]:
     """This rank's turns in `plan`."""
     for turn in range(first_turn, layout.rounds(len(plan))):
         batch = layout.batch_of(turn)
         whole = plan.span(batch)
         start, stop = layout.part(*whole)
-        job = Job(plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle)
+        job = Job(plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle, (start, stop) == whole)
         yield Task(turn if layout.training else batch, job, whole[1] - whole[0], _keys_from(plan, whole[0]))
+
+
+def drawn_tasks(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iterator[Task]:
+    """This rank's turns in `batches` of keys, which are drawn only as they are needed."""
+    per_turn, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
+    first, checksum, earlier = 0, 0, list[Any]()
+    for turn in count():
+        drawn = list(islice(batches, per_turn))
+        if not layout.rounds(len(drawn)):
+            return
+        keys = as_order(key for batch in drawn for key in batch).tolist()
+        checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
+        whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
+        start, stop = layout.part(*whole)
+        job = Job(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, (start, stop) == whole)
+        yield Task(
+            turn if layout.training else layout.batch_of(turn), job, whole[1] - whole[0], keys + earlier, checksum
+        )
+        first, earlier = first + len(keys), keys
+
+
+def as_order(keys: Iterable[Any]) -> NDArray[Any]:
+    """`keys` as an array: of int64 if they are indices, of objects otherwise."""
+    keys = list(keys)
+    try:
+        return np.fromiter((key.__index__() for key in keys), np.int64, len(keys))
+    except (AttributeError, TypeError):
+        return np.fromiter(keys, object, len(keys))
 
 
 def _keys_from(plan: Plan, start: int) -> Iterator[Any]:

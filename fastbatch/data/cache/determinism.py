@@ -1,11 +1,13 @@
 """Checking that what a cache would keep is the same every time."""
 
 import hashlib
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from fastbatch import rng
 from fastbatch.data.cache import packing
+from fastbatch.data.opened_files import Files, recorded
 from fastbatch.data.recipe import Recipe
 from fastbatch.data.sources import Source
 
@@ -35,10 +37,11 @@ def _refusal(key: int, what: str) -> NotDeterministicError:
     )
 
 
-def spot_check(source: Source, recipe: Recipe, for_stacking: bool) -> tuple[bool, str]:
-    """Load a few items twice. Gives whether they are rows for stacking, and a digest of them."""
+def spot_check(source: Source, recipe: Recipe, for_stacking: bool, note_files: bool) -> tuple[bool, str, Files]:
+    """Load a few items twice. Gives whether they are rows for stacking, a digest of them, and the files they read."""
     n, checked = len(source.dl.dataset), {}
-    with rng.as_in_a_worker():
+    files: Files = {}
+    with rng.as_in_a_worker(), recorded(files) if note_files else nullcontext():
         for key in sorted({i * (n - 1) // (_SPOT_CHECKS - 1) for i in range(_SPOT_CHECKS)}):
             try:
                 first = start_without_draws(recipe, key, 0)
@@ -54,7 +57,7 @@ def spot_check(source: Source, recipe: Recipe, for_stacking: bool) -> tuple[bool
     digest = hashlib.sha1(repr((n, for_stacking, len(recipe.fresh))).encode(), usedforsecurity=False)
     for record, _ in checked.values():
         digest.update(record)
-    return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest()
+    return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest(), files
 
 
 def _check_fetch(source: Source, keys: list[int]) -> None:

@@ -3,20 +3,23 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastbatch import resources
-from fastbatch.data import changes
+from fastbatch import resources, rng
+from fastbatch.data import changes, opened_files
 from fastbatch.data.cache import packing
 from fastbatch.data.cache.determinism import UncacheableError, spot_check, start_without_draws
 from fastbatch.data.cache.store import Budget, Store
 from fastbatch.data.recipe import Recipe
 from fastbatch.data.shared import SUPPORTED
 from fastbatch.data.sources import Source
+from fastbatch.summaries import differences, summarize
 
 _SUSPICIOUS_RENEWALS = 3
+_RELOADED = 8  # items in each pass, where a scan cannot tell whether the dataset has changed
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of the memory that is available when the cache is first used
 
 
@@ -60,6 +63,17 @@ class Shelf:
         offsets = self.store.offsets[keys]
         return packing.unpack_stacked(self.store.bytes, offsets) if offsets.all() else None
 
+    def is_up_to_date(self, seed: int) -> bool:
+        """Whether a random few of the items that are held are what the recipe gives now."""
+        held = np.flatnonzero(self.store.offsets)
+        keys = np.random.default_rng(seed).choice(held, min(_RELOADED, len(held)), replace=False).tolist()
+        with rng.as_in_a_worker():
+            try:
+                pairs = [(self.recipe.start(key), self.item(key, seed)) for key in keys]
+            except Exception:  # it did load before; the pass reports the error
+                return False
+        return not any(differences(summarize(now), summarize(kept)) for now, kept in pairs)
+
     def serves_alone(self, bs: int) -> bool:
         """Whether batches are only copied out, which costs less than taking them from a worker."""
         # `drop_last` leaves up to a batch of items unseen in the first epoch.
@@ -70,8 +84,11 @@ class Shelf:
 class _Entry:
     shelf: Shelf
     state: int  # the signature of all that its items depend on
+    conclusive: bool  # any change to the items would alter that
+    files: opened_files.Files  # those that the checked items have read, which takes in any that all items read
     dataset: Any  # held, so that its id is not reused
     renewals: int  # how often the shelf has been emptied
+    checks: int = 0  # how often some of its items have been loaded again
     offered: bool = False  # to other ranks
 
 
@@ -83,22 +100,29 @@ class Cache:
         self._budget: Budget | None = None
         self._memory = 0
 
-    def shelf(self, source: Source, recipe: Recipe, budget: bool | int) -> Shelf:
-        """The shelf for the next pass over `source`: an empty one if anything that its items depend on has changed."""
+    def shelf(self, source: Source, recipe: Recipe, budget: bool | int, probe: Callable[[Any], Any]) -> Shelf:
+        """The shelf for the next pass over `source`: an empty one if anything that its items depend on has changed.
+
+        Where a scan cannot tell, some items are loaded again and compared. `probe` calls a function that loads items.
+        """
         if not SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
         for_stacking = not recipe.fresh and source.stacks()
-
-        def state() -> int:
-            return changes.signature((source.getters(), recipe.fixed, type(recipe.get), for_stacking, repr(budget)))
-
-        entry = self._entries.get(place := _place(source))
-        if entry is None or entry.state != state():
+        depends_on = source.getters(), recipe.fixed, type(recipe.get), for_stacking, repr(budget)
+        scan = partial(changes.Scan, depends_on, changes.THOROUGH, ignored=[source.dl])
+        entry, now = self._entries.get(place := _place(source)), scan()
+        same = entry is not None and entry.state == now.signature and not opened_files.changed(entry.files)
+        if entry is not None and same and not now.conclusive:
+            same = probe(partial(replace(entry.shelf, recipe=recipe).is_up_to_date, entry.checks))
+            entry.checks += 1
+        if entry is None or not same:
             self._entries.pop(place, None)
-            rows, digest = spot_check(source, recipe, for_stacking)
+            rows, digest, files = probe(partial(spot_check, source, recipe, for_stacking, now.reach.users_code))
             shelf = Shelf(recipe, self._new_store(len(source.dl.dataset), budget), for_stacking, rows, digest)
             renewals = 0 if entry is None else entry.renewals + 1
-            entry = self._entries[place] = _Entry(shelf, state(), source.dl.dataset, renewals)
+            entry = self._entries[place] = _Entry(
+                shelf, scan().signature, now.conclusive, files, source.dl.dataset, renewals
+            )
             if renewals == _SUSPICIOUS_RENEWALS:
                 warnings.warn(
                     f"The cache has been emptied {renewals} times, because the dataset or a transform had changed. If "
@@ -106,6 +130,11 @@ class Cache:
                     stacklevel=2,
                 )
         return replace(entry.shelf, recipe=recipe)
+
+    def is_settled(self, source: Source) -> bool:
+        """Whether `shelf` can be called for `source` at any time, without loading an item to compare it."""
+        entry = self._entries.get(_place(source))
+        return entry is not None and entry.conclusive
 
     def _new_store(self, n: int, budget: bool | int) -> Store:
         ranks = resources.find_place().local_world

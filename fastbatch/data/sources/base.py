@@ -1,10 +1,11 @@
 """The adapter for fastai's ordinary indexed loaders. The other adapters override what differs."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
 from copy import copy
-from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,14 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fastbatch import _private, rng
 from fastbatch.data import large
+from fastbatch.data.changes import Scan
 from fastbatch.data.options import Options
-from fastbatch.data.sources import stock
+from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.naming import name_item
-from fastbatch.data.tasks import Job, Layout, Task, plan_tasks
+from fastbatch.data.tasks import Job, Layout, PlannedTasks, as_order, drawn_tasks, plan_tasks
+from fastbatch.patches import patched
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, item_order
-
-
-def as_order(keys: Iterable[Any]) -> NDArray[Any]:
-    """`keys` as an array: of int64 if they are indices, of objects otherwise."""
-    keys = list(keys)
-    try:
-        return np.fromiter((key.__index__() for key in keys), np.int64, len(keys))
-    except (AttributeError, TypeError):
-        return np.fromiter(keys, object, len(keys))
+from fastbatch.rollback import rolled_back
 
 
 class Source:
@@ -39,9 +34,12 @@ class Source:
 
     by_row = False  # rows carry on from batch to batch, so ranks slice validation batches too
     in_workers = True  # jobs can be sent to our workers
+    own_bs: int | None = None  # the size that the user's loader was made with
+    _is_iterator = False  # `get_idxs` gives one, which may never end
 
     def __init__(self, dl: Any) -> None:
         self.dl = dl  # always a fastai loader
+        self.own_bs = dl.bs
         self.fastai_order = False  # shuffle as fastai itself does; an array is faster
         self.epoch = 0  # the count of passes before this one
         self._drawn: int | None = None
@@ -118,7 +116,10 @@ class Source:
         """The number of items in a pass."""
         if self.plain_order():
             return int(self.dl.n)
-        return len(self.order(layout, 0)) if self._drawn is None else self._drawn
+        if self._drawn is None:
+            with rolled_back(*self.ordering()):
+                return len(self.order(layout, 0))
+        return self._drawn
 
     def batches(self, layout: Layout) -> int:
         """The number of batches in the plan."""
@@ -128,31 +129,43 @@ class Source:
         """The keys of one pass."""
         if self.plain_order() and not (self.fastai_order and layout.shuffle):
             return item_order(self.dl.n, seed, layout.shuffle)
-        with self._set(bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.aside(seed):
-            order = as_order(self.dl.get_idxs())
-        self._drawn = len(order)
+        with patched(self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.aside(seed):
+            keys = self.dl.get_idxs()
+            order = as_order(drawing.one_pass(keys, self.dl.n))
+        self._drawn, self._is_iterator = len(order), not isinstance(keys, Sized)
         return order
-
-    @contextmanager
-    def _set(self, **values: Any) -> Iterator[None]:
-        old = {name: getattr(self.dl, name) for name in values}
-        vars(self.dl).update(values)
-        try:
-            yield
-        finally:
-            vars(self.dl).update(old)
 
     def plan(self, layout: Layout, seed: int) -> Plan:
         """The batches of one pass."""
-        order = self.order(layout, seed)
-        return Plan(order, batch_bounds(len(order), layout.bs, layout.drop_last, layout.min_tail))
+        return _cut(self.order(layout, seed), layout)
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
-        """A digest of the pass, equal on ranks that agree about it, and this rank's turns in it."""
-        plan = self.plan(layout, seed)
-        if (pinned := _private.pinned_order(self.dl)) is not None and len(pinned) == len(plan.order):
-            plan = replace(plan, order=as_order(pinned))
-        return plan.digest(), plan_tasks(plan, layout, seed, first_turn)
+    def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
+        """The keys of each batch, if they must be drawn one batch at a time and not as a plan."""
+        if self.foreseeable() or not self.size(layout) or not self._is_iterator:
+            return None
+        settings = {"bs": layout.bs, "shuffle": layout.shuffle, "rng": random.Random(seed)}
+        batches = drawing.chunks(self.dl.get_idxs, layout, self.size(layout))
+        return drawing.stepwise(batches, seed, partial(patched, self.dl, **settings))
+
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
+        """This rank's turns in a pass."""
+        pinned = _private.pinned_order(self.dl)
+        if pinned is None and (batches := self.draw_batches(layout, seed)) is not None:
+            expected = self.batches(layout)  # before any is drawn, as fastai reads it
+            tasks = drawn_tasks(batches, layout, seed)
+            head = list(islice(tasks, 1))
+            digest = repr([expected, *(task.read for task in head)])
+            return PlannedTasks(digest, islice(chain(head, tasks), first_turn, None), expected)
+        plan = self.plan(layout, seed) if pinned is None else self.pinned_plan(pinned, layout, seed)
+        return PlannedTasks(plan.digest(), plan_tasks(plan, layout, seed, first_turn), len(plan))
+
+    def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
+        """The plan of a pass for `get_preds`, which has asked for the keys beforehand."""
+        return _cut(as_order(keys), layout)
+
+    def ordering(self) -> list[Any]:
+        """The objects that drawing an order may change, such as a sampler that counts epochs."""
+        return [] if self.foreseeable() else [self.dl]
 
     # Building batches
 
@@ -165,12 +178,16 @@ class Source:
         """Call the loader's own hooks for a new pass."""
         self.epoch = epoch
         if not stock.inherits(self.dl, DataLoader, "randomize"):
-            with self._set(rng=random.Random(seed)), rng.aside(seed):
+            with patched(self.dl, rng=random.Random(seed)), rng.aside(seed):
                 self.dl.randomize()
         self.dl.before_iter()
 
     def begin(self, job: Job) -> None:
         """Get ready to build `job` item by item, in the process that does so."""
+
+    def sized_for(self, job: Job) -> AbstractContextManager[None]:
+        """Inside it, a loader that reads its own `bs` or `shuffle`, as tsai's does, finds those of `job`."""
+        return patched(self.dl, bs=max(len(job.keys), job.bs * job.whole), shuffle=job.shuffle)
 
     def batcher(self) -> Callable[[Job], Any]:
         """`whole_batch`, or a faster one that is good for one pass."""
@@ -285,9 +302,17 @@ class Source:
         own = {name: value for name, value in vars(self.dl).items() if name not in settings and name[0] != "_"}
         return type(self.dl), own
 
+    def scan(self, limit: int, longest: int | None = None) -> Scan:
+        """Of all that is `watched`."""
+        return Scan(self.watched(), limit, longest, ignored=[self.dl])
+
     def describe(self, key: Any, position: int) -> str:
         """An item as an error should name it."""
         return name_item(self.dl.dataset, key)
+
+
+def _cut(order: NDArray[Any], layout: Layout) -> Plan:
+    return Plan(order, batch_bounds(len(order), layout.bs, layout.drop_last, layout.min_tail))
 
 
 def _unwrapped(dataset: Any, keys: Any) -> tuple[Any, Any]:

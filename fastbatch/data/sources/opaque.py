@@ -4,19 +4,18 @@ import random
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
 from torch.utils import data
 
-from fastbatch import _private, nested, rng
+from fastbatch import _private, nested, rng, summaries
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.sources.stream import content_digest
-from fastbatch.data.tasks import Job, Layout, Task
+from fastbatch.data.tasks import Job, Layout, PlannedTasks, Task
 from fastbatch.plan import Shard
 
 
@@ -96,21 +95,38 @@ class OpaqueSource(Source):
     def batches(self, layout: Layout) -> int:
         return len(self._loader(0))
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
+    def ordering(self) -> list[Any]:
+        return [self.dl, self.foreign]
+
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
         dl, state = self._loader(seed), rng.Sideline(seed)
         if (pinned := _private.pinned_order(self.dl)) is not None:
             dl.get_idxs = lambda: pinned
+        expected, batches = len(dl), self._iterate(dl)
         with state.resumed():
-            batches = iter(dl)
             head = list(islice(batches, 1))
-        turns = self._turns(chain(head, batches), state, layout, layout.rounds(len(dl)), seed)
-        return content_digest(head), islice(turns, first_turn, None)
+        turns = self._turns(chain(head, batches), state, layout, seed)
+        return PlannedTasks(summaries.digest(summaries.summarize(head)), islice(turns, first_turn, None), expected)
 
-    def _turns(self, batches: Iterator[Any], state: rng.Sideline, layout: Layout, n: int, seed: int) -> Iterator[Task]:
-        for turn in range(n):
+    def _iterate(self, twin: Any) -> Iterator[Any]:
+        """The batches of a copy of the loader. What it notes on itself, such as a count of epochs, is kept."""
+        original = self.dl if self.foreign is None else self.foreign
+        if twin is original:
+            yield from twin
+            return
+        before, end = dict(vars(twin)), object()
+        for batch in chain(twin, [end]):
+            noted = {name: value for name, value in vars(twin).items() if value is not before.get(name, end)}
+            before.update(noted)
+            vars(original).update({name: noted[name] for name in noted.keys() & vars(original).keys() - {"rng", "it"}})
+            if batch is not end:
+                yield batch
+
+    def _turns(self, batches: Iterator[Any], state: rng.Sideline, layout: Layout, seed: int) -> Iterator[Task]:
+        for turn in count():
             with state.resumed():
                 read = list(islice(batches, 1 if layout.sliced else layout.shard.world))
-            if not read:
+            if not layout.rounds(len(read)):
                 return
             mine = read if layout.sliced else read[layout.shard.rank :][:1]
             rows = nested.count_rows(mine) or 0

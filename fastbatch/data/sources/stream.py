@@ -1,6 +1,5 @@
 """The adapter for iterable datasets."""
 
-import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -9,11 +8,11 @@ from typing import Any
 from fastai.data.load import DataLoader, SkipItemException
 from torch.utils import data
 
-from fastbatch import nested
+from fastbatch import summaries
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Job, Layout, Task
+from fastbatch.data.tasks import Job, Layout, PlannedTasks, Task
 from fastbatch.plan import Plan, batch_bounds
 from fastbatch.rng import Sideline
 
@@ -24,6 +23,8 @@ class StreamSource(Source):
     Reading in one place is what makes each item come once, whether or not the dataset knows about workers.
     """
 
+    _reads_to_the_end = False  # the stock loader would, whatever length the stream has given
+
     @staticmethod
     def accepts(dl: Any) -> bool:
         return not dl.indexed if isinstance(dl, DataLoader) else isinstance(dl.dataset, data.IterableDataset)
@@ -31,6 +32,7 @@ class StreamSource(Source):
     @classmethod
     def wrap(cls, dl: Any) -> Source:
         self = cls(dl if isinstance(dl, DataLoader) else stock.from_torch(dl))
+        self._reads_to_the_end = not isinstance(dl, DataLoader)
         if self.dl.n is None:
             raise TypeError(
                 f"{type(dl.dataset).__name__} is a stream with no length, and fastai must know the steps in an epoch "
@@ -48,7 +50,10 @@ class StreamSource(Source):
     def foreseeable(self) -> bool:
         return False
 
-    def _read(self) -> Iterator[Any]:
+    def ordering(self) -> list[Any]:
+        return [self.dl.dataset]
+
+    def _read(self, check_end: bool) -> Iterator[Any]:
         """The raw items, with None for each that is skipped."""
         self.dl.it = iter(self.dl.dataset)
         try:
@@ -59,17 +64,24 @@ class StreamSource(Source):
                     yield None
                 except StopIteration:
                     return
+            if check_end and list(islice(self.dl.it, 1)):
+                warnings.warn(
+                    f"The stream has more items than its length of {self.dl.n}, and a pass ends there. To use all of "
+                    "them, have `__len__` return their number.",
+                    stacklevel=2,
+                )
         finally:
             vars(self.dl).pop("it", None)
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> tuple[str, Iterator[Task]]:
+    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
         # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
-        reader, random_state = StreamSource(stock.clone(self.dl))._read(), Sideline(seed)
+        reader, random_state = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end), Sideline(seed)
         with random_state.resumed():
             head = list(islice(reader, 1))
         plan = Plan(self.order(layout, seed), batch_bounds(self.dl.n, layout.bs, layout.drop_last, layout.min_tail))
         turns = self._turns(chain(head, reader), random_state, plan, layout, seed)
-        return plan.digest() + content_digest(head), islice(turns, first_turn, None)
+        digest = plan.digest() + summaries.digest(summaries.summarize(head))
+        return PlannedTasks(digest, islice(turns, first_turn, None), len(plan))
 
     def _turns(self, items: Iterator[Any], state: Sideline, plan: Plan, layout: Layout, seed: int) -> Iterator[Task]:
         per_turn = 1 if layout.sliced else layout.shard.world
@@ -85,17 +97,23 @@ class StreamSource(Source):
                 batch = layout.batch_of(turn)
                 whole = [min(position, end) for position in plan.span(batch)]
                 start, stop = layout.part(*whole)
-                job = Job(read[start - first : stop - first], seed, start, layout.bs, False)
+                job = Job(read[start - first : stop - first], seed, start, layout.bs, False, [start, stop] == whole)
                 yield Task(batch, job, whole[1] - whole[0], read + earlier, read[0])
             if end < last:
                 return
             earlier = read
+        if plan.span(len(plan))[0] == self.dl.n:
+            with state.resumed():
+                next(items, None)
 
     def item(self, key: Any) -> Any:
         try:
             return None if key is None else self.dl.after_item(key)
         except SkipItemException:
             return None
+
+    def safe_to_read_here(self) -> bool:
+        return True
 
     def in_memory(self) -> bool:
         return not stock.transforms(self.dl.after_item)
@@ -108,9 +126,3 @@ class StreamSource(Source):
 
     def describe(self, key: Any, position: int) -> str:
         return f"item {position} of the stream"
-
-
-def content_digest(x: Any) -> str:
-    """A digest of the tensors in `x`, by which ranks can tell that they read the same stream."""
-    values = b"".join(t.detach().cpu().double().numpy().tobytes() for t in nested.tensors(x))
-    return hashlib.sha1(values, usedforsecurity=False).hexdigest()

@@ -9,7 +9,7 @@ import numpy as np
 from fastai.text.data import LMDataLoader, SortedDL
 from numpy.typing import NDArray
 
-from fastbatch.data import changes
+from fastbatch.data.changes import THOROUGH, Scan
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
@@ -98,12 +98,12 @@ class LanguageSource(Source):
         return plain and stock.leave_alone(stock.transforms(self.dl.after_item))
 
     def batcher(self) -> Callable[[Job], Any]:
-        """The tokens are kept from pass to pass, for as long as the dataset is not seen to change."""
+        """The tokens are kept from pass to pass, for as long as the dataset is known not to have changed."""
         if not self._reads_plainly():
             return self.whole_batch
-        state = changes.signature((self.dl.items.coll, self.dl.lens.coll, stock.transforms(self.dl.after_item)))
-        if self._tokens is None or self._tokens.state != state:
-            self._tokens = Tokens(self.dl, state)
+        scan = Scan((self.dl.items.coll, self.dl.lens.coll, stock.transforms(self.dl.after_item)), THOROUGH)
+        if self._tokens is None or not self._tokens.up_to_date(scan):
+            self._tokens = Tokens(self.dl, scan)
         return partial(self._slice, self._tokens, {})
 
     def _slice(self, tokens: Tokens, orders: dict[Any, Any], job: Job) -> Any:

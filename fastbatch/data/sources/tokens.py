@@ -1,5 +1,6 @@
 """A language model's documents as one flat array, from which a batch is a single look-up."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastbatch import _private, rng
+from fastbatch.data import opened_files
+from fastbatch.data.changes import Scan
 from fastbatch.data.sources import stock
 
 Indices = NDArray[np.int64]
@@ -17,8 +20,9 @@ Indices = NDArray[np.int64]
 class Tokens:
     """The documents of an `LMDataLoader` in their own order. Each is read when a batch first needs it."""
 
-    def __init__(self, dl: Any, state: int) -> None:
-        self.state = state  # the signature of the data that they come from
+    def __init__(self, dl: Any, scan: Scan) -> None:
+        self._scan = scan  # of the data that they come from
+        self._files: opened_files.Files = {}  # those that the user's own code has read for them
         self._documents, self._tfms = dl.items.coll, stock.transforms(dl.after_item)
         self.lengths: Indices = np.array(list(dl.lens.coll), np.int64)
         self.starts: Indices = np.cumsum(self.lengths) - self.lengths
@@ -26,6 +30,10 @@ class Tokens:
         self._read = np.zeros(len(self.lengths), bool)
         self._kind: tuple[type, torch.dtype] | None = None
         self.usable = True  # until a document turns out to be random, or not a plain row of tokens
+
+    def up_to_date(self, scan: Scan) -> bool:
+        """Whether the documents are known to be as they were, going by a new `scan` of the data."""
+        return scan.conclusive and scan.signature == self._scan.signature and not opened_files.changed(self._files)
 
     def batch(self, documents: Indices, places: Indices) -> tuple[Tensor, Tensor] | None:
         """Inputs and targets from the tokens at `places` within `documents`, or None if they cannot be kept."""
@@ -39,7 +47,8 @@ class Tokens:
         return _private.retyped(x, LMTensorText), _private.retyped(y, kind)
 
     def _load(self, indices: list[int]) -> None:
-        with rng.as_in_a_worker():
+        noting_files = opened_files.recorded(self._files) if self._scan.reach.users_code else nullcontext()
+        with rng.as_in_a_worker(), noting_files:
             documents, drew = rng.watched(0, lambda: [self._document(i) for i in indices])
             if self._kind is None and not drew and isinstance(first := documents[0], Tensor):
                 self._kind = type(first), first.dtype

@@ -1,8 +1,9 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
-from collections.abc import Iterator, Sequence
-from copy import copy
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from torch.utils import data
 
 from fastbatch import rng
 from fastbatch.data.options import Options
-from fastbatch.data.sources import stock
-from fastbatch.data.sources.base import Source, as_order
-from fastbatch.data.tasks import Layout
+from fastbatch.data.sources import drawing, stock
+from fastbatch.data.sources.base import Source
+from fastbatch.data.tasks import Layout, as_order
+from fastbatch.patches import patched
 from fastbatch.plan import Plan, Shard
+from fastbatch.rollback import rolled_back
 from fastbatch.sampler import DistributedBatchSampler
 
 _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
@@ -24,6 +27,8 @@ _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSamp
 
 class TorchSource(Source):
     """Keeps the loader's sampler, batch sampler and collate function."""
+
+    _persistent = False
 
     def __init__(self, dl: Any) -> None:
         super().__init__(dl)
@@ -38,13 +43,13 @@ class TorchSource(Source):
     @classmethod
     def wrap(cls, dl: Any) -> Source:
         self = cls(stock.from_torch(dl))
-        self.worker_init_fn = dl.worker_init_fn
+        self.worker_init_fn, self._persistent = dl.worker_init_fn, dl.persistent_workers
         batches = dl.batch_sampler
         sampler: Any = getattr(batches, "sampler", None)
         if isinstance(batches, DistributedBatchSampler):  # sharing out is our job, and must not happen twice
             self.dl.bs, self.dl.shuffle = batches.shard.local_bs(batches.bs), batches.shuffle
         elif type(batches) is not data.BatchSampler:
-            self.batch_sampler, self.dl.bs, self.dl.drop_last = batches, 1, False
+            self.batch_sampler, self.own_bs, self.dl.bs, self.dl.drop_last = batches, None, 1, False
         elif type(sampler) is data.DistributedSampler:  # likewise
             self.dl.shuffle = sampler.shuffle
         else:
@@ -57,7 +62,7 @@ class TorchSource(Source):
         return self
 
     def options(self) -> Options:
-        options = super().options()
+        options = replace(super().options(), asked_to_persist=self._persistent)
         return options if self.batch_sampler is None else replace(options, bs=None)
 
     def check(self, options: Options) -> None:
@@ -95,27 +100,71 @@ class TorchSource(Source):
 
     def size(self, layout: Layout) -> int:
         sampler = self._sampler(layout)
-        return len(sampler) if hasattr(sampler, "__len__") else super().size(layout)
+        return len(sampler) if isinstance(sampler, Sized) else self._count(layout)[0]
 
     def batches(self, layout: Layout) -> int:
         if self.batch_sampler is None:
             return super().batches(layout)
-        return len(self.batch_sampler if hasattr(self.batch_sampler, "__len__") else self.plan(layout, 0))
+        return len(self.batch_sampler) if isinstance(self.batch_sampler, Sized) else self._count(layout)[1]
+
+    def _count(self, layout: Layout) -> tuple[int, int]:
+        """The items and batches of a pass, where no length tells."""
+        if self.plain_order():
+            return int(self.dl.n), 0
+        with rolled_back(*self.ordering()):
+            plan = self.plan(layout, 0)
+        return len(plan.order), len(plan)
+
+    def ordering(self) -> list[Any]:
+        return [] if self.foreseeable() else [self.sampler, self.batch_sampler]
+
+    def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
+        """One whole pass of a sampler."""
+        with rng.aside(seed), _seeded(sampler, seed)():
+            self._set_epoch(sampler)
+            return drawing.one_pass(sampler, self.dl.n, copied)
+
+    def _set_epoch(self, sampler: Any) -> None:
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(self.epoch)
 
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self.batch_sampler is not None:
-            return self.plan(layout, seed).order
-        if self.sampler is None:
-            return super().order(layout, seed)
-        with rng.aside(seed):
-            return as_order(_draw(self._sampler(layout), seed, self.epoch))
+            with rolled_back(self.batch_sampler):  # the pass draws again, to find where the batches end
+                return self.plan(layout, seed).order
+        return (
+            super().order(layout, seed) if self.sampler is None else as_order(self._draw(self._sampler(layout), seed))
+        )
 
     def plan(self, layout: Layout, seed: int) -> Plan:
         if self.batch_sampler is None:
             return super().plan(layout, seed)
-        with rng.aside(seed):
-            batches = [list(batch) for batch in _draw(self.batch_sampler, seed, self.epoch)]
+        batches = self._draw(self.batch_sampler, seed, list)
         return Plan(as_order(key for batch in batches for key in batch), np.cumsum([0, *map(len, batches)]))
+
+    def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
+        if self.batch_sampler is None:
+            return super().pinned_plan(keys, layout, seed)
+        plan = self.plan(layout, seed)
+        if len(plan.order) != len(keys):
+            raise ValueError(
+                f"This loader's batch sampler gave {len(keys)} items when get_preds asked for their order, and then "
+                f"{len(plan.order)}, so the predictions could not be sorted. Use get_preds(reorder=False)."
+            )
+        return replace(plan, order=as_order(keys))
+
+    def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
+        """A sampler of the user's may never end, or may follow the training, so it is asked as torch would ask it."""
+        sampler = self._sampler(layout) if self.batch_sampler is None else self.batch_sampler
+        if not hasattr(sampler, "__len__") or type(sampler) in (*_RANDOM, range, list, tuple, np.ndarray):
+            return None
+        with rng.aside(seed):
+            self._set_epoch(sampler)
+        if self.batch_sampler is None:
+            batches = drawing.chunks(lambda: sampler, layout, len(sampler))
+        else:
+            batches = drawing.lists(sampler)
+        return drawing.stepwise(batches, seed, _seeded(sampler, seed))
 
     def item(self, key: Any) -> Any:
         try:
@@ -125,6 +174,9 @@ class TorchSource(Source):
 
     def get(self, key: Any) -> Any:
         return self.dl.dataset[key]
+
+    def watched(self) -> Any:
+        return super().watched(), self.worker_init_fn
 
     def transform(self, item: Any) -> Any:
         return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
@@ -151,11 +203,8 @@ class TorchSource(Source):
         return sorted(map(int, self.sampler.indices)) if subset else super().sample_keys()
 
 
-def _draw(sampler: Any, seed: int, epoch: int) -> Iterator[Any]:
-    """One pass of a sampler, with a generator that follows from `seed`."""
-    if isinstance(getattr(sampler, "generator", None), torch.Generator):
-        sampler = copy(sampler)
-        sampler.generator = torch.Generator().manual_seed(seed)
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    yield from sampler
+def _seeded(sampler: Any, seed: int) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts in which the `generator` of a sampler, if it has one, is one that follows from `seed`."""
+    if not isinstance(getattr(sampler, "__dict__", {}).get("generator"), torch.Generator):
+        return nullcontext
+    return partial(patched, sampler, generator=torch.Generator().manual_seed(seed))

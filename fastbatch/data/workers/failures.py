@@ -8,6 +8,13 @@ from fastbatch.data.workers import starting
 _NO_SHARED_MEMORY = re.compile(r"Bus error|out of shared memory|allocate shared memory|</torch_\d|torch_shm_manager")
 
 
+def shared_memory_error(error: BaseException | None) -> BaseException | None:
+    """The lack of shared memory during which `error` was raised, if any. fastai's report of it may itself fail."""
+    while error is not None and not _NO_SHARED_MEMORY.search(str(error)):
+        error = error.__context__
+    return error
+
+
 def explain_failure(error: BaseException, count: int) -> RuntimeError | None:
     """An error that names the cause and the setting to change, if `error` is torch's report of a failed worker."""
     text = str(error)

@@ -6,7 +6,6 @@ all later workers share that open file, or would skip the hook.
 
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastbatch import pickling
@@ -15,6 +14,7 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Job, Task
 from fastbatch.data.workers import starting
+from fastbatch.data.workers.crew import WorkerSettings
 from fastbatch.data.workers.pool import Pool
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class _Call(Builder):
     """In place of a batch, it gives the result of a function, the error that it raised, and the traceback of that."""
 
     def __init__(self, source: Source, options: Options, f: Callable[[], Any]) -> None:
-        super().__init__(source, replace(options, persistent_workers=False))
+        super().__init__(source, options)
         self.f = f
 
     def __call__(self, job: Job) -> Built:
@@ -40,7 +40,7 @@ def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
     if starting.obstacle(call) is not None:
         return f()
     tasks = iter([Task(0, Job([], 0, 0, 1, False), 0)])
-    [(_, built)] = Pool().run(call, 1, False, None, tasks, "probe")
+    [(_, built)] = Pool().run(call, WorkerSettings(1), tasks, "probe")
     result: T
     result, error, trace = built.batch
     if error is not None:

@@ -4,25 +4,41 @@ import gc
 import multiprocessing
 import os
 import signal
+import stat
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from fastbatch.data import shared
-from fastbatch.data.build import Builder
+from fastbatch.data import opened_files, shared
+from fastbatch.data.build import Builder, Built
+from fastbatch.data.changes import THOROUGH
+from fastbatch.data.tasks import Job
+from fastbatch.data.workers.failures import shared_memory_error
 from fastbatch.data.workers.transport import Parcel
 from fastbatch.data.workers.trays import Trays
 
 
-class Work(Dataset[Parcel]):
-    """What torch takes for a dataset: its keys are jobs, and its items are batches."""
+class Request(NamedTuple):
+    """What a worker is sent."""
 
-    def __init__(self, builder: Builder, trays: Trays | None, forked: bool) -> None:
-        self.builder, self.trays, self.forked = builder, trays, forked
+    job: Job
+    passes: int  # how many the worker has been given, with this job's
+    ahead: bool  # the pass has not been asked for yet
+
+
+class Work(Dataset[Parcel]):
+    """What torch takes for a dataset: its keys are requests, and its items are batches."""
+
+    def __init__(self, builder: Builder, trays: Trays | None, forked: bool, self_check: bool) -> None:
+        self.builder, self.trays, self.forked, self.self_check = builder, trays, forked, self_check
+        self._checked: int | None = None  # the last pass at whose start the data was as at first
+        self._signature: int | None = None
 
     def start(self, worker: int) -> None:
         """Get ready, in a new worker."""
@@ -31,17 +47,50 @@ class Work(Dataset[Parcel]):
             self.builder.allocate = partial(self.trays.allocate, worker)
             files.append(self.trays.file)
         shared.close_inherited(kept=files)
+        if self.forked:
+            _reopen_files()
         self.builder.source.start_worker(worker)
 
-    def __getitem__(self, job: Any) -> Parcel:
-        try:
-            built = self.builder(job)
-        except (StopIteration, SystemExit) as error:  # torch would take these for the end of the pass, or for a crash
-            raise RuntimeError(f"Building a batch raised {error!r}.") from error
+    def __getitem__(self, request: Any) -> Parcel:
+        built = Built(worker_changed=True) if self._has_changed(request.passes) else self._build(request)
         return Parcel(built, by_value=not self.forked, trays=self.trays)
 
+    def _has_changed(self, passes: int) -> bool:
+        """Whether earlier passes have left their mark on the data, which a new worker would get without it."""
+        if not self.self_check or passes == self._checked:
+            return False
+        signature = self.builder.source.scan(THOROUGH).signature
+        if self._signature not in (None, signature):
+            return True
+        self._checked, self._signature = passes, signature
+        return False
+
+    def _build(self, request: Request) -> Built:
+        files: opened_files.Files = {}
+        try:
+            with opened_files.recorded(files) if request.ahead else nullcontext():
+                return replace(self.builder(request.job), files=files)
+        except (StopIteration, SystemExit) as error:  # torch would take these for the end of the pass, or for a crash
+            raise RuntimeError(f"Building a batch raised {error!r}.") from error
+        except Exception as error:
+            if (cause := shared_memory_error(error)) not in (None, error):
+                raise RuntimeError(str(cause)) from error
+            raise
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Work, (Parcel(self.builder, by_value=True), self.trays, False)
+        return Work, (Parcel(self.builder, by_value=True), self.trays, False, self.self_check)
+
+
+def _reopen_files() -> None:
+    """Give a forked worker its own position in each file that the main process had open for reading. Linux only."""
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # such as the descriptor by which the folder was listed
+            fd = int(link.name)
+            if link.is_file() and not link.lstat().st_mode & stat.S_IWUSR:  # the link has the mode of the descriptor
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, fd, os.get_inheritable(fd))
+                os.close(own)
 
 
 @contextmanager
@@ -77,8 +126,8 @@ def start_worker(worker: int) -> None:
 
 def _end_with_parent() -> None:
     parent: Any = multiprocessing.parent_process()
-    started_by = os.getppid()
-    while os.getppid() == started_by:
+    started_by = os.getppid()  # under forkserver that is the server, which may end before the main process does
+    while os.getppid() == started_by or (started_by != parent.pid and parent.is_alive()):
         received = signal.sigtimedwait([signal.SIGTERM], 0.5)
         if received is not None and received.si_pid == parent.pid:
             break

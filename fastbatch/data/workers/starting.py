@@ -2,6 +2,10 @@
 
 import multiprocessing
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
 
 from fastbatch import pickling
 from fastbatch.data.build import Builder
@@ -10,6 +14,24 @@ from fastbatch.data.build import Builder
 def start_method() -> str:
     """How this program starts processes, without settling the choice if it is still open."""
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+@contextmanager
+def sigterm_held() -> Iterator[None]:
+    """Workers that are started inside the block are born with SIGTERM blocked, and so outlive one sent to the job.
+
+    Not so under forkserver: the server would pass that on to every process that the user starts later.
+    """
+    if start_method() == "forkserver" or not hasattr(signal, "sigtimedwait"):
+        yield
+        return
+    if start_method() == "spawn":
+        resource_tracker.ensure_running()  # starting it unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def obstacle(builder: Builder) -> str | None:

@@ -1,0 +1,149 @@
+"""What functions, classes and modules can read besides their arguments, for a `changes.Scan`."""
+
+import dis
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, NamedTuple
+
+from fastbatch import packages
+
+#: Packages whose code is known to read only its arguments, the global generators and files that Python opens.
+_SELF_CONTAINED = frozenset(
+    {"fastai", "fastbatch", "fastcore", "fasttransform", "numpy", "pandas", "PIL", "plum", "torch", "torchvision"}
+    | {"abc", "bisect", "builtins", "collections", "contextlib", "copy", "csv", "dataclasses", "enum", "functools"}
+    | {"genericpath", "glob", "gzip", "hashlib", "io", "itertools", "json", "math", "ntpath", "operator", "os"}
+    | {"pathlib", "pickle", "posix", "posixpath", "random", "re", "string", "struct", "types", "typing", "warnings"}
+    | {"html", "logging", "numbers", "reprlib", "spacy", "unicodedata", "zlib"}
+)
+_OPENS_FILES_IN_C = "torchvision.io"
+#: Names by which code gets at values that it does not name.
+_DYNAMIC = frozenset({"globals", "eval", "exec", "__import__"})
+_LOADS_ITEMS = frozenset({"__getitem__", "__getitems__", "create_item", "do_item"})
+_CACHED_FUNCTION = type(lru_cache(abs))
+
+
+@dataclass
+class Reach:
+    """The kinds of code that a scan has met."""
+
+    users_code: bool = False
+    users_dataset: bool = False  # a class of the user's that loads items
+    outside_world: bool = False  # code that may read a clock, a database or the network
+    unseen_state: bool = False  # code whose settings cannot be listed, such as that of an unknown package
+
+    def note(self, module: str) -> bool:
+        """Note code from `module`, and say whether it is the user's."""
+        package = module.partition(".")[0]
+        if package.lstrip("_") in _SELF_CONTAINED:
+            self.outside_world |= module.startswith(_OPENS_FILES_IN_C)
+        elif package in sys.stdlib_module_names:
+            self.outside_world = True
+        elif packages.is_users(package):
+            self.users_code = True
+            return True
+        else:
+            self.unseen_state = True
+        return False
+
+
+def identity(code: Any) -> Any:
+    """Tells a function, class or module from one that has replaced it. Wrappers are known by what they wrap."""
+    if type(code) is FunctionType:
+        return id(code), code.__code__  # the id alone may be that of a function that was freed
+    return id(code) if issubclass(type(code), type | ModuleType) else getattr(code, "__name__", None)
+
+
+def behind(obj: Any, reach: Reach) -> list[Any] | None:
+    """The values that `obj` can read, or None if it is not code."""
+    kind = type(obj)
+    if kind is FunctionType:
+        return _behind_function(obj, reach)
+    if issubclass(kind, type):
+        return _behind_class(obj, reach)
+    if issubclass(kind, ModuleType):  # held as a value, so there is no telling which of its names are used
+        reach.unseen_state |= reach.note(obj.__name__)
+        return []
+    if kind is partial:
+        return [obj.func, obj.args, obj.keywords]
+    if kind is MethodType:
+        return [obj.__func__, obj.__self__]
+    if issubclass(kind, BuiltinFunctionType | MethodWrapperType):
+        return [obj.__self__]
+    if kind.__name__ in ("cython_function_or_method", "fused_cython_function"):
+        reach.note(str(obj.__module__))
+        return []
+    if kind in (staticmethod, classmethod, _CACHED_FUNCTION):
+        # A worker's copy of the user's cache would outlive `cache_clear`.
+        reach.unseen_state |= kind is _CACHED_FUNCTION and packages.is_users(packages.package_of(obj))
+        return [obj.__wrapped__]
+    if kind in (property, cached_property):
+        return [obj.fget if kind is property else obj.func]
+    if packages.package_of(kind) == "plum":  # the `encodes` of a transform
+        return [method.implementation for method in getattr(obj, "methods", ())]
+    return None
+
+
+def _behind_class(kind: type, reach: Reach) -> list[Any]:
+    members = vars(kind)
+    if reach.note(str(kind.__module__)):
+        reach.users_dataset |= not _LOADS_ITEMS.isdisjoint(members)
+        used = [value for name, value in members.items() if _is_used_by_items(name, value)]
+        return [*used, *kind.__bases__]
+    if not kind.__module__.startswith("fastai"):  # which invites users to add methods to its classes
+        return []
+    functions = (value for value in members.values() if type(value) is FunctionType)
+    added = [f for f in functions if packages.is_users(packages.package_of(f))]
+    return [*added, members.get("encodes"), *kind.__bases__]
+
+
+def _is_used_by_items(name: str, value: Any) -> bool:
+    return name != "__init__" if type(value) is FunctionType else not name.startswith(("__", "_abc_"))
+
+
+def _behind_function(f: FunctionType, reach: Reach) -> list[Any]:
+    found: list[Any] = [f.__defaults__, f.__kwdefaults__]
+    for cell in f.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            found.append(cell.cell_contents)
+    # Its globals tell where it was written: `functools.wraps` gives a wrapper the `__module__` of what it wraps.
+    if not reach.note(str(f.__globals__.get("__name__", f.__module__))):
+        return found
+    names = _names(f.__code__)
+    found += [vars(f), *(f.__globals__.get(name) for name in names.globals)]
+    found += [sys.modules.get(name) for name in names.imports] + [os.environ] * ("getenv" in names.every)
+    reach.unseen_state |= not _DYNAMIC.isdisjoint(names.globals)
+    return _through_modules(found, names, reach)
+
+
+class _Names(NamedTuple):
+    """Those in the code of a function, and of the functions and comprehensions inside it."""
+
+    every: tuple[str, ...]
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def _names(code: CodeType) -> _Names:
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    instructions = list(dis.get_instructions(code))
+    used = [tuple(i.argval for i in instructions if i.opname == op) for op in ("LOAD_GLOBAL", "IMPORT_NAME")]
+    return _Names(*(tuple(dict.fromkeys(sum(parts, ()))) for parts in zip((code.co_names, *used), *inner, strict=True)))
+
+
+def _through_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]:
+    """`values`, with each module replaced by those of its attributes that a function names, as in `config.SIZE`."""
+    found, modules = [], set()
+    for value in values:  # which grows
+        if not issubclass(type(value), ModuleType):
+            found.append(value)
+        elif id(value) not in modules:
+            modules.add(id(value))
+            is_users = reach.note(value.__name__)
+            reach.unseen_state |= value is sys or (is_users and not {"getattr", "vars"}.isdisjoint(names.globals))
+            values += [vars(value)[name] for name in names.every if name in vars(value)]
+    return found
