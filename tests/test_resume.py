@@ -46,9 +46,20 @@ def test_bit_identical_wherever_it_is_cut(cut):
     assert_close(script(workers=cut % 2), script("unbroken"), 0)
 
 
+class CutAnew(Cut):
+    """Counts from the start of this run, and not on from the checkpoint."""
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 def test_training_metrics_and_several_cuts():
     for cut in (4, 9, 6):
-        broken(cut, every=1, train_metrics=True)
+        with pytest.raises(PowerCut):
+            script(every=1, train_metrics=True, cbs=[CutAnew(cut)])
     assert_close(script(train_metrics=True), script("unbroken", train_metrics=True), 0)
 
 
@@ -85,8 +96,7 @@ def test_skipped_items_are_not_loaded():
 
     def run(*cbs):
         learn = learner(dls_from_dsets(Counted(100), bs=10, num_workers=0), cbs=[ResumeCallback("run", 1), *cbs])
-        learn.dls.n_inp, Counted.loads = 1, 0
-        learn.fit(3)
+        learn.fit(3, cbs=Callback(before_fit=lambda cb: setattr(Counted, "loads", 0)))  # after the sample of items
 
     with pytest.raises(PowerCut):
         run(Cut(28))
@@ -266,9 +276,9 @@ def test_the_refusal_names_the_bs_for_this_number_of_ranks(interrupted):
 
 
 def test_a_newer_format_and_a_foreign_file_are_refused(interrupted):
-    torch.save({**torch.load("run/fit-0.pt", weights_only=True), "version": 2}, "run/fit-0.pt")
+    torch.save({**torch.load("run/fit-0.pt", weights_only=True), "version": 3}, "run/fit-0.pt")
     before = stored()
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         simple()
     assert stored() == before
     torch.save(mlp().state_dict(), "run/fit-0.pt")

@@ -16,7 +16,7 @@ from fastcore.foundation import L
 from fasttransform import Transform
 from torch import nn
 
-from fastbatch.checkpoint import knobs
+from fastbatch.checkpoint import knobs, owners
 from fastbatch.data.sources.stock import transforms
 
 #: Those that change what is learned. Any other callback may come and go between runs.
@@ -29,6 +29,7 @@ _DECISIVE = (
     SaveModelCallback,
     ShortEpochCallback,
 )
+_INSIDE_A_STEP = ("after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step")
 _DEPTH, _LONGEST = 6, 32
 
 
@@ -53,6 +54,11 @@ def read(learn: Any) -> dict[str, str]:
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and "distrib" in vars(cb):  # which is all that it keeps of `alpha`
             found.update(_walk(f"{name_of(cb)}.alpha", float(getattr(cb.distrib, "concentration0", 0)), 0))
+    for name, cb in owners.named_callbacks(learn).items():
+        if owners.is_users_callback(cb) and any(owners.has_event(cb, event) for event in _INSIDE_A_STEP):
+            # Whole numbers are often counts, or how often to report. A rate or a weight decides what is learned.
+            rates = {key: value for key, value in knobs.arguments(cb).items() if type(value) is float}
+            found.update({f"{name}.{key}": f"{value:.6g}" for key, value in rates.items()})
     return found
 
 

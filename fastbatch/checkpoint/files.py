@@ -1,9 +1,12 @@
 """Writing and reading checkpoint files so that the last good one is never lost."""
 
+import errno
+import hashlib
+import io
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,8 @@ from fastcore.foundation import L
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-FORMAT, VERSION = "fastbatch checkpoint", 1
+FORMAT, VERSION = "fastbatch checkpoint", 2
+LEAST_BYTES_APART = 2**20  # of tensors that do not change, to be worth a file of their own
 LOCK_SECONDS = 10.0  # the workers of a killed run hold the lock for a moment longer
 
 
@@ -58,53 +62,118 @@ class Slot:
     """The newest checkpoint of one fit of a script, and the one before it."""
 
     def __init__(self, folder: Path, fit: int) -> None:
+        self.folder = folder
         self.newest, self.previous, self.partial = (
             folder / f"fit-{fit}{end}" for end in (".pt", ".previous.pt", ".tmp")
         )
         self._newest_is_damaged = False
+        self._whole: set[Path] = set()  # files of frozen tensors that this process has written or checked
+        self._named: list[list[str] | None] = [None, None]  # those of the last two checkpoints that it has written
 
-    def write(self, content: dict[str, Any]) -> None:
-        """Store a checkpoint. If the disk refuses, only warn: the training is worth more than one checkpoint."""
+    def write(self, content: dict[str, Any], lasting: Iterable[dict[str, Tensor]] = ()) -> str | None:
+        """Store a checkpoint. If the disk refuses, warn and return why: the training is worth more than a checkpoint.
+
+        `lasting` are groups of tensors, by digest, that later checkpoints are likely to have too. A large group goes to
+        a file of its own, once. `read` gives them back among `content["tensors"]`.
+        """
+        tensors, apart = dict(content["tensors"]), []
         try:
-            with open(self.partial, "wb") as file:
-                torch.save({"format": FORMAT, "version": VERSION, **content}, file)
-                file.flush()
-                os.fsync(file.fileno())
+            for group in lasting:
+                if sum(t.numel() * t.element_size() for t in group.values()) < LEAST_BYTES_APART:
+                    tensors.update(group)
+                else:
+                    apart.append(self._write_once(group))
+                    tensors = {digest: t for digest, t in tensors.items() if digest not in group}
+            _save({"format": FORMAT, "version": VERSION, **content, "tensors": tensors, "files": apart}, self.partial)
             if self.newest.exists() and not self._newest_is_damaged:
                 os.replace(self.newest, self.previous)
             os.replace(self.partial, self.newest)
         except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
             with suppress(OSError):
                 self.partial.unlink()
-            reason = error.__context__ if isinstance(error.__context__, OSError) else error
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            reason = f"the disk is full: {getattr(error, 'strerror', '')}" if full else str(error)
             warnings.warn(f"Could not write {self.newest} ({reason}). Any earlier checkpoint is intact.", stacklevel=2)
-            return
+            return reason
         self._newest_is_damaged = False
         with suppress(OSError):  # Windows cannot open a folder
-            descriptor = os.open(self.newest.parent, os.O_RDONLY)
+            descriptor = os.open(self.folder, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+        if self._named != [apart, apart]:
+            _remove_unneeded(self.folder)
+        self._named = [self._named[1], apart]
+        return None
+
+    def _write_once(self, group: dict[str, Tensor]) -> str:
+        digest = hashlib.sha1(" ".join(sorted(group)).encode(), usedforsecurity=False).hexdigest()
+        path = self.folder / f"frozen-{digest[:16]}.pt"
+        if not (path.exists() and (path in self._whole or _is_whole(path))):
+            _save({"format": FORMAT, "version": VERSION, "tensors": group}, self.partial)
+            os.replace(self.partial, path)
+        self._whole.add(path)
+        return path.name
 
     def read(self) -> dict[str, Any] | None:
         """The newest checkpoint that is whole, or None if there has never been one."""
-        damaged: list[str] = []
+        faults: list[str] = []
         for path in (path for path in (self.newest, self.previous) if path.exists()):
             if not _is_whole(path):
-                damaged.append(str(path))
+                faults.append(f"{path} is damaged")
                 continue
             content = _load(path)
-            if damaged:
+            needed = [self.folder / Path(name).name for name in content.get("files", ())]
+            if lost := next((file for file in needed if not (file.exists() and _is_whole(file))), None):
+                state = "damaged" if lost.exists() else "missing"
+                faults.append(f"{path} keeps its frozen weights in {lost.name}, which is {state}")
+                continue
+            for file in needed:
+                content["tensors"].update(_load(file)["tensors"])
+            if faults:
                 self._newest_is_damaged = True
-                warnings.warn(f"{self.newest} is damaged, so the run goes on from {path}.", stacklevel=2)
+                warnings.warn(f"{faults[0]}, so the run goes on from {path}.", stacklevel=2)
             return content
-        if damaged:
+        if faults:
             raise ValueError(
-                f"No checkpoint can be read: {' and '.join(damaged)} {'are' if damaged[1:] else 'is'} damaged. "
-                "Restore from a backup, or move the folder away to start again."
+                f"No checkpoint can be read: {'; '.join(faults)}. Restore the whole folder from a backup, or move it "
+                "away to start again."
             )
         return None
+
+
+class _File(io.BufferedWriter):
+    """Remembers why a write has failed, of which torch's own error says nothing."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    with _File(io.FileIO(path, "wb")) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            raise file.error or error from None
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _remove_unneeded(folder: Path) -> None:
+    """Delete the files of frozen tensors that no checkpoint names. While one cannot be read, all stay."""
+    if kept := list(folder.glob("frozen-*.pt")):
+        with suppress(ValueError, OSError):
+            needed = {name for path in folder.glob("fit-*.pt") for name in _load(path, mmap=True).get("files", ())}
+            for file in kept:
+                if file.name not in needed:
+                    file.unlink()
 
 
 def _is_whole(path: Path) -> bool:
@@ -117,10 +186,10 @@ def _is_whole(path: Path) -> bool:
             return False
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path, mmap: bool = False) -> dict[str, Any]:
     foreign = ValueError(f"{path} is not a fastbatch checkpoint. Move it away, or use another path.")
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:
         raise foreign from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:

@@ -5,20 +5,23 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from fastai.callback.mixup import MixHandler
+
 from fastbatch.data.sources.stock import PIPELINES, transforms
 
 #: Arguments that follow the machine, the rank or the pass.
 _CIRCUMSTANCES = {"batch_size", "bs", "device", "process_group", "split_idx", "training"}
 
 
-def _is_number(x: Any) -> bool:
-    return type(x) in (bool, int, float) or (isinstance(x, tuple) and len(x) > 0 and all(map(_is_number, x)))
+def is_number(x: Any) -> bool:
+    """Whether `x` is a number, or a tuple of them such as a size."""
+    return type(x) in (bool, int, float) or (isinstance(x, tuple) and len(x) > 0 and all(map(is_number, x)))
 
 
 def _numbers(obj: Any, names: Any = None) -> dict[str, Any]:
     held = getattr(obj, "__dict__", {}).items()
     return {
-        k: tuple(v) if isinstance(v, tuple) else v for k, v in held if _is_number(v) and (names is None or k in names)
+        k: tuple(v) if isinstance(v, tuple) else v for k, v in held if is_number(v) and (names is None or k in names)
     }
 
 
@@ -52,9 +55,16 @@ def describe_transforms(dl: Any) -> list[str]:
     return [f"{getattr(tfm, '__name__', type(tfm).__name__)}({numbers})" for tfm, numbers in settings]
 
 
+def loss_of(learn: Any) -> Any:
+    """The loss function, also while MixUp stands in for it."""
+    mixer = getattr(learn.loss_func, "__self__", None)
+    return mixer.old_lf if isinstance(mixer, MixHandler) else learn.loss_func
+
+
 def losses(learn: Any) -> list[tuple[str, Any]]:
     """The loss function, and the one that fastai's flattening losses wrap."""
-    return [("loss_func", learn.loss_func), ("loss_func.func", getattr(learn.loss_func, "func", None))]
+    loss = loss_of(learn)
+    return [("loss_func", loss), ("loss_func.func", getattr(loss, "func", None))]
 
 
 def _owners(learn: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
@@ -66,22 +76,8 @@ def _owners(learn: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     yield from ((place, loss, arguments(loss)) for place, loss in losses(learn))
 
 
-def read(learn: Any) -> dict[str, dict[str, Any]]:
-    """All settings, by owner."""
-    return {place: numbers for place, _, numbers in _owners(learn) if numbers}
-
-
-def turned(learn: Any, since: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The settings that have changed since an earlier `read`."""
-    changes = {
-        place: {name: value for name, value in numbers.items() if since.get(place, {}).get(name, value) != value}
-        for place, numbers in read(learn).items()
-    }
-    return {place: numbers for place, numbers in changes.items() if numbers}
-
-
 def turn(learn: Any, changes: Mapping[str, Mapping[str, Any]]) -> None:
-    """Make the changes that `turned` found."""
+    """Make the changes that a checkpoint of format 1 has recorded."""
     for place, owner, numbers in _owners(learn):
         for name, value in changes.get(place, {}).items():
             if name in numbers:

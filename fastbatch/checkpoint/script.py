@@ -22,9 +22,20 @@ class Script:
     fit: int = 0
     interrupted: bool = False
     last_settings: dict[str, Any] | None = None
+    undo: Any = None  # takes back what an interrupted fit has changed in callbacks, data and loaders
 
-    def find(self, now: dict[str, Any], read: Callable[[files.Slot], Saved], shard: Shard) -> tuple[files.Slot, Saved]:
-        """The files of the fit with the settings `now`, and what it goes on from. Refuses those of another run."""
+    def find(
+        self,
+        now: dict[str, Any],
+        read: Callable[[files.Slot], Saved],
+        shard: Shard,
+        other_data: Callable[[dict[str, Any]], list[str]],
+    ) -> tuple[files.Slot, Saved]:
+        """The files of the fit with the settings `now`, and its checkpoint. Refuses those of another run.
+
+        `other_data` says how the loaders differ from those of a checkpoint. One that is marked "abandoned" holds no
+        work, and the fit begins afresh.
+        """
         slot = files.Slot(self.folder, self.fit)
         saved = read(slot)
         differs = saved is not None and bool(settings.differences(saved["settings"], now))
@@ -37,10 +48,15 @@ class Script:
                     self.fit, slot, saved, differs = fit, earlier_slot, earlier, False
                     break
         is_new = not self.fit and not self.interrupted
-        if saved is not None and saved.get("untrained") and (differs or is_new):
-            saved = None  # it holds no work, and the script may have been mended since
-        if saved is not None and differs:
+        data = [] if saved is None or differs else other_data(saved)
+        if saved is not None and saved.get("untrained") and (differs or data or is_new):
+            # The script may have been mended since.
+            saved = None if differs or data else {**saved, "abandoned": True}
+        elif saved is not None and differs:
             raise settings.refusal(slot.newest, saved["settings"], now, shard)
+        elif data:
+            advice = "If a split or a sampler is drawn at random, give it a seed."
+            raise settings.another_run(slot.newest, data, [advice])
         if saved is not None and saved["finished"] and is_new:
             self._refuse_to_copy_another_learner()
         self.last_settings, _users[self.folder] = now, self

@@ -115,7 +115,12 @@ def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard:
             growth = shard.global_bs(1)
             way = f"bs={old // growth}" if old % growth == 0 else f"bs={old} with split_batches=True"
             advice.append(f"{way} restores the global batch.")
-    advice.append("Another run, fold or learner needs another path; the checkpoint has not been touched.")
+    return another_run(path, parts, advice)
+
+
+def another_run(path: Path, parts: list[str], advice: list[str]) -> ValueError:
+    """The error for a checkpoint of a run that differs in `parts`."""
+    advice = [*advice, "Another run, fold or learner needs another path; the checkpoint has not been touched."]
     return ValueError(f"{path} is from a run that differs in: {'; '.join(parts)}. {' '.join(dict.fromkeys(advice))}")
 
 

@@ -1,24 +1,24 @@
 """Taking the state of a fit out of a learner, and putting it back."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from fastai.callback.fp16 import NonNativeMixedPrecision
-from fastai.callback.tracker import TrackerCallback
-from fastai.callback.training import GradientAccumulation
+from fastai.callback.schedule import ParamScheduler
 from fastcore.foundation import L
 from torch import Tensor
 
 from fastbatch import nested, rng
+from fastbatch.checkpoint import knobs, owners
+from fastbatch.checkpoint.encoding import digest_of
 from fastbatch.checkpoint.files import plain
+from fastbatch.checkpoint.histories import Histories, unpacked
 from fastbatch.parameters import load_optimizer, named_parameters
 from fastbatch.plan import derive_seed
 
 _PROGRESS = ("train_iter", "pct_train", "smooth_loss", "loss")
-_RECORDS = ("lrs", "iters", "losses", "values", "metric_names", "hps")
+_MOST_BUFFER_VALUES = 2**24  # of one buffer that is stored for each rank
 
 
 def _plain_attributes(obj: Any, names: Any = None) -> dict[str, Any]:
@@ -40,80 +40,124 @@ def _numbered(objects: Any) -> Iterator[tuple[str, Any]]:
         yield f"{kind}.{counts[kind]}", obj
 
 
-def _keeps_own_state(cb: Any) -> bool:
-    # Looked up statically, since a callback passes unknown names on to the model, which has both.
-    return all(inspect.getattr_static(cb, name, None) for name in ("state_dict", "load_state_dict"))
-
-
-def _callback_state(cb: Any) -> Any:
-    if _keeps_own_state(cb):
-        return plain(cb.state_dict())
-    if isinstance(cb, TrackerCallback):
-        return _plain_attributes(cb, ("best", "new_best", "wait"))
-    if isinstance(cb, NonNativeMixedPrecision):
-        return _plain_attributes(cb, ("loss_scale", "count"))
-    return _plain_attributes(cb, ("count",) if isinstance(cb, GradientAccumulation) else ("hps",))
-
-
-def shared_state(learn: Any) -> dict[str, Any]:
+def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
     """What is the same on all ranks, apart from the weights and the optimizer."""
     recorder, scaler = learn.recorder, vars(learn).get("scaler")
-    records = _plain_attributes(recorder, _RECORDS)
-    records["losses"] = [float(loss) for loss in records.get("losses", ())]
+
+    def schedule(holder: Any) -> dict[str, Any]:
+        hps = vars(holder).get("hps")
+        return {} if hps is None else {"hps": {name: histories.packed(values) for name, values in hps.items()}}
+
+    records = {name: histories.packed(getattr(recorder, name)) for name in ("lrs", "losses")}
     return {
         "progress": _plain_attributes(learn, _PROGRESS),
-        "recorder": records,
+        "recorder": {
+            **_plain_attributes(recorder, ("iters", "values", "metric_names")),
+            **records,
+            **schedule(recorder),
+        },
         "smooth_loss": _plain_attributes(recorder.smooth_loss),
         "metrics": [_plain_attributes(metric) if recorder.train_metrics else {} for metric in learn.metrics],
-        "callbacks": {
-            name: state for name, cb in _numbered(learn.cbs) if cb is not recorder and (state := _callback_state(cb))
-        },
+        "callbacks": {name: schedule(cb) for name, cb in _numbered(learn.cbs) if isinstance(cb, ParamScheduler)},
         "scaler": None if scaler is None else plain(scaler.state_dict()),
         "trainable": [p.requires_grad for p in named_parameters(learn).values()],
         "has_gradient": [p.grad is not None for p in named_parameters(learn).values()],
     }
 
 
+def weights(learn: Any) -> dict[str, Any]:
+    """The model's state, and the parameters that only the optimizer knows. Nothing is copied."""
+    model = {name: plain(t) for name, t in learn.model.state_dict().items()}
+    others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in model}
+    return {"model": model, "other_parameters": others}
+
+
 def trained_state(learn: Any) -> dict[str, Any]:
     """The weights and the optimizer. Nothing is copied."""
-    weights = {name: plain(t) for name, t in learn.model.state_dict().items()}
-    others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in weights}
-    return {
-        "model": weights,
-        "other_parameters": others,
-        "optimizer": plain(learn.opt.state_dict()),
-        "frozen_idx": learn.opt.frozen_idx,
-    }
+    return {**weights(learn), "optimizer": plain(learn.opt.state_dict()), "frozen_idx": learn.opt.frozen_idx}
 
 
-def rank_state(learn: Any) -> dict[str, Any]:
+class FrozenWeights:
+    """Finds the parameters that stay as they are, so that they need be written only once."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, str | None] = {}  # None once one has changed, as an average inside the model does
+
+    def find(self, learn: Any, model: Mapping[str, Any]) -> dict[str, str]:
+        """The digest of each, by its name in the state dict `model`."""
+        found = {}
+        for name, p in learn.model.named_parameters(remove_duplicate=False):
+            if not p.requires_grad and isinstance(model.get(name), Tensor) and self._digests.get(name, "") is not None:
+                digest = digest_of(model[name])
+                if self._digests.setdefault(name, digest) == digest:
+                    found[name] = digest
+                else:
+                    self._digests[name] = None
+        return found
+
+
+def rank_state(learn: Any, rank: int) -> dict[str, Any]:
     """What each rank has for itself: random state, gradients on their way to a step, and an RNN's hidden state."""
     grads = {name: p.grad for name, p in named_parameters(learn).items() if p.grad is not None and p.grad.any()}
     carried = {
-        name: _plain_attributes(module, ("hidden", "h", "bs"))
+        name: _plain_attributes(module, owners.HIDDEN_STATE)
         for name, module in learn.model.named_modules()
         if hasattr(module, "reset")
     }
-    state: dict[str, Any] = nested.detached(plain({"gradients": grads, "hidden": carried}))
-    return {**state, "random": plain(rng.get_state(cuda=True))}
+    stored = owners.stored_buffers(learn.model) if rank else {}  # rank 0's are with the weights
+    buffers = {name: t for name, t in stored.items() if t.numel() <= _MOST_BUFFER_VALUES and _can_be_written(t)}
+    state: dict[str, Any] = nested.detached(plain({"gradients": grads, "hidden": carried, "buffers": buffers}))
+    return {**state, "random": plain(rng.get_state(cuda=True)), "rows": nested.count_rows(vars(learn).get("xb"))}
 
 
-def restore(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None:
-    """Put a checkpoint into `learn`, on one of `world` ranks."""
+def _can_be_written(t: Tensor) -> bool:
+    return t.layout == torch.strided and 0 not in t.stride()
+
+
+def _moved(learn: Any, x: Any) -> Any:
     device = next(learn.model.parameters()).device
+    return nested.map_tensors(lambda t: t.to(device) if t.ndim else t, x)
 
-    def here(x: Any) -> Any:
-        return nested.map_tensors(lambda t: t.to(device) if t.ndim else t, x)
 
-    learn.model.load_state_dict(saved["model"])
+def load_weights(learn: Any, saved: Mapping[str, Any]) -> None:
+    """Put in those of a checkpoint, or what `weights` gave."""
+    frozen = {name: saved["tensors"][digest] for name, digest in saved.get("frozen", {}).items()}
+    learn.model.load_state_dict({**saved["model"], **frozen})
+    parameters = named_parameters(learn)
     for name, value in saved["other_parameters"].items():
-        named_parameters(learn)[name].detach().copy_(value)
-    load_optimizer(learn.opt, saved["optimizer"], device)
-    learn.opt.frozen_idx = saved["frozen_idx"]
-    _restore_records(learn, saved)
+        parameters[name].detach().copy_(value)
+
+
+def restore_records(learn: Any, saved: Mapping[str, Any]) -> None:
+    """The learner's counters, the histories and the running metrics."""
+    recorder, records = learn.recorder, saved["recorder"]
+    vars(learn).update(saved["progress"])
+    vars(recorder).update(records, metric_names=L(records["metric_names"]), values=[L(v) for v in records["values"]])
+    recorder.lrs = unpacked(records["lrs"])
+    recorder.losses = list(torch.as_tensor(records["losses"], dtype=saved["smooth_loss"]["val"].dtype))
+    vars(recorder.smooth_loss).update(saved["smooth_loss"])
+    for metric, state in zip(learn.metrics, saved["metrics"], strict=True):
+        vars(metric).update(state)
+    if recorder.values:
+        learn.final_record = recorder.values[-1]
+    schedulers = [(cb, saved["callbacks"].get(name, {})) for name, cb in _numbered(learn.cbs)]
+    for holder, state in [(recorder, records), *schedulers]:
+        if isinstance(holder, ParamScheduler | type(recorder)) and "hps" in state:
+            vars(holder)["hps"] = {name: unpacked(values) for name, values in state["hps"].items()}
+
+
+def restore_format_1(learn: Any, saved: Mapping[str, Any]) -> None:
+    """What a checkpoint of format 1 has of callbacks, data, layers and the loss."""
     for name, cb in _numbered(learn.cbs):
         if (state := saved["callbacks"].get(name)) is not None:
-            (cb.load_state_dict if _keeps_own_state(cb) else vars(cb).update)(here(state))
+            (cb.load_state_dict if owners.keeps_own_state(cb) else vars(cb).update)(_moved(learn, state))
+    knobs.turn(learn, saved["turned"])
+
+
+def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None:
+    """The optimizer, the gradients and the random state, on one of `world` ranks."""
+    load_optimizer(learn.opt, saved["optimizer"], next(learn.model.parameters()).device)
+    learn.opt.frozen_idx = saved["frozen_idx"]
     if saved["scaler"] and vars(learn).get("scaler") is not None:
         learn.scaler.load_state_dict(saved["scaler"])
 
@@ -123,9 +167,12 @@ def restore(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None
     for (name, p), trainable, has_gradient in zip(parameters, saved["trainable"], saved["has_gradient"], strict=True):
         p.requires_grad_(trainable)
         # fastai's optimizers go on moving a frozen parameter whose gradient is zero and not None.
-        p.grad = torch.zeros_like(p).add_(here(own["gradients"].get(name, 0))) if has_gradient else None
+        p.grad = torch.zeros_like(p).add_(_moved(learn, own["gradients"].get(name, 0))) if has_gradient else None
     for name, module in learn.model.named_modules():
-        vars(module).update(here(own["hidden"].get(name, {})))
+        vars(module).update(_moved(learn, own["hidden"].get(name, {})))
+    for name, buffer in learn.model.named_buffers():
+        if (value := own.get("buffers", {}).get(name)) is not None and value.shape == buffer.shape:
+            buffer.detach().copy_(value)
     if len(ranks) == world:
         rng.set_state(own["random"])
     else:
@@ -140,15 +187,3 @@ def _on_another_layout(ranks: list[dict[str, Any]]) -> dict[str, Any]:
         for name, grad in state["gradients"].items():
             gradients[name] = gradients.get(name, 0) + grad / len(ranks)
     return {"gradients": gradients, "hidden": {}}
-
-
-def _restore_records(learn: Any, saved: Mapping[str, Any]) -> None:
-    recorder, records = learn.recorder, saved["recorder"]
-    vars(learn).update(saved["progress"])
-    vars(recorder).update(records, metric_names=L(records["metric_names"]), values=[L(v) for v in records["values"]])
-    recorder.losses = list(torch.tensor(records["losses"], dtype=saved["smooth_loss"]["val"].dtype))
-    vars(recorder.smooth_loss).update(saved["smooth_loss"])
-    for metric, state in zip(learn.metrics, saved["metrics"], strict=True):
-        vars(metric).update(state)
-    if recorder.values:
-        learn.final_record = recorder.values[-1]

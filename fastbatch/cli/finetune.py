@@ -41,6 +41,12 @@ class _Speed(Callback):
         if self.training:
             self.items += self.dl.current.task.planned
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # the speed is that of this process
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def after_train(self) -> None:
         self.seconds += time.perf_counter() - self.began
 

@@ -1,0 +1,199 @@
+"""Putting a checkpoint into a learner, if it turns out to be this run's."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from fastai.callback.core import CancelEpochException, TrainEvalCallback
+from fastai.torch_core import default_device
+
+from fastbatch import nested
+from fastbatch.callback._saving import Saver, callbacks_to_start_again, feeds_of, on_first_rank
+from fastbatch.checkpoint import knobs, loaders, logs, owners, settings, state
+from fastbatch.checkpoint.attributes import State
+from fastbatch.data.fingerprint import fingerprint
+from fastbatch.data.passes import Pass
+from fastbatch.parameters import named_parameters
+
+_ADVICE = (
+    "If a callback makes this change during the fit, let it do so in `before_epoch`, or give it `state_dict` and "
+    "`load_state_dict`."
+)
+
+
+class Restorer:
+    """All ranks call its methods together."""
+
+    def __init__(self, saver: Saver, saved: dict[str, Any]) -> None:
+        self.saver, self.saved = saver, saved
+        self.hooks, self.learn, self.tracker = saver.hooks, saver.learn, saver.tracker
+        self.same_ranks = len(saved["ranks"]) == saver.world
+        self._own = saved["ranks"][saver.rank if self.same_ranks else 0]
+        self.attributes = self._attributes("attributes")  # None in format 1
+        self._left_blank = self._layers_with_rows()
+
+    def _attributes(self, name: str) -> State | None:
+        return {**self._own[name], "tensors": self.saved["tensors"]} if name in self._own else None
+
+    def _layers_with_rows(self) -> set[str]:
+        """Those that carry a row for each item of a rank's batch, which suits no other number of ranks."""
+        if self.same_ranks or self.attributes is None:
+            return set()
+        with_rows = [digest for digest, t in self.saved["tensors"].items() if self._own["rows"] in t.shape[:2]]
+        return {
+            place for (place, _), node in self.attributes["values"].items()
+            if place.partition(".")[0] == "model" and any(digest in repr(node) for digest in with_rows)
+        }  # fmt: skip
+
+    def _refusal(self, what: str, advice: str = _ADVICE) -> ValueError:
+        return settings.another_run(self.saver.slot.newest, [what], [advice])
+
+    # A fit that has finished
+
+    def load_finished(self) -> None:
+        """Only the callbacks that cannot do without it hear of the fit."""
+        learn, saved = self.learn, self.saved
+        learn.model.to(getattr(learn.dls, "device", default_device()))  # as `before_fit` would
+        started = callbacks_to_start_again(learn, self.attributes)
+        stock = [cb for cb in learn.cbs if started and (isinstance(cb, TrainEvalCallback) or cb is learn.recorder)]
+        self._call("before_fit", [*stock, *started])
+        for epoch in range(saved["epoch"] + 1):
+            learn.epoch = epoch
+            with suppress(CancelEpochException):
+                self._call("before_epoch", [cb for cb in learn.cbs if cb in started or _follows_epochs(cb)])
+        if ending := [cb for cb in started if owners.has_event(cb, "after_fit")]:
+            # It may take hooks off or close files. It must find what it found then, since it may also save a model.
+            self._guarded(
+                self._load_state_before_after_fit, lambda: self._call("after_fit", ending), self._load_checked
+            )
+        else:
+            self._guarded(self._load_checked)
+        self._load_rest()
+        learn.loss = None
+
+    def _call(self, event: str, callbacks: list[Any]) -> None:
+        for cb in self.learn.cbs.sorted("order"):
+            if any(cb is own for own in callbacks):
+                cb(event)
+
+    def _load_state_before_after_fit(self) -> None:
+        saved, earlier = self.saved, self.saved.get("before_after_fit") or {}
+        model = earlier.get("model", {})
+        frozen = {name: digest for name, digest in saved.get("frozen", {}).items() if name not in model}
+        others = {**saved["other_parameters"], **earlier.get("other_parameters", {})}
+        present = self.learn.model.state_dict().keys()  # `after_fit` may add or remove layers
+        model = {name: t for name, t in {**saved["model"], **model}.items() if name in present}
+        self._load_weights({**saved, "model": model, "frozen": frozen, "other_parameters": others})
+        state.restore_records(self.learn, saved)
+        self._load_attributes(self._attributes("before_after_fit") or self.attributes)
+
+    # A fit in progress
+
+    def before_planning(self) -> None:
+        """The pass in which the run stopped is about to be planned again."""
+        self._guarded(self._load_checked, self._check_data)
+        self._load_rest()
+        if not self.saver.rank:
+            logs.rewind(self.learn, self.saved.get("logs", {}))
+
+    def after_planning(self, turn: Pass | None) -> None:
+        """Samplers were put back as they had been before the pass, and now catch up."""
+        attributes, saved = self.attributes, self.saved
+        if attributes is None or attributes["pass_start"] is None:
+            return
+        if any(place.startswith("dls[") for place, _ in [*attributes["values"], *attributes["removed"]]):
+            self.tracker.restore(attributes, places=lambda place: place not in self._left_blank)
+        steps_left = turn is not None and saved["step"] < len(turn.feed)
+        if turn is not None and steps_left and self.same_ranks and turn.digest != saved["plan"] and not self.saver.rank:
+            warnings.warn(
+                "The loader does not repeat the order of the epoch in which the run stopped, so this epoch sees some "
+                "items twice and others not at all. Draw the order from the global generators, or from a generator "
+                "that is an attribute of the sampler or the stream.",
+                stacklevel=2,
+            )
+
+    def _check_data(self) -> None:
+        saved, own = self.saved, self.learn.dls.loaders
+        if (now := knobs.describe_transforms(own[0])) != saved["transforms"]:
+            raise ValueError(
+                f"The run in {self.saver.slot.folder} had come to the transforms {saved['transforms']}, and this one "
+                f"has {now}. {_ADVICE}"
+            )
+        for i, then in saved.get("new_datasets", {}).items():
+            if fingerprint(self.hooks.loaders.feed(own[i]).source) != then:
+                raise self._refusal(f"the dataset of loader {i}, which that run had replaced")
+
+    # Both
+
+    def _guarded(self, *steps: Callable[[], None]) -> None:
+        """If a step refuses, the learner must not be left with the weights of another run."""
+        learn, attributes = self.learn, self.attributes or {"values": {}, "removed": []}
+        weights, options = nested.detached(state.weights(learn)), loaders.read(feeds_of(self.hooks))
+        undo = self.tracker.present_values({*attributes["values"], *attributes["removed"]})
+        try:
+            for step in steps:
+                step()
+        except ValueError:
+            state.load_weights(learn, weights)
+            self.tracker.restore(undo)
+            loaders.apply(learn.dls.loaders, loaders.changes(options, loaders.read(feeds_of(self.hooks)), []))
+            raise
+
+    def _load_weights(self, saved: dict[str, Any]) -> None:
+        now = {*self.learn.model.state_dict(), *named_parameters(self.learn)}
+        if odd := sorted(now ^ {*saved["model"], *saved.get("frozen", ()), *saved["other_parameters"]}):
+            with suppress(RuntimeError, KeyError):  # a model may rename what it loads
+                return state.load_weights(self.learn, saved)
+            raise self._refusal(f"model (only one of them has {odd[0]})")
+        state.load_weights(self.learn, saved)
+
+    def _load_attributes(self, attributes: State | None) -> None:
+        if attributes is None:
+            state.restore_format_1(self.learn, self.saved)
+            return
+        tracker, start = self.tracker, attributes["pass_start"]
+
+        def is_due(place: str) -> bool:
+            return place not in self._left_blank and (start is None or not place.startswith("dls["))
+
+        lost = [] if start is None else tracker.restore({**start, "tensors": attributes["tensors"]})
+        lost += tracker.restore(attributes, self.saved["finished"], is_due)
+        tracker.changed.update(attributes["changed"])
+        tracker.load_state_dicts(attributes)
+        callbacks = owners.named_callbacks(self.learn)
+        if not self.saved["finished"]:
+            self.learn.remove_cbs([callbacks[name] for name in attributes["taken_off"] if name in callbacks])
+            lost += [f"{name}, which the run had added" for name in attributes["added"] if name not in callbacks]
+        if lost and not self.saver.rank:
+            warnings.warn(
+                f"ResumeCallback could not restore {', '.join(lost)}, so the run may end differently. Make such "
+                "objects in `__init__`, `before_fit` or `before_epoch`.",
+                stacklevel=2,
+            )
+
+    def _load_checked(self) -> None:
+        """All that the model's output may depend on, and then the probe."""
+        saved, saver = self.saved, self.saver
+        self._load_weights(saved)
+        state.restore_records(self.learn, saved)
+        saver.options = loaders.rescaled(saved.get("options", []), saved.get("growth", 1), saver.growth)
+        loaders.apply(self.learn.dls.loaders, saver.options)
+        self._load_attributes(self.attributes)
+        if saved.get("probe") is not None:
+            found = saver.probe.difference(saved["probe"], saver.world)
+            if (found := on_first_rank(self.hooks, lambda: None if self._left_blank else found)) is not None:
+                raise self._refusal(found, f"`forward` or the loss has changed. {_ADVICE}")
+
+    def _load_rest(self) -> None:
+        for feed, clock in zip(feeds_of(self.hooks), self.saved["clocks"], strict=False):
+            feed.clock.set_state(clock)
+        state.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
+        self.saver.stream = self.saved.get("stream")
+
+
+def _follows_epochs(cb: Any) -> bool:
+    """Whether a callback of the user's may change the data in `before_epoch`, and needs no `before_fit` for that."""
+    own = str(getattr(inspect.getattr_static(cb, "before_epoch", None), "__module__", "fastai."))
+    return not own.startswith("fastai.") and not owners.has_event(cb, "before_fit")

@@ -1,0 +1,335 @@
+"""Turning any Python value into plain data that `torch.load(weights_only=True)` opens. `decoding.py` turns it back.
+
+A value becomes a *node*: a number or text stands for itself, and all else is a tuple that begins with its kind.
+Nodes name their tensors by digest, so equal nodes mean equal values, and equal tensors are stored once.
+"""
+
+import hashlib
+import io
+import logging
+import pickle
+import sys
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from inspect import isroutine
+from pathlib import PurePath
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.data.core import DataLoaders, FilteredBase
+from fastai.data.load import DataLoader
+from torch import Tensor, nn
+from torch.utils import data
+from torch.utils.hooks import RemovableHandle
+
+from fastbatch import _private, nested, packages, rng
+from fastbatch.data.loader import PlannedLoader
+
+Node = Any
+SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
+_LONG = 64  # a collection with more members is stored in one piece, if they allow it
+_DEEPEST = 64
+_PARTS_OF_A_TENSOR = 50  # reading one takes as long as that many numbers
+_COMPARED_BYTES = 2**24  # of an object that cannot be stored, to see whether it changes
+#: What a script makes anew each time it runs, and training does not alter.
+_CONSTANTS = (
+    type, ModuleType, partial, RemovableHandle, logging.Logger, np.memmap, DataLoaders, FilteredBase,
+    data.Dataset,
+)  # fmt: skip
+#: Packages whose objects keep caches or native state, and cannot be put together from their attributes.
+_CLOSED = {"pandas", "numpy", "pyarrow", "PIL", "matplotlib", "scipy", "fastprogress", "tqdm", "fastbatch"}
+
+
+class TooLargeError(Exception):
+    """A value has more parts or bytes than were allowed for it."""
+
+
+@dataclass
+class Encoded:
+    """One value, and what was found in it."""
+
+    node: Node = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by digest; they are not copied
+    constants: dict[str, Node] = field(default_factory=dict)  # by path: not stored, but a change would be seen
+    opaque: dict[str, str] = field(default_factory=dict)  # by path, the class of what is neither stored nor seen
+    parts: int = 0
+    size: int = 0
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """`tensor` without its subclass and its graph. Nothing is copied."""
+    return _private.retyped(tensor, Tensor).detach()
+
+
+def digest_of(tensor: Tensor) -> str:
+    """Equal for tensors of equal type, shape and bytes."""
+    flat = bare(tensor).to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
+    content = hashlib.sha1(f"{tensor.dtype} {tuple(tensor.shape)}".encode(), usedforsecurity=False)
+    if flat.numel():
+        dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+        content.update(dense.view(torch.uint8).numpy().data)
+    return content.hexdigest()[:24]
+
+
+def class_name(kind: type) -> str:
+    """The name under which a rerun will find a class."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def view_of(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Equal for tensors that are the same memory, as a parameter and its `.data` are."""
+    t = bare(tensor)
+    ordinary = t.layout == torch.strided and not (t.is_nested or t.is_meta) and t.numel()
+    return (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) if ordinary else None
+
+
+def attributes_of(obj: Any) -> dict[str, Any]:
+    """What an object holds, in slots too. Of a loader that is only its order, and of a module not its hooks."""
+    kind = type(obj)
+    if kind is PlannedLoader:
+        return {"feed.clock": obj.feed.clock}
+    if issubclass(kind, DataLoader | data.DataLoader):
+        return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
+    slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name, member in vars(base).items()
+             if type(member) is MemberDescriptorType and hasattr(obj, name)]  # fmt: skip
+    held = {**{name: getattr(obj, name) for name in slots}, **getattr(obj, "__dict__", {})}
+    return {name: held[name] for name in held if name not in MODULE_HOOKS} if issubclass(kind, nn.Module) else held
+
+
+MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+
+def is_plain_class(kind: Any) -> bool:
+    """Whether an object of this class is nothing but its attributes."""
+    package = packages.package_of(kind)
+    foreign = (package in sys.stdlib_module_names or package in _CLOSED) and kind.__name__ not in _PLAIN_ANYWAY
+    return kind is SimpleNamespace or (kind.__new__ is object.__new__ and not foreign)
+
+
+_PLAIN_ANYWAY = {"Clock", "Namespace", "UserDict", "UserList"}
+
+
+def can_be_built(obj: Any) -> bool:
+    """Whether setting its attributes on a blank object gives the same object again."""
+    if issubclass(type(obj), DataLoader | data.DataLoader | PlannedLoader) or hasattr(type(obj), "__del__"):
+        return False
+    return not (isinstance(obj, nn.Module) and any(vars(obj).get(name) for name in MODULE_HOOKS))
+
+
+def member_path(path: str, key: Node, position: int) -> str:
+    """The path of a dict's value."""
+    return f"{path}[{key!r}]" if type(key) in (str, int) else f"{path}[key {position}]"
+
+
+class Encoder:
+    """Encodes values that may share objects. An object met again becomes a reference to the path where it first was."""
+
+    def __init__(self, known: Mapping[str, Any], read_tensors: bool = True) -> None:
+        """`known` are the objects, by path, that are stored elsewhere or not at all, such as the model's parameters."""
+        self.objects: dict[str, Any] = dict(known)
+        self.paths = {id(obj): path for path, obj in reversed(self.objects.items())}
+        self.views = {view_of(t): path for path, t in known.items() if issubclass(type(t), Tensor) and view_of(t)}
+        self.read_tensors = read_tensors  # without it, all digests are empty
+        self._found, self._limits, self._depth = Encoded(), (0.0, 0.0), 0
+
+    def encode(self, value: Any, path: str, most_parts: float = np.inf, most_bytes: float = np.inf) -> Encoded:
+        """`value`, which lies at `path`. Raises `TooLargeError` beyond the limits."""
+        if type(value) in SCALARS:
+            return Encoded(value)
+        self._found, self._limits, self._depth, count = Encoded(), (most_parts, most_bytes), 0, len(self.objects)
+        try:
+            self._found.node = self._node(value, path)
+        except TooLargeError:
+            self._forget_all_but(count)
+            raise
+        return self._found
+
+    def _forget_all_but(self, count: int) -> None:
+        while len(self.objects) > count:
+            self.paths.pop(id(self.objects.popitem()[1]), None)
+
+    def _spend(self, parts: int = 0, size: int = 0) -> None:
+        self._found.parts += parts
+        self._found.size += size
+        if self._found.parts > self._limits[0] or self._found.size > self._limits[1] or self._depth > _DEEPEST:
+            raise TooLargeError
+
+    def _node(self, x: Any, path: str) -> Node:
+        kind = type(x)  # `isinstance` would believe a stand-in's `__class__`
+        self._spend(parts=1)
+        if kind in SCALARS:
+            return x
+        if id(x) in self.paths:
+            return "same", self.paths[id(x)]
+        if issubclass(kind, np.generic):
+            return "number", str(x.dtype), x.tobytes().hex()
+        if issubclass(kind, Enum):
+            return "enum", class_name(kind), x.name
+        if issubclass(kind, PurePath):
+            return "path", str(x)
+        if kind is bytes:
+            self._spend(size=len(x))
+            return "bytes", x.decode("latin-1")
+        if kind is complex:
+            return "complex", x.real, x.imag
+        if kind is torch.device:
+            return "device", x.type
+        if kind in (range, slice):
+            return kind.__name__, [self._node(part, path) for part in (x.start, x.stop, x.step)]
+        if not issubclass(kind, tuple | frozenset):
+            self.objects[path], self.paths[id(x)] = x, path
+        self._depth += 1
+        node = self._compound(x, path)
+        self._depth -= 1
+        return node
+
+    def _compound(self, x: Any, path: str) -> Node:
+        kind = type(x)
+        if issubclass(kind, Tensor):
+            return self._tensor(x, path)
+        if kind is np.ndarray:
+            return self._array(x, path)
+        if issubclass(kind, list | tuple | set | frozenset | deque | dict):
+            return self._collection(x, path)
+        if rng.is_generator(x):
+            own = x.device.type if kind is torch.Generator else None
+            state = None if rng.is_global(x) else self._node(rng.generator_state(x), f"{path} state")
+            return "generator", class_name(kind), own, state
+        if kind is weakref.ref:
+            return "weak reference", self._node(x(), f"{path}()")
+        of_fastai = packages.package_of(kind) in ("fastai", "fasttransform", "plum")
+        is_step = of_fastai and callable(x) and not issubclass(kind, nn.Module)
+        if isroutine(x) or issubclass(kind, _CONSTANTS) or is_step or x is sys.stdout or x is sys.stderr:
+            named = x.func if kind is partial else x if isroutine(x) or issubclass(kind, type) else kind
+            self._found.constants[path] = node = "constant", str(getattr(named, "__qualname__", kind.__name__))
+            return node
+        return self._object(x, path) if kind is PlannedLoader or is_plain_class(kind) else self._unknown(x, path)
+
+    def _keep(self, tensor: Tensor) -> str:
+        self._spend(parts=_PARTS_OF_A_TENSOR, size=tensor.numel() * tensor.element_size())
+        digest = digest_of(tensor) if self.read_tensors else ""
+        self._found.tensors[digest] = tensor
+        return digest
+
+    def _tensor(self, x: Tensor, path: str) -> Node:
+        t = bare(x)
+        if (owner := self.views.get(view_of(t))) is not None:
+            return "view", owner
+        if t.is_meta or t.is_quantized or t.is_nested:
+            return self._unknown(x, path)
+        trainable = x.is_leaf and x.requires_grad
+        grad = self._node(x.grad, f"{path}.grad") if trainable else None
+        return "tensor", self._keep(t), class_name(type(x)), t.is_cpu, trainable, grad
+
+    def _array(self, x: Any, path: str) -> Node:
+        if x.dtype == object:
+            self._spend(parts=x.size // _LONG)
+            return "array of objects", x.shape, self._collection(x.ravel().tolist(), path)
+        if x.dtype.hasobject:
+            return self._unknown(x, path)
+        if x.nbytes > self._limits[1]:
+            raise TooLargeError
+        content = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+        digest = self._keep(torch.from_numpy(content if content.flags.writeable else content.copy()))
+        return "array", digest, np.lib.format.dtype_to_descr(x.dtype), x.shape
+
+    def _collection(self, x: Any, path: str) -> Node:
+        if 8 * len(x) > self._limits[1]:
+            raise TooLargeError
+        is_dict = isinstance(x, dict)
+        members = self._in_one_piece(x, path) if len(x) > _LONG else None
+        if members is None and is_dict:
+            keys = [self._key(key, f"{path} key {i}") for i, key in enumerate(x)]
+            pairs = enumerate(zip(keys, x.values(), strict=True))
+            members = "pairs", [(key, self._node(value, member_path(path, key, i))) for i, (key, value) in pairs]
+        elif members is None:
+            if self._limits[0] < np.inf and len(x) > 8:  # see at once what a long list of items would come to
+                each = _PARTS_OF_A_TENSOR * sum(id(t) not in self.paths for t in nested.tensors(next(iter(x))))
+                if each * len(x) > self._limits[0]:
+                    raise TooLargeError
+            members = "members", [self._node(member, f"{path}[{i}]") for i, member in enumerate(x)]
+        held = {name: self._node(value, f"{path}.{name}") for name, value in getattr(x, "__dict__", {}).items()}
+        factory = getattr(x, "default_factory", None) if is_dict else None
+        extra = x.maxlen if isinstance(x, deque) else getattr(factory, "__name__", None)
+        base = next(k for k in (list, tuple, set, frozenset, deque, dict) if isinstance(x, k))
+        return "collection", base.__name__, class_name(type(x)), members, held, extra
+
+    def _key(self, key: Any, path: str) -> Node:
+        """A table by `id(parameter)` has other keys in the next process."""
+        return ("id", self.paths[key]) if type(key) is int and key in self.paths else self._node(key, path)
+
+    def _in_one_piece(self, x: Any, path: str) -> Node | None:
+        """The members of a long collection such as a history, without a step in Python for each."""
+        first = next(iter(x))
+        if isinstance(x, dict) and type(first) is int and first in self.paths:
+            return None
+        if not isinstance(x, dict) and isinstance(first, np.number | Tensor) and len(set(map(type, x))) == 1:
+            if isinstance(first, np.number):
+                return "rows", self._array(np.array(list(x)), path), None
+            if not first.ndim and id(first) not in self.paths and not isinstance(first, nn.Parameter):
+                try:
+                    with torch.no_grad():
+                        return "rows", self._tensor(bare(torch.stack(list(x))), path), class_name(type(first))
+                except RuntimeError:  # they differ in shape or device
+                    return None
+        buffer = io.BytesIO()
+        try:
+            _PlainPickler(buffer).dump(dict(x) if isinstance(x, dict) else list(x))
+        except pickle.PicklingError:
+            return None
+        return "pickled", self._keep(torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8))
+
+    def _object(self, x: Any, path: str) -> Node:
+        found, count = self._found, len(self.objects)
+        before = dict(found.opaque)
+        held = {name: self._node(value, f"{path}.{name}") for name, value in attributes_of(x).items()}
+        own = packages.is_users(packages.package_of(type(x))) or isinstance(x, nn.Module)
+        if len(found.opaque) > len(before) and not own:
+            # A library's object around a file or a thread, such as a log writer. Its numbers belong to this process.
+            self._forget_all_but(count)
+            found.opaque = {**before, path: type(x).__name__}
+            return "opaque", type(x).__name__
+        if not (buildable := can_be_built(x)):
+            found.constants[path] = "constant", type(x).__name__
+        return "object", class_name(type(x)), held, buildable
+
+    def _unknown(self, x: Any, path: str) -> Node:
+        """Of what can be pickled we can at least tell whether it changes."""
+        sink = _HashingFile()
+        try:
+            pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL).dump(x)
+        except TooLargeError:
+            pass
+        except Exception:  # each class has its own way to refuse
+            self._found.opaque[path] = type(x).__name__
+            return "opaque", type(x).__name__
+        self._found.constants[path] = node = "constant", type(x).__name__, sink.content.hexdigest()
+        return node
+
+
+class _PlainPickler(pickle.Pickler):
+    """Takes Python's own numbers, text and collections, and nothing that would name a class."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+
+    def reducer_override(self, obj: Any) -> Any:
+        raise pickle.PicklingError
+
+
+class _HashingFile:
+    def __init__(self) -> None:
+        self.content, self.size = hashlib.sha1(usedforsecurity=False), 0
+
+    def write(self, chunk: Any) -> None:
+        view = pickle.PickleBuffer(chunk).raw()
+        self.content.update(view[:_COMPARED_BYTES])
+        self.size += len(view)
+        if self.size > _COMPARED_BYTES:
+            raise TooLargeError
