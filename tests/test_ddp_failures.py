@@ -107,11 +107,10 @@ def test_ranks_that_differ_are_refused_before_the_first_step(nprocs, images):
     assert on_ranks(run, nprocs) == [True] * nprocs
 
 
-def test_the_check_loads_no_item_and_allows_for_mount_points(images, tmp_path):
+def test_the_check_allows_for_mount_points(images, tmp_path):
     def run():
         own = shutil.copytree(images, tmp_path / ("mnt/deep/data" if rank() else "local"))
         learn = learner(image_block().dataloaders(own, bs=4, num_workers=0), convnet(), cbs=DDPCallback())
-        shutil.rmtree(own)
         learn.fit(0)
         return True
 

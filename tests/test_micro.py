@@ -1,6 +1,8 @@
 """Micro-batches against whole ones, and the guard on the doubled validation size."""
 
+import gc
 import resource
+import weakref
 
 import psutil
 import pytest
@@ -206,7 +208,7 @@ def test_the_doubled_validation_size_under_ddp():
 
 
 def test_the_doubled_validation_size_of_a_stateful_model_is_an_error_that_names_the_way_out():
-    model = mlp(Holds(24, 30))
+    model = mlp(Holds(24, 20))  # it validates in pieces of the training size, and those do not fit
     model.reset = lambda: None
     with pytest.raises(torch.OutOfMemoryError, match=r"val_bs=48.*MicroBatchCallback.*Set a smaller val_bs"):
         results(model, dls=doubled_dls())
@@ -215,3 +217,18 @@ def test_the_doubled_validation_size_of_a_stateful_model_is_an_error_that_names_
 def test_a_validation_size_that_the_user_chose_is_left_to_fail():
     with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory$"):
         results(mlp(Holds(48, 30)))
+
+
+def test_a_step_leaves_no_batch_to_the_garbage_collector():
+    class Notes(Callback):
+        def after_loss(self):
+            targets.append(weakref.ref(self.y))
+            alive.append(sum(ref() is not None for ref in targets))
+
+    targets, alive = [], []
+    gc.disable()
+    try:
+        learner(point_dls(96, 8), cbs=[MicroBatchCallback(4), GradientAccumulation(24), Notes()]).fit(1)
+    finally:
+        gc.enable()
+    assert max(alive) <= 4  # the three pieces of a batch, and the last one of the batch before

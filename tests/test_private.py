@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
@@ -94,6 +95,37 @@ def test_tensor_types_image_modes_and_gradient_hooks():
     weight = torch.zeros(2, requires_grad=True)
     weight.register_hook(abs)
     assert [f for hooks in _private.gradient_hooks(weight) for f in hooks.values()] == [abs], CHANGED
+
+
+def test_the_recorder_reads_values_through_one_function():
+    learn = learner(metrics=accuracy)
+    with _private.reading_metrics_with(lambda value_of, metric: (metric.name, value_of(metric))):
+        logged = learn.validate()
+    assert logged == list(zip(["loss", "accuracy"], learn.validate(), strict=True)), CHANGED
+
+
+def test_collectives_check_their_group_first():
+    def check(group):
+        raise LookupError(inspect.currentframe().f_back.f_code.co_name)
+
+    x, old = torch.zeros(1), _private.replace_group_check(check)
+    try:
+        for name, args in {"all_reduce": [x], "all_gather": [[x], x], "get_world_size": []}.items():
+            with pytest.raises(LookupError, match=name):
+                getattr(dist, name)(*args, group=dist.ProcessGroup(dist.HashStore(), 0, 1))
+    finally:
+        _private.replace_group_check(old)
+
+
+def test_autograd_nodes():
+    total = torch.ones(2, 3, requires_grad=True).double().sum()
+    loss = total / 4
+    cast = total.grad_fn.next_functions[0][0]
+    assert (_private.result_shapes(cast), _private.result_dtype(cast, 0)) == ([(2, 3)], torch.float64), CHANGED
+    assert _private.creation_number(cast) < _private.creation_number(loss.grad_fn), CHANGED
+    assert _private.saved_value(loss.grad_fn, "other") == 4 and _private.saved_value(cast, "other") is None, CHANGED
+    entropy = torch.nn.functional.cross_entropy(torch.ones(2, 3, requires_grad=True), torch.tensor([0, -100]))
+    assert [_private.saved_value(entropy.grad_fn, name) for name in ("total_weight", "reduction")] == [1, 1], CHANGED
 
 
 def test_a_torch_loader_can_forget_its_workers():

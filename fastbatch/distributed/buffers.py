@@ -29,10 +29,8 @@ def first_ranks_model(team: Team, where: str, model: nn.Module, trained: nn.Modu
 
 def _magnitude(buffer: Tensor) -> float:
     """A sum in which position counts too, since counts that are spread differently can have one total."""
-    buffer = buffer.detach().as_subclass(Tensor)
-    values = (
-        copies.stored_part(buffer) if buffer.layout == torch.strided else buffer.to_sparse_coo().coalesce().values()
-    ).flatten()
+    dense = buffer.layout == torch.strided
+    values = (copies.stored_part(buffer) if dense else buffer.detach().to_sparse_coo().coalesce().values()).flatten()
     values = values[:: 1 + len(values) // 2**20].cpu()
     values = (values.dequantize() if values.is_quantized else values.abs() if values.is_complex() else values).double()
     return float((values.nan_to_num(0, 0, 0).abs() * torch.linspace(1, 2, len(values), device="cpu")).sum())

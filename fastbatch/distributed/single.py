@@ -20,10 +20,13 @@ class CollectiveError(RuntimeError):
 
 
 class SingleRank:
-    """A context in which `group` is the default group. It notes the calls made of `torch.distributed`."""
+    """A context in which `group` is the default group, and a collective that needs another rank is an error.
 
-    def __init__(self, group: Any, refuse_all: bool = False) -> None:
-        self.group, self.refuse_all = group, refuse_all
+    It notes the calls made of `torch.distributed`.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
         self.calls: set[str] = set()
 
     @property
@@ -53,8 +56,8 @@ class SingleRank:
         frame: Any = inspect.currentframe()
         name = frame.f_back.f_code.co_name
         self.calls.add(name)
-        needs_others = isinstance(group, dist.ProcessGroup) and group.size() > 1
-        if not name.startswith("get_") and (needs_others or self.refuse_all):
+        used = self.group if group is None else group
+        if not name.startswith("get_") and isinstance(used, dist.ProcessGroup) and used.size() > 1:
             raise CollectiveError(
                 f"torch.distributed.{name} was called on a stored process group, where each rank works on its own. "
                 "Leave out the `group` argument."
@@ -72,10 +75,10 @@ class _RefuseFunctionalCollectives(TorchFunctionMode):
 
 
 @contextmanager
-def no_collectives(group: Any) -> Iterator[None]:
-    """Raise `CollectiveError` at any collective, before it is sent. `group` is that of this rank alone, if any."""
-    if group is None:
+def no_collectives() -> Iterator[None]:
+    """Raise `CollectiveError` at any collective, before it is sent. The world keeps its size, which code may ask."""
+    if not dist.is_initialized():
         yield
         return
-    with SingleRank(group, refuse_all=True), _RefuseFunctionalCollectives():
+    with SingleRank(dist.group.WORLD), _RefuseFunctionalCollectives():
         yield

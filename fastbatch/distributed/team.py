@@ -32,7 +32,7 @@ CANCELS: tuple[type[Exception], ...] = (
     events.CancelEpochException,
     events.CancelFitException,
 )
-_HEADER, _VALUES = 3, 8
+_HEADER, _VALUES = 3, 9
 _BUCKET_BYTES = 2**24
 
 

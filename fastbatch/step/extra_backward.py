@@ -1,6 +1,7 @@
 """A backward pass that a callback runs itself, as in adversarial or sharpness-aware training."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from fastbatch.distributed.local import is_local
 from fastbatch.parameters import named_parameters
 from fastbatch.patches import patched
 from fastbatch.step.doubts import Doubt
-from fastbatch.step.graph import GraphReader, Terms
+from fastbatch.step.graph import GraphReader, last_operations
 from fastbatch.step.parts import Part
 
 if TYPE_CHECKING:
@@ -49,12 +50,13 @@ class ExtraBackwards:
     """
 
     def __init__(self, step: "Step") -> None:
-        self.step, self.learn = step, step.learn
+        self.step: Step = weakref.proxy(step)
+        self.learn = step.learn
         self.in_pieces = False  # some piece has had one
         self._pieces = 0
         self._weights: float | None = None  # their checksum at the first one in a piece
         self._gradients: list[tuple[int, int]] = []
-        self._unchecked: list[tuple[Terms, Part, Part]] = []
+        self._unchecked: list[tuple[list[str], bool]] = []  # the last operations and `is_sum` of second losses
 
     def start_pieces(self, count: int) -> None:
         """An attempt at the batch in `count` pieces begins."""
@@ -132,22 +134,19 @@ class ExtraBackwards:
         terms = GraphReader(self.learn, int(part.rows)).terms(loss, None if own is None else own.node)
         if own is not None and terms.has_learner_loss and not own.as_one:  # that corrects its own share
             return part.rows / whole.rows
-        if self.step.reduction.due and part.weight:
-            self._unchecked.append((terms, part, whole))
+        by_rows = not terms.others and math.isclose(part.share_of(whole), part.rows / whole.rows)
+        if self.step.reduction.due and self.step.handlers.declared is None and part.weight and not by_rows:
+            self._unchecked.append((last_operations(loss), part.is_sum))
             self.check_losses()
         return part.share_of(whole)
 
     def check_losses(self) -> None:
-        """Warn unless each second loss is known to divide by what the learner's does. That must have been computed."""
-        step = self.step
-        if step.loss is None or not self._unchecked:
-            return
-        for terms, part, whole in self._unchecked if step.handlers.declared is None else ():
-            by_rows = math.isclose(part.share_of(whole), part.rows / whole.rows)
-            alike = terms.operations == step.loss.operations and part.is_sum == step.loss.part.is_sum
-            if not (alike or (not terms.others and by_rows)):
-                step.reduction.warn(Doubt.SECOND_LOSS)
-        self._unchecked = []
+        """Warn unless each second loss looks like the learner's own, as soon as that has been computed."""
+        own = self.step.loss
+        if own is not None and own.part.rows and self._unchecked:
+            if any(found != (last_operations(own.raw), own.part.is_sum) for found in self._unchecked):
+                self.step.reduction.warn(Doubt.SECOND_LOSS)
+            self._unchecked = []
 
     def _multiply(self, factor: float) -> None:
         for p in self._parameters() if factor != 1 else ():

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 from fastbatch import _private, nested
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "View", "Squeeze", "Unsqueeze", "_ScaleLater"}
+_ARITHMETIC = {*_LINEAR, "Mul", "Div"}
 _LAYERS = {"Addmm", "Convolution", "Embedding", "EmbeddingBag"}
 _TORCH_MEAN = 1  # torch's code for reduction="mean"
 
@@ -33,6 +34,17 @@ def operation_of(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
+def last_operations(loss: Tensor) -> list[str]:
+    """The operation that ends each term of `loss`. Two results of one function have the same."""
+    found, stack = {}, [loss.grad_fn]
+    while stack:
+        node: Any = stack.pop()
+        if node is not None and node not in found:
+            found[node] = operation_of(node)
+            stack.extend(child for child, _ in node.next_functions if found[node] in _ARITHMETIC)
+    return sorted(operation for operation in found.values() if operation not in _ARITHMETIC)
+
+
 def _is_parameter(node: Any) -> bool:
     return hasattr(node, "variable")
 
@@ -44,12 +56,9 @@ class Terms:
     has_learner_loss: bool = False  # what `loss_func` returned is among them
     has_penalty: bool = False  # one depends on no item, such as a penalty on the weights
     means: dict[Any, float] = field(default_factory=dict)  # the nodes of means over all rows, and their divisors
+    # The sum of those divisors that may be counts of a mask, for each row. They are not if every part has the same.
+    divisors: float = 0
     others: list[Any] = field(default_factory=list)  # the nodes of the rest
-
-    @property
-    def operations(self) -> list[str]:
-        """The last operation of each term that depends on items. Two results of one function have the same."""
-        return sorted(map(operation_of, (*self.means, *self.others)))
 
 
 class GraphReader:
@@ -97,6 +106,7 @@ class GraphReader:
                 found.has_penalty = True
             elif (count := self._mean_over_rows(node, divisors)) is not None:
                 found.means[node] = count
+                found.divisors += 0 if _is_mean_of_whole_rows(node) else count / self.rows
             elif (stacked := self._stacked_scalars(node)) is not None:
                 stack.extend((child, divisors) for child, _ in stacked.next_functions)
             else:
@@ -168,6 +178,13 @@ class GraphReader:
         first.copy_(torch.linspace(1, 2, len(first)))  # not uniform, which a softmax would cancel
         (gradient,) = torch.autograd.grad([start], [latest], [seed], retain_graph=True, allow_unused=True)
         return gradient is None or int(gradient.reshape(self.rows, -1).ne(0).any(1).sum()) <= 1
+
+
+def _is_mean_of_whole_rows(node: Any) -> bool:
+    """A mask gives a flat tensor, or a sum that is then divided. The width of anything else may vary by padding."""
+    edge = _first_input(node)
+    is_mean = operation_of(node) == "Mean" or _private.saved_value(node, "reduction") == _TORCH_MEAN
+    return is_mean and edge is not None and len(_private.result_shapes(edge.node)[edge.output_nr]) > 1
 
 
 def _first_input(node: Any) -> GradientEdge | None:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastbatch import nested
+from fastbatch import nested, rng
 from fastbatch.distributed.single import CollectiveError
 from fastbatch.step.doubts import MESSAGES, Doubt
 from fastbatch.step.handlers import Handlers
@@ -23,7 +23,7 @@ class Reduction:
         self.handlers = Handlers([])
         self.doubt = Doubt.NONE  # the one that has been warned of
         self.warned_of_sizes = False  # of unequal slices for a loss that gathers
-        self.terms_by_rows = True  # beside a declared weight, what callbacks add is a mean over rows
+        self.terms_by_rows = False  # beside a declared weight, what callbacks add is a mean over rows
         self.has_trained = False  # so graphs have been read, which validation does not have
         self._loss_func: Any = None
         self._forget()
@@ -33,7 +33,7 @@ class Reduction:
         self.gathers = False  # the loss is itself a collective of all ranks
         self.sample: Any = None  # a row of the part that was last probed
         self._is_sum: bool | None = None
-        self._steps = 0
+        self._steps, self._training = {True: 0, False: 0}, True  # by phase, so that ranks count training steps alike
 
     def follow(self, loss_func: Any) -> None:
         """Start anew if the learner has another loss."""
@@ -45,12 +45,14 @@ class Reduction:
         """Another batch begins."""
         self.handlers = self.handlers.of(learn)
         self.follow(learn.loss_func)
-        self._steps += 1
+        self._training = bool(learn.training)
+        self._steps[self._training] += 1
 
     @property
     def due(self) -> bool:
         """Whether this is a step in which to check the loss."""
-        return not self.doubt and (self._steps <= _EVERY_STEP or not self._steps % _THEN_EVERY)
+        steps = self._steps[self._training]
+        return not self.doubt and (steps <= _EVERY_STEP or not steps % _THEN_EVERY)
 
     @property
     def is_sum(self) -> bool:
@@ -65,7 +67,8 @@ class Reduction:
 
     def _trying(self, trial: Callable[[], T]) -> T | None:
         try:
-            return trial()
+            with rng.aside(0, cuda=True):
+                return trial()
         except CollectiveError:
             self.gathers = True
         except Exception as error:  # the real call has worked, so this loss cannot be tried on other rows
@@ -73,11 +76,13 @@ class Reduction:
                 self.warn(Doubt.NOT_A_MEAN)
         return None
 
-    def examine(self, learn: Any, rows: int, own_group: Any) -> bool:
+    def examine(self, learn: Any, rows: int) -> bool:
         """Probe the loss on the learner's batch if that is due. Returns whether `sample` is now from this batch."""
+        if self.gathers and not learn.training:  # it wants the whole batch, and this is a piece
+            self.warn(Doubt.NOT_A_MEAN)
         if self.in_library or self.gathers or not (self.due or self._is_sum is None):
             return False
-        return bool(self._trying(lambda: self._examine(Probe(learn, rows, own_group))))
+        return bool(self._trying(lambda: self._examine(Probe(learn, rows))))
 
     def _examine(self, probe: Probe) -> bool:
         learn = probe.learn
@@ -94,12 +99,12 @@ class Reduction:
             return True
         return False
 
-    def compare(self, learn: Any, rows: int, own_group: Any, samples: list[Any]) -> None:
+    def compare(self, learn: Any, rows: int, samples: list[Any]) -> None:
         """Probe the loss on the learner's batch together with the `samples` of other ranks."""
-        if self._trying(lambda: all(map(Probe(learn, rows, own_group).combines_with, samples))) is False:
+        if self._trying(lambda: all(map(Probe(learn, rows).combines_with, samples))) is False:
             self.warn(Doubt.NOT_A_MEAN)
 
-    def lacks_labels(self, learn: Any, rows: int, own_group: Any) -> bool:
+    def lacks_labels(self, learn: Any, rows: int) -> bool:
         """Whether a loss that is not finite is a 0/0 of this part alone. A fault would show in one process too."""
         outputs = (t for t in nested.tensors(learn.pred) if t.shape[:1] == (rows,))
         if not all(t.isfinite().all() for t in nested.tensors(learn.xb)):
@@ -107,7 +112,7 @@ class Reduction:
         if any(t.is_floating_point() and (t.isnan() | t.isposinf()).any() for t in outputs):  # -inf is a mask
             return False
         if self.sample is not None and not any(not t.ndim for t in nested.tensors(learn.pred)):
-            spoils = self._trying(lambda: Probe(learn, rows, own_group).spoils(self.sample))
+            spoils = self._trying(lambda: Probe(learn, rows).spoils(self.sample))
             if spoils is not None:
                 return not spoils
         # NaN may mark a missing label. Then some target is missing in every row.

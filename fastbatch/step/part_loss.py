@@ -1,5 +1,6 @@
 """The loss over one part of a batch: from `loss_func`, through the callbacks, to what is backpropagated."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from fastbatch import nested
 from fastbatch.distributed.gradients import nothing_of
 from fastbatch.step.doubts import Doubt
-from fastbatch.step.graph import GraphReader, Terms, operation_of
+from fastbatch.step.graph import GraphReader, Terms, last_operations, operation_of
 from fastbatch.step.parts import Added, Part
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def scale_later(loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
     return scaled
 
 
-def zero_loss(pred: Any) -> Tensor:
-    """For a part that counts for nothing. It goes through the model, since SyncBatchNorm's backward is a collective."""
+def _zero_loss(pred: Any) -> Tensor:
+    """For a part with no label. It goes through the model, since SyncBatchNorm's backward is a collective."""
     outputs = [t for t in nested.tensors(pred) if t.requires_grad]
     if clean := [t for t in outputs if t.ndim and not t.isnan().any()]:
         return nothing_of(clean)
@@ -58,13 +59,13 @@ class PartLoss:
     """
 
     def __init__(self, step: "Step") -> None:
-        self.step, self.learn, self.reduction = step, step.learn, step.reduction
+        self.step: Step = weakref.proxy(step)  # a cycle would keep the batch and its graph until a collection
+        self.learn, self.reduction = step.learn, step.reduction
         learn, reduction, self.rows = step.learn, step.reduction, step.count()
         self.declared = step.handlers.declared
         self.targets, self.own = learn.yb, _value(learn.loss)
         self.raw = learn.loss_grad  # as `loss_func` returned it
         self.node: Any = None  # that stands for it in the graph
-        self.operations: list[str] = []  # that it ends in, read now since backward frees the graph
         self.as_one = self.left_out = self.sampled = False
         self.reviewed = self.declared is None
         self.active = step.divided and not self.own.ndim  # `get_preds` has a loss for each item
@@ -73,31 +74,31 @@ class PartLoss:
             return
         reduction.follow(learn.loss_func)
         if self.declared is None:
-            self.sampled = reduction.examine(learn, self.rows, step.own_group) and not step.idle
+            self.sampled = reduction.examine(learn, self.rows) and not step.idle
         part = self.part = replace(step.infer(self.rows), loss=self.own)
         if part.rows and not part.is_sum:
             self.left_out = not part.weight or (not reduction.in_library and self._is_undefined(self.own))
         if self.left_out:
             self.part = replace(part, weight=0)
+            learn.loss = torch.zeros_like(learn.loss)  # so that what callbacks add to it can be told
         if learn.training and part.rows:
             self._mark()
-            if step.handlers.events and reduction.due:
-                self.operations = GraphReader(learn, self.rows).terms(self.raw).operations
 
     def _is_undefined(self, loss: Tensor) -> bool:
         """Whether `loss` is a 0/0. A declared weight will say so later."""
         if loss.isfinite() or self.reduction.gathers:
             return False
         if self.declared is None:
-            if not self.reduction.lacks_labels(self.learn, self.rows, self.step.own_group):
+            if not self.reduction.lacks_labels(self.learn, self.rows):
                 return False
             self.reduction.warn(Doubt.NO_LABEL)
         return True
 
     def _mark(self) -> None:
         learn = self.learn
-        loss = zero_loss(learn.pred).to(self.own.dtype) if self.left_out else self.raw
-        learn.loss_grad = scale_later(loss, self._correction)
+        loss = _zero_loss(learn.pred).to(self.own.dtype) if self.left_out else self.raw
+        correction = weakref.WeakMethod(self._correction)
+        learn.loss_grad = scale_later(loss, lambda: (correction() or (lambda: 1.0))())
         self.node = learn.loss_grad.grad_fn
         if "after_loss" in self.step.handlers.events and not self.left_out:  # a callback may build on either
             learn.loss = learn.loss_grad.clone().as_subclass(type(learn.loss))
@@ -123,7 +124,8 @@ class PartLoss:
         if self.as_one:
             self.part = replace(self.part, loss=now, added=0.0)
         else:
-            self.part = replace(self.part, loss=self.own, added=torch.where(self.own.isfinite(), now - self.own, 0))
+            added = now if self.left_out else torch.where(self.own.isfinite(), now - self.own, 0)
+            self.part = replace(self.part, loss=self.own, added=added)
 
     def review(self) -> None:
         """Weigh the loss as the user's callbacks have left it."""
@@ -150,18 +152,15 @@ class PartLoss:
             # A mean over all rows may be a masked mean in which, for once, nothing is masked.
             masked = weight in terms.means.values() and (weight != self.rows or not reduction.terms_by_rows)
             reduction.terms_by_rows = terms.has_learner_loss and not terms.others and not masked
-            if weight != self.rows:
-                kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
-            elif reduction.terms_by_rows:
-                kind = Added.BY_ROWS
+            kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
         self.as_one = not reduction.terms_by_rows if terms is None else kind != Added.BY_ROWS
-        self.part = replace(self.part, weight=weight, terms=kind)
-        if terms is None:
-            return
-        if self.as_one and not weight:
-            learn.loss_grad = zero_loss(learn.pred)
-        elif self.left_out and weight and terms.has_learner_loss:  # it was no 0/0 after all
-            learn.loss_grad, self.left_out = learn.loss_grad + self.raw.as_subclass(Tensor), False
+        divisors = terms.divisors if terms is not None and kind == Added.BY_ROWS else 0
+        self.part = replace(self.part, weight=weight, terms=kind, divisors=divisors)
+        if learn.training and self.as_one and not weight:
+            learn.loss_grad = _zero_loss(learn.pred)
+        elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # it was no 0/0 after all
+            raw, self.left_out = self.raw.as_subclass(Tensor), False
+            learn.loss_grad, learn.loss = learn.loss_grad + raw, learn.loss + raw
 
     def _judge(self, terms: Terms | None) -> None:
         learn, reduction = self.learn, self.reduction
@@ -174,10 +173,10 @@ class PartLoss:
             if replaced or terms.others or (reduction.due and not all(map(self._is_per_row, terms.means))):
                 reduction.warn(Doubt.IN_CALLBACK)
             if not replaced and (terms.means or terms.others or terms.has_penalty):
-                self.part = replace(self.part, terms=Added.BY_ROWS)
+                self.part = replace(self.part, terms=Added.BY_ROWS, divisors=terms.divisors)
         if replaced:
             self.as_one, self.part = True, replace(self.part, weight=self.rows, is_sum=False)
-        if (replaced or self.own.isfinite() or (self.left_out and learn.training)) and self._is_undefined(
+        if (replaced or self.left_out or self.own.isfinite()) and self._is_undefined(
             learn.loss_grad if learn.training else learn.loss
         ):
             self._leave_out_additions(replaced)
@@ -185,15 +184,15 @@ class PartLoss:
     def _is_per_row(self, mean: Any) -> bool:
         apart = GraphReader(self.learn, self.rows).keeps_rows_apart(mean)
         # On a forward pass of its own, only a term like the learner's loss is vouched for.
-        return operation_of(mean) in self.operations if apart is None else apart
+        return operation_of(mean) in last_operations(self.raw) if apart is None else apart
 
     def _leave_out_additions(self, replaced: bool) -> None:
         learn = self.learn
         if replaced:
             self.part = replace(self.part, weight=0)
-            learn.loss_grad = zero_loss(learn.pred)
+            learn.loss_grad = _zero_loss(learn.pred)
             return
         if learn.training:
             self._mark()
             self.step.scale_for_accumulation()
-        learn.loss = self.own.clone()
+        learn.loss = torch.zeros_like(self.own) if self.left_out else self.own.clone()

@@ -1,5 +1,6 @@
 """The parts of a batch, and the whole that they make."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag
@@ -26,6 +27,7 @@ class Part:
     is_sum: bool = False
     added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
     terms: Added = Added.NOTHING
+    divisors: float = 0  # those of `Terms`; NaN in a whole whose parts differ in them
 
     def share_of(self, whole: "Part") -> float:
         """What this part's loss is multiplied by in the loss of `whole`."""
@@ -41,4 +43,6 @@ def combine(parts: Sequence[Part]) -> Part:
     else:
         loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
     added = sum(p.added * (p.rows / rows) for p in parts if p.rows)
-    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)))
+    first, *others = [p.divisors for p in parts if p.divisors] or [0]
+    divisors = first if all(math.isclose(first, other) for other in others) else math.nan
+    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)), divisors)

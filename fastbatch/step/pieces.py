@@ -52,6 +52,7 @@ class Splitter:
         self.rows = step.count() or 1
         self.training = bool(learn.training)
         self.cancelled = False  # backward
+        self._backpropagated = False  # the learner's loss, in some piece
         self._changed = False  # a callback has replaced the inputs or targets of a piece
         self._size = self.rows  # of the pieces in the last attempt
         self._autocasts: list[Reenterable] = []
@@ -86,7 +87,12 @@ class Splitter:
         assumed = step.whole.weight
         self.cancelled = step.close(own, self.cancelled)
         whole = step.whole
-        if self.cancelled and not step.extra.in_pieces:  # else a callback has done the backward pass itself
+        if self.cancelled and self._backpropagated:  # without it, any gradients are from a callback's own backward
+            if step.extra.in_pieces:
+                raise RuntimeError(
+                    "A callback has cancelled backward for some pieces of a batch only, and its own gradients cannot "
+                    "be told from those of the other pieces. Raise CancelStepException in before_step instead."
+                )
             undo.drop_gradients()
         elif whole.weight and not whole.is_sum and not math.isclose(assumed, whole.weight):
             if whole.terms & Added.BY_ROWS:  # they are in the same gradients, and must not be rescaled
@@ -103,13 +109,14 @@ class Splitter:
                 if not is_out_of_memory(error):
                     raise
                 size = smaller(-(-self.rows // count), error)
+                self.step.loss = None
                 free_attempt(self.learn, error)
                 if undo is not None:
                     undo.rewind()
 
     def _attempt(self, count: int) -> Part:
         learn, step, pieces = self.learn, self.step, list[_Piece]()
-        self.cancelled = False
+        self.cancelled = self._backpropagated = False
         if count == 1 and not self.training:
             with self._piece(slice(0, self.rows)):
                 self.compute()
@@ -192,6 +199,7 @@ class Splitter:
             self.cancelled = True
             return
         self.step.extra.check_weights()
+        self._backpropagated = True
         with patched(learn, loss_grad=self.step.weighted_loss()), not_intercepted():
             _private.loop_method(learn, "backward")()
         learn.loss_grad = learn.loss_grad.detach()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbatch import nested, rng
+from fastbatch import nested
 from fastbatch.distributed.single import no_collectives
 from fastbatch.rollback import rolled_back
 from fastbatch.step.graph import GraphReader, nodes_behind
@@ -23,24 +23,26 @@ def _detached(tensor: Tensor) -> Tensor:
 
 
 class Probe:
-    """A loss function with the output and targets of one part of a batch. Its trials leave no trace."""
+    """A loss function with the output and targets of one part of a batch. Trials undo what it notes down."""
 
-    def __init__(self, learn: Any, rows: int, own_group: Any = None) -> None:
-        self.learn, self.loss_func, self.rows, self.own_group = learn, learn.loss_func, rows, own_group
+    def __init__(self, learn: Any, rows: int) -> None:
+        self.learn, self.loss_func, self.rows = learn, learn.loss_func, rows
         self.arguments = nested.map_tensors(_detached, (learn.pred, *learn.yb))
         self.device = learn.loss.device
         self.tolerance = 3e-5 if self.device.type == "cpu" else 5e-4  # a GPU picks its kernels by the batch size
 
-    def _take(self, rows: slice) -> Any:
-        return nested.take_rows(self.arguments, rows, self.rows)
+    def _take(self, rows: slice, arguments: Any = None) -> Any:
+        pred, *yb = arguments or self.arguments
+        if isinstance(pred, list):  # it may have an entry for each item, which a tuple of as many outputs has not
+            return nested.take_rows((pred, *yb), rows, self.rows)
+        return nested.take_rows(pred, rows, self.rows), *nested.take_rows(yb, rows, self.rows)
 
     def _call(self, arguments: Any, grad: bool = False) -> Tensor:
         with (
             rolled_back(self.loss_func),
-            rng.aside(0, cuda=True),
             torch.set_grad_enabled(grad),
             torch.autocast(self.device.type, enabled=False),
-            no_collectives(self.own_group),
+            no_collectives(),
         ):
             loss: Tensor = self.loss_func(*arguments)
         return loss
@@ -85,7 +87,7 @@ class Probe:
             return original.to(tensor.dtype) if id(tensor) in shared else tensor
 
         few = slice(min(self.rows, 4))
-        arguments = nested.take_rows(nested.map_tensors(attached, self.arguments), few, self.rows)
+        arguments = self._take(few, nested.map_tensors(attached, self.arguments))
         if (root := self._call(arguments, grad=True).grad_fn) is None:
             return False
         # What this call and the real one have in common was made before either, so by the model.

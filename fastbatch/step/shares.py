@@ -1,5 +1,6 @@
 """Weighting each part of a batch so that the gradients add up to those of the whole."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 from fastbatch import _private, nested
 from fastbatch.data.passes import Pass
 from fastbatch.data.sources.stock import inherits
+from fastbatch.distributed.gradients import nothing_of
 from fastbatch.patches import patched
 from fastbatch.step.doubts import Doubt
 from fastbatch.step.extra_backward import ExtraBackwards
 from fastbatch.step.library_losses import denominator
 from fastbatch.step.losses import Reduction
-from fastbatch.step.part_loss import PartLoss, scale_later, zero_loss
+from fastbatch.step.part_loss import PartLoss, scale_later
 from fastbatch.step.parts import Added, Part
 
 
@@ -34,7 +36,6 @@ class Step:
     growth = 1  # the global batch as a multiple of `bs`, in which `GradientAccumulation` counts too
     idle = False  # the learner's batch is a stand-in, and counts for nothing
     divided = False  # the learner's batch is not the whole
-    own_group: Any = None  # a process group of this rank alone
 
     def __init__(self, learn: Any, reduction: Reduction, items: int | None = None) -> None:
         reduction.start_step(learn)
@@ -93,6 +94,8 @@ class Step:
         self.whole = whole
         if whole.terms == Added.BY_ROWS | Added.AS_THE_LOSS:
             self.reduction.warn(Doubt.MIXED_TERMS)
+        elif math.isnan(whole.divisors):
+            self.reduction.warn(Doubt.IN_CALLBACK if self.handlers.declared is None else Doubt.MIXED_TERMS)
 
     def reduce(self) -> None:
         """Bring in the gradients of other processes."""
@@ -146,7 +149,7 @@ class Step:
     def weighted_loss(self) -> Tensor:
         """What this part backpropagates."""
         if self.loss is None or not self.part.rows:
-            return zero_loss(self.learn.pred)
+            return nothing_of(nested.tensors(self.learn.pred))  # SyncBatchNorm's backward is a collective
         loss: Tensor = self.learn.loss_grad.as_subclass(Tensor) * (self.ranks * self.loss.factor())
         return loss
 

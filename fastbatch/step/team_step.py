@@ -36,8 +36,8 @@ class EmptyStepError(Exception):
 
 def _part_in(row: list[float]) -> Part:
     """From what a rank has told in the meeting of a step."""
-    rows, weight, loss, added, flags, terms = row[:6]
-    return Part(rows, weight, loss, bool(int(flags) & _IS_SUM), added, Added(int(terms)))
+    rows, weight, loss, added, flags, terms, _, _, divisors = row
+    return Part(rows, weight, loss, bool(int(flags) & _IS_SUM), added, Added(int(terms)), divisors)
 
 
 def holds_gradients(learn: Any) -> bool:
@@ -55,7 +55,7 @@ class TeamStep(Step):
 
     def __init__(self, learn: Any, reduction: Reduction, averager: Averager, turn: Pass, lockstep: bool) -> None:
         super().__init__(learn, reduction, items_of(turn))
-        self.team, self.averager, self.own_group = averager.team, averager, averager.team.own_group
+        self.team, self.averager = averager.team, averager
         self.late, self.reads_gradients = self.handlers.may_cancel_late, self.handlers.read_gradients
         self.lockstep = lockstep  # the forward pass is itself a collective
         self.ranks, self.growth = self.team.world, turn.layout.shard.global_bs(1)
@@ -140,7 +140,7 @@ class TeamStep(Step):
         self.params = [p for p in everything if p.requires_grad]
         frozen = zlib.crc32(bytes(p.requires_grad for p in everything))
         values = [part.rows, part.weight, float(part.loss), float(part.added), self._flags(), part.terms, frozen]
-        meeting = self.team.meet("a training step", [*values, self.reduction.doubt], cancel)
+        meeting = self.team.meet("a training step", [*values, self.reduction.doubt, part.divisors], cancel)
         rows = meeting.values
         flags = [int(row[4]) for row in rows]
         anyone = reduce(or_, flags)
@@ -175,7 +175,7 @@ class TeamStep(Step):
         samples = self.team.exchange("the check of the loss", self.reduction.sample if sampled else None)
         others = [sample for sample in samples[rank + 1 :] + samples[:rank] if sample is not None]
         if sampled:
-            self.reduction.compare(self.learn, self.count(), self.own_group, others[:1])
+            self.reduction.compare(self.learn, self.count(), others[:1])
 
     def backward(self, inner: Callable[[], None]) -> None:
         """In place of the learner's backward, when the batch is not in pieces."""
