@@ -78,6 +78,36 @@ def test_auto_keeps_a_worker_for_worker_init_fn_on_one_core(monkeypatch):
     assert [dl.num_workers for dl in rebatch(torch_dls()).loaders] == [1, 1]
 
 
+def test_auto_takes_no_workers_for_items_that_need_a_gpu(monkeypatch):
+    """With the error that torch gives a forked process, so that it runs without one."""
+
+    class OnGpu(WorkersOnly):
+        def __getitem__(self, i):
+            if get_worker_info() is not None:
+                raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+            return i, 0
+
+    monkeypatch.setattr(resources, "cpu_count", lambda: 4)
+    dl = dls_from_dsets(OnGpu(8), bs=2, shuffle=False).train
+    assert dl.num_workers == 0 and dl.one_batch()[0].tolist() == [0, 1]
+
+
+def test_a_cache_is_checked_and_read_in_a_worker():
+    class Logging(WorkersOnly):
+        def __getitem__(self, i):
+            with open("loads", "a") as log:
+                log.write(".")
+            return super().__getitem__(i)
+
+    dataset = Logging(40)
+    dataset.cannot_be_scanned = iter([])
+    dl = rebatch(DataLoaders(DataLoader(dataset, 4, num_workers=1, worker_init_fn=open_dataset)), cache=True).train
+    first = [x.tolist() for x, _ in dl]
+    Path("loads").unlink()
+    assert [x.tolist() for x, _ in dl] == first and Path("loads").stat().st_size == 8
+    assert dl.one_batch()[0].tolist() == first[0] and not Path("read in the main process").exists()
+
+
 class Archive:
     """Opens its file on first use. Item `i` is (what the file holds for it, i)."""
 

@@ -112,6 +112,23 @@ def test_a_sampler_that_follows_the_training():
     assert run(rebatch) == run(lambda dls: dls)
 
 
+def test_a_script_that_sets_the_epoch_of_its_sampler_is_left_to_it():
+    class Staged(Growing):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(range(self.epoch, self.epoch + 8))
+
+    def run(wrap):
+        tell = Callback(before_epoch=lambda cb: sampler.set_epoch(5 * cb.epoch))
+        return steps_of(DataLoader(NUMBERED, 4, sampler=(sampler := Staged())), wrap, cbs=[tell])
+
+    assert run(rebatch) == run(lambda dls: dls)
+
+
 def test_looking_at_a_loader_does_not_move_its_sampler():
     class Eager(Growing):
         def __iter__(self):

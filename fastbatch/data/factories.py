@@ -32,7 +32,7 @@ def rebatch(
     val_mult: float | None = None,  # That size as a multiple of `bs`; 2 unless you had set one apart from `bs`
     num_workers: checks.Workers | None = None,  # Per process; "auto" unless the loader had 0
     val_num_workers: checks.Workers | None = None,  # As `num_workers` unless given
-    persistent_workers: bool | None = None,  # Keep workers between passes; on unless given
+    persistent_workers: bool | None = None,  # Keep workers between passes; unless given, where that is known to be safe
     prefetch_factor: int | None = None,  # Batches that each worker builds ahead; 2 unless given
     pin_memory: bool | None = None,  # On with CUDA unless given
     device: Any = None,  # Where batches go

@@ -21,9 +21,9 @@ from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Job, Layout
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.crew import WorkerSettings
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.probe import call_in_a_worker
+from fastbatch.data.workers.process import WorkerSettings
 from fastbatch.plan import Shard
 
 #: With fewer items than this, a spawned worker spends longer importing fastai than it can save.
@@ -147,7 +147,8 @@ class Feed:
             return 0
         batch_bytes = 0
         if source.foreseeable() and (task := next(source.tasks(layout, 0)[1], None)) is not None:
-            item_bytes = self.probe(partial(_bytes_on_cpu, Builder(source, self.options), task.job))
+            look = partial(_bytes_on_cpu, Builder(source, self.options), task.job)
+            item_bytes = look() if source.safe_to_read_here() else call_in_a_worker(source, self.options, look)
             if item_bytes is None:  # a forked worker cannot use a GPU
                 return 0
             batch_bytes = len(task.job.keys) * item_bytes
@@ -167,9 +168,7 @@ class Feed:
     @property
     def reads_in_workers_only(self) -> bool:
         """Whether no item may be loaded in this process, even to look at it."""
-        source = self.source
-        wanted = self.options.num_workers if self.options.num_workers != "auto" else self._auto_workers(0)
-        return bool(wanted) and source.in_workers and not source.safe_to_read_here()
+        return self.source.in_workers and not self.source.safe_to_read_here() and bool(self.worker_count())
 
     def probe(self, look: Callable[[], T]) -> T:
         """The result of `look()`, which loads items outside a pass. It runs in a worker of its own where it must."""
@@ -231,9 +230,14 @@ class Feed:
 
 
 def _bytes_on_cpu(builder: Builder, job: Job) -> int | None:
-    """The size of the first item of `job`, or None if it lies on another device."""
-    item = builder(job._replace(keys=job.keys[:1])).batch
-    return sum(t.nbytes for t in nested.tensors(item)) if _lies_on(torch.device("cpu"), item) else None
+    """The size of the first item of `job`, or None if loading it takes a GPU."""
+    try:
+        built = builder(job._replace(keys=job.keys[:1]))
+    except Exception as error:  # the collate function may need more than one item; a pass reports a real fault
+        return None if "CUDA" in str(error) else 0
+    if any("CUDA" in bad.error for bad in built.bad) or not _lies_on(torch.device("cpu"), built.batch):
+        return None
+    return sum(t.nbytes for t in nested.tensors(built.batch))
 
 
 def _lies_on(device: torch.device, x: Any) -> bool:

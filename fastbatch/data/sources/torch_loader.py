@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ class TorchSource(Source):
         return len(plan.order), len(plan)
 
     def ordering(self) -> list[Any]:
-        return [] if self.foreseeable() else [self.sampler, self.batch_sampler]
+        return [] if self.foreseeable() else [self.sampler, self.batch_sampler, self._told]
 
     def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
         """One whole pass of a sampler."""
@@ -124,9 +124,19 @@ class TorchSource(Source):
             self._set_epoch(sampler)
             return drawing.one_pass(sampler, self.dl.n, copied)
 
+    @cached_property
+    def _told(self) -> dict[str, Any]:
+        """What `_set_epoch` has last done."""
+        return {}
+
     def _set_epoch(self, sampler: Any) -> None:
-        if hasattr(sampler, "set_epoch"):
+        """Tell a sampler the count of passes, unless the script has been seen to set its `epoch` itself."""
+        told = self._told
+        if told.get("passes") == self.epoch - 1 and told["epoch"] != getattr(sampler, "epoch", None):
+            told["by the script"] = True
+        if hasattr(sampler, "set_epoch") and "by the script" not in told:
             sampler.set_epoch(self.epoch)
+            told.update(passes=self.epoch, epoch=getattr(sampler, "epoch", None))
 
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self.batch_sampler is not None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -19,23 +19,11 @@ from fastbatch.data.build import Builder, Built
 from fastbatch.data.tasks import Task
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.failures import explain_failure
-from fastbatch.data.workers.process import Request, Work, no_collections, start_worker
+from fastbatch.data.workers.process import Request, Work, WorkerSettings, no_collections, start_worker
 from fastbatch.data.workers.trays import Trays
 
 #: The exit codes of workers whose fork server SIGTERM has ended, and how often they are then replaced in one pass.
 _WITHOUT_SERVER, _MOST_REPLACEMENTS = {None, 0, 255, -signal.SIGTERM}, 2
-
-
-class WorkerSettings(NamedTuple):
-    """What workers are started with. They serve another pass only if all of it is the same."""
-
-    num_workers: int
-    prefetch_factor: int = 2
-    pin_memory: bool = False
-    persistent: bool = False
-    self_check: bool = False  # at each new pass, a worker checks that loading items has not changed its data
-    works_ahead: bool = False  # a pass may be begun before it is asked for
-    state: Hashable = None  # changes with the data and the transforms
 
 
 class _Queue:
@@ -77,7 +65,7 @@ class Crew:
         settings, method = self.settings, starting.start_method()
         trays = Trays.if_possible(settings.num_workers, settings.prefetch_factor + 1)
         return DataLoader(
-            Work(self.builder, trays, method == "fork", settings.self_check),
+            Work(self.builder, trays, method == "fork", settings),
             batch_size=None,
             sampler=self._queue,
             num_workers=settings.num_workers,

@@ -6,7 +6,8 @@ from collections.abc import Generator, Hashable, Iterator
 
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.tasks import Task
-from fastbatch.data.workers.crew import Crew, WorkerSettings
+from fastbatch.data.workers.crew import Crew
+from fastbatch.data.workers.process import WorkerSettings
 
 MOST_IDLE_WORKERS = 8  # of all loaders together
 _ALWAYS_KEPT = 2  # the pools that were used last: those of a fit's training and validation

@@ -14,8 +14,8 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.tasks import Job, Task
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.crew import WorkerSettings
 from fastbatch.data.workers.pool import Pool
+from fastbatch.data.workers.process import WorkerSettings
 
 T = TypeVar("T")
 

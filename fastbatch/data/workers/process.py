@@ -6,7 +6,7 @@ import os
 import signal
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,18 @@ from fastbatch.data.workers.transport import Parcel
 from fastbatch.data.workers.trays import Trays
 
 
+class WorkerSettings(NamedTuple):
+    """What workers are started with. They serve another pass only if all of it is the same."""
+
+    num_workers: int
+    prefetch_factor: int = 2
+    pin_memory: bool = False
+    persistent: bool = False
+    self_check: bool = False  # at each new pass, a worker checks that loading items has not changed its data
+    works_ahead: bool = False  # a pass may be begun before it is asked for
+    state: Hashable = None  # changes with the data and the transforms
+
+
 class Request(NamedTuple):
     """What a worker is sent."""
 
@@ -35,8 +47,8 @@ class Request(NamedTuple):
 class Work(Dataset[Parcel]):
     """What torch takes for a dataset: its keys are requests, and its items are batches."""
 
-    def __init__(self, builder: Builder, trays: Trays | None, forked: bool, self_check: bool) -> None:
-        self.builder, self.trays, self.forked, self.self_check = builder, trays, forked, self_check
+    def __init__(self, builder: Builder, trays: Trays | None, forked: bool, settings: WorkerSettings) -> None:
+        self.builder, self.trays, self.forked, self.settings = builder, trays, forked, settings
         self._checked: int | None = None  # the last pass at whose start the data was as at first
         self._signature: int | None = None
 
@@ -46,7 +58,8 @@ class Work(Dataset[Parcel]):
         if self.trays is not None:
             self.builder.allocate = partial(self.trays.allocate, worker)
             files.append(self.trays.file)
-        shared.close_inherited(kept=files)
+        if self.settings.persistent:
+            shared.close_inherited(kept=files)
         if self.forked:
             _reopen_files()
         self.builder.source.start_worker(worker)
@@ -57,7 +70,7 @@ class Work(Dataset[Parcel]):
 
     def _has_changed(self, passes: int) -> bool:
         """Whether earlier passes have left their mark on the data, which a new worker would get without it."""
-        if not self.self_check or passes == self._checked:
+        if not self.settings.self_check or passes == self._checked:
             return False
         signature = self.builder.source.scan(THOROUGH).signature
         if self._signature not in (None, signature):
@@ -78,7 +91,7 @@ class Work(Dataset[Parcel]):
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Work, (Parcel(self.builder, by_value=True), self.trays, False, self.self_check)
+        return Work, (Parcel(self.builder, by_value=True), self.trays, False, self.settings)
 
 
 def _reopen_files() -> None:
