@@ -1,4 +1,4 @@
-"""Kill a job on two ranks at random moments. FASTBATCH_KILLS=20 (`make kills`) runs the long version."""
+"""Kill a job at random moments, and terminate one. FASTBATCH_KILLS=20 (`make kills`) runs the long version."""
 
 import io
 import os
@@ -6,15 +6,19 @@ import random
 import signal
 import threading
 import time
+from itertools import product
 from pathlib import Path
 
 import pytest
+import signalled
 import torch
 from fastai.callback.core import Callback
 from processes import on_ranks, rank
 from scripts import script
+from signalled import exit_code, job
 from support import assert_close
 
+from fastbatch.checkpoint import identity
 from fastbatch.distributed.team import RankError
 
 KILLS = int(os.environ.get("FASTBATCH_KILLS", 4))
@@ -79,3 +83,17 @@ def test_a_killed_job_ends_on_the_weights_of_an_unbroken_one(seed, unbroken):
     if not unbroken:
         unbroken["results"] = on_ranks(lambda: script("unbroken"), 2)
     assert_close(on_ranks(script, 2), unbroken["results"], 0)
+
+
+MOMENTS = list(product(["fork", "forkserver", "spawn"], ["sampling", "starting", "training"]))
+if not os.environ.get("FASTBATCH_KILLS"):  # each new interpreter takes seconds
+    MOMENTS = [*MOMENTS[:3], ("forkserver", "training"), ("spawn", "starting")]
+
+
+@pytest.mark.parametrize(("method", "moment"), MOMENTS)
+def test_sigterm_to_the_whole_job_saves_and_exits_with_143(method, moment, monkeypatch):
+    monkeypatch.setattr(identity, "SAMPLED_ITEMS", 64 if moment == "sampling" else 0)  # which needs no worker
+    with job(signalled.main, method, moment) as process:
+        assert exit_code(process) == 143
+    assert torch.load("run/fit-0.pt", weights_only=True)["step"] == (13 if moment == "training" else 1)
+    assert torch.equal(signalled.train("run", workers=0), signalled.train("unbroken", workers=0))

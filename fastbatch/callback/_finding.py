@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastbatch import rng
 from fastbatch.callback._hooks import Hooks
 from fastbatch.callback._saving import Saver, feeds_of, on_first_rank, tracker_of
 from fastbatch.callback.ddp import DDPCallback
@@ -28,8 +27,6 @@ def _feeds_for_passes(hooks: Hooks) -> dict[str, Feed]:
 def find(hooks: Hooks, folder: Path, seed: int | None) -> tuple[Script, Saver, Saved]:
     """The learner's script, what saves the fit that is about to start, and its checkpoint. All ranks call it."""
     learn = hooks.learn
-    with rng.aside(0, cuda=True):  # a stock loader would load an item for this in the first step, resumed or not
-        getattr(learn.dls, "n_inp", None)
 
     def beginning() -> tuple[int | None, Any]:
         return seed, (checksum(learn.model.parameters()), _feeds_for_passes(hooks)["training"].clock.peek())

@@ -1,21 +1,27 @@
 """Putting a checkpoint into a learner, if it turns out to be this run's."""
 
 import inspect
+import os
 import warnings
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from fastai.callback.core import CancelEpochException, TrainEvalCallback
 from fastai.torch_core import default_device
 
-from fastbatch import nested
+from fastbatch import nested, rng
 from fastbatch.callback._saving import Saver, callbacks_to_start_again, feeds_of, on_first_rank
 from fastbatch.checkpoint import knobs, loaders, logs, owners, settings, state
-from fastbatch.checkpoint.attributes import State
+from fastbatch.checkpoint.attributes import Key, State
+from fastbatch.checkpoint.encoding import holds_values
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.passes import Pass
+from fastbatch.data.samples import load_sample
 from fastbatch.parameters import named_parameters
+from fastbatch.rollback import rolled_back
 
 _ADVICE = (
     "If a callback makes this change during the fit, let it do so in `before_epoch`, or give it `state_dict` and "
@@ -33,9 +39,31 @@ class Restorer:
         self._own = saved["ranks"][saver.rank if self.same_ranks else 0]
         self.attributes = self._attributes("attributes")  # None in format 1
         self._left_blank = self._layers_with_rows()
+        self._drawn: set[Key] = set()
+        self._leave_out_what_is_opened_on_first_use()
+        # A loader that has not given a batch yet loads one to answer this, which the unbroken run never did.
+        with rng.aside(0, cuda=True), rolled_back(*owners.parts_of(feeds_of(self.hooks)[0].source)):
+            getattr(self.learn.dls, "n_inp", None)
 
     def _attributes(self, name: str) -> State | None:
         return {**self._own[name], "tensors": self.saved["tensors"]} if name in self._own else None
+
+    def _leave_out_what_is_opened_on_first_use(self) -> None:
+        """A file descriptor, or a flag that says that a file is open, holds only for the process that has set it."""
+        attributes, keys, opened = self.attributes, self._data_keys(), set()
+        if attributes is None or not keys:
+            return
+        before = self.tracker.present_values(keys)["values"]
+        for feed in (feed for feed in feeds_of(self.hooks)[:2] if not feed.reads_in_workers_only):
+            with rolled_back(*owners.parts_of(feed.source)):
+                load_sample(feed, 1)
+                after = self.tracker.present_values(keys)["values"]
+            for key, node in after.items():
+                unset = before.get(key) is None or before[key] is False
+                if node == os.getpid() or (unset and node != before.get(key) and not holds_values(node)):
+                    opened.add(key)
+        for part in filter(None, (attributes, attributes["pass_start"])):
+            part["values"] = {key: node for key, node in part["values"].items() if key not in opened}
 
     def _layers_with_rows(self) -> set[str]:
         """Those that carry a row for each item of a rank's batch, which suits no other number of ranks."""
@@ -95,17 +123,36 @@ class Restorer:
         """The pass in which the run stopped is about to be planned again."""
         self._guarded(self._load_checked, self._check_data)
         self._load_rest()
+        self._find_what_drawing_changes()
         if not self.saver.rank:
             logs.rewind(self.learn, self.saved.get("logs", {}))
 
+    def _find_what_drawing_changes(self) -> None:
+        """The pass is drawn again from its start, which brings a sampler's own counters and generators up to date."""
+        feed = self.hooks.loaders.for_pass(self.learn.dls.loaders[0], training=True).feed
+        source = feed.source
+        if self.attributes is None or source.foreseeable() or not len(source.sample_keys()):
+            return
+        before = self.tracker.present_values(self._data_keys())
+        with rolled_back(*source.ordering()), rng.aside():
+            turns = len(feed) + 1
+            deque(islice(source.tasks(feed.layout, feed.clock.peek())[1], turns), maxlen=0)
+            after = self.tracker.present_values(self._data_keys())["values"]
+        self.tracker.restore(before)  # arrays too large for `rolled_back`
+        self._drawn = {key for key, node in after.items() if node != before["values"].get(key)}
+
+    def _data_keys(self) -> set[Key]:
+        held = [] if self.attributes is None else [*self.attributes["values"], *self.attributes["removed"]]
+        return {key for key in held if key[0].startswith("dls[")}
+
     def after_planning(self, turn: Pass | None) -> None:
-        """Samplers were put back as they had been before the pass, and now catch up."""
+        """The data was put back as it had been before the pass, and now takes on what has been changed since."""
         attributes, saved = self.attributes, self.saved
         if attributes is None or attributes["pass_start"] is None:
             return
-        if any(place.startswith("dls[") for place, _ in [*attributes["values"], *attributes["removed"]]):
-            self.tracker.restore(attributes, places=lambda place: place not in self._left_blank)
-        steps_left = turn is not None and saved["step"] < len(turn.feed)
+        if self._data_keys() - self._drawn:
+            self.tracker.restore(attributes, keys=lambda key: key[0] not in self._left_blank and key not in self._drawn)
+        steps_left = turn is not None and saved["step"] < turn.length
         if turn is not None and steps_left and self.same_ranks and turn.digest != saved["plan"] and not self.saver.rank:
             warnings.warn(
                 "The loader does not repeat the order of the epoch in which the run stopped, so this epoch sees some "
@@ -155,8 +202,8 @@ class Restorer:
             return
         tracker, start = self.tracker, attributes["pass_start"]
 
-        def is_due(place: str) -> bool:
-            return place not in self._left_blank and (start is None or not place.startswith("dls["))
+        def is_due(key: Key) -> bool:
+            return key[0] not in self._left_blank and (start is None or not key[0].startswith("dls["))
 
         lost = [] if start is None else tracker.restore({**start, "tensors": attributes["tensors"]})
         lost += tracker.restore(attributes, self.saved["finished"], is_due)
@@ -166,10 +213,25 @@ class Restorer:
         if not self.saved["finished"]:
             self.learn.remove_cbs([callbacks[name] for name in attributes["taken_off"] if name in callbacks])
             lost += [f"{name}, which the run had added" for name in attributes["added"] if name not in callbacks]
+        if not self.same_ranks and not self.saver.rank and not self.saved["finished"]:
+            self._warn_of_state_by_rank(attributes)
         if lost and not self.saver.rank:
             warnings.warn(
                 f"ResumeCallback could not restore {', '.join(lost)}, so the run may end differently. Make such "
                 "objects in `__init__`, `before_fit` or `before_epoch`.",
+                stacklevel=2,
+            )
+
+    def _warn_of_state_by_rank(self, first: State) -> None:
+        users = {name for name, cb in owners.named_callbacks(self.learn).items() if owners.is_users_callback(cb)}
+        others = [own["attributes"] for own in self.saved["ranks"][1:]]
+        keys = [key for key in first["changed"] if key[0] in users]
+        names = [".".join(k) for k in keys if any(own["values"].get(k) != first["values"].get(k) for own in others)]
+        names += [n for n, node in first["state_dicts"].items() if any(o["state_dicts"].get(n) != node for o in others)]
+        if names:
+            warnings.warn(
+                f"{', '.join(names[:8])} differed between the {len(others) + 1} ranks that wrote the checkpoint. On "
+                "another number of ranks, all go on from rank 0's values.",
                 stacklevel=2,
             )
 

@@ -42,11 +42,18 @@ class Saver:
         self.first_options = loaders.read(feeds_of(hooks))
         self.options: loaders.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
+        self._first_loss = knobs.loss_of(self.learn)
         self._datasets = [feed.source.dl.dataset for feed in feeds_of(hooks)]
         self._histories, self._frozen = Histories(), state.FrozenWeights()
         self._before_after_fit: tuple[State, dict[str, Any]] | None = None
 
-    def note_options(self) -> None:
+    def note_pass_start(self) -> None:
+        """A training pass is about to be planned."""
+        self.tracker.note_pass_start()
+        self.probe.known_loss = knobs.loss_of(self.learn)
+        self._note_options()
+
+    def _note_options(self) -> None:
         """Look whether a callback has set options of the loaders."""
         self.options = loaders.changes(loaders.read(feeds_of(self.hooks)), self.first_options, self.options)
 
@@ -63,6 +70,7 @@ class Saver:
 
     def note_end_of_training(self) -> None:
         """`after_fit` is next. A rerun that must call it again then calls it on the very same state."""
+        self.probe.known_loss = self._first_loss
         attributes = self.tracker.capture(mid_pass=False, warn=False)
         again = callbacks_to_start_again(self.learn, attributes)
         if any(owners.has_event(cb, "after_fit") for cb in again):
@@ -73,7 +81,7 @@ class Saver:
         learn, feeds = self.learn, feeds_of(self.hooks)
         for wrapper in self.hooks.wrappers:
             wrapper.settle()
-        self.note_options()
+        self._note_options()
         clocks = [feed.clock.get_state() for feed in feeds]
         own = {
             **state.rank_state(learn, self.rank),
@@ -90,7 +98,7 @@ class Saver:
             "settings": self.settings,
             "data": self.data,
             "stream": self.stream,
-            "probe": self.probe.saved(self.world),
+            "probe": self.probe.saved(self.world, self.tracker.is_unsaved),
             "finished": finished,
             **({"untrained": True} if untrained else {}),
             "epoch": learn.epoch,

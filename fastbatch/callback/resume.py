@@ -144,8 +144,7 @@ class ResumeCallback(HookedCallback):
         fit.saver.tracker.note_settled()
         if fit.restorer is not None:
             fit.restorer.before_planning()
-        fit.saver.tracker.note_pass_start()
-        fit.saver.note_options()
+        fit.saver.note_pass_start()
         if fit.fresh:
             # By the first checkpoint, Ctrl-C may have left the model half trained, or the fit have overwritten a file.
             fit.fresh = False

@@ -3,7 +3,6 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from fastbatch.checkpoint import owners
 from fastbatch.checkpoint.decoding import ABSENT, Decoder, NotRebuiltError, read_clocks
-from fastbatch.checkpoint.encoding import Encoded, Encoder, Node, TooLargeError
+from fastbatch.checkpoint.encoding import UNREADABLE, Encoded, Encoder, Node, TooLargeError, hooks_of
 from fastbatch.checkpoint.owners import Owner
 from fastbatch.data.sources import Source
 
@@ -67,10 +66,11 @@ class Tracker:
         start = self._scan()
         self._start, self._callbacks = start.nodes, set(owners.named_callbacks(learn))
         self._start_values = self._state(start, [key for key in start.values if start.values[key].size <= _SMALL])
+        self._structure = _structure(learn.model)
         self._outer = self._outer_variables(start)
         self._ready = self._start
         self._settled: set[tuple[str, Node]] | None = None
-        self._pass_start: State = {"values": {}, "removed": [], "replaced": [], "tensors": {}}
+        self._pass_start: State = {"values": {}, "classes": {}, "removed": [], "replaced": [], "tensors": {}}
         self._note_tensors(start)
 
     # Looking
@@ -90,9 +90,13 @@ class Tracker:
         path, exchanged = ".".join(key), self._start.get(key) == _LARGE
         if self._too_large.get(key, ABSENT) is not value:
             wide = kind not in _DATA or exchanged
-            with suppress(TooLargeError):
+            encoder.pickles = kind in ("callback", "learner")
+            try:
                 return encoder.encode(value, path, *(_WIDE_LIMITS if wide else _LIMITS))
-            self._too_large[key] = value
+            except TooLargeError:
+                self._too_large[key] = value
+            except UNREADABLE as error:
+                return Encoded(("opaque", type(value).__name__), opaque={path: f"{type(error).__name__}: {error}"})
             if exchanged:
                 self.changed.add(key)
         return Encoded(_LARGE, opaque={path: "too large"})
@@ -128,6 +132,7 @@ class Tracker:
         tensors = {d: t for key, value in scan.values.items() if key in stored for d, t in value.tensors.items()}
         return {
             "values": {key: value.node for key, value in scan.values.items() if key in wanted},
+            "classes": {place: type(scan.owners[place].obj).__name__ for place, _ in wanted if place in scan.owners},
             "removed": [key for key in wanted if key not in scan.values],
             "replaced": [at for at, old in self._ready_tensors.items() if at in held and old() is not held[at]],
             "tensors": {
@@ -183,7 +188,10 @@ class Tracker:
     def _made_by_before_fit(self, scan: _Scan, saved: set[Key]) -> list[str]:
         """The callbacks that have set up what no checkpoint holds: a hook, a function, parameters in the optimizer."""
         own = {key: value for key, value in scan.values.items() if scan.owners[key[0]].kind == "callback"}
+        rebuilt = _structure(self.learn.model) != self._structure  # by one of them, and nothing tells by which
         with_files = {place for (place, _), value in own.items() if value.opaque}  # they might write over a log
+        if rebuilt:
+            return [at for at, owner in scan.owners.items() if owner.kind == "callback" and at not in with_files]
         return sorted({
             key[0] for key, value in own.items()
             if key in saved and not _equal(value.node, self._start.get(key)) and key[0] not in with_files
@@ -204,11 +212,11 @@ class Tracker:
             if owner.kind == "callback" or place.startswith("loss_func"):
                 for name, value in owners.outer_variables(owner.obj).items():
                     at = f"the variable `{name}` of {place}"
-                    if at not in self._warned:
+                    if at not in self._warned and id(value) not in scan.encoder.paths:
                         limits = _WIDE_LIMITS if isinstance(value, nn.Module) else _LIMITS
                         try:
                             found[at] = encoder.encode(value, at, *limits).node
-                        except TooLargeError:
+                        except (TooLargeError, *UNREADABLE):
                             found[at] = _LARGE, len(value) if isinstance(value, list | dict) else id(value)
         return found
 
@@ -225,7 +233,7 @@ class Tracker:
             elif value.node == _LARGE and kind not in _DATA:
                 lost.update(value.opaque)
         now = self._outer_variables(scan)
-        lost.update({at: "it changes" for at in now if not _equal(now[at], self._outer.get(at, now[at]))})
+        lost.update({at: "it changes" for at in now if not _equal(now[at], self._outer.setdefault(at, now[at]))})
         self._warn(lost)
 
     def _warn(self, lost: Mapping[str, str]) -> None:
@@ -243,16 +251,18 @@ class Tracker:
     # Restoring
 
     def restore(
-        self, state: State, finished: bool = False, places: Callable[[str], bool] = lambda at: True
+        self, state: State, finished: bool = False, keys: Callable[[Key], bool] = lambda key: True
     ) -> list[str]:
-        """Put `state` into the owners that `places` accepts. Returns the attributes that could not be put back."""
+        """Put `state` into the attributes that `keys` accepts. Returns those that could not be put back."""
         scan, lost = self._scan(), []
+        # A callback may have put a loss or a transform of another class in its place, and may do so again.
+        alike = {at: o for at, o in scan.owners.items() if state["classes"].get(at) in (None, type(o.obj).__name__)}
         device = next(self.learn.model.parameters()).device
         decoder = Decoder(scan.encoder, state["tensors"], device, set(state["replaced"]), self.clocks)
         changed = set(state["changed" if "changed" in state else "values"])
         for key, node in state["values"].items():
-            (place, name), owner = key, scan.owners.get(key[0])
-            if owner is None or not places(place) or (key in scan.values and _equal(scan.values[key].node, node)):
+            (place, name), owner = key, alike.get(key[0])
+            if owner is None or not keys(key) or (key in scan.values and _equal(scan.values[key].node, node)):
                 continue
             if type(node) in (int, str) and key in scan.values and key not in changed and not finished:
                 continue  # `before_fit` has set it for this process, as it would a rank or a temporary folder
@@ -267,7 +277,7 @@ class Tracker:
                 if owner.kind in ("callback", "learner") and node[0] not in ("constant", "opaque"):
                     lost.append(f"{place}.{name}")
         for place, name in state["removed"]:
-            if (place, name) in scan.values and places(place):
+            if (place, name) in scan.values and place in alike and keys((place, name)):
                 scan.owners[place].put(name, ABSENT)
         return lost
 
@@ -284,6 +294,10 @@ class Tracker:
         """Whether a dataset, sampler or transform has, by the start of the last pass."""
         return any(place.startswith("dls[") for place, _ in self.changed)
 
+    def is_unsaved(self, variable: str) -> bool:
+        """Whether a variable of the script with this name has been seen to change."""
+        return any(at.startswith(f"the variable `{variable}` ") for at in self._warned)
+
     def start_values(self, keys: set[Key]) -> State:
         """What takes the small ones among these attributes back to the start of the fit."""
         return {**_only(self._start_values, keys), "removed": [key for key in keys if key not in self._start]}
@@ -295,6 +309,11 @@ class Tracker:
     def changed_by_now(self) -> set[Key]:
         """The attributes that may differ from the start. It leaves tensors alone, since a device may have failed."""
         return self._scan(read_tensors=False).differing(self._start)
+
+
+def _structure(model: nn.Module) -> list[tuple[int, int]]:
+    """The layers, and the number of hooks on each."""
+    return [(id(module), sum(map(len, hooks_of(module)))) for module in model.modules()]
 
 
 def _only(state: State, keys: set[Key]) -> State:

@@ -6,6 +6,7 @@ They add to the sample of loaded items, and never stand for it: what is not foun
 import os
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from fastbatch import packages
 from fastbatch.checkpoint import owners
-from fastbatch.checkpoint.encoding import bare
+from fastbatch.checkpoint.encoding import UNREADABLE, bare
 from fastbatch.data.sources import Source
 
 #: By path: the number of entries, and a checksum or, for floats, sums over blocks with what rounding may add to each.
@@ -43,7 +44,8 @@ def checksums(source: Source) -> Checksums:
     for path, column in sorted(found.items(), key=lambda pair: _cost(pair[1]))[:_MOST_COLUMNS]:
         room -= min(_cost(column), _MOST_VALUES)
         if room >= 0:
-            result.update({at: (len(column), value) for at, value in _sums(column, path, 2)})
+            with suppress(*UNREADABLE):
+                result.update({at: (len(column), value) for at, value in _sums(column, path, 2)})
     for name in ("fingerprint", "_fingerprint"):  # Hugging Face's is random after some kinds of `map`
         own = vars(dataset).get(name) if hasattr(dataset, "__dict__") else None
         own = own or (getattr(type(dataset), name, None) and getattr(dataset, name))

@@ -33,6 +33,8 @@ from fastbatch.data.loader import PlannedLoader
 
 Node = Any
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
+#: What an unusual tensor, array or collection raises when it is read like an ordinary one.
+UNREADABLE = (TypeError, ValueError, RuntimeError, AttributeError, LookupError)
 _LONG = 64  # a collection with more members is stored in one piece, if they allow it
 _DEEPEST = 64
 _PARTS_OF_A_TENSOR = 50  # reading one takes as long as that many numbers
@@ -64,7 +66,7 @@ class Encoded:
 
 def bare(tensor: Tensor) -> Tensor:
     """`tensor` without its subclass and its graph. Nothing is copied."""
-    return _private.retyped(tensor, Tensor).detach()
+    return (tensor if type(tensor) in (Tensor, nn.Parameter) else _private.retyped(tensor, Tensor)).detach()
 
 
 def digest_of(tensor: Tensor) -> str:
@@ -105,6 +107,11 @@ def attributes_of(obj: Any) -> dict[str, Any]:
 MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
+def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """The tables of a module's hooks."""
+    return [table for name in MODULE_HOOKS if isinstance(table := vars(module).get(name), dict)]
+
+
 def is_plain_class(kind: Any) -> bool:
     """Whether an object of this class is nothing but its attributes."""
     package = packages.package_of(kind)
@@ -119,7 +126,12 @@ def can_be_built(obj: Any) -> bool:
     """Whether setting its attributes on a blank object gives the same object again."""
     if issubclass(type(obj), DataLoader | data.DataLoader | PlannedLoader) or hasattr(type(obj), "__del__"):
         return False
-    return not (isinstance(obj, nn.Module) and any(vars(obj).get(name) for name in MODULE_HOOKS))
+    return not (isinstance(obj, nn.Module) and any(hooks_of(obj)))
+
+
+def holds_values(node: Node) -> bool:
+    """Whether a node is an array, a collection or a generator, and not a single value or an object."""
+    return type(node) is tuple and node[0] in ("tensor", "array", "array of objects", "collection", "generator")
 
 
 def member_path(path: str, key: Node, position: int) -> str:
@@ -136,6 +148,7 @@ class Encoder:
         self.paths = {id(obj): path for path, obj in reversed(self.objects.items())}
         self.views = {view_of(t): path for path, t in known.items() if issubclass(type(t), Tensor) and view_of(t)}
         self.read_tensors = read_tensors  # without it, all digests are empty
+        self.pickles = True  # what cannot be stored, to see whether it changes
         self._found, self._limits, self._depth = Encoded(), (0.0, 0.0), 0
 
     def encode(self, value: Any, path: str, most_parts: float = np.inf, most_bytes: float = np.inf) -> Encoded:
@@ -145,7 +158,7 @@ class Encoder:
         self._found, self._limits, self._depth, count = Encoded(), (most_parts, most_bytes), 0, len(self.objects)
         try:
             self._found.node = self._node(value, path)
-        except TooLargeError:
+        except BaseException:
             self._forget_all_but(count)
             raise
         return self._found
@@ -301,16 +314,22 @@ class Encoder:
 
     def _unknown(self, x: Any, path: str) -> Node:
         """Of what can be pickled we can at least tell whether it changes."""
-        sink = _HashingFile()
-        try:
-            pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL).dump(x)
-        except TooLargeError:
-            pass
-        except Exception:  # each class has its own way to refuse
+        if not self.pickles or (content := _pickled_digest(x)) is None:
             self._found.opaque[path] = type(x).__name__
             return "opaque", type(x).__name__
-        self._found.constants[path] = node = "constant", type(x).__name__, sink.content.hexdigest()
+        self._found.constants[path] = node = "constant", type(x).__name__, content
         return node
+
+
+def _pickled_digest(x: Any) -> str | None:
+    sink = _HashingFile()
+    try:
+        pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL).dump(x)
+    except TooLargeError:
+        pass
+    except Exception:  # each class has its own way to refuse
+        return None
+    return sink.content.hexdigest()
 
 
 class _PlainPickler(pickle.Pickler):

@@ -25,7 +25,7 @@ LOCK_SECONDS = 10.0  # the workers of a killed run hold the lock for a moment lo
 def plain(x: Any) -> Any:
     """`x` in the types that `torch.load(weights_only=True)` accepts. Raises `TypeError` for what has no such form."""
     if isinstance(x, Tensor):
-        return x.detach().as_subclass(Tensor)
+        return x.detach().as_subclass(Tensor) if x.layout == torch.strided else x.detach()
     if isinstance(x, np.generic):
         return x.item()
     if isinstance(x, np.ndarray):

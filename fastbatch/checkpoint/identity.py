@@ -18,11 +18,6 @@ SAMPLED_ITEMS = 64
 Identity = dict[str, dict[str, Any]]
 
 
-def _parts(feed: Feed) -> list[Any]:
-    """What loading an item or drawing an order may change, and a fit without checkpoints would find unchanged."""
-    return [owner.obj for owner in owners.of_loader("loader", feed.source).values()]
-
-
 def identity_of(feeds: Mapping[str, Feed], known_columns: dict[int, tuple[Any, columns.Checksums]]) -> Identity:
     """`known_columns` keeps those of each dataset as they were before the first fit could fill or change them."""
     found = {}
@@ -30,9 +25,9 @@ def identity_of(feeds: Mapping[str, Feed], known_columns: dict[int, tuple[Any, c
         dataset = feed.source.dl.dataset
         if id(dataset) not in known_columns:
             known_columns[id(dataset)] = dataset, columns.checksums(feed.source)
-        with rolled_back(*_parts(feed)):
+        with rolled_back(*owners.parts_of(feed.source)):
             sample = json.dumps(load_sample(feed, SAMPLED_ITEMS))  # one text is quicker to save
-        with rolled_back(*_parts(feed)):
+        with rolled_back(*owners.parts_of(feed.source)):
             found[role] = {"sample": sample, "columns": known_columns[id(dataset)][1], **_order(feed)}
     return found
 
@@ -57,7 +52,7 @@ def differences(saved: Identity, now: Identity, feeds: Mapping[str, Feed], same_
     found = []
     for role in (role for role in saved if role in now):
         old, new, feed = saved[role], now[role], feeds[role]
-        with rolled_back(*_parts(feed)):
+        with rolled_back(*owners.parts_of(feed.source)):
             places = sample_differences(feed, json.loads(new["sample"]), json.loads(old["sample"]))
         if not places and (places := columns.differences(old["columns"], new["columns"])):
             # One that loading the sample has changed is a count or a cache, and not the data.

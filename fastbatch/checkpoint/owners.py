@@ -153,6 +153,11 @@ def of_loader(place: str, source: Source) -> dict[str, Owner]:
     return {at: owner for at, owner in found.items() if hasattr(owner.obj, "__dict__")}
 
 
+def parts_of(source: Source) -> list[Any]:
+    """What loading an item or drawing an order may change, and a fit without checkpoints would find unchanged."""
+    return [owner.obj for owner in of_loader("loader", source).values()]
+
+
 def unwrapped(tfm: Any) -> Any:
     """The function or object of which a pipeline has made a transform; or else the transform."""
     inner = stock.wrapped_function(tfm)
@@ -182,13 +187,13 @@ def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
         if not is_fastais(type(metric)):
             found[f"metrics[{i}]"] = Owner(metric, "other")
     found.update({name: _callback_owner(cb) for name, cb in named_callbacks(learn).items()})
-    found["learn"] = Owner(learn, "learner", _added_to_the_learner)
+    found["learn"] = Owner(learn, "learner", lambda name, x: x is not learn.metrics and _is_added(name, x))
     return _once_each(found)
 
 
-def _added_to_the_learner(name: str, value: Any) -> bool:
+def _is_added(name: str, value: Any) -> bool:
     ours = type(value) is partial or packages.package_of(type(value)) == "fastbatch"
-    return name not in _OF_THE_LEARNER and name != "_metrics" and not ours and not issubclass(type(value), Callback)
+    return name not in _OF_THE_LEARNER and not ours and not issubclass(type(value), Callback)
 
 
 def _once_each(found: dict[str, Owner]) -> dict[str, Owner]:

@@ -7,7 +7,7 @@ change looks like in the code.
 import sys
 import warnings
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from fastbatch.checkpoint import owners
 from fastbatch.checkpoint.decoding import Decoder
 from fastbatch.checkpoint.encoding import Encoder, TooLargeError, bare
 from fastbatch.checkpoint.knobs import loss_of
+from fastbatch.patches import patched
 from fastbatch.rollback import rolled_back
 
 _ROWS, _USUAL_BYTES, _MOST_BYTES = 8, 2**18, 2**25
@@ -34,6 +35,7 @@ class Probe:
     def __init__(self, learn: Any) -> None:
         self.learn = learn
         self.batch: dict[str, Any] | None = None  # encoded; empty if no form of it can be run
+        self.known_loss = loss_of(learn)  # the one that a rerun will have when it runs the probe
         self._writes_weights = True  # until it is seen that a forward pass does not
 
     def candidates(self) -> list[dict[str, Any]]:
@@ -83,9 +85,12 @@ class Probe:
         model.train(mode == "train")
         if callable(getattr(model, "reset", None)):
             model.reset()
-        output = model(*xb)
-        results[mode] = {"output": _kept(output)}
-        results[mode]["loss"] = _kept(loss(output, *yb)) if len(yb) else []
+        # A model or a loss may ask the learner for these, which a rerun has not set yet.
+        with patched(self.learn, xb=xb, yb=yb, training=model.training, iter=0, n_iter=1):
+            output = model(*xb)
+            results[mode] = {"output": _kept(output)}
+            with patched(self.learn, pred=output):
+                results[mode]["loss"] = _kept(loss(output, *yb)) if len(yb) else []
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
@@ -112,11 +117,17 @@ class Probe:
                 if learn.model.training and watched:  # that is the last mode, and the likelier to write
                     self._writes_weights = any(id(p) in written for p in weights)
 
-    def saved(self, world: int) -> dict[str, Any] | None:
-        """What a checkpoint holds."""
+    def saved(self, world: int, is_unsaved: Callable[[str], bool]) -> dict[str, Any] | None:
+        """What a checkpoint holds. It leaves out what depends on a variable of the script that `is_unsaved`."""
         if not self.batch:
             return None
-        return {"batch": self.batch, "results": self.run(), "world": world, "machine": _machine(self.learn)}
+        results, loss = self.run(), loss_of(self.learn)
+        layers = {type(module): module for module in self.learn.model.modules()}.values()
+        if any(is_unsaved(name) for layer in layers for name in owners.outer_variables(layer)):
+            results = {}
+        elif loss is not self.known_loss or any(map(is_unsaved, owners.outer_variables(loss))):
+            results = {mode: {"output": parts["output"]} for mode, parts in results.items()}
+        return {"batch": self.batch, "results": results, "world": world, "machine": _machine(self.learn)}
 
     def difference(self, saved: Mapping[str, Any], world: int) -> str | None:
         """How the results differ from the saved ones. What the model does not itself repeat does not count."""

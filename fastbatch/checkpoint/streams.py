@@ -40,7 +40,7 @@ def summary(batch: Any) -> summaries.Summary:
 
 def differences(saved: Mapping[str, Any], feed: Feed) -> list[str]:
     """Where the stream no longer begins as it did, leaving out what it draws at random."""
-    parts = [owner.obj for owner in owners.of_loader("loader", feed.source).values()]
+    parts = owners.parts_of(feed.source)
     held = [value for part in parts for value in vars(part).values()]
     if any(isinstance(value, Iterator) for value in held) or len(feed.source.sample_keys()):
         return []  # it may be one that can be read only once
