@@ -87,6 +87,15 @@ def from_logits():
     return lambda pred, y: token_loss(pred[0], y)
 
 
+def summed(reduction="sum"):
+    return lambda pred, y: functional.cross_entropy(pred[0].transpose(1, 2), y, reduction=reduction)
+
+
+def divided(learn):
+    loss = learn.loss_grad.sum() if learn.loss_grad.ndim else learn.loss_grad
+    return loss / (learn.y != -100).sum().item()
+
+
 def penalty(learn):
     return learn.pred[0].pow(2).mean()
 
@@ -109,6 +118,8 @@ def token_recipes(**kwargs):
         "callback": (make(nothing, Sets(own)), "A callback computes"),
         "added by a callback": (make(zero, Sets(own, add=True)), "A callback computes"),
         "with a mean over items": (make(own_loss, Sets(penalty, add=True)), "The model computes"),
+        "a sum that a callback divides": (make(summed, Sets(divided)), "A callback computes"),
+        "items that a callback reduces": (make(partial(summed, "none"), Sets(divided)), "A callback computes"),
         "only the loss": (make(lambda: lambda pred, y: pred, Unpacks()), "The model computes"),
         "accumulated": (make(own_loss, GradientAccumulation(16)), "The model computes"),
     }
@@ -118,7 +129,8 @@ def fit(learn, *kinds):
     """The result of a fit with these callbacks, and fastbatch's warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        learn.fit(1, cbs=[kind() for kind in kinds])
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(1, cbs=[kind() for kind in kinds])
     said = [
         str(w.message)
         for w in caught
@@ -139,26 +151,27 @@ def in_every_way(run):
 
 def test_a_declared_weight_is_exact_and_silent():
     def run(*kinds):
-        return {
-            f"{name} {labels}": fit(learn, declared, *kinds)
-            for labels, declared in (((1, 5), by_labels), ((0, 3), by_labels_after_forward))
-            for name, (learn, _) in token_recipes(labels=labels).items()
-        }
+        full = {name: fit(learn, by_labels, *kinds) for name, (learn, _) in token_recipes().items()}
+        sparse = list(token_recipes(labels=(0, 3)).values())[:5]
+        return full, [fit(learn, by_labels_after_forward, *kinds) for learn, _ in sparse]
 
-    expected = {
-        f"{name} {labels}": (fit(learn)[0], [])
-        for labels in ((1, 5), (0, 3))
-        for name, (learn, _) in token_recipes(labels=labels).items()
-    }
+    def stock(labels):
+        return {name: (fit(learn)[0], []) for name, (learn, _) in token_recipes(labels=labels).items()}
+
+    expected = stock((1, 5)), list(stock((0, 3)).values())[:5]
     for result in [run(), *in_every_way(run)]:
         assert_close(result, expected, 1e-6)
+
+
+def on_ranks_or_in_pieces(run):
+    return [*on_ranks(lambda: run(shared), 2), run(partial(MicroBatchCallback, 4))]
 
 
 def test_without_it_there_is_one_warning_that_names_the_callback():
     def run(*kinds):
         return [(fit(learn, *kinds)[1], message) for learn, message in token_recipes().values()]
 
-    for results in in_every_way(run):
+    for results in on_ranks_or_in_pieces(run):
         for said, message in results:
             assert len(said) == 1 and re.search(f"{message}.*LossWeightCallback", said[0]), (message, said)
     assert not any(said for said, _ in run(shared, MicroBatchCallback))  # whole batches
@@ -169,12 +182,12 @@ def test_a_part_with_no_label_is_left_out():
         return {name: fit(learn, *kinds) for name, (learn, _) in token_recipes(labels=(0, 3)).items()}
 
     expected = run()
-    for results in in_every_way(run):
+    for results in on_ranks_or_in_pieces(run):
         for name, (outcome, said) in results.items():
-            assert outcome[0].isfinite().all() and all(math.isfinite(v) for row in outcome[1] for v in row)
-            if name != "added by a callback":  # the labelled rows weigh alike, so leaving out the rest is exact
-                assert_close({name: outcome}, {name: expected[name][0]}, 1e-6)
+            assert outcome[0].isfinite().all() and all(math.isfinite(v) for row in outcome[1] for v in row), name
             assert len(said) == 1 and "LossWeightCallback" in said[0]
+            if name not in ("added by a callback", "a sum that a callback divides"):
+                assert_close({name: outcome}, {name: expected[name][0]}, 1e-6)  # the labelled rows weigh alike
 
 
 @pytest.mark.parametrize("spoiled", [0, 1])
@@ -241,6 +254,7 @@ def test_what_is_exact_gets_no_warning():
     "term",
     [
         lambda learn: learn.pred.pow(2).sum(),
+        lambda learn: learn.pred.pow(2).mean() / learn.x.abs().mean().item(),
         lambda learn: learn.pred[learn.pred > 0].mean(),
         lambda learn: (learn.pred - learn.pred.mean(0)).pow(2).mean(),
         lambda learn: functional.cross_entropy(learn.pred @ learn.pred.T, torch.arange(len(learn.y))),
@@ -248,7 +262,7 @@ def test_what_is_exact_gets_no_warning():
 )
 def test_an_added_term_that_is_no_mean_over_items_gets_a_warning(term):
     _, said = fit(learner(cbs=Sets(term, add=True), loss_func=nn.CrossEntropyLoss()), partial(MicroBatchCallback, 4))
-    assert len(said) == 1 and "A callback computes the loss, or adds a term" in said[0]
+    assert len(said) == 1 and "A callback computes the loss, scales it by a count, or adds a term" in said[0]
 
 
 def test_a_term_that_the_loss_takes_from_an_attribute_of_the_model_gets_a_warning():

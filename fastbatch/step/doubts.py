@@ -31,7 +31,7 @@ MESSAGES = {
         "(learn.y != -100).sum() for a mean over labels."
     ),
     Doubt.IN_CALLBACK: (
-        "A callback computes the loss, or adds a term that is not a plain mean over items, so "
+        "A callback computes the loss, scales it by a count, or adds a term that is not a plain mean over items, so "
         f"{_DIVIDING}. To make it exact, write each term as a mean and {_DECLARE} what it divides by."
     ),
     Doubt.MIXED_TERMS: (

@@ -56,8 +56,9 @@ class Terms:
     has_learner_loss: bool = False  # what `loss_func` returned is among them
     has_penalty: bool = False  # one depends on no item, such as a penalty on the weights
     means: dict[Any, float] = field(default_factory=dict)  # the nodes of means over all rows, and their divisors
-    # The sum of those divisors that may be counts of a mask, for each row. They are not if every part has the same.
-    divisors: float = 0
+    # The constant factors of the learner's loss, and of the means. One that hides a count differs between parts.
+    loss_factor: float = 0
+    mean_factors: float = 0
     others: list[Any] = field(default_factory=list)  # the nodes of the rest
 
 
@@ -90,35 +91,35 @@ class GraphReader:
     def terms(self, loss: Tensor, learner_loss: Any = None) -> Terms:
         """Follow `loss` through additions and constant factors. The node `learner_loss` is not looked into."""
         found, seen = Terms(), set()
-        stack: list[tuple[Any, tuple[float, ...]]] = [(loss.grad_fn, ())]
+        stack: list[tuple[Any, float, tuple[float, ...]]] = [(loss.grad_fn, 1.0, ())]
         while stack:
-            node, divisors = stack.pop()
+            node, factor, divisors = stack.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
             if node is learner_loss:
-                found.has_learner_loss = True
-            elif (divisor := self._constant_divisor(node)) is not None:
-                stack.append((node.next_functions[0][0], (*divisors, divisor)))
+                found.has_learner_loss, found.loss_factor = True, factor
+            elif divisor := _constant_divisor(node):
+                stack.append((node.next_functions[0][0], factor / abs(divisor), (*divisors, divisor)))
             elif self._is_linear(node):
-                stack.extend((child, divisors) for child, _ in node.next_functions)
+                stack.extend((child, factor * _constant_factor(node), divisors) for child, _ in node.next_functions)
             elif not self.depends_on_items(node):
                 found.has_penalty = True
             elif (count := self._mean_over_rows(node, divisors)) is not None:
                 found.means[node] = count
-                found.divisors += 0 if _is_mean_of_whole_rows(node) else count / self.rows
+                found.mean_factors += factor * self._factor_of_a_row(node, count)
             elif (stacked := self._stacked_scalars(node)) is not None:
-                stack.extend((child, divisors) for child, _ in stacked.next_functions)
+                stack.extend((child, factor, divisors) for child, _ in stacked.next_functions)
             else:
                 found.others.append(node)
         return found
 
-    def _constant_divisor(self, node: Any) -> float | None:
-        if operation_of(node) != "Div" or any(child is not None for child, _ in node.next_functions[1:]):
-            return None
-        divisor = _private.saved_value(node, "other")
-        is_number = not isinstance(divisor, Tensor) or divisor.dtype in (torch.int64, torch.float64)
-        return float(divisor) if divisor is not None and is_number else None
+    def _factor_of_a_row(self, node: Any, count: float) -> float:
+        """A mask gives a flat tensor, or a sum that is then divided. Any other width may vary by padding."""
+        edge = _first_input(node)
+        if operation_of(node) != "Mean" and _private.saved_value(node, "reduction") != _TORCH_MEAN:
+            return self.rows  # the factor has the divisor already
+        return self.rows / count if edge and len(_private.result_shapes(edge.node)[edge.output_nr]) == 1 else 1
 
     def _is_linear(self, node: Any) -> bool:
         if operation_of(node) != "Mul":
@@ -180,11 +181,20 @@ class GraphReader:
         return gradient is None or int(gradient.reshape(self.rows, -1).ne(0).any(1).sum()) <= 1
 
 
-def _is_mean_of_whole_rows(node: Any) -> bool:
-    """A mask gives a flat tensor, or a sum that is then divided. The width of anything else may vary by padding."""
-    edge = _first_input(node)
-    is_mean = operation_of(node) == "Mean" or _private.saved_value(node, "reduction") == _TORCH_MEAN
-    return is_mean and edge is not None and len(_private.result_shapes(edge.node)[edge.output_nr]) > 1
+def _constant_divisor(node: Any) -> float | None:
+    if operation_of(node) != "Div" or any(child is not None for child, _ in node.next_functions[1:]):
+        return None
+    divisor = _private.saved_value(node, "other")
+    is_number = not isinstance(divisor, Tensor) or divisor.dtype in (torch.int64, torch.float64)
+    return float(divisor) if divisor is not None and is_number else None
+
+
+def _constant_factor(node: Any) -> float:
+    children = [child for child, _ in node.next_functions]
+    if operation_of(node) != "Mul" or sum(child is not None for child in children) > 1:
+        return 1.0
+    factor = _private.saved_value(node, "self" if children[0] is None else "other")
+    return 1.0 if factor is None else abs(float(factor))
 
 
 def _first_input(node: Any) -> GradientEdge | None:

@@ -1,5 +1,6 @@
 """The loss over one part of a batch: from `loss_func`, through the callbacks, to what is backpropagated."""
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -120,7 +121,7 @@ class PartLoss:
 
     def note_additions(self) -> None:
         """Record what the callbacks have done to the reported loss."""
-        now = _value(self.learn.loss)
+        now = _value(self.learn.loss.mean() if self.active and self.learn.loss.ndim else self.learn.loss)
         if self.as_one:
             self.part = replace(self.part, loss=now, added=0.0)
         else:
@@ -130,6 +131,10 @@ class PartLoss:
     def review(self) -> None:
         """Weigh the loss as the user's callbacks have left it."""
         learn = self.learn
+        if self.own.ndim and self.step.divided and (learn.training or not learn.loss.ndim):
+            # `loss_func` has given a loss for each item, and a callback has reduced them.
+            self.own, self.active = self.own.new_zeros(()), True
+            self.part = Part() if self.step.idle else Part(self.rows, self.rows)
         if not (self.active and self.part.rows):
             return
         terms = self._terms() if learn.training else None
@@ -142,8 +147,8 @@ class PartLoss:
 
     def _terms(self) -> Terms:
         loss = self.learn.loss_grad
-        if loss.grad_fn is self.node:
-            return Terms(has_learner_loss=True)
+        if self.node is not None and loss.grad_fn is self.node:
+            return Terms(has_learner_loss=True, loss_factor=1)
         return GraphReader(self.learn, self.rows).terms(loss, self.node)
 
     def _apply_declared(self, weight: float, terms: Terms | None) -> None:
@@ -154,8 +159,8 @@ class PartLoss:
             reduction.terms_by_rows = terms.has_learner_loss and not terms.others and not masked
             kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
         self.as_one = not reduction.terms_by_rows if terms is None else kind != Added.BY_ROWS
-        divisors = terms.divisors if terms is not None and kind == Added.BY_ROWS else 0
-        self.part = replace(self.part, weight=weight, terms=kind, divisors=divisors)
+        factors = terms.mean_factors if terms is not None and kind == Added.BY_ROWS else 0
+        self.part = replace(self.part, weight=weight, terms=kind, factors=factors)
         if learn.training and self.as_one and not weight:
             learn.loss_grad = _zero_loss(learn.pred)
         elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # it was no 0/0 after all
@@ -170,16 +175,23 @@ class PartLoss:
                 reduction.warn(Doubt.IN_CALLBACK)
         else:
             replaced = not terms.has_learner_loss
-            if replaced or terms.others or (reduction.due and not all(map(self._is_per_row, terms.means))):
+            unknown = replaced or terms.others or self._divides_a_sum_by_rows(terms.loss_factor)
+            if unknown or (reduction.due and not all(map(self._is_per_row, terms.means))):
                 reduction.warn(Doubt.IN_CALLBACK)
-            if not replaced and (terms.means or terms.others or terms.has_penalty):
-                self.part = replace(self.part, terms=Added.BY_ROWS, divisors=terms.divisors)
+            if not replaced:
+                added = Added.BY_ROWS if terms.means or terms.others or terms.has_penalty else Added.NOTHING
+                self.part = replace(self.part, terms=added, factors=terms.loss_factor + terms.mean_factors)
         if replaced:
             self.as_one, self.part = True, replace(self.part, weight=self.rows, is_sum=False)
         if (replaced or self.left_out or self.own.isfinite()) and self._is_undefined(
             learn.loss_grad if learn.training else learn.loss
         ):
             self._leave_out_additions(replaced)
+
+    def _divides_a_sum_by_rows(self, factor: float) -> bool:
+        """Equal parts would all have this factor, so comparing them would not show that it is a count."""
+        per_row = 1 / (factor * self.rows) if 0 < factor < 1 else 0
+        return self.part.is_sum and per_row > 0.5 and math.isclose(per_row, round(per_row), rel_tol=1e-6)
 
     def _is_per_row(self, mean: Any) -> bool:
         apart = GraphReader(self.learn, self.rows).keeps_rows_apart(mean)

@@ -27,7 +27,7 @@ class Part:
     is_sum: bool = False
     added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
     terms: Added = Added.NOTHING
-    divisors: float = 0  # those of `Terms`; NaN in a whole whose parts differ in them
+    factors: float = 0  # that callbacks have multiplied by; NaN in a whole whose parts differ in them
 
     def share_of(self, whole: "Part") -> float:
         """What this part's loss is multiplied by in the loss of `whole`."""
@@ -38,11 +38,13 @@ def combine(parts: Sequence[Part]) -> Part:
     """The whole that `parts` make, with the loss that one pass over it would give."""
     rows, weight = sum(p.rows for p in parts), sum(p.weight for p in parts)
     is_sum = any(p.is_sum for p in parts)
-    if is_sum or not weight:  # with no weight at all, the loss is NaN here as it is in one pass
+    if is_sum:
+        loss = sum(p.loss for p in parts if p.rows and (p.is_sum or p.weight))
+    elif not weight:  # with no weight at all, the loss is NaN here as it is in one pass
         loss = sum(p.loss for p in parts if p.rows)
     else:
         loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
     added = sum(p.added * (p.rows / rows) for p in parts if p.rows)
-    first, *others = [p.divisors for p in parts if p.divisors] or [0]
-    divisors = first if all(math.isclose(first, other) for other in others) else math.nan
-    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)), divisors)
+    first, *others = [p.factors for p in parts if p.factors] or [0]
+    factors = first if all(math.isclose(first, other, rel_tol=1e-6) for other in others) else math.nan
+    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)), factors)

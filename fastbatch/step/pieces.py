@@ -156,7 +156,7 @@ class Splitter:
         for name in pieces[0].terms:
             setattr(learn.loss_func, name, sum(piece.terms[name] * (piece.rows / self.rows) for piece in pieces))
         parts = [piece.part for piece in pieces]
-        if learn.loss.ndim:  # one for each item, for `get_preds`
+        if learn.loss.ndim and not self.training:  # one for each item, for `get_preds`
             learn.loss = nested.join_rows([part.loss + part.added for part in parts])
             return Part()
         own = combine(parts)

@@ -94,7 +94,7 @@ class Step:
         self.whole = whole
         if whole.terms == Added.BY_ROWS | Added.AS_THE_LOSS:
             self.reduction.warn(Doubt.MIXED_TERMS)
-        elif math.isnan(whole.divisors):
+        elif math.isnan(whole.factors):
             self.reduction.warn(Doubt.IN_CALLBACK if self.handlers.declared is None else Doubt.MIXED_TERMS)
 
     def reduce(self) -> None:

@@ -36,8 +36,8 @@ class EmptyStepError(Exception):
 
 def _part_in(row: list[float]) -> Part:
     """From what a rank has told in the meeting of a step."""
-    rows, weight, loss, added, flags, terms, _, _, divisors = row
-    return Part(rows, weight, loss, bool(int(flags) & _IS_SUM), added, Added(int(terms)), divisors)
+    rows, weight, loss, added, flags, terms, _, _, factors = row
+    return Part(rows, weight, loss, bool(int(flags) & _IS_SUM), added, Added(int(terms)), factors)
 
 
 def holds_gradients(learn: Any) -> bool:
@@ -140,7 +140,7 @@ class TeamStep(Step):
         self.params = [p for p in everything if p.requires_grad]
         frozen = zlib.crc32(bytes(p.requires_grad for p in everything))
         values = [part.rows, part.weight, float(part.loss), float(part.added), self._flags(), part.terms, frozen]
-        meeting = self.team.meet("a training step", [*values, self.reduction.doubt, part.divisors], cancel)
+        meeting = self.team.meet("a training step", [*values, self.reduction.doubt, part.factors], cancel)
         rows = meeting.values
         flags = [int(row[4]) for row in rows]
         anyone = reduce(or_, flags)
