@@ -332,6 +332,32 @@ def test_a_version_1_checkpoint_still_resumes():
     assert_close(simple(model=mlp(seed=9)), expected, 1e-6)
 
 
+class Nudge(Callback):
+    def before_fit(self):
+        self.total, self.counts = torch.zeros(8, dtype=torch.float64), {"steps": np.zeros(1)}
+
+    def after_step(self):
+        self.total += self.model[0].bias.detach()
+        self.counts["steps"] += 1
+        self.model[0].bias.data += self.total / self.counts["steps"][0] / 10
+
+
+def nudged(*cbs):
+    learn = learner(cbs=[ResumeCallback("run", 2), Nudge(), *cbs])
+    learn.fit_one_cycle(2, 0.1)
+    return weights(learn)
+
+
+def test_a_version_2_checkpoint_still_resumes(capsys):
+    """tests/data/version-2.pt is `nudged` at step 4. It must never be written again."""
+    expected = nudged()
+    shutil.rmtree("run")
+    Path("run").mkdir()
+    shutil.copy(TESTS / "data" / "version-2.pt", "run/fit-0.pt")
+    assert_close(nudged(), expected, 1e-6)
+    assert "Resuming at epoch 0, step 4" in capsys.readouterr().out
+
+
 def test_changed_layers_losses_and_transforms_are_refused(images):
     def fit(size=16, model=None, cbs=(), **kwargs):
         dls = dls_from_dblock(image_block(item_tfms=Resize(size)), images, bs=40, num_workers=0)

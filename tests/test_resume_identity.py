@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.torch_core import set_seed
 from planted import Cut, PowerCut
@@ -168,6 +169,15 @@ def in_a_closure(y):
 def test_a_corrected_label_is_seen_wherever_it_is_kept(hold):
     first, again, other = (columns.checksums(source_for(DataLoader(hold(corrected(k))))) for k in (0, 0, 1))
     assert not columns.differences(first, again) and len(columns.differences(first, other)) == 1
+
+
+def test_a_corrected_label_is_seen_behind_get_y():
+    def found(k):
+        labels = corrected(k).tolist()
+        block = DataBlock((TransformBlock, CategoryBlock([0, 1, 2])), get_y=lambda i: labels[i])
+        return columns.checksums(source_for(block.dataloaders(list(range(N)), num_workers=0).train))
+
+    assert any("variable labels" in place for place in columns.differences(found(0), found(1)))
 
 
 def test_rounding_a_moved_folder_and_a_filled_cache_are_not_other_data():

@@ -81,6 +81,22 @@ class LateAverage(Callback):
         self.model.load_state_dict(self.swa.module.state_dict())
 
 
+class TakeOver(Callback):
+    """Validates with its average, and leaves that as the learner's model."""
+
+    def before_fit(self):
+        self.average = deepcopy(self.model).requires_grad_(False)
+
+    def after_step(self):
+        for average, p in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            average.lerp_(p.detach(), 0.1)
+
+    def before_validate(self):
+        self.average, self.learn.model = self.model, self.average
+
+    after_validate = after_fit = before_validate
+
+
 class KeepFirst(Callback):
     """Its attribute is first the model's own memory, and then a copy."""
 
@@ -145,7 +161,7 @@ class Once(Callback):
         self.learn.remove_cb(self)
 
 
-@pytest.mark.parametrize("kind", [Average, LateAverage, KeepFirst, Critic, Jitter, Once])
+@pytest.mark.parametrize("kind", [Average, LateAverage, TakeOver, KeepFirst, Critic, Jitter, Once])
 def test_a_callback_without_state_dict(kind):
     goes_on_exactly(lambda: [kind()], result=lambda learn: (weights(learn), len(learn.model[1]._forward_hooks)))
 
@@ -330,6 +346,27 @@ def test_a_sampler_with_state(cut, workers):
         cb.dl.feed.source.sampler.weights[cb.train_iter] += 9
 
     goes_on_exactly(lambda: [Callback(after_step=mine)], cut, dls=dls, every=1)
+
+
+def test_a_sampler_whose_epoch_a_callback_sets():
+    class Seeded(Counting):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(random.Random(self.epoch).sample(range(50), 50))
+
+    def dls():
+        loaders = DataLoader(points(50), 10, sampler=Seeded()), DataLoader(points(21), 8)
+        return DataLoaders(*loaders, device="cpu")
+
+    def job(folder, *cbs):
+        tell = Callback(before_epoch=lambda cb: cb.dls.train.sampler.set_epoch(100 + cb.epoch))
+        return weights(run(folder, tell, *cbs, dls=dls, every=1))
+
+    with pytest.raises(PowerCut):
+        job("run", Cut(20))
+    assert torch.equal(job("run"), job("unbroken"))
 
 
 class Reshuffled(Stream):

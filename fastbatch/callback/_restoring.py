@@ -111,9 +111,9 @@ class Restorer:
         model = earlier.get("model", {})
         frozen = {name: digest for name, digest in saved.get("frozen", {}).items() if name not in model}
         others = {**saved["other_parameters"], **earlier.get("other_parameters", {})}
-        present = self.learn.model.state_dict().keys()  # `after_fit` may add or remove layers
-        model = {name: t for name, t in {**saved["model"], **model}.items() if name in present}
-        self._load_weights({**saved, "model": model, "frozen": frozen, "other_parameters": others})
+        parts = {"model": {**saved["model"], **model}, "frozen": frozen, "other_parameters": others}
+        present = {*self.learn.model.state_dict(), *named_parameters(self.learn)}  # `after_fit` may change the layers
+        self._load_weights({**saved, **{k: {n: t for n, t in v.items() if n in present} for k, v in parts.items()}})
         state.restore_records(self.learn, saved)
         self._load_attributes(self._attributes("before_after_fit") or self.attributes)
 

@@ -71,9 +71,9 @@ class Saver:
     def note_end_of_training(self) -> None:
         """`after_fit` is next. A rerun that must call it again then calls it on the very same state."""
         self.probe.known_loss = self._first_loss
-        attributes = self.tracker.capture(mid_pass=False, warn=False)
-        again = callbacks_to_start_again(self.learn, attributes)
-        if any(owners.has_event(cb, "after_fit") for cb in again):
+        users = [cb for cb in self.learn.cbs if owners.is_users_callback(cb)]
+        if any(owners.has_event(cb, "before_fit") and owners.has_event(cb, "after_fit") for cb in users):
+            attributes = self.tracker.capture(mid_pass=False, warn=False)
             self._before_after_fit = attributes, {} if self.rank else nested.detached(state.weights(self.learn))
 
     def snapshot(self, turn: Pass | None, untrained: bool = False) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Saver:
         }
         tensors = own["attributes"].pop("tensors")
         finished, earlier_weights = turn is None and not untrained, None
-        if finished and self._before_after_fit is not None:
+        if finished and self._before_after_fit is not None and callbacks_to_start_again(learn, own["attributes"]):
             own["before_after_fit"], weights = self._before_after_fit
             tensors.update(own["before_after_fit"].pop("tensors"))
             earlier_weights = _differing(weights, state.weights(learn))

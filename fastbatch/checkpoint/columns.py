@@ -26,7 +26,7 @@ Checksums = dict[str, tuple[int, int | Tensor]]
 
 _MOST_VALUES, _MOST_OF_ALL = 2**23, 2**25  # numbers that are read of one column, and of all
 _MOST_OBJECTS = 2**18  # Python objects that are read of one column
-_MOST_COLUMNS, _DEPTH, _BLOCKS = 512, 6, 256
+_MOST_COLUMNS, _DEPTH, _BLOCKS = 512, 10, 256
 _ROUNDING = 5e-7  # of a block's sum of magnitudes
 _SCRATCH = ("cache", "memo")
 

@@ -33,7 +33,7 @@ _OF_THE_LEARNER = {
 _REPORTERS = (CSVLogger, ProgressCallback, ShowGraphCallback, Recorder)
 _OF_REPORTERS = {"run", "file", "old_logger", "mbar", "pbar", "lrs", "iters", "losses", "values", "log", "hps"}
 #: Where a module has what its `state_dict` holds.
-_OF_MODULES = frozenset(vars(nn.Module()))
+OF_MODULES = frozenset(vars(nn.Module()))
 HIDDEN_STATE = ("hidden", "h", "bs")
 
 Filter = Callable[[str, Any], bool]
@@ -107,7 +107,7 @@ def _callback_owner(cb: Any) -> Owner:
 
 def _layer_owner(module: nn.Module, stored: set[int]) -> Owner:
     buffers = tuple(name for name, buffer in module.named_buffers(recurse=False) if id(buffer) not in stored)
-    left_out = _OF_MODULES | set(HIDDEN_STATE if hasattr(module, "reset") else ())  # `state.py` has those
+    left_out = OF_MODULES | set(HIDDEN_STATE if hasattr(module, "reset") else ())  # `state.py` has those
     if packages.package_of(type(module)) not in ("torch", "fastai"):
         return Owner(module, "layer", lambda name, value: name not in left_out, buffers)
 
@@ -145,6 +145,8 @@ def of_loader(place: str, source: Source) -> dict[str, Owner]:
     if not is_fastais(type(dl)) or hasattr(dl, "wgts"):
         ours = {"bs", "shuffle", "drop_last", "n", "rng", "fake_l", "it", "offs", "num_workers", *stock.PIPELINES}
         found[place] = Owner(dl, kind, lambda name, value: name not in ours and "__" not in name and name[0] != "_")
+    if notes := [own for own in source.ordering() if type(own) is dict]:  # what we have told a sampler
+        found[f"{place}.source"] = Owner(source, kind, lambda name, value: any(value is own for own in notes))
     kind = "stream" if not source.in_workers and foreign is None else "data"
     for i, tfm in enumerate(knobs.transforms_of(dl)):
         tfm = unwrapped(tfm)

@@ -12,15 +12,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from fastai.learner import Learner
 from torch import Tensor
 
 from fastbatch import nested, rng
 from fastbatch.checkpoint import owners
 from fastbatch.checkpoint.decoding import Decoder
-from fastbatch.checkpoint.encoding import Encoder, TooLargeError, bare
+from fastbatch.checkpoint.encoding import Encoder, TooLargeError, bare, hooks_of
 from fastbatch.checkpoint.knobs import loss_of
 from fastbatch.patches import patched
-from fastbatch.rollback import rolled_back
+from fastbatch.rollback import DATA, rolled_back
 
 _ROWS, _USUAL_BYTES, _MOST_BYTES = 8, 2**18, 2**25
 _OUTPUTS, _VALUES = 8, 256  # the tensors of an output that are kept, and the values of each
@@ -71,10 +72,12 @@ class Probe:
     def run(self) -> Results:
         """The results under the present weights. Nothing is left changed."""
         results: Results = {}
-        for mode in ("eval", "train") if self.batch else ():
-            # Any failure only means that this part is not compared; if it is a real fault, the next step shows it.
-            with self._without_trace(), suppress(Exception):
-                self._compute(mode, results)
+        if self.batch:
+            with self._without_trace():
+                for mode in ("eval", "train"):
+                    # A failure only means that this part is not compared; if it is a real fault, a step shows it.
+                    with rng.aside(0, cuda=True), suppress(Exception):
+                        self._compute(mode, results)
         return results
 
     def _compute(self, mode: str, results: Results) -> None:
@@ -104,8 +107,8 @@ class Probe:
         copies = [(t, bare(t), bare(t).to("cpu", copy=True)) for t in tensors if t.is_leaf and not t.is_meta]
         callbacks = [cb for cb in learn.cbs if owners.is_users_callback(cb)]  # their hooks see the forward pass
         with ExitStack() as stack:
-            stack.enter_context(rolled_back(*modules, loss_of(learn), *callbacks))
-            stack.enter_context(rng.aside(0, cuda=True))
+            stack.enter_context(_layers_rolled_back(modules))
+            stack.enter_context(rolled_back(*callbacks, *[loss_of(learn)] * (len(parts) == 1)))
             stack.enter_context(torch.no_grad())
             stack.enter_context(warnings.catch_warnings(record=True))
             if "torch._dynamo" in sys.modules:  # a compiled model would be compiled again for these shapes
@@ -114,7 +117,7 @@ class Probe:
                 yield
             finally:
                 written = {id(entry[0]) for entry in copies if _put_back(*entry)}
-                if learn.model.training and watched:  # that is the last mode, and the likelier to write
+                if watched:
                     self._writes_weights = any(id(p) in written for p in weights)
 
     def saved(self, world: int, is_unsaved: Callable[[str], bool]) -> dict[str, Any] | None:
@@ -160,6 +163,28 @@ def _as_dicts(part: Any) -> tuple[Any, ...]:
 
 def _is_lists_of_items(batch: Any, n: int) -> bool:
     return all(isinstance(x, list) and len(x) == n for part in batch for x in part)
+
+
+@contextmanager
+def _layers_rolled_back(modules: list[torch.nn.Module]) -> Iterator[None]:
+    """Their attributes and hooks. `rolled_back` on the layers themselves would also copy all their frozen weights."""
+    own = [x for m in modules for name, x in vars(m).items() if name not in owners.OF_MODULES and not _is_simple(x)]
+    hooks = [hook for module in modules for table in hooks_of(module) for hook in table.values()]
+    tables = [vars(m) for m in modules]
+    tables += [x for table in tables for name, x in table.items() if name in owners.OF_MODULES and isinstance(x, dict)]
+    copies = [dict(table) for table in tables]
+    try:
+        with rolled_back(*own, *hooks):
+            yield
+    finally:
+        for table, copy in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(copy)
+
+
+def _is_simple(x: Any) -> bool:
+    """Whether `x` needs no rolling back: it cannot change, it is copied elsewhere, or it is the user's data."""
+    return x is None or isinstance(x, (int, float, str, Tensor, Learner, *DATA))
 
 
 def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> bool:
