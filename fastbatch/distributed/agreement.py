@@ -14,7 +14,9 @@ from fastbatch.data.samples import Sample, sample_differences
 from fastbatch.distributed.team import Team
 from fastbatch.parameters import load_optimizer
 
+_WHOLE = "Give every rank the whole dataset or stream, not a shard of it: fastbatch shares it out."
 _OTHER_ADVICE = {
+    **{what: f"{ADVICE[what]} {_WHOLE}" for what in ("items", "size")},
     "model": "Build the same model on every rank.",
     "order": "A sampler or stream must give every rank the same full order: fastbatch does the sharing out. Remove any "
     "sharding of your own, and draw from the global generators or from a fixed seed.",
@@ -53,7 +55,7 @@ def require_same_items(team: Team, where: str, samples: Mapping[str, tuple[Feed,
     if found := next(filter(None, team.exchange(where, found)), []):
         raise ValueError(
             f"The ranks differ in: {'; '.join(found)}. {ADVICE['items']} For a Hugging Face Dataset, pass the same "
-            "`seed` to train_test_split and shuffle. Give every rank the whole dataset: fastbatch shares it out."
+            f"`seed` to train_test_split and shuffle. {_WHOLE}"
         )
 
 
