@@ -433,6 +433,18 @@ def test_a_file_that_a_dataset_opens_on_first_use_is_opened_again():
     goes_on_exactly(list, dls=lambda: dls_from_dsets(Lazy(), points(21), bs=10, val_bs=8, num_workers=0))
 
 
+def test_items_that_a_callback_has_changed_are_restored_by_before_epoch_or_named():
+    def flip(cb):
+        items = cb.dls.train.dataset
+        items[:] = [(x, (y + 1) % 3) for x, y in items]
+
+    with pytest.raises(PowerCut):
+        run("other", Callback(after_epoch=flip), Cut(13))
+    with pytest.warns(UserWarning, match=r"could not restore dataset\[:\]\[1\], which the run had changed"):
+        run("other", Callback(after_epoch=flip))
+    goes_on_exactly(lambda: [Callback(before_epoch=flip)], 13)
+
+
 def test_a_dataset_that_was_replaced_after_an_epoch_is_not_silently_taken_back():
     def replace(cb):
         cb.dls.loaders[0] = point_dls(48).train

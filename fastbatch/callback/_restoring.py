@@ -152,6 +152,13 @@ class Restorer:
             return
         if self._data_keys() - self._drawn:
             self.tracker.restore(attributes, keys=lambda key: key[0] not in self._left_blank and key not in self._drawn)
+        changed = set() if self.saver.rank else set(saved.get("changed_columns", ()))
+        if changed and (lost := sorted(changed - set(self.saver.changed_columns()))):
+            warnings.warn(
+                f"ResumeCallback could not restore {', '.join(lost[:3])}, which the run had changed, and which is too "
+                f"large to be saved. The run may end differently. {_ADVICE}",
+                stacklevel=2,
+            )
         steps_left = turn is not None and saved["step"] < turn.length
         if turn is not None and steps_left and self.same_ranks and turn.digest != saved["plan"] and not self.saver.rank:
             warnings.warn(

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastbatch import nested
 from fastbatch.callback._hooks import Hooks
-from fastbatch.checkpoint import files, knobs, loaders, logs, owners, state, streams
+from fastbatch.checkpoint import columns, files, knobs, loaders, logs, owners, state, streams
 from fastbatch.checkpoint.attributes import State, Tracker
 from fastbatch.checkpoint.encoding import digest_of
 from fastbatch.checkpoint.histories import Histories
@@ -42,6 +42,7 @@ class Saver:
         self.first_options = loaders.read(feeds_of(hooks))
         self.options: loaders.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
+        self._changed_columns: tuple[int, list[str]] = -1, []  # in which epoch they were found
         self._first_loss = knobs.loss_of(self.learn)
         self._datasets = [feed.source.dl.dataset for feed in feeds_of(hooks)]
         self._histories, self._frozen = Histories(), state.FrozenWeights()
@@ -134,14 +135,22 @@ class Saver:
         failure: str | None = on_first_rank(self.hooks, lambda: self._write(snapshot))
         return failure
 
+    def changed_columns(self) -> list[str]:
+        """The arrays and lists of the training set that are no longer as they were at the start."""
+        now = columns.checksums(feeds_of(self.hooks)[0].source)
+        return columns.differences(self.data["training"]["columns"], now)
+
     def _write(self, snapshot: dict[str, Any]) -> str | None:
+        if snapshot["step"] and snapshot["epoch"] != self._changed_columns[0]:  # looking takes up to a second
+            self._changed_columns = snapshot["epoch"], self.changed_columns()
         trained = state.trained_state(self.learn)
         frozen = self._frozen.find(self.learn, trained["model"])
         if sum(trained["model"][name].nbytes for name in frozen) < files.LEAST_BYTES_APART:
             frozen = {}
         group = {digest: trained["model"].pop(name) for name, digest in frozen.items()}
         held = {d: t for d, t in snapshot["tensors"].items() if d in self.tracker.lasting and d not in group}
-        return self.slot.write({**snapshot, **trained, "frozen": frozen}, [group, held])
+        content = {**snapshot, **trained, "frozen": frozen, "changed_columns": self._changed_columns[1]}
+        return self.slot.write(content, [group, held])
 
 
 def callbacks_to_start_again(learn: Any, attributes: State | None) -> list[Any]:
