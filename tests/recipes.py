@@ -31,7 +31,7 @@ from support import Stream, learner, mlp, points
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate, get_worker_info
-from torchmetrics.classification import MulticlassConfusionMatrix
+from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassF1Score
 
 from fastbatch import LossWeightCallback
 
@@ -293,6 +293,24 @@ def batch_norm():
     return script(model=mlp(nn.BatchNorm1d(8)))
 
 
+_BUFFERS = "Buffers that `forward` updates"
+
+
+@recipe(ranks=Outcome(warns="updated the buffers", exception=_BUFFERS), micro=Outcome(exception=_BUFFERS))
+def running_centre_in_a_buffer():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(8))
+
+        def forward(self, x):
+            result = x - self.centre
+            self.centre.lerp_(x.detach().mean(0), 0.5 * self.training)
+            return result
+
+    return script(model=mlp(Centred()))
+
+
 @recipe(ranks=Outcome(exception="Padding"))
 def padding_that_the_model_sees():
     class Pooled(nn.Module):
@@ -457,4 +475,4 @@ def metric_from_torchmetrics():
         def value(self):
             return self.matrix.compute().trace()
 
-    return script(metrics=Correct())
+    return script(metrics=[Correct(), MulticlassF1Score(3)])

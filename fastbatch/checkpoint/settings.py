@@ -52,7 +52,7 @@ def settings_of(
         "optimizer": [name_of(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
         "loss": name_of(inner_loss),
         "loss settings": _loss_settings(learn.loss_func, inner_loss),
-        "metrics": [metric.name for metric in learn.metrics],
+        "metrics": [getattr(metric, "name", None) for metric in learn.metrics],
         "accumulation": [cb.n_acc * growth for cb in learn.cbs if isinstance(cb, GradientAccumulation)],
         "clipping": [cb.max_norm for cb in learn.cbs if isinstance(cb, GradientClip)],
         **{f"hyperparameter {name}": values for name, values in hypers.items()},
