@@ -31,7 +31,7 @@ from support import Stream, learner, mlp, points
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate, get_worker_info
-from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassF1Score
+from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
 
 from fastbatch import LossWeightCallback
 
@@ -475,4 +475,4 @@ def metric_from_torchmetrics():
         def value(self):
             return self.matrix.compute().trace()
 
-    return script(metrics=[Correct(), MulticlassF1Score(3)])
+    return script(metrics=[Correct(), MulticlassAccuracy(3, average="micro")])
