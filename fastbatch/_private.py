@@ -25,6 +25,8 @@ LOOP_METHODS = {
     "backward": "_backward",
     "step": "_step",
 }
+#: What a fastai loader notes on itself, and no item depends on.
+LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 
 
 def loop_method(learn: Any, step: str) -> Callable[..., Any]:

@@ -15,13 +15,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from fastai.data.core import DataLoaders, Datasets
+from fastai.data.core import DataLoaders, Datasets, TfmdDL
 from fastai.text.data import LMDataLoader, TensorText
 from PIL import Image
 from support import Counting, Noisy, image_block, learner
 from torch.utils.data import DataLoader
 
-from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
+from fastbatch import dls_from_dblock, dls_from_dsets, rebatch, resources
 from fastbatch.data import changes
 from fastbatch.data.workers import pool
 
@@ -97,6 +97,16 @@ def in_a_list_too_long_to_scan():
     return lambda: values[4321], lambda epoch: values.__setitem__(4321, epoch)
 
 
+def in_a_file_that_is_mapped_anew():
+    held = {}
+
+    def write(epoch):
+        np.save(f"{epoch}.npy", epoch * (np.arange(5000) == 1))
+        held["labels"] = np.load(f"{epoch}.npy", mmap_mode="r")
+
+    return lambda: int(held["labels"][1]), write
+
+
 PLACES = [f for name, f in list(globals().items()) if name.startswith("in_")]
 
 
@@ -142,6 +152,24 @@ def test_so_does_a_language_model(place, monkeypatch):
         assert {value for x, _ in dl for value in x.flatten().tolist()} == {epoch}
 
 
+def test_state_behind_an_underscore_or_a_decorated_getitem():
+    class Private(TfmdDL):
+        def create_item(self, i):
+            return torch.tensor([self._epoch]), 0
+
+    class Decorated(Counting):
+        @functools.cache  # noqa: B019
+        def __getitem__(self, i):
+            return torch.tensor([config.epoch]), 0
+
+    for dl in rebatch(DataLoaders(Private(range(4), 2), DataLoader(Decorated(4), 2)), num_workers=1).loaders:
+        for epoch in range(2):
+            config.epoch = epoch
+            if isinstance(dl, Private):
+                dl._epoch = epoch
+            assert [x.tolist() for x, _ in dl][-1][-1] == [epoch]
+
+
 def test_images_that_are_rewritten_between_epochs(tmp_path):
     def write(shade):
         for i in range(12):
@@ -169,6 +197,15 @@ class Accumulating(Counting):
 def test_what_a_worker_does_to_its_copy_lasts_for_one_pass():
     dl = dls_from_dsets(Accumulating(), bs=2, num_workers=1).train
     assert [{value for x, _ in dl for value in x.flatten().tolist()} for _ in range(3)] == [{1}] * 3
+
+
+def test_auto_keeps_a_worker_for_code_that_had_one_and_writes_in_place(monkeypatch):
+    monkeypatch.setattr(resources, "cpu_count", lambda: 1)
+    popping = lambda items: (torch.tensor([item.pop("x") for item in items]), 0)  # noqa: E731
+    make = functools.partial(DataLoader, batch_size=8, num_workers=1)
+    stock = make(Accumulating()), make([{"x": 1}, {"x": 1}], collate_fn=popping)
+    for dl in rebatch(DataLoaders(*stock)).loaders:
+        assert [{value for x, _ in dl for value in x.flatten().tolist()} for _ in range(2)] == [{1}] * 2
 
 
 def test_workers_are_kept_whatever_they_do_if_the_user_says_so():

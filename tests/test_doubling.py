@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.rnn import ModelResetter
 from fastai.data.core import DataLoaders, TfmdDL
 from support import assert_close, learner, mlp, points
@@ -104,6 +105,12 @@ def test_the_user_is_told_once_and_bs_reads_back_the_truth():
     with pytest.warns(UserWarning, match="Set val_bs=4") as said:
         assert [len(x) for x, _ in dl] == [8, 4, 4, 4, 2] and [len(x) for x, _ in dl] == [4] * 5 + [2]
     assert len(said) == 1 and (dl.bs, len(dl)) == (4, 6)
+
+
+def test_a_callback_that_fails_on_a_doubled_batch_gets_the_cure():
+    learn = learner(rebatch(loaders(points(8))), cbs=Callback(before_batch=lambda cb: cb.x.view(4, 6)))
+    with pytest.warns(UserWarning, match="set val_bs=4"), pytest.raises(RuntimeError, match="invalid for input"):
+        learn.validate()
 
 
 def test_a_size_that_the_user_asked_for_stands():

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, TfmdDL
 from support import Noisy, learner
 from torch.utils.data import DataLoader
 
@@ -75,6 +75,18 @@ def test_generators_that_were_alike_stay_alike_and_all_are_left_as_they_were():
         draws(lambda: (image.random() == mask.random()) + 2 * (image.random() == other.random()), num_workers=0)
     ) == {1}
     assert other.random() == random.Random(2).random()
+
+
+def test_so_is_the_rng_of_a_fastai_loader():
+    class Own(TfmdDL):
+        def create_item(self, i):
+            return self.rng.random(), 0
+
+    def run(workers):
+        dl = rebatch(DataLoaders(Own(range(8), 2)), num_workers=workers, seed=0).train
+        return [value for _ in range(2) for x, _ in dl for value in x.tolist()]
+
+    assert len(set(run(0))) == 16 and run(0) == run(2)
 
 
 def test_too_many_generators_get_a_warning_with_the_cure():

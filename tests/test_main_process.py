@@ -1,16 +1,18 @@
 """A loader with workers loads no item in the main process, where a file opened on first use would be shared."""
 
+import multiprocessing
 import os
 import zipfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
 from processes import on_ranks
-from support import learner, points, weights
+from support import Counting, Stream, learner, points, weights
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch, resources
@@ -76,6 +78,23 @@ def test_nor_does_a_rank_that_has_no_items_in_a_step():
 def test_auto_keeps_a_worker_for_worker_init_fn_on_one_core(monkeypatch):
     monkeypatch.setattr(resources, "cpu_count", lambda: 1)
     assert [dl.num_workers for dl in rebatch(torch_dls()).loaders] == [1, 1]
+
+
+def test_a_stream_that_needs_worker_init_fn_is_read_in_workers():
+    def fill(worker):
+        get_worker_info().dataset.held = [(i, 0) for i in range(4)]
+
+    dl = rebatch(DataLoaders(DataLoader(Stream([(-1, 0)] * 4), 2, num_workers=1, worker_init_fn=fill))).train
+    assert [x.tolist() for x, _ in dl] == [[0, 1], [2, 3]]
+
+
+def test_workers_start_as_the_torch_loader_says(monkeypatch):
+    """A loader names its method for a reason, such as a library that hangs after a fork."""
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    stock = DataLoader(Counting(4), 2, num_workers=1, multiprocessing_context="fork")
+    dl = rebatch(DataLoaders(stock), num_workers=1).train
+    (pid,) = {pid for _, pids in dl for pid in pids.tolist()}
+    assert pid != os.getpid() and psutil.Process(pid).cmdline() == psutil.Process().cmdline()
 
 
 def test_auto_takes_no_workers_for_items_that_need_a_gpu(monkeypatch):

@@ -1,15 +1,16 @@
 """Passes follow a sampler or loader of the user's as stock fastai follows it."""
 
 import itertools
+import random
 import warnings
 
 import pytest
 import torch
 from fastai.callback.core import Callback, CancelTrainException
 from fastai.data.core import DataLoaders, TfmdDL
-from processes import on_ranks
+from processes import on_ranks, rank
 from support import Stream, learner, points
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, rebatch
 
@@ -81,7 +82,56 @@ class CountingEpochs(TfmdDL):
         return (batch for i, batch in enumerate(super().__iter__()) if i % 3 != self.epochs)
 
 
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class OneIterator(DataLoader):
+    """As timm's and YOLO's loaders, which keep their workers by never ending their iterator."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        return itertools.islice(self.iterator, len(self))
+
+
+def two_steps(kind):
+    return type("TwoSteps", (kind,), {"__len__": lambda self: 2})
+
+
+class Resampled(Dataset):
+    shift = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, i):
+        return NUMBERED[i + self.shift]
+
+
+class Resampling(TfmdDL):
+    def shuffle_fn(self, idxs):
+        self.dataset.shift += 1
+        return idxs
+
+
 LOADERS = {
+    "one iterator": (lambda: OneIterator(NUMBERED, 4), None),
+    "own len, torch": (lambda: two_steps(DataLoader)(NUMBERED, 4, sampler=Repeating(range(23))), 2),
+    "own len, fastai": (lambda: two_steps(TfmdDL)(NUMBERED, bs=4, num_workers=0), 2),
+    "own len, endless get_idxs": (lambda: two_steps(EndlessIdxs)(NUMBERED, bs=4, num_workers=0), 2),
+    "a shuffle that resamples": (lambda: Resampling(Resampled(), bs=4, shuffle=True, num_workers=0), None),
     "endless, cut at its length": (lambda: DataLoader(NUMBERED, 4, sampler=Endless()), 5),
     "endless, cut later": (lambda: DataLoader(NUMBERED, 4, sampler=Endless()), 9),
     "endless get_idxs": (lambda: EndlessIdxs(NUMBERED, bs=4, num_workers=0), 8),
@@ -127,6 +177,78 @@ def test_a_script_that_sets_the_epoch_of_its_sampler_is_left_to_it():
         return steps_of(DataLoader(NUMBERED, 4, sampler=(sampler := Staged())), wrap, cbs=[tell])
 
     assert run(rebatch) == run(lambda dls: dls)
+
+
+class Staging:
+    stage = 0
+
+    def set_epoch(self, epoch):
+        self.stage = epoch
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(range(self.stage, self.stage + 8))
+
+
+def shifting(by):
+    return lambda items: default_collate([(x + by, y) for x, y in items])
+
+
+CHANGES = {
+    "set_epoch": lambda dl, epoch: dl.sampler.set_epoch(3 * epoch + 1),
+    "through the batch sampler": lambda dl, epoch: dl.batch_sampler.sampler.set_epoch(epoch + dl.batch_size),
+    "collate_fn": lambda dl, epoch: (dl.sampler.set_epoch(epoch), setattr(dl, "collate_fn", shifting(9 * epoch))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("event", ["before_epoch", "before_train"])
+def test_a_script_may_change_its_torch_loader_between_epochs(change, event):
+    def run(wrap=lambda dls: dls, cbs=()):
+        tell = Callback(**{event: lambda cb: change(cb.dl if event == "before_train" else cb.dls.train, cb.epoch)})
+        return steps_of(DataLoader(NUMBERED, 4, sampler=Staging()), wrap, cbs=[tell, *cbs])
+
+    assert run(rebatch) == run(cbs=[WorkersCallback(0)]) == run()
+
+
+def test_a_size_set_on_the_batch_sampler_is_followed_or_refused():
+    def run(wrap=lambda dls: dls, cbs=()):
+        grow = Callback(before_epoch=lambda cb: setattr(cb.dls.train.batch_sampler, "batch_size", 4 + 4 * cb.epoch))
+        return steps_of(DataLoader(NUMBERED, 4), wrap, cbs=[grow, *cbs])
+
+    assert run(cbs=[WorkersCallback(0)]) == run()
+    with pytest.raises(AttributeError, match="cannot assign to field 'batch_size'"):
+        run(rebatch)
+
+
+def test_a_loader_that_makes_its_own_batches_keeps_their_size():
+    dls = DataLoaders(OneIterator(NUMBERED, 4), OneIterator(NUMBERED, 4))
+    assert rebatch(dls).valid.bs == 4 and [len(x) for x, _ in rebatch(dls).valid] == [4] * 6
+    with pytest.raises(ValueError, match="OneIterator makes its own batches, so bs=8"):
+        rebatch(dls, bs=8)
+
+
+def test_ranks_agree_on_what_a_loader_draws_for_a_pass_and_on_named_keys():
+    class Shifting(TfmdDL):
+        def before_iter(self):
+            self.shift = random.randrange(20)
+
+        def create_item(self, i):
+            return NUMBERED[i + self.shift]
+
+    class ByName:
+        def __getitem__(self, name):
+            return NUMBERED[ord(name) - ord("a")]
+
+    def run():
+        random.seed(rank())
+        loaders = Shifting(NUMBERED[:4], bs=2, num_workers=0), DataLoader(ByName(), 2, sampler="abcd")
+        return [steps_of(dl, cbs=[DDPCallback()]) for dl in loaders]
+
+    for first, second in zip(*on_ranks(run, 2), strict=True):
+        assert [b[2][0] - a[2][0] for a, b in zip(first, second, strict=True)] == [2] * 3
 
 
 def test_looking_at_a_loader_does_not_move_its_sampler():

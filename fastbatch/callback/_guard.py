@@ -19,6 +19,8 @@ from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.pieces import Splitter, carries_state
 from fastbatch.step.shares import Step, items_of
 
+_SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+
 
 class _WorkerGuard(Wrapper):
     """torch reports a dead worker from a signal handler, so the error can surface anywhere in a step."""
@@ -49,6 +51,18 @@ class _DoublingGuard(Wrapper):
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
         self.learned, self.stateful = dl.feed.learned, carries_state(learn.model)
 
+    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+        try:
+            inner(*args)
+        except _SIZE_ERRORS as error:  # callbacks and metrics have seen part of the batch, so it cannot run again
+            if is_doubled(options := self.dl.feed.options) and "when calling event" in str(error):
+                warnings.warn(
+                    f"A callback or metric failed on a validation batch. If the batch size is the cause, set "
+                    f"val_bs={(options.bs or 2) // 2}: fastbatch has doubled it by default.",
+                    stacklevel=2,
+                )
+            raise
+
     def wrap_compute(self, inner: Inner) -> None:
         learn = self.learn
         splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
@@ -64,7 +78,7 @@ class _DoublingGuard(Wrapper):
         """A model or loss may be written for the training size, as in `x.view(bs, -1)`."""
         try:
             splitter.run(size, self._smaller)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        except _SIZE_ERRORS as error:
             if is_out_of_memory(error) or explain_failure(error, 0):
                 raise
             splitter.run(half, self._smaller)  # which raises again if the size was not the cause

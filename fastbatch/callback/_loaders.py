@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from operator import is_
 from typing import Any
 
 from fastai.learner import Learner
+from torch.utils import data
 
 from fastbatch import rng
 from fastbatch.data.clock import Clock, StockClock
 from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.sources import source_for
+from fastbatch.data.sources import source_for, stock
 from fastbatch.plan import derive_seed
 
 #: Given the feed of a loader, and the loader, returns the feed for a pass over it.
@@ -25,6 +27,7 @@ class Loaders:
     def __init__(self, learn: Learner, adjustments: Callable[[], Sequence[Adjustment]]) -> None:
         self.learn, self.adjustments = learn, adjustments
         self.adopted: dict[int, tuple[Any, Feed]] = {}
+        self._settings: dict[int, list[Any]] = {}  # of adopted torch loaders, as they were when last wrapped
         self._fingerprints: dict[int, tuple[Any, int, dict[str, Any]]] = {}
 
     def for_pass(self, dl: Any, training: bool) -> Any:
@@ -37,7 +40,7 @@ class Loaders:
         for adjust in adjustments:
             feed = adjust(feed, dl)
         feed.check()
-        view = PlannedLoader(feed)
+        view = PlannedLoader(feed, dl)
         if training and dl is self.learn.dls.loaders[0] and len(self.learn.dls.loaders) > 1:
             view.next_up = self.for_pass(self.learn.dls.loaders[1], False)
         return view
@@ -54,6 +57,12 @@ class Loaders:
                 clock = StockClock(dl) if source.dl is dl else Clock(derive_seed(rng.draw_seed(), source.dl.n))
             self.adopted[id(dl)] = dl, Feed(source, source.options(), clock)
         feed = self.adopted[id(dl)][1]
+        if isinstance(dl, data.DataLoader):
+            settings = stock.torch_settings(dl)
+            if not all(map(is_, settings, self._settings.get(id(dl), settings))):
+                feed.source = feed.source.rewrapped(dl)
+                feed.source.fastai_order = True
+            self._settings[id(dl)] = settings
         feed.options = feed.source.options()
         return feed
 
@@ -65,6 +74,7 @@ class Loaders:
         self.adopted = {
             key: entry for key, entry in self.adopted.items() if key in current and type(entry[1].clock) is Clock
         }
+        self._settings = {key: settings for key, settings in self._settings.items() if key in self.adopted}
 
     def fingerprint(self, dl: Any) -> dict[str, Any]:
         """That of the data in `dl`, as it was when first seen at its present size."""

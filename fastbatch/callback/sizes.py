@@ -34,6 +34,6 @@ class BatchSizeCallback(HookedCallback):
         old_bs, *val_sizes = (self.hooks.loaders.feed(own).options.bs for own in loaders)
         if options.bs not in val_sizes:  # a loader passed to `get_preds` with a size of its own
             return feed
-        if not isinstance(dl, PlannedLoader):
+        if not isinstance(dl, PlannedLoader) and feed.source.in_workers:
             options = doubled_by_default(options, old_bs)
         return replace(feed, options=for_validation(options, self.given, self.given.get("bs", old_bs)))

@@ -193,9 +193,8 @@ class Scan:
         self._marks.append((values.shape, values.dtype))
         if values.dtype.hasobject:
             return list(values.ravel().tolist()) if self._afford(values.size, single=True) else []
-        in_a_file = isinstance(values, np.memmap) and values.mode != "c"  # which every process sees change
-        self.reach.outside_world |= in_a_file
-        if in_a_file or not self._afford(values.size, values.itemsize / _BYTES_PER_MEMBER, single=True):
+        self.reach.outside_world |= isinstance(values, np.memmap) and values.mode != "c"  # any process may write to it
+        if not self._afford(values.size, values.itemsize / _BYTES_PER_MEMBER, single=True):
             values = values.flat[:: 1 + values.size // _SAMPLED]
         self._marks.append(zlib.crc32(values if values.flags.c_contiguous else values.tobytes()))
         return ()

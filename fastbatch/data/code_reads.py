@@ -101,7 +101,9 @@ def _behind_class(kind: type, reach: Reach) -> list[Any]:
 
 
 def _is_used_by_items(name: str, value: Any) -> bool:
-    return name != "__init__" if type(value) is FunctionType else not name.startswith(("__", "_abc_"))
+    if type(value) is FunctionType:
+        return name != "__init__"
+    return name in (*_LOADS_ITEMS, "__call__") or not name.startswith(("__", "_abc_"))  # a decorator may wrap those
 
 
 def _behind_function(f: FunctionType, reach: Reach) -> list[Any]:

@@ -61,12 +61,13 @@ def rebatch(
     train_options = for_training(feeds[0].options, given)
     loaders = []
     for i, (dl, feed) in enumerate(zip(dls.loaders, feeds, strict=True)):
-        options = feed.options if isinstance(dl, PlannedLoader) else doubled_by_default(feed.options, old_bs)
+        keeps_size = isinstance(dl, PlannedLoader) or not feed.source.in_workers  # or it makes its own batches
+        options = feed.options if keeps_size else doubled_by_default(feed.options, old_bs)
         if "seed" in given:
             feed.clock = Clock(derive_seed(given["seed"], "loader", i) if i else given["seed"])
         feed.family = feeds[0].family
         feed.ledger = Ledger(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
-        loaders.append(PlannedLoader(feed))
+        loaders.append(PlannedLoader(feed, dl))
         loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)
     loaders[0].followers = loaders[1:]
     return _repack(dls, loaders, device)

@@ -156,11 +156,15 @@ class Feed:
 
     def _auto_workers(self, batch_bytes: int) -> int:
         layout, source = self.layout, self.source
-        needed = int(source.has_worker_hook())  # the dataset may rely on it
-        if source.in_memory() or (starting.start_method() != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN):
+        runs_users_code = not source.safe_to_read_here() and source.dl.n not in (0, 1)
+        # A dataset may rely on the hook, or on working on a copy, as one that augments its arrays in place does.
+        needed = int(source.has_worker_hook() or (self.options.had_workers and runs_users_code))
+        if source.in_memory() and (source.safe_to_read_here() or not source.in_workers):
+            return needed
+        if starting.method_for(source) != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN:
             return needed
         # However short a validation pass is, it may open a file that the training workers would inherit.
-        if not layout.training and not source.safe_to_read_here() and source.dl.n > 1:
+        if not layout.training and runs_users_code:
             needed = max(needed, resources.cores_per_rank() > 1)
         turns = layout.rounds(source.batches(layout))
         return max(needed, resources.auto_workers(turns, batch_bytes, self.options.prefetch_factor))

@@ -5,12 +5,14 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from fastai.data.core import TfmdDL
+from fastai.data.load import DataLoader
 from fastai.torch_core import to_detach
 from fasttransform import Pipeline
+from torch.utils.data import BatchSampler
 
 from fastbatch import _private, rng
 from fastbatch.data.bad_items import BadItem
@@ -25,6 +27,15 @@ from fastbatch.data.workers.pool import Pool
 _COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
 
 
+@dataclass(frozen=True)
+class _BatchSamplerView:
+    """What torch's `BatchSampler` holds. Batches follow the plan, so changing the real one would do nothing."""
+
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+
+
 class PlannedLoader:
     """Iterates by its `feed`, and leaves all else (`vocab`, `decode`, transforms) to the stock loader in it."""
 
@@ -32,12 +43,15 @@ class PlannedLoader:
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
     next_up: "PlannedLoader | None"  # the loader whose pass comes after this one's
     current: Pass | None  # the pass under way, or the one planned for the next `iter`
+    _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
     #: Entered with whatever iterates a loader, and the loader. The callback layer guards a learner's pass with it.
     around_pass: ClassVar[Callable[[Any, "PlannedLoader"], AbstractContextManager[Any]]] = lambda *_: nullcontext()
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, replaced: Any = None) -> None:
         vars(self).update(feed=feed, followers=[], next_up=None, current=None, _planned=False)
+        foreign = None if isinstance(replaced, DataLoader) else replaced
+        vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
 
     # Standing in for the stock loader
 
@@ -47,10 +61,13 @@ class PlannedLoader:
         return type(self.feed.source.dl)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "feed" or name.startswith("__"):
+        if name in ("feed", "_foreign") or name.startswith("__"):
             raise AttributeError(name)
         if name in ("decode", "decode_batch", "show_results"):
             self._learn_types()
+        if self._is_foreign(name):
+            value = self.bs if name == "batch_size" else getattr(self._foreign, name)
+            return _BatchSamplerView(value.sampler, self.bs, self.drop_last) if type(value) is BatchSampler else value
         return getattr(self.feed.options if name in LOADER_OPTIONS else self.feed.source.dl, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -60,8 +77,17 @@ class PlannedLoader:
             if value is None:
                 raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
             self.configure(_changed(self.feed.options, {name: value}))
+        elif name == "collate_fn" and self._foreign is not None and self.feed.source.in_workers:
+            vars(self.feed.source.dl).update(collate_fn=value, create_batch=stock.as_hook(value))
         else:
-            setattr(self.feed.source.dl, name, value)
+            setattr(self._foreign if self._is_foreign(name) else self.feed.source.dl, name, value)
+
+    def _is_foreign(self, name: str) -> bool:
+        """Whether only the replaced loader has this attribute, and not the fastai loader that was made of it."""
+        dl = self.feed.source.dl
+        if self._foreign is None or name in LOADER_OPTIONS or name in vars(dl) or hasattr(type(dl), name):
+            return False
+        return hasattr(self._foreign, name)
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(type(self)), *dir(self.feed.source.dl), *LOADER_OPTIONS})

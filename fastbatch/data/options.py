@@ -29,6 +29,7 @@ class Options:
     val_mult: float | None = None  # set while `bs` is derived from the training loader's
     own_workers: bool = False  # `num_workers` was chosen apart from the training loader's
     asked_to_persist: bool = False  # the user has set `persistent_workers=True`, and so answers for unseen changes
+    had_workers: bool = False  # the stock loader has some, and the user has not given `num_workers` since
     default_mult: bool = False  # `val_mult` is ours and not the user's, so it gives way where it would do harm
 
 
@@ -66,7 +67,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 def with_given(options: Options, given: Mapping[str, Any], names: frozenset[str]) -> Options:
     """`options` with those of `names` that the user has `given`."""
     asked = given.get("persistent_workers", options.asked_to_persist)
-    return replace(options, asked_to_persist=asked, **{name: given[name] for name in names & given.keys()})
+    options = replace(options, asked_to_persist=asked, had_workers=options.had_workers and "num_workers" not in given)
+    return replace(options, **{name: given[name] for name in names & given.keys()})
 
 
 def for_training(options: Options, given: Mapping[str, Any]) -> Options:

@@ -43,7 +43,7 @@ def sample_differences(feed: Feed, ours: Sample, theirs: Sample) -> list[str]:
     feed.source.set_split()
     keys = _keys(feed, len(ours))
     load = partial(_load, feed.source, feed.options, keys)
-    forks = starting.start_method() == "fork" and not torch.cuda.is_initialized()
+    forks = starting.method_for(feed.source) == "fork" and not torch.cuda.is_initialized()
     again = call_in_a_worker(feed.source, feed.options, load) if forks else feed.probe(load)
     unsteady = {place for a, b in zip(ours, again, strict=False) for place in summaries.differences(a, b)}
     named = [(key, [at for at in places if at not in unsteady]) for key, places in zip(keys, found, strict=False)]

@@ -35,6 +35,7 @@ class Source:
     by_row = False  # rows carry on from batch to batch, so ranks slice validation batches too
     in_workers = True  # jobs can be sent to our workers
     own_bs: int | None = None  # the size that the user's loader was made with
+    start_method: str | None = None  # of the workers, if the loader names one
     _is_iterator = False  # `get_idxs` gives one, which may never end
 
     def __init__(self, dl: Any) -> None:
@@ -55,12 +56,18 @@ class Source:
         """The adapter around `dl`, which it does not copy."""
         return cls(dl)
 
+    def rewrapped(self, dl: Any) -> "Source":
+        """The adapter around `dl` as it is now, after a script has changed its settings."""
+        return self.wrap(dl)
+
     # Settings
 
     def options(self) -> Options:
         """The loader's own settings."""
-        dl = self.dl
-        return Options(dl.bs, dl.shuffle, dl.drop_last, _private.stock_workers(dl), pin_memory=dl.pin_memory or None)
+        dl, workers = self.dl, _private.stock_workers(self.dl)
+        return Options(
+            dl.bs, dl.shuffle, dl.drop_last, workers, pin_memory=dl.pin_memory or None, had_workers=workers > 0
+        )
 
     def check(self, options: Options) -> None:
         """Refuse `options` that this kind of loader cannot follow."""
@@ -117,7 +124,7 @@ class Source:
         if self.plain_order():
             return int(self.dl.n)
         if self._drawn is None:
-            with rolled_back(*self.ordering()):
+            with rolled_back(*self.ordering(), self.dl.dataset):  # a shuffle may also resample the dataset
                 return len(self.order(layout, 0))
         return self._drawn
 
@@ -131,7 +138,8 @@ class Source:
             return item_order(self.dl.n, seed, layout.shuffle)
         with patched(self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.aside(seed):
             keys = self.dl.get_idxs()
-            order = as_order(drawing.one_pass(keys, self.dl.n))
+            own_length = not isinstance(keys, Sized) and not stock.inherits(self.dl, DataLoader, "__len__")
+            order = as_order(drawing.one_pass(keys, len(self.dl) * layout.bs if own_length else self.dl.n))
         self._drawn, self._is_iterator = len(order), not isinstance(keys, Sized)
         return order
 
@@ -175,19 +183,23 @@ class Source:
             TfmdDL.before_iter(self.dl)
 
     def start_pass(self, seed: int, epoch: int) -> None:
-        """Call the loader's own hooks for a new pass."""
+        """Call the loader's own hooks for a new pass. What they draw is the same on all ranks."""
         self.epoch = epoch
-        if not stock.inherits(self.dl, DataLoader, "randomize"):
-            with patched(self.dl, rng=random.Random(seed)), rng.aside(seed):
+        with patched(self.dl, rng=random.Random(seed)), rng.aside(seed):
+            if not stock.inherits(self.dl, DataLoader, "randomize"):
                 self.dl.randomize()
-        self.dl.before_iter()
+            self.dl.before_iter()
 
     def begin(self, job: Job) -> None:
         """Get ready to build `job` item by item, in the process that does so."""
 
     def sized_for(self, job: Job) -> AbstractContextManager[None]:
-        """Inside it, a loader that reads its own `bs` or `shuffle`, as tsai's does, finds those of `job`."""
-        return patched(self.dl, bs=max(len(job.keys), job.bs * job.whole), shuffle=job.shuffle)
+        """Inside it, a loader that reads its own `bs` or `shuffle`, as tsai's does, finds those of `job`.
+
+        One that draws from its `rng` draws from the global generator, which is seeded for each item.
+        """
+        generator = random if type(self.dl.rng) is random.Random else self.dl.rng
+        return patched(self.dl, bs=max(len(job.keys), job.bs * job.whole), shuffle=job.shuffle, rng=generator)
 
     def batcher(self) -> Callable[[Job], Any]:
         """`whole_batch`, or a faster one that is good for one pass."""
@@ -280,11 +292,12 @@ class Source:
 
         fastai's own datasets count as safe, since fastai has loaded items of them here while it set them up.
         """
-        return (isinstance(self.dl.dataset, FilteredBase) or self.in_memory()) and not self.has_worker_hook()
+        runs_no_users_code = self.in_memory() and (self.stacks() or not self.in_workers)
+        return (isinstance(self.dl.dataset, FilteredBase) or runs_no_users_code) and not self.has_worker_hook()
 
     def sample_keys(self) -> Sequence[Any]:
         """The keys of which a sample of the data is taken, whatever the batch size and the epoch."""
-        return range(len(self.dl.dataset) if isinstance(self.dl.dataset, Sized) else self.dl.n)
+        return range(len(self.dl.dataset) if isinstance(self.dl.dataset, Sized) else self.dl.n or 0)
 
     def sample(self, key: Any, batch_of_it: Callable[[], Any]) -> Any:
         """What stands for an item in such a sample: a batch of it alone, since some loaders load as they collate."""
@@ -299,8 +312,8 @@ class Source:
     def watched(self) -> Any:
         """What workers hold a copy of, and would go on using after it has changed."""
         settings = {"bs", "shuffle", "drop_last", "rng", "fake_l", "get_idxs", "after_batch", "it"}
-        own = {name: value for name, value in vars(self.dl).items() if name not in settings and name[0] != "_"}
-        return type(self.dl), own
+        unwatched = settings | _private.LOADER_NOTES
+        return type(self.dl), {name: value for name, value in vars(self.dl).items() if name not in unwatched}
 
     def scan(self, limit: int, longest: int | None = None) -> Scan:
         """Of all that is `watched`."""

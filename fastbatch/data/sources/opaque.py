@@ -35,11 +35,15 @@ class OpaqueSource(Source):
     @staticmethod
     def accepts(dl: Any) -> bool:
         if isinstance(dl, DataLoader):
-            return dl.bs is None or not stock.inherits(
-                dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify"
-            )
+            usual = stock.inherits(dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify")
+            own_length = stock.inherits(dl, DataLoader, "get_idxs") and _has_own_length(dl, DataLoader)
+            needs_workers = not dl.indexed and stock.transforms(dl.wif) and _private.stock_workers(dl)
+            return dl.bs is None or not usual or own_length or bool(needs_workers)
         if isinstance(dl, data.DataLoader):
-            return dl.batch_sampler is None or not stock.inherits(dl, data.DataLoader, "__iter__")
+            usual = dl.batch_sampler is not None and stock.inherits(dl, data.DataLoader, "__iter__")
+            # Our workers never read a stream, so its hook would not reach it.
+            needs_hook = isinstance(dl.dataset, data.IterableDataset) and dl.worker_init_fn and dl.num_workers
+            return not usual or _has_own_length(dl, data.DataLoader) or bool(needs_hook)
         return True
 
     @classmethod
@@ -59,8 +63,16 @@ class OpaqueSource(Source):
         own = self.options()
         if own.bs is None and options.bs is not None:
             raise ValueError(f"This loader yields ready-made batches, so bs={options.bs} cannot apply. Leave it out.")
+        if self.foreign is not None and self._resizes(options) and not _batches_as_torch_does(self.foreign):
+            raise ValueError(
+                f"A {type(self.foreign).__name__} makes its own batches, so bs={options.bs} cannot apply. Leave it "
+                "out, and build that loader with the size that you want."
+            )
         if self.foreign is not None and options.shuffle:
             raise ValueError(f"shuffle=True cannot apply to a {type(self.foreign).__name__}. Set it on that loader.")
+
+    def _resizes(self, options: Options) -> bool:
+        return options.bs not in (None, getattr(self.foreign, "batch_size", None))
 
     def layout(self, options: Options, shard: Shard) -> Layout:
         self._options = options
@@ -81,7 +93,7 @@ class OpaqueSource(Source):
         dl.num_workers, dl.prefetch_factor = int(workers), options.prefetch_factor if workers else None
         # torch refuses to assign these after construction, and a subclass's constructor is unknown.
         vars(dl).update(persistent_workers=False, generator=torch.Generator().manual_seed(seed))
-        if dl.batch_size is not None and options.bs is not None:
+        if options.bs and _batches_as_torch_does(dl) and (self._resizes(options) or options.drop_last != dl.drop_last):
             batches = data.BatchSampler(dl.sampler, options.bs, options.drop_last)
             vars(dl).update(batch_size=options.bs, drop_last=options.drop_last, batch_sampler=batches)
         return dl
@@ -146,4 +158,18 @@ class OpaqueSource(Source):
         return ()
 
     def in_memory(self) -> bool:
+        return True
+
+
+def _batches_as_torch_does(dl: Any) -> bool:
+    return isinstance(dl, data.DataLoader) and dl.batch_size is not None and type(dl.batch_sampler) is data.BatchSampler
+
+
+def _has_own_length(dl: Any, base: Any) -> bool:
+    """Whether a subclass says how many steps an epoch has, and its data does not say the same."""
+    if stock.inherits(dl, base, "__len__"):
+        return False
+    try:
+        return bool(len(dl) != base.__len__(dl))
+    except TypeError:  # the data has no length
         return True

@@ -11,6 +11,7 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fasttransform import Pipeline, Transform
+from torch.utils.data import BatchSampler
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import _private, rng
@@ -66,13 +67,20 @@ def as_hook(f: Any) -> Any:
     return partial(f) if isinstance(f, MethodType) else f
 
 
+def torch_settings(dl: TorchLoader[Any]) -> list[Any]:
+    """What a script can still change in a torch loader that has been built."""
+    batches = dl.batch_sampler
+    batching = vars(batches).values() if type(batches) is BatchSampler else [batches]
+    return [dl.collate_fn, dl.num_workers, dl.worker_init_fn, *batching]
+
+
 def from_torch(dl: TorchLoader[Any]) -> Any:
     """A fastai loader with the dataset and collation of a torch loader, to give it `show_batch`, `new` and the rest."""
     sampler = dl.batch_sampler
     with rng.aside():
         return TfmdDL(
             dl.dataset,
-            bs=dl.batch_size or getattr(sampler, "batch_size", 1),
+            bs=getattr(sampler, "batch_size", dl.batch_size or 1),
             drop_last=getattr(sampler, "drop_last", False),
             num_workers=dl.num_workers,
             pin_memory=dl.pin_memory,

@@ -1,9 +1,11 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
+import dis
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,7 @@ class TorchSource(Source):
     def wrap(cls, dl: Any) -> Source:
         self = cls(stock.from_torch(dl))
         self.worker_init_fn, self._persistent = dl.worker_init_fn, dl.persistent_workers
+        self.start_method = dl.multiprocessing_context and dl.multiprocessing_context.get_start_method()
         batches = dl.batch_sampler
         sampler: Any = getattr(batches, "sampler", None)
         if isinstance(batches, DistributedBatchSampler):  # sharing out is our job, and must not happen twice
@@ -60,6 +63,11 @@ class TorchSource(Source):
             if not (once_each and len(sampler) == self.dl.n):
                 self.sampler = sampler
         return self
+
+    def rewrapped(self, dl: Any) -> Source:
+        source = super().rewrapped(dl)
+        vars(source)["_told"] = self._told
+        return source
 
     def options(self) -> Options:
         options = replace(super().options(), asked_to_persist=self._persistent)
@@ -111,7 +119,7 @@ class TorchSource(Source):
         """The items and batches of a pass, where no length tells."""
         if self.plain_order():
             return int(self.dl.n), 0
-        with rolled_back(*self.ordering()):
+        with rolled_back(*self.ordering(), self.dl.dataset):
             plan = self.plan(layout, 0)
         return len(plan.order), len(plan)
 
@@ -130,13 +138,14 @@ class TorchSource(Source):
         return {}
 
     def _set_epoch(self, sampler: Any) -> None:
-        """Tell a sampler the count of passes, unless the script has been seen to set its `epoch` itself."""
-        told = self._told
-        if told.get("passes") == self.epoch - 1 and told["epoch"] != getattr(sampler, "epoch", None):
+        """Tell a sampler the count of passes, unless the script has been seen to call `set_epoch` itself."""
+        told, stored = self._told, _epoch_values(sampler)
+        if told.get("passes") == self.epoch - 1 and told["epoch"] != stored:
             told["by the script"] = True
         if hasattr(sampler, "set_epoch") and "by the script" not in told:
-            sampler.set_epoch(self.epoch)
-            told.update(passes=self.epoch, epoch=getattr(sampler, "epoch", None))
+            if self.epoch or not any(value > 0 for value in stored):  # else it may have been set before the first pass
+                sampler.set_epoch(self.epoch)
+            told.update(passes=self.epoch, epoch=_epoch_values(sampler))
 
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self.batch_sampler is not None:
@@ -211,6 +220,15 @@ class TorchSource(Source):
     def sample_keys(self) -> Sequence[Any]:
         subset = isinstance(self.sampler, data.SubsetRandomSampler)
         return sorted(map(int, self.sampler.indices)) if subset else super().sample_keys()
+
+
+def _epoch_values(sampler: Any) -> list[float]:
+    """The numbers that a sampler's `set_epoch` stores, in itself or in a sampler to which it passes the call on."""
+    code = getattr(getattr(sampler, "set_epoch", None), "__code__", None)
+    stored = [] if code is None else [i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR"]
+    values = (getattr(sampler, name, None) for name in ("epoch", *stored))
+    inner = _epoch_values(sampler.sampler) if hasattr(sampler, "sampler") else []
+    return [float(value) for value in values if isinstance(value, Real)] + inner
 
 
 def _seeded(sampler: Any, seed: int) -> Callable[[], AbstractContextManager[Any]]:

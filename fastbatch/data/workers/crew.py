@@ -57,12 +57,13 @@ class Crew:
         self.loaded: Hashable = None  # names the pass that the workers have been given
         self.changes_itself = False  # a worker's self-check has failed
         self._queue, self._replacements = _Queue(), 0
+        self._method = starting.method_for(builder.source)
         self._loader: Any = None
         self._iterator: Any = None
         self._end: Callable[[], Any] | None = None
 
     def _new_loader(self) -> Any:
-        settings, method = self.settings, starting.start_method()
+        settings, method = self.settings, self._method
         trays = Trays.if_possible(settings.num_workers, settings.prefetch_factor + 1)
         return DataLoader(
             Work(self.builder, trays, method == "fork", settings),
@@ -97,7 +98,7 @@ class Crew:
                 iter(self._loader)
                 return
             self._loader = self._new_loader()
-            with starting.sigterm_held():
+            with starting.sigterm_held(self._method):
                 self._iterator = iter(self._loader)
                 # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already
                 # closed, and wait five seconds for each worker.
@@ -128,7 +129,7 @@ class Crew:
             if self._queue.failed or (explained := explain_failure(error, self.settings.num_workers)) is None:
                 raise
             codes = set() if self._iterator is None else set(_private.exit_codes(self._iterator))
-            lost_server = starting.start_method() == "forkserver" and codes <= _WITHOUT_SERVER
+            lost_server = self._method == "forkserver" and codes <= _WITHOUT_SERVER
             if not lost_server or self._replacements == _MOST_REPLACEMENTS:
                 raise explained from error
             self._replacements += 1

@@ -9,6 +9,7 @@ from multiprocessing import resource_tracker
 
 from fastbatch import pickling
 from fastbatch.data.build import Builder
+from fastbatch.data.sources import Source
 
 
 def start_method() -> str:
@@ -16,16 +17,21 @@ def start_method() -> str:
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
+def method_for(source: Source) -> str:
+    """How the workers of `source` are started."""
+    return source.start_method or start_method()
+
+
 @contextmanager
-def sigterm_held() -> Iterator[None]:
+def sigterm_held(method: str) -> Iterator[None]:
     """Workers that are started inside the block are born with SIGTERM blocked, and so outlive one sent to the job.
 
     Not so under forkserver: the server would pass that on to every process that the user starts later.
     """
-    if start_method() == "forkserver" or not hasattr(signal, "sigtimedwait"):
+    if method == "forkserver" or not hasattr(signal, "sigtimedwait"):
         yield
         return
-    if start_method() == "spawn":
+    if method == "spawn":
         resource_tracker.ensure_running()  # starting it unblocks the signal
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
@@ -38,10 +44,10 @@ def obstacle(builder: Builder) -> str | None:
     """Why no worker can be started for `builder`, if none can."""
     if multiprocessing.current_process().daemon:
         return "this process is a daemon, which may have no children"
-    if start_method() != "fork":
+    if (method := method_for(builder.source)) != "fork":
         try:
             with open(os.devnull, "wb") as sink:
                 pickling.Pickler(sink).dump(builder.source)
         except Exception as error:
-            return f"workers are started by {start_method()}, and the data cannot be pickled for them ({error})"
+            return f"workers are started by {method}, and the data cannot be pickled for them ({error})"
     return None
