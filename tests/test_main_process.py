@@ -88,13 +88,22 @@ def test_a_stream_that_needs_worker_init_fn_is_read_in_workers():
     assert [x.tolist() for x, _ in dl] == [[0, 1], [2, 3]]
 
 
-def test_workers_start_as_the_torch_loader_says(monkeypatch):
-    """A loader names its method for a reason, such as a library that hangs after a fork."""
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
-    stock = DataLoader(Counting(4), 2, num_workers=1, multiprocessing_context="fork")
-    dl = rebatch(DataLoaders(stock), num_workers=1).train
-    (pid,) = {pid for _, pids in dl for pid in pids.tolist()}
-    assert pid != os.getpid() and psutil.Process(pid).cmdline() == psutil.Process().cmdline()
+def test_workers_start_as_the_torch_loader_says():
+    """And spawned ones share a `multiprocessing.Value`, which can be pickled only for them."""
+
+    class Shared(Counting):
+        def __getitem__(self, i):
+            return self.epoch.value, os.getpid()
+
+    dataset = Shared(2)
+    dataset.epoch = multiprocessing.get_context("spawn").Value("i", 0)
+    stock = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    batches = iter(dl := rebatch(DataLoaders(stock), num_workers=1).train)
+    epochs, pids = next(batches)
+    assert epochs.tolist() == [0, 0] and "spawn_main" in " ".join(psutil.Process(int(pids[0])).cmdline())
+    list(batches)
+    dataset.epoch.value = 1
+    assert [(x.tolist(), y.tolist()) for x, y in dl] == [([1, 1], pids.tolist())]
 
 
 def test_auto_takes_no_workers_for_items_that_need_a_gpu(monkeypatch):

@@ -251,6 +251,19 @@ def test_ranks_agree_on_what_a_loader_draws_for_a_pass_and_on_named_keys():
         assert [b[2][0] - a[2][0] for a, b in zip(first, second, strict=True)] == [2] * 3
 
 
+def test_get_preds_says_when_it_sorts_rows_that_a_torch_loader_would_not():
+    learn = learner(rebatch(DataLoaders(DataLoader(NUMBERED, 4), DataLoader(NUMBERED, 4, sampler=[7, 2, 5]))))
+
+    def rows(**kwargs):
+        return learn.get_preds(with_input=True, **kwargs)[0][:, 0].tolist()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert (rows(), rows(dl=learn.dls.valid, reorder=False)) == ([2, 5, 7], [7, 2, 5])
+    with pytest.warns(UserWarning, match="sampler's order. Pass reorder=False"):
+        assert rows(dl=learn.dls.valid) == [2, 5, 7]
+
+
 def test_looking_at_a_loader_does_not_move_its_sampler():
     class Eager(Growing):
         def __iter__(self):

@@ -184,6 +184,12 @@ class PlannedLoader:
             # `get_preds` makes a loader for every call, and should not start workers for each.
             result.feed.pool = feed.pool if not options.training else Pool()
         result.configure(options)
+        order = _private.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
+        if order and all(type(key) is int for key in order) and order != sorted(order):
+            feed.say_once(
+                "get_preds(dl=...) sorts its rows by dataset index, while the torch loader that was given to rebatch "
+                "leaves them in its sampler's order. Pass reorder=False for that order, or ds_idx in place of dl."
+            )
         return result
 
     # Passes

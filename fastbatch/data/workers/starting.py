@@ -49,5 +49,7 @@ def obstacle(builder: Builder) -> str | None:
             with open(os.devnull, "wb") as sink:
                 pickling.Pickler(sink).dump(builder.source)
         except Exception as error:
+            if "through inheritance" in str(error):  # a shared value or lock, which pickles only as a process starts
+                return None
             return f"workers are started by {method}, and the data cannot be pickled for them ({error})"
     return None

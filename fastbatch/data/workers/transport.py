@@ -3,13 +3,14 @@
 import io
 import math
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
-from fastbatch import _private, pickling
+from fastbatch import _private, packages, pickling
 from fastbatch.data.tensors import is_plain_data, with_type
 from fastbatch.data.workers.trays import Trays
 
@@ -73,5 +74,8 @@ class _CloudPickler(pickling.Pickler):
     trays: Trays | None
 
     def reducer_override(self, obj: Any) -> Any:
+        if packages.package_of(type(obj)) in ("multiprocessing", "ctypes"):  # a shared value must stay shared
+            own = ForkingPickler(io.BytesIO()).dispatch_table.get(type(obj))
+            return NotImplemented if own is None else own(obj)
         reduced = _reduce(obj, self.trays)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
