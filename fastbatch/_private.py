@@ -144,6 +144,18 @@ def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return old
 
 
+def watching_grad(note: Callable[[Any, Any, bool], None]) -> AbstractContextManager[None]:
+    """Inside the block, `torch.autograd.grad` first calls `note(outputs, inputs, create_graph)`, however imported."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+
+    def watched(outputs: Any, seeds: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            note(outputs, inputs, create)
+        return run(outputs, seeds, retain, create, inputs, *args, **kwargs)
+
+    return patched(torch.autograd, _engine_run_backward=watched)
+
+
 def result_shapes(node: Any) -> list[tuple[int, ...]]:
     """The shapes of the tensors that the operation behind an autograd node returned. A nested tensor has none."""
     return [() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata]

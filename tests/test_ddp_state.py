@@ -33,7 +33,7 @@ class Centred(nn.Module):
     def forward(self, x):
         out = self.body(x - self.centre)
         if self.training:
-            self.centre = self.centre.lerp(x.mean(0), 0.5)
+            self.centre = self.centre.lerp(x.detach().mean(0), 0.5)
         return out
 
 
@@ -133,6 +133,35 @@ def test_a_model_swapped_in_for_validation_is_rank_0s():
 
     first, second = on_ranks(run, 2)
     assert_close([logged for logged, _ in first + second], [own for _, own in first] * 2, 1e-6)
+
+
+def test_a_teacher_copied_from_unseeded_weights_is_rank_0s():
+    class Taught(Averaged):
+        def before_validate(self): ...
+
+        def after_validate(self): ...
+
+        def after_loss(self):
+            self.learn.loss_grad = self.loss_grad + functional.mse_loss(self.pred, self.average(self.x).detach())
+
+    def run():
+        model = mlp(seed=rank())
+        learn = learner(point_dls(24), model, cbs=[DDPCallback(split_batches=True), Taught(model, False)])
+        learn.fit(1)
+        return weights(learn)
+
+    same_as_one_process(run, 2)
+
+
+def test_buffers_of_the_loss_are_reported_too():
+    class CentredLoss(Centred):
+        def forward(self, pred, y):
+            return functional.cross_entropy(super().forward(pred), y)
+
+    def run():
+        return warnings_of(lambda: learner(model=mlp(out=6), loss_func=CentredLoss(), cbs=DDPCallback()).fit(1))
+
+    assert all(any("['loss_func.centre']" in text for text in said) for said in on_ranks(run, 2))
 
 
 class Confusions(Metric):

@@ -17,6 +17,7 @@ from fastai.losses import CrossEntropyLossFlat, DiceLoss, FocalLossFlat
 from processes import on_ranks, world
 from support import assert_close, float_dls, learner, mlp, point_dls, weights
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.nn.functional import all_gather
 from torch.nn import functional
 from torch.utils import data
@@ -104,6 +105,10 @@ def by_labels():
     return LossWeightCallback(lambda learn: (learn.y != -100).sum())
 
 
+def by_rows():
+    return LossWeightCallback(lambda learn: len(learn.y))
+
+
 def by_labels_after_forward():
     return LossWeightCallback(lambda learn: (learn.y != -100).sum() if learn.pred is not None else None)
 
@@ -161,6 +166,33 @@ def test_a_declared_weight_is_exact_and_silent():
     expected = stock((1, 5)), list(stock((0, 3)).values())[:5]
     for result in [run(), *in_every_way(run)]:
         assert_close(result, expected, 1e-6)
+
+
+def with_background(at_least):
+    """As a detector's loss: a sum over all positions, divided by the few that have a label."""
+    return lambda: lambda pred, y: pred[0].pow(2).sum() / 50 / (y != -100).sum().clamp(min=at_least)
+
+
+def test_a_part_with_no_label_keeps_a_loss_that_is_divided_by_at_least_one():
+    def run(*kinds):
+        made = [[], [Sets(penalty, add=True), GradientAccumulation(16)]]
+        return [fit(tagging(with_background(1), *cbs, labels=(0, 3)), by_labels, *kinds) for cbs in made]
+
+    assert_close(in_every_way(run), [run()] * 5, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss_func", "labels"),
+    [
+        (summed, (1, 5)),
+        (with_background(0.5), (0, 3)),
+        (lambda: lambda pred, y: token_loss(pred[0], y) + pred[0].pow(2).mean(), (1, 5)),
+    ],
+)
+def test_a_loss_that_does_not_divide_by_its_declared_weight_gets_a_warning(loss_func, labels):
+    size = 4 if 0 in labels else 3
+    _, said = fit(tagging(loss_func, labels=labels), by_labels, partial(MicroBatchCallback, size))
+    assert len(said) == 1 and "not a mean over the number that LossWeightCallback gives" in said[0]
 
 
 def on_ranks_or_in_pieces(run):
@@ -326,6 +358,19 @@ def stored_world_size():
 def stored_group():
     group = dist.group.WORLD
     return partial(contrastive, gather=lambda z: torch.cat(all_gather(z, group)))
+
+
+def test_a_callback_or_a_functional_collective_does_not_wait_for_a_rank_with_no_validation_batch():
+    def run():
+        group = dist.group.WORLD
+        stored = partial(contrastive, gather=lambda z: all_gather_tensor_autograd(z, 0, group))
+        for options in ({"loss_func": stored}, {"cbs": Sets(lambda learn: contrastive(learn.pred, None), add=True)}):
+            with pytest.raises(ValueError, match=r"\[8, 0\] items.*val_bs"):
+                fit(learner(point_dls(6, 24, bs=6), **{"loss_func": nn.CrossEntropyLoss(), **options}), shared)
+        return fit(learner(point_dls(6, 8, bs=6), loss_func=contrastive, cbs=by_rows()), shared)[1]
+
+    for said in on_ranks(run, 2):
+        assert len(said) == 1 and "communicates between ranks, and LossWeightCallback" in said[0]
 
 
 @pytest.mark.parametrize("make", [stored_world_size, stored_group])

@@ -12,6 +12,7 @@ from planted import CLASS_WEIGHTS
 from processes import on_ranks, rank, same_as_one_process, world
 from support import assert_close, learner, point_dls, weights
 from torch import nn
+from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 from fastbatch import DDPCallback, MicroBatchCallback, launch
@@ -97,13 +98,14 @@ def recipes():
     }
 
 
-def fit(*kinds, loss_func=None, **options):
+def fit(*kinds, loss_func=None, ignore="$^", **options):
     """Batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
     learn = learner(point_dls(16, 4, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
     learn.create_opt()
     getattr(learn.opt, "opt", learn.opt).learn = learn
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="fastbatch")
+        warnings.filterwarnings("ignore", ignore)
         learn.fit(1, cbs=[kind() for kind in kinds])
     return weights(learn), learn.recorder.values
 
@@ -140,7 +142,7 @@ def test_weights_moved_by_one_ranks_gradient_are_refused():
         backward_on(cb, cb.x)
 
     with pytest.raises(RuntimeError, match=r"(?s)ranks hold different weights.*p\.grad"):
-        launch(lambda: fit(shared, cbs=[on("before_step", attack)]), nprocs=2)
+        launch(lambda: fit(shared, cbs=[on("before_step", attack)], ignore="A callback calls torch"), nprocs=2)
 
 
 def test_a_second_loss_with_another_denominator_gets_a_warning():
@@ -148,6 +150,45 @@ def test_a_second_loss_with_another_denominator_gets_a_warning():
     assert_close(*(fit(*kinds, cbs=[other], loss_func=nn.CrossEntropyLoss()) for kinds in ([pieces], [])), 1e-6)
     with pytest.raises(UserWarning, match=r"(?s)calls backward on a loss that may not divide.*LossWeightCallback"):
         fit(pieces, cbs=[other])
+
+
+def test_a_sum_beside_a_mean_gets_a_warning_and_a_penalty_on_the_weights_does_not():
+    def run():
+        summed = on("before_step", lambda cb: nn.CrossEntropyLoss(reduction="sum")(cb.model(cb.x), cb.y).backward())
+        with pytest.raises(UserWarning, match="calls backward on a loss that may not divide"):
+            fit(shared, cbs=[summed], loss_func=nn.CrossEntropyLoss())
+        return True
+
+    assert on_ranks(run, 2) == [True, True]
+    decay = on("before_step", lambda cb: cb.model[0].weight.pow(2).sum().backward())
+    same_as_one_process(lambda: fit(shared, cbs=[decay], loss_func=nn.CrossEntropyLoss(reduction="sum")), 2)
+
+
+def with_input_gradient(term, *cbs):
+    """Options for a fit that adds `term(cb, gradient of the learner's loss for the inputs)` to the loss."""
+
+    def add(cb):
+        if cb.training:
+            cb.learn.loss_grad = cb.loss_grad + term(cb, partial(grad, cb.loss_grad, cb.x, retain_graph=True))
+
+    return {"cbs": [on("before_batch", lambda cb: cb.x.requires_grad_()), on("after_loss", add), *cbs]}
+
+
+def test_the_sign_of_autograd_grad_is_that_of_one_process():
+    def attack(cb, gradient):
+        return cb.loss_func(cb.model(cb.x + 0.3 * gradient()[0].sign()), cb.y)
+
+    options = with_input_gradient(attack, GradientAccumulation(14))
+    same_as_one_process(lambda: fit(shared, loss_func=nn.CrossEntropyLoss(), **options), 2)
+
+
+def test_autograd_grad_for_the_parameters_or_for_a_penalty_gets_a_warning():
+    for options in (
+        with_input_gradient(lambda cb, gradient: gradient(create_graph=True)[0].pow(2).sum(1).mean()),
+        {"cbs": [on("before_backward", lambda cb: grad(cb.loss_grad, cb.model[0].weight, retain_graph=True))]},
+    ):
+        with pytest.raises(UserWarning, match=r"(?s)calls torch\.autograd\.grad.*p\.grad"):
+            fit(pieces, loss_func=nn.CrossEntropyLoss(), **options)
 
 
 def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():

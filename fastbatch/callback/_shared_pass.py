@@ -159,7 +159,7 @@ class SharedTraining(_SharedPass):
         super()._finish()
         agreement.require_same_weights(self.team, named_parameters(self.learn).values())
         watched = self.broadcast_buffers is None and "buffers" not in self.hooks.warned
-        if watched and buffers.warn_of_diverged_buffers(self.team, self.learn.model):
+        if watched and buffers.warn_of_diverged_buffers(self.team, self.learn.model, self.learn.loss_func):
             self.hooks.warned.add("buffers")
 
 
@@ -179,7 +179,10 @@ class SharedValidation(_SharedPass):
 
     def compute(self, inner: Inner) -> None:
         """Forward and loss."""
-        self.forward.run(inner, self.team, f"a batch of {self.where}")
+        plan, team = self.plan, self.team
+        assert plan.task is not None
+        left = plan.length - (plan.task.index - team.rank)  # batches, from the first of this turn on
+        self.forward.run(inner, team, f"a batch of {self.where}", not plan.layout.sliced and 0 < left < team.world)
 
     def one_batch(self, inner: Inner, batch: Any) -> None:
         """One turn. `batch` is None if it holds nothing for this rank."""

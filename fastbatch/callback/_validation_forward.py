@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+import torch.distributed as dist
 
 from fastbatch import _private, nested
 from fastbatch.callback._hooks import Hooks, Inner
-from fastbatch.distributed.single import SingleRank
+from fastbatch.distributed.single import CollectiveError, RefuseFunctionalCollectives, SingleRank
 from fastbatch.distributed.team import Team
 from fastbatch.patches import patched
 from fastbatch.step.out_of_memory import is_out_of_memory
@@ -18,12 +20,12 @@ _ADVICE = (
 
 
 @contextmanager
-def on_single_rank(learn: Any, single: SingleRank) -> Iterator[None]:
-    """The model and the loss see a job of one rank. Callbacks still see the real one."""
+def on_single_rank(learn: Any, single: SingleRank, others_idle: bool = False) -> Iterator[None]:
+    """The model and the loss see a job of one rank. Callbacks see the real one, and must not wait for an idle rank."""
     fire = _private.loop_method(learn, "event")
 
     def event(name: str) -> None:
-        with single.suspended():
+        with single.suspended(), SingleRank(dist.group.WORLD) if others_idle else nullcontext():
             fire(name)
 
     with patched(learn, **{_private.LOOP_METHODS["event"]: event}), single:
@@ -41,9 +43,10 @@ def refusal(told: list[Any]) -> ValueError:
     """The error for a turn in which some ranks need the others, and those have no batch or one of another size."""
     sizes = [(need.rows or "some") if isinstance(need, NeedsAllRanks) else 0 for need in told]
     return ValueError(
-        "The model or the loss communicates with a stored world size, rank or process group, so every rank needs a "
-        f"validation batch of the same size, but the last ones have {sizes} items. {_ADVICE} Or choose val_bs so that "
-        "the ranks times val_bs divides the validation set."
+        "A callback communicates between ranks, or the model or the loss does so with a stored world size, rank or "
+        f"process group. So every rank needs a validation batch of the same size, but the last ones have {sizes} "
+        f"items. Move the callback's term to `loss_func`, or compute it in training only. {_ADVICE} Or choose val_bs "
+        "so that the ranks times val_bs divides the validation set."
     )
 
 
@@ -51,22 +54,24 @@ class ValidationForward:
     """Batches are dealt whole, so a loss that gathers must find only its own, and must not wait for an idle rank."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self.learn, self.warned = hooks.learn, hooks.warned
+        self.learn, self.warned, self.reduction = hooks.learn, hooks.warned, hooks.reduction
 
     def _warn(self, message: str) -> None:
         if "validation" not in self.warned:
             self.warned.add("validation")
             warnings.warn(f"{message} {_ADVICE}", stacklevel=2)
 
-    def run(self, compute: Inner, team: Team, where: str) -> None:
+    def run(self, compute: Inner, team: Team, where: str, others_idle: bool) -> None:
         """Run `compute` alone or, if it cannot be, with all ranks. Those that can come to the exchange `where`."""
         learn, single = self.learn, SingleRank(team.own_group)
         batch = learn.xb, learn.yb
+        # It slows every operation, so it is only for a loss that was seen to communicate.
+        functional = RefuseFunctionalCollectives(team.own_group) if self.reduction.gathers else nullcontext()
         try:
-            with on_single_rank(learn, single):
+            with on_single_rank(learn, single, others_idle), functional:
                 compute()
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if not single.calls or is_out_of_memory(error):
+            if not (single.calls or isinstance(error, CollectiveError)) or is_out_of_memory(error):
                 raise
             learn.xb, learn.yb = batch
             self._wait_for_all(team, where, single, error)

@@ -23,7 +23,7 @@ from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import following
-from fastbatch.distributed import agreement, gradients, group, quiet, team
+from fastbatch.distributed import agreement, buffers, gradients, group, quiet, team
 from fastbatch.distributed.local import alone, is_local
 from fastbatch.distributed.metrics import values_from_one_rank
 from fastbatch.distributed.single import SingleRank
@@ -124,6 +124,7 @@ class DDPCallback(RankCallback):
         sync_bn = self._wants_sync_bn(ranks.device)
         self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         agreement.align_optimizer(ranks, learn.opt)
+        buffers.align_callback_modules(ranks, where, learn)
         train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).feed
         self._refuse_what_cannot_be_shared(train)
         with rng.aside():  # one process would not draw here

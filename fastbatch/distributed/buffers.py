@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,20 +28,38 @@ def first_ranks_model(team: Team, where: str, model: nn.Module, trained: nn.Modu
             copies.overwrite(p, values)
 
 
+def align_callback_modules(team: Team, where: str, learn: Any) -> None:
+    """Make the modules that callbacks hold rank 0's. A copy made from unseeded weights, such as a teacher, differs."""
+    shared = set(map(id, learn.model.parameters())) | set(map(id, learn.model.buffers()))
+    own = {
+        (cb.name, attribute, name): tensor
+        for cb in learn.cbs
+        for attribute, module in vars(cb).items()
+        if isinstance(module, nn.Module)
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if id(tensor) not in shared and not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    }
+    everyone = team.exchange(where, {key: repr(_magnitude(tensor)) for key, tensor in own.items()})
+    common = [key for key in everyone[0] if all(key in sums for sums in everyone)]  # one rank may hold more
+    if differing := [own[key] for key in common if len({sums[key] for sums in everyone}) > 1]:
+        team.copy_from_first(where, differing)
+
+
 def _magnitude(buffer: Tensor) -> float:
     """A sum in which position counts too, since counts that are spread differently can have one total."""
     dense = buffer.layout == torch.strided
     values = (copies.stored_part(buffer) if dense else buffer.detach().to_sparse_coo().coalesce().values()).flatten()
-    values = values[:: 1 + len(values) // 2**20].cpu()
+    values = values[:: 1 + len(values) // 2**20].detach().cpu()
     values = (values.dequantize() if values.is_quantized else values.abs() if values.is_complex() else values).double()
     return float((values.nan_to_num(0, 0, 0).abs() * torch.linspace(1, 2, len(values), device="cpu")).sum())
 
 
-def warn_of_diverged_buffers(team: Team, model: nn.Module) -> bool:
+def warn_of_diverged_buffers(team: Team, model: nn.Module, loss_func: Any) -> bool:
     """Warn if buffers differ between ranks, and return whether they do. Running statistics are expected to."""
+    loss_modules = loss_func.named_modules(prefix="loss_func") if isinstance(loss_func, nn.Module) else ()
     own = {
         f"{path}.{name}".lstrip("."): (tuple(buffer.shape), _magnitude(buffer))
-        for path, module in model.named_modules()
+        for path, module in (*model.named_modules(), *loss_modules)
         if not hasattr(module, "track_running_stats")
         for name, buffer in module.named_buffers(recurse=False)
     }
@@ -56,9 +75,9 @@ def warn_of_diverged_buffers(team: Team, model: nn.Module) -> bool:
     if diverged:
         warnings.warn(
             f"Each rank has updated the buffers {diverged[:5]} from its own items, so they differ between ranks and "
-            "from those of one process. For the result of one process, all_reduce the update in the model. "
-            "DDPCallback(broadcast_buffers=True) copies rank 0's before each forward pass, as torch does, and "
-            "broadcast_buffers=False accepts the difference.",
+            "from those of one process. For the result of one process, all_reduce the update. "
+            "DDPCallback(broadcast_buffers=True) copies the model's from rank 0 before each forward pass, as torch "
+            "does, and broadcast_buffers=False accepts the difference.",
             stacklevel=2,
         )
     return bool(diverged)

@@ -65,12 +65,18 @@ class SingleRank:
         return group is not None and bool(group == dist.GroupMember.NON_GROUP_MEMBER)
 
 
-class _RefuseFunctionalCollectives(TorchFunctionMode):
+class RefuseFunctionalCollectives(TorchFunctionMode):
     """torch's functional collectives are operators, and pass no check that `SingleRank` could see."""
+
+    def __init__(self, own_group: Any = None) -> None:
+        super().__init__()
+        self.allowed = () if own_group is None else (own_group, own_group.group_name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d_functional" in str(getattr(func, "__module__", "")):
-            raise CollectiveError(f"{func} was called where each rank works on its own.")
+            names = [arg for arg in args if isinstance(arg, str | dist.ProcessGroup)]
+            if not self.allowed or (names and not any(name in self.allowed for name in names)):
+                raise CollectiveError(f"{func} was called where each rank works on its own.")
         return func(*args, **(kwargs or {}))
 
 
@@ -80,5 +86,5 @@ def no_collectives() -> Iterator[None]:
     if not dist.is_initialized():
         yield
         return
-    with SingleRank(dist.group.WORLD), _RefuseFunctionalCollectives():
+    with SingleRank(dist.group.WORLD), RefuseFunctionalCollectives():
         yield

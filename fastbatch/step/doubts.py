@@ -16,6 +16,9 @@ class Doubt(IntEnum):
     MIXED_TERMS = 4
     SECOND_LOSS = 5
     NO_LABEL = 6
+    OTHER_WEIGHT = 7
+    WEIGHT_AND_COLLECTIVE = 8
+    OWN_GRADIENT = 9
 
 
 MESSAGES = {
@@ -47,5 +50,19 @@ MESSAGES = {
         "The loss is not finite on a part of a batch whose inputs and outputs are finite, as when the part has no "
         f"label. That part was left out, and the others count by their items. To make it exact, {_DECLARE} what the "
         "loss divides by."
+    ),
+    Doubt.OTHER_WEIGHT: (
+        f"The loss is not a mean over the number that LossWeightCallback gives, so {_DIVIDING}. Divide every term by "
+        "that number, or by max(1, number). Add a term that is a mean over items in a callback's after_loss. A plain "
+        "sum needs no LossWeightCallback."
+    ),
+    Doubt.WEIGHT_AND_COLLECTIVE: (
+        "The loss communicates between ranks, and LossWeightCallback weights it too. If it divides by the count of all "
+        "ranks, take out its all_reduce. If it gathers embeddings, remove LossWeightCallback and use no micro-batches."
+    ),
+    Doubt.OWN_GRADIENT: (
+        "A callback calls torch.autograd.grad, which gives the gradient of one rank's slice or one micro-batch, so "
+        f"{_DIVIDING}. For the parameters, call backward and read `p.grad`. For a penalty on the gradient of the "
+        "inputs, differentiate a sum over items, not a mean."
     ),
 }

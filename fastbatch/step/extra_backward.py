@@ -75,9 +75,21 @@ class ExtraBackwards:
             return
         guarded = self._per_piece and self._pieces > 1
         self._gradients = self._gradient_versions() if guarded else []
-        with patched(torch.autograd, backward=partial(self._backward, torch.autograd.backward)):
+        backward = partial(self._backward, torch.autograd.backward)
+        with patched(torch.autograd, backward=backward), _private.watching_grad(self._note_grad):
             yield
         self._require_untouched_gradients()
+
+    def _note_grad(self, outputs: Any, inputs: Any, create_graph: bool) -> None:
+        """Warn of a gradient for the parameters, and of a penalty on that of a mean, which grows as parts shrink."""
+        step = self.step
+        if _paused or is_local() or not step.reduction.due:
+            return
+        doubtful = not set(map(id, self._parameters())).isdisjoint(map(id, inputs))
+        for loss in nested.tensors(outputs) if create_graph else ():
+            doubtful |= not loss.ndim and bool(GraphReader(self.learn, step.count()).terms(loss).means)
+        if doubtful:
+            step.reduction.warn(Doubt.OWN_GRADIENT)
 
     def _parameters(self) -> list[Any]:
         return list(named_parameters(self.learn).values())
@@ -99,7 +111,7 @@ class ExtraBackwards:
         weighted = [loss * self._share(loss, part, whole) for loss in losses]
         # Ranks hold gradients whose mean is that of the whole, and the shares are those of a sum.
         self._multiply(1 / step.ranks)
-        with not_intercepted(), self._discarding(not part.rows or not (part.weight or part.is_sum)):
+        with not_intercepted(), self._discarding(not part.rows or not (part.divisor or part.is_sum)):
             backward(weighted, *args, **kwargs)
         if self._per_piece:
             self._multiply(step.ranks)
@@ -133,6 +145,8 @@ class ExtraBackwards:
         own = self.step.loss
         terms = GraphReader(self.learn, int(part.rows)).terms(loss, None if own is None else own.node)
         if own is not None and terms.has_learner_loss and not own.as_one:  # that corrects its own share
+            return part.rows / whole.rows
+        if terms.has_penalty and not terms.means and not terms.others and part.is_sum:  # the same in every part
             return part.rows / whole.rows
         by_rows = not terms.others and math.isclose(part.share_of(whole), part.rows / whole.rows)
         if self.step.reduction.due and self.step.handlers.declared is None and part.weight and not by_rows:

@@ -35,14 +35,19 @@ def operation_of(node: Any) -> str:
 
 
 def last_operations(loss: Tensor) -> list[str]:
-    """The operation that ends each term of `loss`. Two results of one function have the same."""
+    """The operation that ends each term of `loss`, with its reduction. Two results of one function have the same."""
     found, stack = {}, [loss.grad_fn]
     while stack:
         node: Any = stack.pop()
         if node is not None and node not in found:
             found[node] = operation_of(node)
             stack.extend(child for child, _ in node.next_functions if found[node] in _ARITHMETIC)
-    return sorted(operation for operation in found.values() if operation not in _ARITHMETIC)
+    return sorted(reduction_of(node) for node, operation in found.items() if operation not in _ARITHMETIC)
+
+
+def reduction_of(node: Any) -> str:
+    """The operation that made `node`, and its `reduction` argument if it has one."""
+    return f"{operation_of(node)} {_private.saved_value(node, 'reduction')}"
 
 
 def _is_parameter(node: Any) -> bool:
@@ -60,6 +65,7 @@ class Terms:
     loss_factor: float = 0
     mean_factors: float = 0
     others: list[Any] = field(default_factory=list)  # the nodes of the rest
+    divisors: list[float] = field(default_factory=list)  # every single number that a term is divided by
 
 
 class GraphReader:
@@ -97,6 +103,9 @@ class GraphReader:
             if node is None or node in seen:
                 continue
             seen.add(node)
+            by = _private.saved_value(node, "other") if operation_of(node) == "Div" else None
+            if by is not None and torch.as_tensor(by).numel() == 1:
+                found.divisors.append(torch.as_tensor(by).item())
             if node is learner_loss:
                 found.has_learner_loss, found.loss_factor = True, factor
             elif divisor := _constant_divisor(node):

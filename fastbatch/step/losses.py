@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastbatch import nested, rng
 from fastbatch.distributed.single import CollectiveError
 from fastbatch.step.doubts import MESSAGES, Doubt
-from fastbatch.step.handlers import Handlers
+from fastbatch.step.handlers import DeclaredWeight, Handlers
 from fastbatch.step.library_losses import is_library_loss, says_sum
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.probe import Probe
@@ -31,6 +32,7 @@ class Reduction:
     def _forget(self) -> None:
         self.in_library = False
         self.gathers = False  # the loss is itself a collective of all ranks
+        self.may_clamp = True  # where its declared weight is 0, the loss divides by 1
         self.sample: Any = None  # a row of the part that was last probed
         self._is_sum: bool | None = None
         self._steps, self._training = {True: 0, False: 0}, True  # by phase, so that ranks count training steps alike
@@ -98,6 +100,21 @@ class Reduction:
             self.sample = probe.sample()
             return True
         return False
+
+    def check_declared(self, learn: Any, rows: int, declared: DeclaredWeight) -> None:
+        """Probe, if that is due, whether the loss is a mean over its declared weight."""
+        if not self.due:
+            return
+        try:
+            with rng.aside(0, cuda=True):
+                agrees = Probe(learn, rows).divides_by(partial(declared.estimate, learn))
+        except CollectiveError:
+            self.warn(Doubt.WEIGHT_AND_COLLECTIVE)
+        except Exception:  # the real call has worked, so this loss cannot be tried on other rows: the user's word holds
+            return
+        else:
+            if not agrees and self.handlers.events.isdisjoint(("after_loss", "before_backward")):  # these may divide
+                self.warn(Doubt.OTHER_WEIGHT)
 
     def compare(self, learn: Any, rows: int, samples: list[Any]) -> None:
         """Probe the loss on the learner's batch together with the `samples` of other ranks."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastbatch import nested
 from fastbatch.distributed.gradients import nothing_of
 from fastbatch.step.doubts import Doubt
-from fastbatch.step.graph import GraphReader, Terms, last_operations, operation_of
+from fastbatch.step.graph import GraphReader, Terms, last_operations, reduction_of
 from fastbatch.step.parts import Added, Part
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ class PartLoss:
         reduction.follow(learn.loss_func)
         if self.declared is None:
             self.sampled = reduction.examine(learn, self.rows) and not step.idle
+        elif not step.idle:
+            reduction.check_declared(learn, self.rows, self.declared)
         part = self.part = replace(step.infer(self.rows), loss=self.own)
         if part.rows and not part.is_sum:
             self.left_out = not part.weight or (not reduction.in_library and self._is_undefined(self.own))
@@ -106,7 +108,9 @@ class PartLoss:
 
     def _correction(self) -> float:
         whole = self.step.whole
-        return 1.0 if self.as_one else self.part.share_of(whole) * whole.rows / self.rows
+        if self.as_one or not whole.rows:  # torch.autograd.grad may come through here before the ranks have met
+            return 1.0
+        return self.part.share_of(whole) * whole.rows / self.rows
 
     def factor(self) -> float:
         """What `learn.loss_grad` is multiplied by in the loss of the whole."""
@@ -160,12 +164,26 @@ class PartLoss:
             kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
         self.as_one = not reduction.terms_by_rows if terms is None else kind != Added.BY_ROWS
         factors = terms.mean_factors if terms is not None and kind == Added.BY_ROWS else 0
-        self.part = replace(self.part, weight=weight, terms=kind, factors=factors)
-        if learn.training and self.as_one and not weight:
+        self.part = replace(self.part, weight=weight, terms=kind, factors=factors, clamped=self._is_clamped(weight))
+        if learn.training and self.as_one and not self.part.divisor:
             learn.loss_grad = _zero_loss(learn.pred)
         elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # it was no 0/0 after all
             raw, self.left_out = self.raw.as_subclass(Tensor), False
             learn.loss_grad, learn.loss = learn.loss_grad + raw, learn.loss + raw
+
+    def _is_clamped(self, weight: float) -> bool:
+        """Whether a part of weight 0 still has a loss, as a detector's has for the background of images with no box."""
+        learn, reduction = self.learn, self.reduction
+        loss, value = (learn.loss_grad, learn.loss) if self.as_one else (self.raw, self.own)
+        has_loss = not weight and not self.left_out and bool(value.isfinite() & (value != 0))
+        if learn.training and (has_loss or reduction.due):
+            terms = GraphReader(learn, self.rows).terms(loss)
+            if terms.has_penalty:  # which the other parts carry in full
+                reduction.may_clamp = False
+            elif has_loss and 1 not in terms.divisors:
+                reduction.may_clamp = False
+                reduction.warn(Doubt.OTHER_WEIGHT)
+        return has_loss and reduction.may_clamp
 
     def _judge(self, terms: Terms | None) -> None:
         learn, reduction = self.learn, self.reduction
@@ -196,7 +214,7 @@ class PartLoss:
     def _is_per_row(self, mean: Any) -> bool:
         apart = GraphReader(self.learn, self.rows).keeps_rows_apart(mean)
         # On a forward pass of its own, only a term like the learner's loss is vouched for.
-        return operation_of(mean) in last_operations(self.raw) if apart is None else apart
+        return reduction_of(mean) in last_operations(self.raw) if apart is None else apart
 
     def _leave_out_additions(self, replaced: bool) -> None:
         learn = self.learn

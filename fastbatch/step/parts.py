@@ -28,10 +28,16 @@ class Part:
     added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
     terms: Added = Added.NOTHING
     factors: float = 0  # that callbacks have multiplied by; NaN in a whole whose parts differ in them
+    clamped: bool = False  # its weight is 0, and its loss was divided by 1 in place of that
+
+    @property
+    def divisor(self) -> float:
+        """What the loss was divided by, or 0 if it counts for nothing."""
+        return self.weight or float(self.clamped)
 
     def share_of(self, whole: "Part") -> float:
         """What this part's loss is multiplied by in the loss of `whole`."""
-        return 1.0 if self.is_sum else self.weight / (whole.weight or 1)
+        return 1.0 if self.is_sum else self.divisor / (whole.weight or 1)
 
 
 def combine(parts: Sequence[Part]) -> Part:
@@ -43,8 +49,9 @@ def combine(parts: Sequence[Part]) -> Part:
     elif not weight:  # with no weight at all, the loss is NaN here as it is in one pass
         loss = sum(p.loss for p in parts if p.rows)
     else:
-        loss = sum(p.loss * (p.weight / weight) for p in parts if p.weight)
+        loss = sum(p.loss * (p.divisor / weight) for p in parts if p.divisor)
     added = sum(p.added * (p.rows / rows) for p in parts if p.rows)
     first, *others = [p.factors for p in parts if p.factors] or [0]
     factors = first if all(math.isclose(first, other, rel_tol=1e-6) for other in others) else math.nan
-    return Part(rows, weight, loss, is_sum, added, reduce(or_, (p.terms for p in parts)), factors)
+    terms = reduce(or_, (p.terms for p in parts))
+    return Part(rows, weight, loss, is_sum, added, terms, factors, not weight and any(p.clamped for p in parts))

@@ -94,10 +94,10 @@ class Splitter:
                     "be told from those of the other pieces. Raise CancelStepException in before_step instead."
                 )
             undo.drop_gradients()
-        elif whole.weight and not whole.is_sum and not math.isclose(assumed, whole.weight):
+        elif whole.divisor and not whole.is_sum and not math.isclose(assumed, whole.weight):
             if whole.terms & Added.BY_ROWS:  # they are in the same gradients, and must not be rescaled
                 return False
-            undo.rescale((assumed or 1) / whole.weight)
+            undo.rescale((assumed or 1) / whole.divisor)
         return True
 
     def _until_it_fits(self, size: int, smaller: Callable[[int, BaseException], int], undo: Undo | None) -> Part:

@@ -1,7 +1,7 @@
 """Trying a loss function on other selections of rows, to see how it combines them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastbatch import nested
 from fastbatch.distributed.single import no_collectives
+from fastbatch.patches import patched
 from fastbatch.rollback import rolled_back
 from fastbatch.step.graph import GraphReader, nodes_behind
 
@@ -50,7 +51,7 @@ class Probe:
     def _loss(self, *parts: Any, sizes: Sequence[int] = ()) -> float:
         return float(self._call(nested.join_rows(parts, sizes)))
 
-    def _combines(self, whole: float, parts: Sequence[float], sizes: Sequence[int], as_sum: bool) -> bool:
+    def _combines(self, whole: float, parts: Sequence[float], sizes: Sequence[float], as_sum: bool) -> bool:
         terms = [part * (1 if as_sum else size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
         margin = self.tolerance * sum(map(abs, terms)) + 1e-6
         return math.isfinite(margin) and abs(whole - sum(terms)) <= margin
@@ -73,6 +74,22 @@ class Probe:
         if as_mean != as_sum:
             return as_sum, True
         return abs(twice - 2 * once) < abs(twice - once) if once and math.isfinite(once) else None, as_mean
+
+    def divides_by(self, weigh: Callable[[], float | None]) -> bool:
+        """False if the loss is seen not to be a mean over what `weigh` gives for the learner's batch."""
+        rows, cut = self.rows, max(1, self.rows // 3)
+        whole = self._loss(self.arguments)
+        if rows < 2 or whole != self._loss(self.arguments):  # it is NaN, or draws at random
+            return True
+        weights, losses = [], []
+        for part in (slice(cut), slice(cut, rows)):
+            pred, *yb = arguments = self._take(part)
+            with patched(self.learn, xb=nested.take_rows(self.learn.xb, part, rows), yb=tuple(yb), pred=pred):
+                weights.append(weigh() or 0)
+            losses.append(self._loss(arguments))
+        if not all(weights) or not math.isclose(sum(weights), weigh() or 0, rel_tol=1e-5):
+            return True
+        return self._combines(whole, losses, weights, as_sum=False)
 
     def _shared(self) -> set[int]:
         """The ids of the tensors that have no row for each item."""

@@ -177,7 +177,8 @@ class Step:
         """In place of `GradientAccumulation.after_loss`."""
         if self.accumulator is not None:
             target = self.accumulator.n_acc * self.growth
-            self.learn.loss_grad = scale_later(self.learn.loss_grad, lambda: self.whole.rows / target)
+            about = self.count() * self.ranks  # for torch.autograd.grad, before the ranks have met
+            self.learn.loss_grad = scale_later(self.learn.loss_grad, lambda: (self.whole.rows or about) / target)
 
     @property
     def accumulating(self) -> bool:

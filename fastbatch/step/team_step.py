@@ -28,6 +28,7 @@ from fastbatch.step.shares import Step, items_of
 _BACKWARD = cancel_code(CancelBackwardException())
 #: The bits of what a rank tells the others in the meeting of a step, in the order of `TeamStep._flags`.
 _IS_SUM, _HAS_LOSS, _MAY_CANCEL_LATE, _READS_GRADIENTS, _GATHERS, _HAS_SAMPLE, _OWN_BACKWARD = 1, 2, 4, 8, 16, 32, 64
+_CLAMPED = 128
 
 
 class EmptyStepError(Exception):
@@ -37,7 +38,8 @@ class EmptyStepError(Exception):
 def _part_in(row: list[float]) -> Part:
     """From what a rank has told in the meeting of a step."""
     rows, weight, loss, added, flags, terms, _, _, factors = row
-    return Part(rows, weight, loss, bool(int(flags) & _IS_SUM), added, Added(int(terms)), factors)
+    is_sum, clamped = bool(int(flags) & _IS_SUM), bool(int(flags) & _CLAMPED)
+    return Part(rows, weight, loss, is_sum, added, Added(int(terms)), factors, clamped)
 
 
 def holds_gradients(learn: Any) -> bool:
@@ -129,7 +131,7 @@ class TeamStep(Step):
         has_loss = self.own is not None or (self.loss is not None and not self.in_pieces)
         states = (
             *(self.part.is_sum, has_loss, self.late, self.reads_gradients, self.reduction.gathers),
-            *(self.loss is not None and self.loss.sampled, self.extra.in_pieces),
+            *(self.loss is not None and self.loss.sampled, self.extra.in_pieces, self.part.clamped),
         )
         return sum(state << place for place, state in enumerate(states))
 
