@@ -311,6 +311,15 @@ def running_centre_in_a_buffer():
     return script(model=mlp(Centred()))
 
 
+@recipe(ranks=Outcome(exception="What a callback works out from a batch"))
+def inputs_centred_by_a_callback():
+    def centre(cb):
+        if cb.training:
+            cb.learn.xb = (cb.x - cb.x.mean(0),)
+
+    return script(cbs=Callback(before_batch=centre))
+
+
 @recipe(ranks=Outcome(exception="Padding"))
 def padding_that_the_model_sees():
     class Pooled(nn.Module):
