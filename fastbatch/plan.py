@@ -87,7 +87,8 @@ class Plan:
 
     def span(self, batch: int) -> tuple[int, int]:
         """The positions of a batch; none for a batch past the end."""
-        return int(self.bounds[min(batch, len(self))]), int(self.bounds[min(batch + 1, len(self))])
+        last = len(self.bounds) - 1
+        return self.bounds.item(min(batch, last)), self.bounds.item(min(batch + 1, last))
 
     def digest(self) -> str:
         """Equal for equal plans, in any process."""

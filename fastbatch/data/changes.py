@@ -16,7 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import PurePath
 from typing import Any
 
@@ -86,11 +86,10 @@ class Scan:
 
     def _level(self, values: list[Any]) -> list[Any]:
         """Mark `values`, all of one type at a time since that is fast, and return the objects behind them."""
-        kinds = tuple(map(type, values))
-        self._marks.append(hash(kinds))
         groups: dict[type, list[Any]] = defaultdict(list)
-        for kind, value in zip(kinds, values, strict=True):
-            groups[kind].append(value)
+        for kind, run in groupby(values, type):
+            self._marks += kind, len(groups[kind])
+            groups[kind] += run
         behind = []
         for kind, group in groups.items():
             if (mark := _mark_scalars(kind, group)) is not None:
@@ -127,7 +126,9 @@ class Scan:
         opened = opened if self._afford(sum(map(kind.__len__, opened))) else []
         opened = opened + [each for each in long if self._afford(kind.__len__(each), single=True)]
         members = list(chain.from_iterable(map(kind.__iter__, opened)))
-        return members + list(chain.from_iterable(map(dict.values, opened))) if kind is dict else members
+        if kind is dict:
+            members += chain.from_iterable(map(dict.values, opened))
+        return members
 
     def _open_all(self, objects: Iterable[Any]) -> list[Any]:
         return list(chain.from_iterable(map(self._open, objects)))

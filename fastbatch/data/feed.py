@@ -210,7 +210,10 @@ class Feed:
         device = self.source.dl.device
         if device is not None and not _lies_on(device, batch):
             batch = to_device(batch, device, non_blocking=self.pinned and device.type == "cuda")
-        batch = self.source.after_batch(batch)
+        return self.source.after_batch(batch)
+
+    def note_types(self, batch: Any) -> Any:
+        """Tell the stock loader the types in a finished batch, if it does not know them, and return the batch."""
         if not _private.knows_types(self.source.dl):
             _private.note_types(self.source.dl, batch)
         return batch

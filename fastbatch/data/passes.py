@@ -79,7 +79,7 @@ class Pass:
             built = feed.probe(partial(builder, task.job))
             self._note(task, built)
             if not task.idle:
-                return feed.finish(built.batch)
+                return feed.note_types(feed.finish(built.batch))
         raise ValueError("This DataLoader does not contain any batches")
 
     def _batches(self, builder: Builder, then: Feed | None) -> Generator[Any, None, None]:
@@ -92,7 +92,8 @@ class Pass:
                     then.prime()
                     then = None
                 if not task.idle:
-                    yield feed.finish(built.batch)
+                    batch = feed.finish(built.batch)
+                    yield batch if self._next_turn else feed.note_types(batch)
                 elif feed.shard.world > 1 and self.layout.training:
                     spare = list(islice(task.spare, _SPARE_KEYS))
                     yield feed.finish(feed.probe(partial(_stand_in, builder, task.job, spare)))
@@ -101,7 +102,7 @@ class Pass:
                 self._next_turn += 1
 
     def _note(self, task: Task, built: Built) -> None:
-        if task.index > too_many(self.length):
+        if task.index > self.length and task.index > too_many(self.length):
             raise RuntimeError(
                 f"This loader has given {task.index} batches in one pass, though its length is {self.length}, so its "
                 "sampler seems endless. End the sampler, or raise CancelTrainException when an epoch should end."
