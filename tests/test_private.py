@@ -62,6 +62,19 @@ def test_the_types_of_a_batch_can_be_noted_without_loading_an_item():
     assert told.n_inp == 2 and type(told.decode((torch.zeros(2),) * 3)[0]) is TensorImage, CHANGED
 
 
+def test_what_a_fastai_loader_notes_on_itself():
+    dl = TfmdDL(points(8), bs=4, num_workers=0)
+    assert list(dl) and dl.n_inp and vars(dl).keys() >= _private.LOADER_NOTES, CHANGED
+
+
+def test_calls_of_autograd_grad_can_be_watched():
+    x, noted = torch.ones(2, requires_grad=True), []
+    with _private.watching_grad(lambda outputs, inputs, create_graph: noted.append(create_graph)):
+        torch.autograd.grad(x.square().sum(), x, create_graph=True)
+        x.sum().backward()
+    assert noted == [True], CHANGED
+
+
 def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
     class Reverse(Callback):
         def after_validate(self):
