@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from fastai.torch_core import default_device
 
 from fastbatch import nested, rng
 from fastbatch.callback._saving import Saver, callbacks_to_start_again, feeds_of, on_first_rank
-from fastbatch.checkpoint import knobs, loaders, logs, owners, settings, state
+from fastbatch.checkpoint import columns, knobs, loaders, logs, owners, settings, state
 from fastbatch.checkpoint.attributes import Key, State
 from fastbatch.checkpoint.encoding import holds_values
 from fastbatch.data.fingerprint import fingerprint
@@ -24,8 +25,8 @@ from fastbatch.parameters import named_parameters
 from fastbatch.rollback import rolled_back
 
 _ADVICE = (
-    "If a callback makes this change during the fit, let it do so in `before_epoch`, or give it `state_dict` and "
-    "`load_state_dict`."
+    "If a callback makes this change during the fit, let it do so in `before_epoch` from the epoch's number alone, or "
+    "give it `state_dict` and `load_state_dict`."
 )
 
 
@@ -40,6 +41,7 @@ class Restorer:
         self.attributes = self._attributes("attributes")  # None in format 1
         self._left_blank = self._layers_with_rows()
         self._drawn: set[Key] = set()
+        self._has_loaded = False  # any part of the checkpoint
         self._leave_out_what_is_opened_on_first_use()
         # A loader that has not given a batch yet loads one to answer this, which the unbroken run never did.
         with rng.aside(0, cuda=True), rolled_back(*owners.parts_of(feeds_of(self.hooks)[0].source)):
@@ -78,6 +80,23 @@ class Restorer:
     def _refusal(self, what: str, advice: str = _ADVICE) -> ValueError:
         return settings.another_run(self.saver.slot.newest, [what], [advice])
 
+    def replay(self, events: Callable[[], None]) -> None:
+        """Run events that come ahead of restoring. A callback may fail in them for want of the earlier epochs' results.
+
+        They are then run once more, with the histories and the callbacks' state from the checkpoint.
+        """
+        try:
+            return events()
+        except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError):
+            if self._has_loaded or self.attributes is None:
+                raise
+        self._has_loaded = True
+        state.restore_records(self.learn, self.saved)
+        own = {"learn", *owners.named_callbacks(self.learn)}
+        self.tracker.restore(self.attributes, keys=lambda key: key[0] in own)
+        self.tracker.load_state_dicts(self.attributes)
+        return events()
+
     # A fit that has finished
 
     def load_finished(self) -> None:
@@ -87,10 +106,12 @@ class Restorer:
         started = callbacks_to_start_again(learn, self.attributes)
         stock = [cb for cb in learn.cbs if started and (isinstance(cb, TrainEvalCallback) or cb is learn.recorder)]
         self._call("before_fit", [*stock, *started])
+        self.tracker.note_ready()
         for epoch in range(saved["epoch"] + 1):
             learn.epoch = epoch
+            listening = [cb for cb in learn.cbs if cb in started or _follows_epochs(cb)]
             with suppress(CancelEpochException):
-                self._call("before_epoch", [cb for cb in learn.cbs if cb in started or _follows_epochs(cb)])
+                self.replay(partial(self._call, "before_epoch", listening))
         if ending := [cb for cb in started if owners.has_event(cb, "after_fit")]:
             # It may take hooks off or close files. It must find what it found then, since it may also save a model.
             self._guarded(
@@ -152,8 +173,8 @@ class Restorer:
             return
         if self._data_keys() - self._drawn:
             self.tracker.restore(attributes, keys=lambda key: key[0] not in self._left_blank and key not in self._drawn)
-        changed = set() if self.saver.rank else set(saved.get("changed_columns", ()))
-        if changed and (lost := sorted(changed - set(self.saver.changed_columns()))):
+        changed = None if self.saver.rank else saved.get("changed_columns")
+        if changed and (lost := columns.differences(changed, columns.checksums(feeds_of(self.hooks)[0].source))):
             warnings.warn(
                 f"ResumeCallback could not restore {', '.join(lost[:3])}, which the run had changed, and which is too "
                 f"large to be saved. The run may end differently. {_ADVICE}",
@@ -167,6 +188,10 @@ class Restorer:
                 "that is an attribute of the sampler or the stream.",
                 stacklevel=2,
             )
+
+    def release(self) -> None:
+        """Drop the checkpoint, which holds a copy of the weights. `replay` keeps this object until the epoch ends."""
+        self.saved, self._own, self.attributes = {}, {}, None
 
     def _check_data(self) -> None:
         saved, own = self.saved, self.learn.dls.loaders
@@ -183,6 +208,7 @@ class Restorer:
 
     def _guarded(self, *steps: Callable[[], None]) -> None:
         """If a step refuses, the learner must not be left with the weights of another run."""
+        self._has_loaded = True
         learn, attributes = self.learn, self.attributes or {"values": {}, "removed": []}
         weights, options = nested.detached(state.weights(learn)), loaders.read(feeds_of(self.hooks))
         undo = self.tracker.present_values({*attributes["values"], *attributes["removed"]})
@@ -212,6 +238,7 @@ class Restorer:
         def is_due(key: Key) -> bool:
             return key[0] not in self._left_blank and (start is None or not key[0].startswith("dls["))
 
+        tracker.undo_all_but(attributes)  # `before_epoch` was called on other state than the run had
         lost = [] if start is None else tracker.restore({**start, "tensors": attributes["tensors"]})
         lost += tracker.restore(attributes, self.saved["finished"], is_due)
         tracker.changed.update(attributes["changed"])

@@ -42,7 +42,7 @@ class Saver:
         self.first_options = loaders.read(feeds_of(hooks))
         self.options: loaders.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
-        self._changed_columns: tuple[int, list[str]] = -1, []  # in which epoch they were found
+        self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # in which epoch they were found
         self._first_loss = knobs.loss_of(self.learn)
         self._datasets = [feed.source.dl.dataset for feed in feeds_of(hooks)]
         self._histories, self._frozen = Histories(), state.FrozenWeights()
@@ -135,13 +135,14 @@ class Saver:
         failure: str | None = on_first_rank(self.hooks, lambda: self._write(snapshot))
         return failure
 
-    def changed_columns(self) -> list[str]:
+    def changed_columns(self) -> columns.Checksums:
         """The arrays and lists of the training set that are no longer as they were at the start."""
         now = columns.checksums(feeds_of(self.hooks)[0].source)
-        return columns.differences(self.data["training"]["columns"], now)
+        return {path: now[path] for path in columns.differences(self.data["training"]["columns"], now)}
 
     def _write(self, snapshot: dict[str, Any]) -> str | None:
-        if snapshot["step"] and snapshot["epoch"] != self._changed_columns[0]:  # looking takes up to a second
+        epoch, changed = self._changed_columns
+        if snapshot["step"] and (changed or snapshot["epoch"] != epoch):  # looking takes up to a second
             self._changed_columns = snapshot["epoch"], self.changed_columns()
         trained = state.trained_state(self.learn)
         frozen = self._frozen.find(self.learn, trained["model"])

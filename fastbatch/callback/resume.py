@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -77,10 +78,12 @@ class ResumeCallback(HookedCallback):
             first_turn = 0 if fit.restorer is None else fit.restorer.saved["step"]
             with patched(self.hooks, first_turn=first_turn, before_pass=lambda: self._before_pass(fit)):
                 inner(body, name, *rest)
-        elif fit is not None and fit.restorer is not None and self.learn.epoch < fit.restorer.saved["epoch"]:
-            self._pass_over_epoch(fit.restorer.saved)
-        else:
+        elif fit is None or fit.restorer is None:
             inner(body, name, *rest)
+        elif self.learn.epoch < fit.restorer.saved["epoch"]:
+            fit.restorer.replay(partial(self._pass_over_epoch, fit.restorer.saved))
+        else:
+            fit.restorer.replay(partial(inner, body, name, *rest))
 
     # Starting
 
@@ -164,6 +167,7 @@ class ResumeCallback(HookedCallback):
             return
         if fit.restorer is not None:
             fit.restorer.after_planning(self.hooks.current_pass)
+            fit.restorer.release()
             fit.restorer = None
         try:
             inner()

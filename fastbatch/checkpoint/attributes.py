@@ -67,6 +67,7 @@ class Tracker:
         self._start, self._callbacks = start.nodes, set(owners.named_callbacks(learn))
         self._start_values = self._state(start, [key for key in start.values if start.values[key].size <= _SMALL])
         self._structure = _structure(learn.model)
+        self._lengths: dict[str, int] = {}  # of the collections that layers keep outside themselves
         self._outer = self._outer_variables(start)
         self._ready = self._start
         self._settled: set[tuple[str, Node]] | None = None
@@ -206,12 +207,16 @@ class Tracker:
         return found.node
 
     def _outer_variables(self, scan: _Scan) -> dict[str, Node]:
-        """What callbacks and the loss keep outside themselves. It is the script's, and so is watched but not saved."""
+        """What callbacks, layers and the loss keep outside themselves. It is the script's: watched, but not saved."""
         encoder, found = Encoder(scan.encoder.objects), dict[str, Node]()
         for place, owner in scan.owners.items():
-            if owner.kind == "callback" or place.startswith("loss_func"):
+            layer = owner.kind == "layer"
+            if layer or owner.kind == "callback" or place.startswith("loss_func"):
                 for name, value in owners.outer_variables(owner.obj).items():
-                    at = f"the variable `{name}` of {place}"
+                    at = f"the variable `{name}` of {type(owner.obj).__name__ if layer else place}"
+                    sized = layer and isinstance(value, list | dict | set)
+                    if at in found or (sized and self._lengths.setdefault(at, len(value)) != len(value)):
+                        continue  # one that grows is a log or a cache; if the output depends on it, the probe tells
                     if at not in self._warned and id(value) not in scan.encoder.paths:
                         limits = _WIDE_LIMITS if isinstance(value, nn.Module) else _LIMITS
                         try:
@@ -280,6 +285,13 @@ class Tracker:
             if (place, name) in scan.values and place in alike and keys((place, name)):
                 scan.owners[place].put(name, ABSENT)
         return lost
+
+    def undo_all_but(self, state: State) -> None:
+        """Take back what has changed since `before_fit` in layers, loss and data, and had not changed by `state`."""
+        scan = self._scan()
+        keys = scan.differing(self._ready) - {*state["values"], *state["removed"]}
+        keys = {key for key in keys if scan.owners[key[0]].kind in ("layer", "data") or key[0].startswith("loss_func")}
+        self.restore(_only(self._start_values, keys))
 
     def load_state_dicts(self, state: State) -> None:
         """Give the callbacks that keep their own state what they saved."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
@@ -29,8 +29,17 @@ _DECISIVE = (
     SaveModelCallback,
     ShortEpochCallback,
 )
-_INSIDE_A_STEP = ("after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step")
+_INSIDE_A_STEP = (
+    "before_batch",
+    "after_pred",
+    "after_loss",
+    "before_backward",
+    "after_backward",
+    "before_step",
+    "after_step",
+)
 _DEPTH, _LONGEST = 6, 32
+_TIMESTAMPS = 1.5e9, 1e10  # what `time.time()` may give, as for a deadline
 
 
 def read(learn: Any) -> dict[str, str]:
@@ -57,8 +66,9 @@ def read(learn: Any) -> dict[str, str]:
     for name, cb in owners.named_callbacks(learn).items():
         if owners.is_users_callback(cb) and any(owners.has_event(cb, event) for event in _INSIDE_A_STEP):
             # Whole numbers are often counts, or how often to report. A rate or a weight decides what is learned.
-            rates = {key: value for key, value in knobs.arguments(cb).items() if type(value) is float}
-            found.update({f"{name}.{key}": f"{value:.6g}" for key, value in rates.items()})
+            for key, value in knobs.constructor_arguments(cb).items():
+                if isinstance(value, Real) and not _TIMESTAMPS[0] < float(value) < _TIMESTAMPS[1]:
+                    found[f"{name}.{key}"] = "a whole number" if isinstance(value, Integral) else f"{value:.6g}"
     return found
 
 

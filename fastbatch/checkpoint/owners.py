@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -22,6 +22,7 @@ from fastbatch import packages
 from fastbatch.checkpoint import decoding, encoding, knobs
 from fastbatch.data.sources import Source, stock
 from fastbatch.parameters import named_parameters
+from fastbatch.rollback import rolled_back
 
 #: What fastai itself keeps on a learner.
 _OF_THE_LEARNER = {
@@ -224,19 +225,41 @@ def known_objects(learn: Any, owners: dict[str, Owner]) -> dict[str, Any]:
 
 def outer_variables(obj: Any, methods: Iterable[str] | None = None) -> dict[str, Any]:
     """The variables outside `obj` that the user's code in it names: in closures, in its module and on its class."""
-    found: dict[str, Any] = {}
-    classes = [kind for kind in type(obj).__mro__ if packages.is_users(packages.package_of(kind))]
-    members = {name: value for kind in reversed(classes) for name, value in vars(kind).items()}
-    found.update({name: value for name, value in members.items() if name[0] != "_"})
+    return {name: value for name, value, _ in _bindings(obj, methods)}
+
+
+@contextmanager
+def outer_variables_rolled_back(objects: Iterable[Any]) -> Iterator[None]:
+    """Undo what the block does to those of `objects`, be it by assigning to them or by changing what they hold."""
+    bindings = [binding for obj in objects for binding in _bindings(obj, None)]
+    held = {id(value): value for _, value, _ in bindings if not issubclass(type(value), nn.Module)}
+    try:
+        with rolled_back(*([value] for value in held.values())):  # in a list, a dataset or a large array is left out
+            yield
+    finally:
+        for _, value, assign in bindings:
+            assign(value)
+
+
+def _bindings(obj: Any, methods: Iterable[str] | None) -> list[tuple[str, Any, Callable[[Any], None]]]:
+    """The name and the value of each outer variable, and a function that assigns to it."""
+    found: list[tuple[str, Any, Callable[[Any], None]]] = []
+    members: dict[str, Any] = {}
+    for kind in (kind for kind in reversed(type(obj).__mro__) if packages.is_users(packages.package_of(kind))):
+        members.update(vars(kind), __init__=None)
+        values = {name: x for name, x in vars(kind).items() if name[0] != "_" and not hasattr(type(x), "__get__")}
+        found += [(name, x, partial(type.__setattr__, kind, name)) for name, x in values.items()]
     members.update(getattr(obj, "__dict__", {}))
     for f in (obj, *(value for name, value in members.items() if methods is None or name in methods)):
         f = f.__func__ if type(f) is MethodType else f
         if type(f) is FunctionType and packages.is_users(packages.package_of(f)):
-            found.update({name: f.__globals__[name] for name in _global_names(f.__code__) if name in f.__globals__})
+            scope = f.__globals__
+            names = (name for name in _global_names(f.__code__) if name in scope)
+            found += [(name, scope[name], partial(scope.__setitem__, name)) for name in names]
             for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
                 with suppress(ValueError):  # not yet assigned
-                    found[name] = cell.cell_contents
-    return {name: x for name, x in found.items() if not (inspect.isroutine(x) or isinstance(x, type | ModuleType))}
+                    found.append((name, cell.cell_contents, partial(setattr, cell, "cell_contents")))
+    return [each for each in found if not (inspect.isroutine(each[1]) or isinstance(each[1], type | ModuleType))]
 
 
 @cache

@@ -106,8 +106,10 @@ class Probe:
         tensors = [t for t in (*held, *weights * watched) if isinstance(t, Tensor) and t.layout == torch.strided]
         copies = [(t, bare(t), bare(t).to("cpu", copy=True)) for t in tensors if t.is_leaf and not t.is_meta]
         callbacks = [cb for cb in learn.cbs if owners.is_users_callback(cb)]  # their hooks see the forward pass
+        hooks = [hook for module in modules for table in hooks_of(module) for hook in table.values()]
         with ExitStack() as stack:
-            stack.enter_context(_layers_rolled_back(modules))
+            stack.enter_context(owners.outer_variables_rolled_back([*modules, *hooks, loss_of(learn)]))
+            stack.enter_context(_layers_rolled_back(modules, hooks))
             stack.enter_context(rolled_back(*callbacks, *[loss_of(learn)] * (len(parts) == 1)))
             stack.enter_context(torch.no_grad())
             stack.enter_context(warnings.catch_warnings(record=True))
@@ -125,8 +127,7 @@ class Probe:
         if not self.batch:
             return None
         results, loss = self.run(), loss_of(self.learn)
-        layers = {type(module): module for module in self.learn.model.modules()}.values()
-        if any(is_unsaved(name) for layer in layers for name in owners.outer_variables(layer)):
+        if any(is_unsaved(name) for layer in self.learn.model.modules() for name in owners.outer_variables(layer)):
             results = {}
         elif loss is not self.known_loss or any(map(is_unsaved, owners.outer_variables(loss))):
             results = {mode: {"output": parts["output"]} for mode, parts in results.items()}
@@ -166,10 +167,9 @@ def _is_lists_of_items(batch: Any, n: int) -> bool:
 
 
 @contextmanager
-def _layers_rolled_back(modules: list[torch.nn.Module]) -> Iterator[None]:
+def _layers_rolled_back(modules: list[torch.nn.Module], hooks: list[Any]) -> Iterator[None]:
     """Their attributes and hooks. `rolled_back` on the layers themselves would also copy all their frozen weights."""
     own = [x for m in modules for name, x in vars(m).items() if name not in owners.OF_MODULES and not _is_simple(x)]
-    hooks = [hook for module in modules for table in hooks_of(module) for hook in table.values()]
     tables = [vars(m) for m in modules]
     tables += [x for table in tables for name, x in table.items() if name in owners.OF_MODULES and isinstance(x, dict)]
     copies = [dict(table) for table in tables]

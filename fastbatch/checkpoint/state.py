@@ -60,6 +60,7 @@ def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
         "metrics": [_plain_attributes(metric) if recorder.train_metrics else {} for metric in learn.metrics],
         "callbacks": {name: schedule(cb) for name, cb in _numbered(learn.cbs) if isinstance(cb, ParamScheduler)},
         "scaler": None if scaler is None else plain(scaler.state_dict()),
+        "in_eval_mode": [name for name, module in learn.model.named_modules() if not module.training],
         "trainable": [p.requires_grad for p in named_parameters(learn).values()],
         "has_gradient": [p.grad is not None for p in named_parameters(learn).values()],
     }
@@ -170,6 +171,8 @@ def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int
         p.grad = torch.zeros_like(p).add_(_moved(learn, own["gradients"].get(name, 0))) if has_gradient else None
     for name, module in learn.model.named_modules():
         vars(module).update(_moved(learn, own["hidden"].get(name, {})))
+        if "in_eval_mode" in saved:
+            module.training = name not in saved["in_eval_mode"]
     for name, buffer in learn.model.named_buffers():
         if (value := own.get("buffers", {}).get(name)) is not None and value.shape == buffer.shape:
             buffer.detach().copy_(value)
