@@ -5,7 +5,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.mixup import MixUp
+from fastai.optimizer import RMSProp
 from fastai.torch_core import set_seed
 from planted import Cut, PowerCut
 from support import learner, points, weights
@@ -71,10 +73,25 @@ class EndsDropout(Callback):
         self.model[1].eval()
 
 
-@pytest.mark.parametrize("kind", [FollowsItsHistory, FollowsTheRecorder, ActsOnABadStart, EndsDropout])
+class StopsOnABadStart(ActsOnABadStart):
+    def before_epoch(self):
+        if self.epoch and self.best > 10:
+            raise CancelFitException
+
+
+class CountsOnTheOptimizer(Callback):
+    def after_step(self):
+        self.opt.steps = getattr(self.opt, "steps", 0) + 1
+        self.opt.set_hyper("lr", 0.1 / self.opt.steps)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [FollowsItsHistory, FollowsTheRecorder, ActsOnABadStart, StopsOnABadStart, EndsDropout, CountsOnTheOptimizer],
+)
 def test_a_callback_that_acts_on_what_the_run_has_done_so_far(kind):
     with pytest.raises(PowerCut):
-        run("run", kind(), Cut(11))
+        run("run", kind(), Cut(13))
     expected = run(None, kind())
     assert torch.equal(run("run", kind()), expected)
     assert torch.equal(run("run", kind()), expected)
@@ -82,9 +99,58 @@ def test_a_callback_that_acts_on_what_the_run_has_done_so_far(kind):
 
 def test_a_real_fault_in_before_epoch_is_raised():
     with pytest.raises(PowerCut):
-        run("run", Cut(11))
+        run("run", Cut(13))
     with pytest.raises(ZeroDivisionError):
         run("run", Callback(before_epoch=lambda cb: 1 / 0))
+
+
+def test_a_fit_that_is_cancelled_before_it_is_restored_keeps_its_checkpoint():
+    def cancel(cb):
+        raise CancelFitException
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(13))
+    with pytest.raises(ValueError, match="cancelled epoch 2 or the fit"):
+        run("run", Callback(before_epoch=cancel))
+    assert torch.equal(run("run"), run(None))
+
+
+def test_mixup_that_was_switched_off_stays_off():
+    def job(folder, *cbs):
+        set_seed(0)
+        dls = dls_from_dsets([(x.float(), y) for x, y in points(40)], bs=10, num_workers=0)
+        off = Callback(after_epoch=lambda cb: setattr(cb.learn.mix_up, "run", False))
+        learn = learner(dls, nn.Linear(6, 3), cbs=[ResumeCallback(folder, 3), MixUp(), off, *cbs])
+        learn.fit(3)
+        return weights(learn)
+
+    with pytest.raises(PowerCut):
+        job("run", Cut(11))
+    assert torch.equal(job("run"), job("unbroken"))
+
+
+def test_an_optimizer_that_was_replaced_after_an_epoch_is_refused():
+    def replace(cb):
+        cb.learn.opt = RMSProp(cb.model.parameters(), 0.01)
+
+    with pytest.raises(PowerCut):
+        run("run", Callback(after_epoch=replace), Cut(13))
+    with pytest.raises(ValueError, match="the optimizer, which that run had replaced"):
+        run("run", Callback(after_epoch=replace))
+
+
+def test_a_function_that_the_dataset_was_given_after_an_epoch_is_missed():
+    class Mapped(Scaled):
+        def __getitem__(self, i):
+            return vars(self).get("tfm", torch.clone)(self.items[i][0]), self.items[i][1]
+
+    def replace(cb):
+        cb.dls.train.dataset.tfm = lambda x: -x
+
+    with pytest.raises(PowerCut):
+        run("run", Callback(after_epoch=replace), Cut(13), data=Mapped)
+    with pytest.warns(UserWarning, match=r"changed in its training data \(item 0"):
+        run("run", Callback(after_epoch=replace), data=Mapped)
 
 
 def test_items_that_before_epoch_makes_from_the_weights_are_named():
@@ -93,7 +159,7 @@ def test_items_that_before_epoch_makes_from_the_weights_are_named():
         items[:] = [(x * (1 + cb.model[0].bias[0].item()), y) for x, y in items]
 
     with pytest.raises(PowerCut):
-        run("run", Callback(before_epoch=relabel), Cut(11), data=lambda: points(80))
+        run("run", Callback(before_epoch=relabel), Cut(13), data=lambda: points(80))
     with pytest.warns(UserWarning, match=r"could not restore dataset\[:\]\[0\]"):
         run("run", Callback(before_epoch=relabel), data=lambda: points(80))
 

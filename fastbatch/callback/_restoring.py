@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from fastai.callback.core import CancelEpochException, TrainEvalCallback
+from fastai.callback.core import CancelEpochException, CancelFitException, TrainEvalCallback
 from fastai.torch_core import default_device
 
 from fastbatch import nested, rng
@@ -20,10 +20,19 @@ from fastbatch.checkpoint.attributes import Key, State
 from fastbatch.checkpoint.encoding import holds_values
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.passes import Pass
-from fastbatch.data.samples import load_sample
+from fastbatch.data.samples import load_sample, sample_differences
 from fastbatch.parameters import named_parameters
 from fastbatch.rollback import rolled_back
 
+_FOR_WANT_OF_STATE = (
+    LookupError,
+    AttributeError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    RuntimeError,
+    CancelFitException,
+)
 _ADVICE = (
     "If a callback makes this change during the fit, let it do so in `before_epoch` from the epoch's number alone, or "
     "give it `state_dict` and `load_state_dict`."
@@ -87,7 +96,7 @@ class Restorer:
         """
         try:
             return events()
-        except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError):
+        except _FOR_WANT_OF_STATE:
             if self._has_loaded or self.attributes is None:
                 raise
         self._has_loaded = True
@@ -110,7 +119,7 @@ class Restorer:
         for epoch in range(saved["epoch"] + 1):
             learn.epoch = epoch
             listening = [cb for cb in learn.cbs if cb in started or _follows_epochs(cb)]
-            with suppress(CancelEpochException):
+            with suppress(CancelEpochException, CancelFitException):
                 self.replay(partial(self._call, "before_epoch", listening))
         if ending := [cb for cb in started if owners.has_event(cb, "after_fit")]:
             # It may take hooks off or close files. It must find what it found then, since it may also save a model.
@@ -171,6 +180,7 @@ class Restorer:
         attributes, saved = self.attributes, self.saved
         if attributes is None or attributes["pass_start"] is None:
             return
+        other_items = self._items_that_differ()
         if self._data_keys() - self._drawn:
             self.tracker.restore(attributes, keys=lambda key: key[0] not in self._left_blank and key not in self._drawn)
         changed = None if self.saver.rank else saved.get("changed_columns")
@@ -178,6 +188,12 @@ class Restorer:
             warnings.warn(
                 f"ResumeCallback could not restore {', '.join(lost[:3])}, which the run had changed, and which is too "
                 f"large to be saved. The run may end differently. {_ADVICE}",
+                stacklevel=2,
+            )
+        elif other_items:
+            warnings.warn(
+                f"ResumeCallback could not restore what the run had changed in its training data ({other_items[0]} "
+                f"differs), so the run may end differently. {_ADVICE}",
                 stacklevel=2,
             )
         steps_left = turn is not None and saved["step"] < turn.length
@@ -188,6 +204,21 @@ class Restorer:
                 "that is an attribute of the sampler or the stream.",
                 stacklevel=2,
             )
+
+    def _items_that_differ(self) -> list[str]:
+        ours, theirs, feed = self.saver.sample, self.saved.get("sample"), feeds_of(self.hooks)[0]
+        if not (ours and theirs and self.same_ranks):
+            return []
+        with rolled_back(*owners.parts_of(feed.source)):
+            return sample_differences(feed, ours, theirs)
+
+    def not_reached(self) -> ValueError:
+        """The error for a fit that has passed the checkpoint's place, or ended, without being restored."""
+        return ValueError(
+            f"A callback cancelled epoch {self.saved['epoch']} or the fit before {self.saver.slot.newest} could be "
+            "restored, which the run that wrote it did not. The checkpoint has not been touched. Leave that callback "
+            "out, or give another run another path."
+        )
 
     def release(self) -> None:
         """Drop the checkpoint, which holds a copy of the weights. `replay` keeps this object until the epoch ends."""
@@ -200,6 +231,8 @@ class Restorer:
                 f"The run in {self.saver.slot.folder} had come to the transforms {saved['transforms']}, and this one "
                 f"has {now}. {_ADVICE}"
             )
+        if (steps := settings.optimizer_steps(self.learn)) != saved.get("optimizer_steps", steps):
+            raise self._refusal("the optimizer, which that run had replaced")
         for i, then in saved.get("new_datasets", {}).items():
             if fingerprint(self.hooks.loaders.feed(own[i]).source) != then:
                 raise self._refusal(f"the dataset of loader {i}, which that run had replaced")
@@ -287,6 +320,8 @@ class Restorer:
             feed.clock.set_state(clock)
         state.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
         self.saver.stream = self.saved.get("stream")
+        if not getattr(getattr(self.learn.loss_func, "__self__", None), "run", True):
+            self.learn.loss_func = knobs.loss_of(self.learn)  # MixUp has put in its own, and is now switched off
 
 
 def _follows_epochs(cb: Any) -> bool:

@@ -11,8 +11,14 @@ from fastbatch.checkpoint.encoding import digest_of
 from fastbatch.checkpoint.histories import Histories
 from fastbatch.checkpoint.identity import Identity
 from fastbatch.checkpoint.probe import Probe
+from fastbatch.checkpoint.settings import optimizer_steps
 from fastbatch.data.feed import Feed
 from fastbatch.data.passes import Pass
+from fastbatch.data.samples import Sample, load_sample
+from fastbatch.data.workers.starting import start_method
+from fastbatch.rollback import rolled_back
+
+_BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_epoch", "before_epoch", "before_train")
 
 
 def on_first_rank(hooks: Hooks, action: Callable[[], Any]) -> Any:
@@ -42,6 +48,7 @@ class Saver:
         self.first_options = loaders.read(feeds_of(hooks))
         self.options: loaders.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
+        self.sample: Sample | None = None  # a few items at the start of this pass, if a callback may have changed them
         self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # in which epoch they were found
         self._first_loss = knobs.loss_of(self.learn)
         self._datasets = [feed.source.dl.dataset for feed in feeds_of(hooks)]
@@ -53,6 +60,12 @@ class Saver:
         self.tracker.note_pass_start()
         self.probe.known_loss = knobs.loss_of(self.learn)
         self._note_options()
+        feed, cheap = feeds_of(self.hooks)[0], start_method() == "fork"  # else a new worker imports fastai again
+        users = filter(owners.is_users_callback, self.learn.cbs)
+        may_differ = self.learn.epoch and any(owners.has_event(cb, name) for cb in users for name in _BETWEEN_PASSES)
+        if may_differ and not self.rank and (cheap or self.tracker.data_has_changed):
+            with rolled_back(*owners.parts_of(feed.source)):
+                self.sample = load_sample(feed, 4)
 
     def _note_options(self) -> None:
         """Look whether a callback has set options of the loaders."""
@@ -99,6 +112,8 @@ class Saver:
             "settings": self.settings,
             "data": self.data,
             "stream": self.stream,
+            "sample": self.sample,
+            "optimizer_steps": optimizer_steps(learn),
             "probe": self.probe.saved(self.world, self.tracker.is_unsaved),
             "finished": finished,
             **({"untrained": True} if untrained else {}),

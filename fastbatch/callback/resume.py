@@ -83,7 +83,7 @@ class ResumeCallback(HookedCallback):
         elif self.learn.epoch < fit.restorer.saved["epoch"]:
             fit.restorer.replay(partial(self._pass_over_epoch, fit.restorer.saved))
         else:
-            fit.restorer.replay(partial(inner, body, name, *rest))
+            fit.restorer.replay(partial(self._resume_epoch, fit, partial(inner, body, name, *rest)))
 
     # Starting
 
@@ -117,6 +117,8 @@ class ResumeCallback(HookedCallback):
         if fit.restorer is not None:
             say("Resuming at epoch {epoch}, step {step}, from {0}.".format(self.path, **fit.restorer.saved))
         run()
+        if fit.restorer is not None:
+            raise fit.restorer.not_reached()
         self._write(fit, fit.saver.snapshot(None))
 
     def _train(self, body: Inner) -> None:
@@ -142,6 +144,11 @@ class ResumeCallback(HookedCallback):
         row = L(learn.epoch, *rows[learn.epoch], *["-"] * learn.recorder.add_time)
         with logs.not_appending(learn):
             learn.logger(row)
+
+    def _resume_epoch(self, fit: _Fit, run: Inner) -> None:
+        run()
+        if fit.restorer is not None:
+            raise fit.restorer.not_reached()
 
     def _before_pass(self, fit: _Fit) -> None:
         fit.saver.tracker.note_settled()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from fastai.callback.core import Callback, event
+from fastai.callback.mixup import MixHandler
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.data.core import FilteredBase
@@ -100,6 +101,8 @@ def is_users_callback(cb: Any) -> bool:
 def _callback_owner(cb: Any) -> Owner:
     if keeps_own_state(cb) or packages.package_of(type(cb)) == "fastbatch" or type(cb) in _REPORTERS:
         return Owner(cb, "other", lambda name, value: False)
+    if isinstance(cb, MixHandler) and not is_users_callback(cb):  # scripts weaken it or switch it off near the end
+        return Owner(cb, "other", lambda name, value: name in ("run", "distrib") or _is_number(name, value))
     if not is_users_callback(cb):
         return Owner(cb, "other", _is_number)
     left_out = {"learn", *(_OF_REPORTERS if isinstance(cb, (*_REPORTERS, ParamScheduler)) else ())}
@@ -190,6 +193,9 @@ def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
         if not is_fastais(type(metric)):
             found[f"metrics[{i}]"] = Owner(metric, "other")
     found.update({name: _callback_owner(cb) for name, cb in named_callbacks(learn).items()})
+    for place, opt in (("learn's opt", learn.opt), ("learn's opt.opt", vars(learn.opt).get("opt"))):
+        if opt is not None:
+            found[place] = Owner(opt, "other", _is_number)  # counters that its `state_dict` leaves out
     found["learn"] = Owner(learn, "learner", lambda name, x: x is not learn.metrics and _is_added(name, x))
     return _once_each(found)
 

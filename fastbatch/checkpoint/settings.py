@@ -49,7 +49,7 @@ def settings_of(
         "steps an epoch": len(train),
         "shuffle": train.options.shuffle,
         "sampling weights": _sampling_weights(train.source),
-        "optimizer": [name_of(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])],
+        "optimizer": optimizer_steps(learn),
         "loss": name_of(inner_loss),
         "loss settings": _loss_settings(learn.loss_func, inner_loss),
         "metrics": [getattr(metric, "name", None) for metric in learn.metrics],
@@ -59,6 +59,11 @@ def settings_of(
     }
     settings: dict[str, Any] = plain(found)
     return settings
+
+
+def optimizer_steps(learn: Any) -> list[str]:
+    """The names of the functions of a fastai optimizer, or that of a torch optimizer."""
+    return [name_of(step) for step in getattr(learn.opt, "cbs", [getattr(learn.opt, "opt", learn.opt)])]
 
 
 def _sampling_weights(source: Any) -> str:
