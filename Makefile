@@ -8,14 +8,17 @@ export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
 
-.PHONY: demo test test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
+.PHONY: demo test conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
 
 # On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance"
+
+conformance: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/test_conformance.py
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal -m cuda
@@ -34,7 +37,7 @@ test-newest:
 
 # Pins those releases, if everything passes with them. The pins need Python 3.11, so 3.10 goes by settings.ini alone.
 constraints: test-newest
-	$(MAKE) lint manual docs VENV=.venv-newest PINS=
+	$(MAKE) lint conformance manual docs VENV=.venv-newest PINS=
 	(echo "# Versions with which all checks pass. Written by make constraints."; \
 	 .venv-newest/bin/python -m pip freeze --exclude-editable | sed 's/$$/; python_version >= "3.11"/') > constraints.txt
 

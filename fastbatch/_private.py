@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import fastai.learner
+import psutil
 import torch
 from fastai.learner import _ConstantFunc
 from fasttransform.cast import explode_types
@@ -93,7 +94,10 @@ def stop_workers(iterator: Any) -> None:
 
 def workers_alive(iterator: Any) -> bool:
     """Whether all the workers of a torch loader's iterator are running."""
-    return all(worker.is_alive() for worker in iterator._workers)
+    try:  # a killed process counts as alive until the last of its threads has ended
+        return all(w.is_alive() and psutil.Process(w.pid).status() != psutil.STATUS_ZOMBIE for w in iterator._workers)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def exit_codes(iterator: Any) -> list[int | None]:

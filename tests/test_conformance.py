@@ -74,6 +74,7 @@ def answer(name):
     return train(name, "rebatch" if RECIPES[name].seeded else "stock")[0]
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name, mode):

@@ -1,5 +1,6 @@
 """`diagnose` names each planted bottleneck, its advice runs as pasted, and it leaves no trace."""
 
+import itertools
 import json
 import os
 import random
@@ -183,10 +184,10 @@ def test_ranks_without_the_callback_repeat_each_other_unless_something_shards_th
 
 def test_under_ddp_a_dataset_that_ignores_its_index_repeats_and_repetitive_data_does_not():
     class Drawing(Noisy):
-        generator = np.random.default_rng(0)
+        keys = itertools.cycle(np.random.default_rng(0).permutation(4000))  # a generator would be seeded by item
 
         def __getitem__(self, i):
-            return self.points[self.generator.integers(len(self))]
+            return self.points[next(self.keys)]
 
     def run():
         datasets = Drawing(4000), points(1) * 400, points(20) * 20

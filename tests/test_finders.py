@@ -180,8 +180,12 @@ def test_all_ranks_return_what_fits_on_every_rank(split):
 
 def test_an_error_on_one_rank_is_raised_on_all():
     class Faulty(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rank = rank()  # in validation, a model is told that it is the only rank
+
         def forward(self, x):
-            return x * (1 // (1 - rank() * (len(x) > 2)))
+            return x * (1 // (1 - self.rank * (len(x) > 2)))
 
     def run():
         with pytest.raises(ZeroDivisionError):
