@@ -1,31 +1,30 @@
 """Noting which files some code reads, to tell later whether its result is still up to date."""
 
+import builtins
+import io
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
-
-from fastbatch.patches import patched
 
 #: By path: the inode, size and time of change at the moment of reading, or None if there was no such file.
 Files = dict[str, tuple[int, int, int] | None]
 
+# An audit hook would see more, but it cannot be removed, and makes fastai's transforms a quarter slower.
+_READERS = {builtins: ["open"], io: ["open"], os: ["stat", "lstat", "listdir", "scandir"], Path: ["open", "stat"]}
 _stat = os.stat
-_recording: list[Files] = []
 
 
 @contextmanager
 def recorded(files: Files) -> Iterator[None]:
     """Add to `files` those that Python opens for reading, lists or tests for inside the block."""
-    _install_hook()
-    _recording.append(files)
-    try:
-        with patched(os, stat=partial(_noting, os.stat), lstat=partial(_noting, os.lstat)):  # these raise no event
-            yield
-    finally:
-        _recording.pop()
+    with ExitStack() as stack:
+        for owner, names in _READERS.items():
+            for name in names:
+                stack.callback(setattr, owner, name, original := getattr(owner, name))
+                setattr(owner, name, _noting(original, files))
+        yield
 
 
 def changed(files: Files) -> bool:
@@ -33,24 +32,15 @@ def changed(files: Files) -> bool:
     return any(_state(path) != state for path, state in files.items())
 
 
-@cache
-def _install_hook() -> None:
-    sys.addaudithook(_on_event)  # for good: Python has no way to remove one
+def _noting(read: Callable[..., Any], files: Files) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        path = args[0] if args else kwargs.get("file", kwargs.get("path"))
+        mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+        if isinstance(path, str | bytes | os.PathLike) and "r" in mode and (name := os.fsdecode(path)) not in files:
+            files[name] = _state(name)
+        return read(*args, **kwargs)
 
-
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _recording and (event in ("os.listdir", "os.scandir") or (event == "open" and not arguments[2] & os.O_WRONLY)):
-        _note(arguments[0])
-
-
-def _noting(stat: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-    _note(path)
-    return stat(path, *args, **kwargs)
-
-
-def _note(path: Any) -> None:
-    if _recording and isinstance(path, str | bytes | os.PathLike) and (name := os.fsdecode(path)) not in _recording[-1]:
-        _recording[-1][name] = _state(name)
+    return call
 
 
 def _state(path: str) -> tuple[int, int, int] | None:
