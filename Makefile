@@ -8,14 +8,19 @@ export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
 
-.PHONY: demo test conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
+.PHONY: demo test test-jobs conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
 
 # On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
 
+# These start whole jobs, and spend most of their time importing fastai.
+JOBS := tests/test_cli.py tests/test_kills.py tests/test_launchers.py
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance" $(addprefix --ignore=,$(JOBS))
+
+test-jobs: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal $(JOBS)
 
 conformance: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/test_conformance.py
@@ -28,12 +33,12 @@ examples: $(VENV)/.dev
 
 # The lower bounds of settings.ini.
 test-oldest:
-	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.12 fastcore==2.2.22 fasttransform==0.0.3 torch==2.7.0 torchvision==0.22.0"
+	$(MAKE) test test-jobs PYTHON=python3.10 VENV=.venv-oldest PINS="fastai==2.8.12 fastcore==2.2.22 fasttransform==0.0.3 torch==2.7.0 torchvision==0.22.0"
 
 # The newest releases that settings.ini admits.
 test-newest:
 	rm -rf .venv-newest
-	$(MAKE) test VENV=.venv-newest PINS=
+	$(MAKE) test test-jobs VENV=.venv-newest PINS=
 
 # Pins those releases, if everything passes with them. The pins need Python 3.11, so 3.10 goes by settings.ini alone.
 constraints: test-newest

@@ -82,6 +82,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'fastbatch/callback/resume.py'),
                                            'fastbatch.callback.resume.ResumeCallback._pass_over_epoch': ( 'survival.html#resumecallback._pass_over_epoch',
                                                                                                           'fastbatch/callback/resume.py'),
+                                           'fastbatch.callback.resume.ResumeCallback._resume_epoch': ( 'survival.html#resumecallback._resume_epoch',
+                                                                                                       'fastbatch/callback/resume.py'),
                                            'fastbatch.callback.resume.ResumeCallback._run_fit': ( 'survival.html#resumecallback._run_fit',
                                                                                                   'fastbatch/callback/resume.py'),
                                            'fastbatch.callback.resume.ResumeCallback._run_or_load': ( 'survival.html#resumecallback._run_or_load',

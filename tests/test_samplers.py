@@ -17,7 +17,7 @@ from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, rebatch
 NUMBERED = [(torch.full((6,), float(i), dtype=torch.float64), torch.tensor(i % 3)) for i in range(24)]
 
 
-class Log(Callback):
+class Steps(Callback):
     """Notes the items and `n_iter` of each training batch, and ends an epoch after `steps`."""
 
     def __init__(self, steps=None):
@@ -31,7 +31,7 @@ class Log(Callback):
 
 
 def steps_of(train, wrap=lambda dls: dls, steps=None, cbs=()):
-    learn = learner(wrap(DataLoaders(train, DataLoader(points(4), 4))), cbs=[log := Log(steps), *cbs])
+    learn = learner(wrap(DataLoaders(train, DataLoader(points(4), 4))), cbs=[log := Steps(steps), *cbs])
     learn.fit(3)
     return log.seen
 
