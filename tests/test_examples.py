@@ -15,7 +15,7 @@ pytestmark = pytest.mark.examples
 @pytest.mark.parametrize("name", ["vision", "text", "tabular"])
 def test_example(name, ranks):
     start = [sys.executable] if ranks == 1 else [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", ranks]
-    run = run_command(*start, TESTS.parent / "examples" / f"{name}.py")
+    run = run_command(*start, TESTS.parent / "examples" / f"{name}.py", timeout=280)
     assert run.returncode == 0, run.stderr
     assert f"global on {ranks} process" in run.stdout
     assert load_learner(f"{name}.pkl").final_record[-1] > 0.7
