@@ -468,20 +468,21 @@ def expanded_sparse_and_int16_buffers():
     return script(model=model)
 
 
+class Confusions(Metric):
+    def __init__(self):
+        self.matrix = MulticlassConfusionMatrix(3)
+
+    def reset(self):
+        self.matrix.reset()
+
+    def accumulate(self, learn):
+        self.matrix.update(learn.pred, learn.y)
+
+    @property
+    def value(self):
+        return self.matrix.compute().trace()
+
+
 @recipe()
 def metric_from_torchmetrics():
-    class Correct(Metric):
-        def __init__(self):
-            self.matrix = MulticlassConfusionMatrix(3)
-
-        def reset(self):
-            self.matrix.reset()
-
-        def accumulate(self, learn):
-            self.matrix.update(learn.pred, learn.y)
-
-        @property
-        def value(self):
-            return self.matrix.compute().trace()
-
-    return script(metrics=[Correct(), MulticlassAccuracy(3, average="micro")])
+    return script(metrics=[Confusions(), MulticlassAccuracy(3, average="micro")])

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from fastai.learner import Metric, ValueMetric
+from fastai.learner import ValueMetric
 from planted import Holds
 from processes import on_ranks, rank, same_as_one_process, world
+from recipes import Confusions
 from support import assert_close, learner, mlp, point_dls, points, weights
 from torch import nn
 from torch.nn import functional
 from torch.utils import data
-from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassF1Score
+from torchmetrics.classification import MulticlassF1Score
 
 from fastbatch import DDPCallback, MicroBatchCallback, dls_from_dsets, launch, local_only
 
@@ -162,21 +163,6 @@ def test_buffers_of_the_loss_are_reported_too():
         return warnings_of(lambda: learner(model=mlp(out=6), loss_func=CentredLoss(), cbs=DDPCallback()).fit(1))
 
     assert all(any("['loss_func.centre']" in text for text in said) for said in on_ranks(run, 2))
-
-
-class Confusions(Metric):
-    def __init__(self):
-        self.matrix = MulticlassConfusionMatrix(3)
-
-    def reset(self):
-        self.matrix.reset()
-
-    def accumulate(self, learn):
-        self.matrix.update(learn.pred, learn.y)
-
-    @property
-    def value(self):
-        return self.matrix.compute().trace()
 
 
 class OwnF1(Callback):
