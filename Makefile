@@ -15,7 +15,7 @@ demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
 
 # These start whole jobs, and spend most of their time importing fastai.
-JOBS := tests/test_cli.py tests/test_kills.py tests/test_launchers.py
+JOBS := tests/cli/test_cli.py tests/callback/resume/test_kills.py tests/distributed/test_launchers.py
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance" $(addprefix --ignore=,$(JOBS))
 
@@ -23,7 +23,7 @@ test-jobs: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal $(JOBS)
 
 conformance: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/test_conformance.py
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/integration/test_conformance.py
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal -m cuda
@@ -47,7 +47,7 @@ constraints: test-newest
 	 .venv-newest/bin/python -m pip freeze --exclude-editable | sed 's/$$/; python_version >= "3.11"/') > constraints.txt
 
 kills: $(VENV)/.dev
-	FASTBATCH_KILLS=20 $(BIN)/pytest -q tests/test_kills.py
+	FASTBATCH_KILLS=20 $(BIN)/pytest -q tests/callback/resume/test_kills.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

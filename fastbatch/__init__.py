@@ -1,11 +1,10 @@
 """Batch sizes, workers, a shape log and exact multi-GPU training for fastai."""
 
 # isort: off
-from fastbatch import _notices  # noqa: F401  (ahead of any import of fastai)
+from fastbatch.utils import import_warnings  # noqa: F401  (ahead of any import of fastai)
 from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_find to Learner)
 
 # isort: on
-from fastbatch.callback import _guard  # noqa: F401  (guards passes over our loaders)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.loss_weight import LossWeightCallback
 from fastbatch.callback.micro import MicroBatchCallback
@@ -16,6 +15,7 @@ from fastbatch.callback.workers import WorkersCallback
 from fastbatch.data.factories import dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.distributed.launch import launch
 from fastbatch.distributed.local import local_only
+from fastbatch.loop import guards  # noqa: F401  (guards passes over our loaders)
 from fastbatch.sampler import DistributedBatchSampler
 
 __all__ = [

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sized
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from fastbatch import checks
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, derive_seed, item_order, rank_slice
 from fastbatch.resources import find_place
+from fastbatch.utils import checks
 
 
 class DistributedBatchSampler(Sampler[list[int]]):

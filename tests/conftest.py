@@ -4,7 +4,8 @@ import matplotlib
 import pytest
 import torch
 from PIL import Image
-from support import make_images
+
+from tests.helpers.support import make_images
 
 # A process that has touched CUDA cannot fork ranks, so the tests see no GPU. gpus.py hands them to those that need one.
 _all_gpus = ",".join(map(str, range(torch.cuda.device_count())))

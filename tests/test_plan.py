@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import Counting
 from torch.utils.data import DataLoader
 
 from fastbatch import DistributedBatchSampler
 from fastbatch.plan import item_seeds, rank_slice
+from tests.helpers.support import Counting
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 

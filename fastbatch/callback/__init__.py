@@ -1,1 +1,1 @@
-"""The callbacks, one a file, and the hooks that they share."""
+"""The public callbacks. One that needs several files has a folder."""

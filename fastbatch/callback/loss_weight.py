@@ -4,9 +4,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastbatch import checks
-from fastbatch.callback.base import HookedCallback
+from fastbatch.loop.callback import HookedCallback
 from fastbatch.step.handlers import DeclaredWeight
+from fastbatch.utils import checks
 
 
 class LossWeightCallback(DeclaredWeight, HookedCallback):

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from fastbatch import checks
-from fastbatch.callback._hooks import Inner
-from fastbatch.callback.base import HookedCallback, say
 from fastbatch.distributed.sync_bn import converted_layers
-from fastbatch.parameters import named_parameters
-from fastbatch.patches import patched
-from fastbatch.step.pieces import Splitter, carries_state
-from fastbatch.step.shares import Step, items_of
+from fastbatch.loop.callback import HookedCallback, say
+from fastbatch.loop.hooks import Inner
+from fastbatch.step.micro_batches import Splitter, carries_state
+from fastbatch.step.weighted_step import Step, items_of
+from fastbatch.utils import checks
+from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.patches import patched
 
 
 class MicroBatchCallback(HookedCallback):

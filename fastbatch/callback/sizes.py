@@ -4,11 +4,11 @@
 from dataclasses import replace
 from typing import Any
 
-from fastbatch import checks
-from fastbatch.callback.base import HookedCallback
-from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
+from fastbatch.loop.callback import HookedCallback
+from fastbatch.utils import checks
 
 
 class BatchSizeCallback(HookedCallback):

@@ -4,9 +4,9 @@
 from dataclasses import replace
 from typing import Any
 
-from fastbatch import checks
-from fastbatch.callback.base import HookedCallback
-from fastbatch.data.feed import Feed
+from fastbatch.data.loader_state import Feed
+from fastbatch.loop.callback import HookedCallback
+from fastbatch.utils import checks
 
 
 class WorkersCallback(HookedCallback):

@@ -16,10 +16,10 @@ from fastcore.foundation import L
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastbatch import packages
 from fastbatch.checkpoint import owners
 from fastbatch.checkpoint.encoding import UNREADABLE, bare
 from fastbatch.data.sources import Source
+from fastbatch.utils import packages
 
 #: By path: the number of entries, and a checksum or, for floats, sums over blocks with what rounding may add to each.
 Checksums = dict[str, tuple[int, int | Tensor]]

@@ -21,9 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastbatch import _private, rng
+from fastbatch import compat
 from fastbatch.checkpoint import encoding
 from fastbatch.checkpoint.encoding import SCALARS, Node, bare, class_name
+from fastbatch.utils import rng
 
 ABSENT: Any = object()
 _BASES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, dict)}
@@ -193,7 +194,7 @@ class Decoder:
         kind = Tensor if name == class_name(Tensor) else self._class(name, Tensor) or Tensor
         if issubclass(kind, nn.Parameter):
             return nn.Parameter(tensor, requires_grad=False)
-        return tensor if kind is Tensor else _private.retyped(tensor, kind)
+        return tensor if kind is Tensor else compat.retyped(tensor, kind)
 
     def _tensor(self, path: str, present: Any, digest: str, name: str, cpu: bool, trainable: bool, grad: Node) -> Any:
         held = present if isinstance(present, Tensor) and present.is_leaf else None

@@ -28,8 +28,9 @@ from torch import Tensor, nn
 from torch.utils import data
 from torch.utils.hooks import RemovableHandle
 
-from fastbatch import _private, nested, packages, rng
+from fastbatch import compat
 from fastbatch.data.loader import PlannedLoader
+from fastbatch.utils import nested, packages, rng
 
 Node = Any
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
@@ -66,7 +67,7 @@ class Encoded:
 
 def bare(tensor: Tensor) -> Tensor:
     """`tensor` without its subclass and its graph. Nothing is copied."""
-    return (tensor if type(tensor) in (Tensor, nn.Parameter) else _private.retyped(tensor, Tensor)).detach()
+    return (tensor if type(tensor) in (Tensor, nn.Parameter) else compat.retyped(tensor, Tensor)).detach()
 
 
 def digest_of(tensor: Tensor) -> str:

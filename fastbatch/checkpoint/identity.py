@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastbatch.checkpoint import columns, owners
-from fastbatch.data.feed import Feed
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.samples import load_sample, sample_differences
-from fastbatch.rollback import rolled_back
+from fastbatch.utils.rollback import rolled_back
 
 SAMPLED_ITEMS = 64
 #: By role, "training" or "validation".

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from fastbatch.data.feed import Feed
 from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader_state import Feed
 
 #: By loader.
 Options = list[dict[str, Any]]

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastai.callback.progress import CSVLogger
 
-from fastbatch.patches import patched
+from fastbatch.utils.patches import patched
 
 
 def _appending(learn: Any) -> Iterator[tuple[CSVLogger, Path]]:

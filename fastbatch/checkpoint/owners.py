@@ -19,11 +19,11 @@ from fastai.learner import Recorder
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fastbatch import packages
-from fastbatch.checkpoint import decoding, encoding, knobs
+from fastbatch.checkpoint import decoding, encoding, mutable_attrs
 from fastbatch.data.sources import Source, stock
-from fastbatch.parameters import named_parameters
-from fastbatch.rollback import rolled_back
+from fastbatch.utils import packages
+from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.rollback import rolled_back
 
 #: What fastai itself keeps on a learner.
 _OF_THE_LEARNER = {
@@ -67,7 +67,7 @@ def is_fastais(definition: Any) -> bool:
 
 
 def _is_number(name: str, value: Any) -> bool:
-    return (knobs.is_number(value) or isinstance(value, np.number)) and name != "run"
+    return (mutable_attrs.is_number(value) or isinstance(value, np.number)) and name != "run"
 
 
 def keeps_own_state(cb: Any) -> bool:
@@ -145,16 +145,18 @@ def of_loader(place: str, source: Source) -> dict[str, Owner]:
         found[f"{place}.{name}.sampler"] = Owner(getattr(sampler, "sampler", None), kind)
     for name, owner in found.items():
         if is_fastais(type(owner.obj)):
-            found[name] = Owner(owner.obj, kind, lambda name, value: knobs.is_number(value) and name != "split_idx")
+            found[name] = Owner(
+                owner.obj, kind, lambda name, value: mutable_attrs.is_number(value) and name != "split_idx"
+            )
     if not is_fastais(type(dl)) or hasattr(dl, "wgts"):
         ours = {"bs", "shuffle", "drop_last", "n", "rng", "fake_l", "it", "offs", "num_workers", *stock.PIPELINES}
         found[place] = Owner(dl, kind, lambda name, value: name not in ours and "__" not in name and name[0] != "_")
     if notes := [own for own in source.ordering() if type(own) is dict]:  # what we have told a sampler
         found[f"{place}.source"] = Owner(source, kind, lambda name, value: any(value is own for own in notes))
     kind = "stream" if not source.in_workers and foreign is None else "data"
-    for i, tfm in enumerate(knobs.transforms_of(dl)):
+    for i, tfm in enumerate(mutable_attrs.transforms_of(dl)):
         tfm = unwrapped(tfm)
-        names = knobs.constructor_arguments(tfm).keys() if is_fastais(type(tfm)) else None
+        names = mutable_attrs.constructor_arguments(tfm).keys() if is_fastais(type(tfm)) else None
         found[f"{place}.transforms[{i}]"] = Owner(tfm, kind, partial(_of_a_transform, names))
     return {at: owner for at, owner in found.items() if hasattr(owner.obj, "__dict__")}
 
@@ -172,7 +174,7 @@ def unwrapped(tfm: Any) -> Any:
 
 
 def _of_a_transform(arguments: Any, name: str, value: Any) -> bool:
-    return name != "split_idx" if arguments is None else name in arguments and knobs.is_number(value)
+    return name != "split_idx" if arguments is None else name in arguments and mutable_attrs.is_number(value)
 
 
 def of_data(sources: Iterable[Source]) -> dict[str, Owner]:
@@ -186,7 +188,7 @@ def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
     stored = set(map(id, stored_buffers(learn.model).values()))
     for name, module in learn.model.named_modules():
         found[f"model.{name}".rstrip(".")] = _layer_owner(module, stored)
-    for place, loss in knobs.losses(learn):
+    for place, loss in mutable_attrs.losses(learn):
         if hasattr(loss, "__dict__"):
             found[place] = Owner(loss, "other", lambda name, value: name != "training")
     for i, metric in enumerate(learn.metrics):

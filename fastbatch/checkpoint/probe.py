@@ -15,13 +15,13 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from fastbatch import nested, rng
 from fastbatch.checkpoint import owners
 from fastbatch.checkpoint.decoding import Decoder
 from fastbatch.checkpoint.encoding import Encoder, TooLargeError, bare, hooks_of
-from fastbatch.checkpoint.knobs import loss_of
-from fastbatch.patches import patched
-from fastbatch.rollback import DATA, rolled_back
+from fastbatch.checkpoint.mutable_attrs import loss_of
+from fastbatch.utils import nested, rng
+from fastbatch.utils.patches import patched
+from fastbatch.utils.rollback import DATA, rolled_back
 
 _ROWS, _USUAL_BYTES, _MOST_BYTES = 8, 2**18, 2**25
 _OUTPUTS, _VALUES = 8, 256  # the tensors of an output that are kept, and the values of each

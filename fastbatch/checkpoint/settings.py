@@ -14,13 +14,13 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from fastbatch.checkpoint import details, knobs
-from fastbatch.checkpoint.details import name_of
+from fastbatch.checkpoint import constructor_args, mutable_attrs
+from fastbatch.checkpoint.constructor_args import name_of
 from fastbatch.checkpoint.files import plain
-from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import ADVICE
-from fastbatch.parameters import named_parameters
+from fastbatch.data.loader_state import Feed
 from fastbatch.plan import Shard
+from fastbatch.utils.parameters import named_parameters
 
 GLOBAL_BATCH, ARGUMENTS = "global batch", "arguments"
 
@@ -39,9 +39,9 @@ def settings_of(
     found = {
         **{f"{role} {what}": value for role, facts in fingerprints.items() for what, value in facts.items()},
         "model": {name: list(t.shape) for name, t in named_parameters(learn).items()},
-        "layers": [f"{type(m).__name__}{knobs.arguments(m).get('p', '')}" for m in learn.model.modules()],
-        "transforms": knobs.describe_transforms(learn.dls.loaders[0]),
-        ARGUMENTS: {**details.read(learn), **({} if seed is None else {"seed": str(seed)})},
+        "layers": [f"{type(m).__name__}{mutable_attrs.arguments(m).get('p', '')}" for m in learn.model.modules()],
+        "transforms": mutable_attrs.describe_transforms(learn.dls.loaders[0]),
+        ARGUMENTS: {**constructor_args.read(learn), **({} if seed is None else {"seed": str(seed)})},
         "frozen parameters": [name for name, p in named_parameters(learn).items() if not p.requires_grad],
         "mixing": [type(cb).__name__ for cb in learn.cbs if isinstance(cb, MixHandler)],
         "epochs": learn.n_epoch,
@@ -93,7 +93,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, old in saved.items()
-        if (details.changed(old, now[name]) if name == ARGUMENTS else not _same(old, now.get(name)))
+        if (constructor_args.changed(old, now[name]) if name == ARGUMENTS else not _same(old, now.get(name)))
     ]
 
 
@@ -106,7 +106,7 @@ def refusal(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard:
             layer = next(key for key in {**old, **now[name]} if old.get(key) != now[name].get(key))
             parts.append(f"model ({layer} was {old.get(layer, 'absent')}, is {now[name].get(layer, 'absent')})")
         elif name == ARGUMENTS:
-            place = details.changed(old, now[name])[0]
+            place = constructor_args.changed(old, now[name])[0]
             parts.append(f"{place} (was {old[place]}, is {now[name][place]})")
         elif name in ("layers", "transforms", "loss settings"):
             was, is_now = next(pair for pair in zip_longest(old, now[name], fillvalue="nothing") if pair[0] != pair[1])

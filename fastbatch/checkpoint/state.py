@@ -9,13 +9,13 @@ from fastai.callback.schedule import ParamScheduler
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastbatch import nested, rng
-from fastbatch.checkpoint import knobs, owners
+from fastbatch.checkpoint import mutable_attrs, owners
 from fastbatch.checkpoint.encoding import digest_of
 from fastbatch.checkpoint.files import plain
 from fastbatch.checkpoint.histories import Histories, unpacked
-from fastbatch.parameters import load_optimizer, named_parameters
 from fastbatch.plan import derive_seed
+from fastbatch.utils import nested, rng
+from fastbatch.utils.parameters import load_optimizer, named_parameters
 
 _PROGRESS = ("train_iter", "pct_train", "smooth_loss", "loss")
 _MOST_BUFFER_VALUES = 2**24  # of one buffer that is stored for each rank
@@ -152,7 +152,7 @@ def restore_format_1(learn: Any, saved: Mapping[str, Any]) -> None:
     for name, cb in _numbered(learn.cbs):
         if (state := saved["callbacks"].get(name)) is not None:
             (cb.load_state_dict if owners.keeps_own_state(cb) else vars(cb).update)(_moved(learn, state))
-    knobs.turn(learn, saved["turned"])
+    mutable_attrs.turn(learn, saved["turned"])
 
 
 def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None:

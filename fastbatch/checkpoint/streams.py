@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from fastbatch import nested, rng, summaries
 from fastbatch.checkpoint import owners
-from fastbatch.data.clock import Clock
-from fastbatch.data.feed import Feed
-from fastbatch.data.passes import Pass
+from fastbatch.data.epoch_iterator import Pass
+from fastbatch.data.epoch_seed import Clock
+from fastbatch.data.loader_state import Feed
 from fastbatch.plan import Shard
-from fastbatch.rollback import rolled_back
+from fastbatch.utils import nested, rng, summaries
+from fastbatch.utils.rollback import rolled_back
 
 BATCHES, _ROWS = 2, 32
 

@@ -16,7 +16,6 @@ from fastai.vision.augment import Flip, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage, PILImageBW
 from fastai.vision.data import ImageBlock
 
-from fastbatch.callback.base import say
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
@@ -24,6 +23,7 @@ from fastbatch.cli import images, models
 from fastbatch.cli.images import InputError, Split
 from fastbatch.data.factories import dls_from_dblock
 from fastbatch.distributed.launch import launch
+from fastbatch.loop.callback import say
 from fastbatch.resources import find_place
 
 CHECKPOINT_EVERY = 100

@@ -9,7 +9,7 @@ from typing import NoReturn
 from fastbatch.cli.finetune import finetune
 from fastbatch.cli.images import InputError
 from fastbatch.data.bad_items import ItemError
-from fastbatch.distributed.team import RankError
+from fastbatch.distributed.communicator import RankError
 
 
 class _Parser(argparse.ArgumentParser):

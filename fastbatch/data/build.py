@@ -9,19 +9,19 @@ from typing import Any
 from fastai.data.load import SkipItemException
 from torch.utils.data import get_worker_info
 
-from fastbatch import nested, pickling, rng
 from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
+from fastbatch.data.cache.dataset_cache import Shelf
 from fastbatch.data.cache.determinism import NotDeterministicError
-from fastbatch.data.cache.shelves import Shelf
 from fastbatch.data.generators import TOO_MANY, OwnedGenerators
+from fastbatch.data.item_pipeline import Recipe
 from fastbatch.data.opened_files import Files
 from fastbatch.data.options import Options
-from fastbatch.data.recipe import Recipe
-from fastbatch.data.shared import Bytes
+from fastbatch.data.shared_memory import Bytes
 from fastbatch.data.sources import Source
-from fastbatch.data.tasks import Job
+from fastbatch.data.steps import Job
 from fastbatch.plan import derive_seed, item_seeds
+from fastbatch.utils import nested, pickling, rng
 
 
 @dataclass

@@ -26,8 +26,9 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
-from fastbatch import _private, packages, rng
+from fastbatch import compat
 from fastbatch.data import code_reads
+from fastbatch.utils import packages, rng
 
 #: Limits on the work of a scan, in members of lists. A million of them take about 0.2 s.
 QUICK, THOROUGH = 500_000, 20_000_000
@@ -177,12 +178,12 @@ class Scan:
         behind: list[Any] = []
         for tensor in tensors:
             behind += vars(tensor).values()
-            plain = tensor if kind is torch.Tensor else _private.retyped(tensor, torch.Tensor)
+            plain = tensor if kind is torch.Tensor else compat.retyped(tensor, torch.Tensor)
             try:
                 values = (plain.detach() if plain.requires_grad else plain).numpy()
             except (TypeError, RuntimeError):  # on a GPU, sparse, or of a type that NumPy lacks
                 self.complete = False
-                self._marks.append((id(tensor), _private.write_count(plain)))
+                self._marks.append((id(tensor), compat.write_count(plain)))
                 continue
             if values.nbytes <= _OBJECT_COST * _BYTES_PER_MEMBER:  # it has been paid for
                 self._marks.append((values.shape, values.dtype, hash(values.tobytes())))

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
-from fastbatch import packages
+from fastbatch.utils import packages
 
 #: Packages whose code is known to read only its arguments, the global generators and files that Python opens.
 _SELF_CONTAINED = frozenset(

@@ -14,14 +14,15 @@ from fastai.torch_core import default_device
 from fastcore.foundation import L
 from torch.utils.data import IterableDataset
 
-from fastbatch import _private, checks, rng
+from fastbatch import compat
 from fastbatch.data.bad_items import BadItem, Ledger
-from fastbatch.data.clock import Clock
-from fastbatch.data.feed import Feed
+from fastbatch.data.epoch_seed import Clock
 from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
 from fastbatch.data.sources import source_for, stock
 from fastbatch.plan import derive_seed
+from fastbatch.utils import checks, rng
 
 
 def rebatch(
@@ -105,7 +106,7 @@ def _without_items(dls: DataLoaders) -> DataLoaders:
     empty.loaders = [stock.clone(dl.feed.source.dl if isinstance(dl, PlannedLoader) else dl) for dl in dls.loaders]
     for dl in empty.loaders:
         dl.dataset, dl.n, dl.indexed = [], 0, True
-        _private.skip_type_probe(dl)
+        compat.skip_type_probe(dl)
     return empty
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from fastbatch import rng
 from fastbatch.data.sources import Source
 from fastbatch.plan import derive_seed
+from fastbatch.utils import rng
 
 _MOST = 64  # each costs about 15 µs an item
 TOO_MANY = (

@@ -13,8 +13,9 @@ from fastai.data.transforms import IntToFloatTensor
 from fastai.torch_core import TensorBase, TensorImage, TensorImageBase, TensorImageBW
 from torch import Tensor
 
-from fastbatch import _private, nested
-from fastbatch.data.shared import Bytes
+from fastbatch import compat
+from fastbatch.data.shared_memory import Bytes
+from fastbatch.utils import nested
 
 LARGE = 1 << 20  # bytes; the C library reuses smaller blocks by itself
 _WORTH_STACKING = 1 << 16
@@ -42,17 +43,17 @@ def stacked(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | No
     kind = type(tensors[0])
     if kind is not Tensor and not issubclass(kind, TensorBase):
         return None
-    first = _private.retyped(tensors[0], Tensor)
+    first = compat.retyped(tensors[0], Tensor)
     size, like = len(tensors) * first.numel(), (torch.uint8, first.shape, True, torch.strided)
     if first.dtype != torch.uint8 or size < _WORTH_STACKING or any(type(t) is not kind or vars(t) for t in tensors):
         return None
-    plain = tensors if kind is Tensor else [_private.retyped(t, Tensor) for t in tensors]
+    plain = tensors if kind is Tensor else [compat.retyped(t, Tensor) for t in tensors]
     if any((t.dtype, t.shape, t.is_cpu, t.layout) != like for t in plain) or not first.ndim:
         return None
     batch = allocate(size).reshape(len(plain), *first.shape)
     for row, tensor in zip(batch, plain, strict=True):
         np.copyto(row, tensor.numpy())  # NumPy moves the channels to the front three times as fast as torch
-    return _private.retyped(torch.from_numpy(batch), kind)
+    return compat.retyped(torch.from_numpy(batch), kind)
 
 
 def as_floats(batch: Any, tfm: Any) -> Any:
@@ -65,7 +66,7 @@ def as_floats(batch: Any, tfm: Any) -> Any:
     images, *others = batch
     if type(images) not in (TensorImage, TensorImageBW) or any(isinstance(o, tuple | TensorImageBase) for o in others):
         return None
-    plain = _private.retyped(images, Tensor)
+    plain = compat.retyped(images, Tensor)
     if plain.dtype != torch.uint8 or not plain.is_cpu or not plain.is_contiguous() or not plain.numel():
         return None
     extended = not all(method.implementation.__module__.startswith("fastai.") for method in type(tfm).encodes.methods)
@@ -73,7 +74,7 @@ def as_floats(batch: Any, tfm: Any) -> Any:
         return None
     floats = recycled(4 * plain.numel()).view(np.float32).reshape(plain.shape)
     np.divide(plain.numpy(), np.float32(tfm.div), out=floats)
-    result = _private.retyped(torch.from_numpy(floats), type(images))
+    result = compat.retyped(torch.from_numpy(floats), type(images))
     vars(result).update(vars(images))
     return result, *others
 
@@ -91,5 +92,5 @@ def release_leftovers(batch: Any) -> None:
     One that passes over a label leaves an exception in a reference cycle, and with it the whole batch. Python collects
     by the count of objects and not by their size, so dozens of batches would pile up.
     """
-    if gc.isenabled() and any(_private.retyped(t, Tensor).numel() >= LARGE // 4 for t in nested.tensors(batch)):
+    if gc.isenabled() and any(compat.retyped(t, Tensor).numel() >= LARGE // 4 for t in nested.tensors(batch)):
         gc.collect(1)

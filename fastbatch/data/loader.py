@@ -14,14 +14,15 @@ from fastai.torch_core import to_detach
 from fasttransform import Pipeline
 from torch.utils.data import BatchSampler
 
-from fastbatch import _private, rng
+from fastbatch import compat
 from fastbatch.data.bad_items import BadItem
-from fastbatch.data.clock import Clock
-from fastbatch.data.feed import Feed
+from fastbatch.data.epoch_iterator import Pass, one_batch
+from fastbatch.data.epoch_seed import Clock
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
-from fastbatch.data.passes import Pass, one_batch
 from fastbatch.data.sources import Source, source_for, stock
 from fastbatch.data.workers.pool import Pool
+from fastbatch.utils import rng
 
 #: The arguments of `new` that a copy of the stock loader can take on.
 _COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
@@ -133,7 +134,7 @@ class PlannedLoader:
 
     def _learn_types(self) -> None:
         """Have the stock loader know the types in its batches. To find them out itself, it would load an item here."""
-        if not _private.knows_types(self.feed.source.dl) and len(self):
+        if not compat.knows_types(self.feed.source.dl) and len(self):
             one_batch(self.feed)
 
     @property
@@ -184,7 +185,7 @@ class PlannedLoader:
             # `get_preds` makes a loader for every call, and should not start workers for each.
             result.feed.pool = feed.pool if not options.training else Pool()
         result.configure(options)
-        order = _private.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
+        order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
         if order and all(type(key) is int for key in order) and order != sorted(order):
             feed.say_once(
                 "get_preds(dl=...) sorts its rows by dataset index, while the torch loader that was given to rebatch "
@@ -211,7 +212,7 @@ class PlannedLoader:
 
     def get_idxs(self) -> list[Any]:
         """The keys of the next pass, in order."""
-        pinned = _private.pinned_order(self.feed.source.dl)
+        pinned = compat.pinned_order(self.feed.source.dl)
         self.feed.source.epoch = self.feed.clock.passes
         keys: list[Any] = self.feed.source.order(self.feed.layout, self.feed.clock.peek()).tolist()
         return keys if pinned is None else list(pinned)
@@ -274,7 +275,7 @@ def _renewed(source: Source, dataset: Any, cls: type | None, options: Options, k
         # Whether the old dataset could be indexed says nothing about the new one.
         kwargs = {"indexed": None, **kwargs} if not template.dl.indexed else kwargs
     if template.dl.n == 0:
-        _private.skip_type_probe(template.dl)
+        compat.skip_type_probe(template.dl)
     sizes = {"bs": options.bs or template.dl.bs, "shuffle": options.shuffle, "drop_last": options.drop_last}
     dl = template.new_loader(dataset, cls=cls, **sizes, **kwargs)
     if dataset is not None or cls is not None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-from fastbatch import checks
 from fastbatch.plan import Shard
+from fastbatch.utils import checks
 
 DEFAULT_VAL_MULT = 2.0
 

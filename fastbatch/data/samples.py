@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from fastbatch import rng, summaries
 from fastbatch.data.build import Builder
-from fastbatch.data.feed import Feed
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
-from fastbatch.data.tasks import Job
+from fastbatch.data.steps import Job
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.probe import call_in_a_worker
+from fastbatch.utils import rng, summaries
 
 Sample = list[summaries.Summary]
 _NAMED = 3  # differences in a message

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbatch import _private
+from fastbatch import compat
 
 
 def with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
     """A plain `tensor` as a `kind` with the attributes in `state`."""
-    tensor = tensor if kind is Tensor else _private.retyped(tensor, kind)
+    tensor = tensor if kind is Tensor else compat.retyped(tensor, kind)
     vars(tensor).update(state)
     return tensor
 

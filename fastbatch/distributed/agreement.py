@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbatch import nested, summaries
-from fastbatch.data.feed import Feed
 from fastbatch.data.fingerprint import ADVICE
+from fastbatch.data.loader_state import Feed
 from fastbatch.data.samples import Sample, sample_differences
-from fastbatch.distributed.team import Team
-from fastbatch.parameters import load_optimizer
+from fastbatch.distributed.communicator import Team
+from fastbatch.utils import nested, summaries
+from fastbatch.utils.parameters import load_optimizer
 
 _WHOLE = "Give every rank the whole dataset or stream, not a shard of it: fastbatch shares it out."
 _OTHER_ADVICE = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastbatch.distributed import agreement, copies
-from fastbatch.distributed.team import Team
+from fastbatch.distributed.communicator import Team
 
 
 @contextmanager

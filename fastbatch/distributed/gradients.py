@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastbatch import checks
-from fastbatch.distributed.team import Team, waiting
+from fastbatch.distributed.communicator import Team, waiting
+from fastbatch.utils import checks
 
 _OURS = {
     **dict.fromkeys(["module", "device_ids", "output_device", "dim"], "each rank runs the model on its own device"),

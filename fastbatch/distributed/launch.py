@@ -23,10 +23,10 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
-from fastbatch import checks, pickling, rng, signals
-from fastbatch.distributed import group, unshared
-from fastbatch.distributed.team import RankError
+from fastbatch.distributed import process_group, unshared
+from fastbatch.distributed.communicator import RankError
 from fastbatch.resources import Place
+from fastbatch.utils import checks, pickling, rng, signals
 
 T = TypeVar("T")
 _GRACE = 5.0  # seconds that a rank has to end by itself after another has failed
@@ -44,14 +44,14 @@ def launch(
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
     if nprocs == 1:
         return fn(*args)
-    if group.current_place().world > 1 or dist.is_initialized():
+    if process_group.current_place().world > 1 or dist.is_initialized():
         raise RuntimeError("launch was called in a process that is already a rank. Call the function directly there.")
     if torch.cuda.is_initialized():
         raise RuntimeError(
             "CUDA is already initialised in this process, so it holds a GPU that a rank needs. Restart the kernel, and "
             "create the loaders and the learner inside the function that you pass to launch."
         )
-    group.check_gpus(nprocs)
+    process_group.check_gpus(nprocs)
     chosen = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
     fork = sys.platform == "linux" and chosen in (None, "fork") and not torch.cuda.device_count()
@@ -85,10 +85,10 @@ def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, 
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         if loopback:
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        group.claim(Place(rank, world, rank, world))
+        process_group.claim(Place(rank, world, rank, world))
         # A file, since a TCPStore listens on every interface.
         store = dist.FileStore(str(folder / "store"), world)
-        dist.init_process_group(group.default_backend(), store=store, rank=rank, world_size=world)
+        dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)
         fn, args = pickle.loads(work) if isinstance(work, bytes) else work
         rng.set_state(state)
         torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too

@@ -8,7 +8,7 @@ import fastai.learner
 import fastai.text.learner
 import fastai.torch_core
 
-from fastbatch.patches import patched
+from fastbatch.utils.patches import patched
 
 _depth = 0
 

@@ -23,9 +23,10 @@ from fastai.metrics import (
     top_k_accuracy,
 )
 
-from fastbatch import _private, nested
+from fastbatch import compat
 from fastbatch.distributed.single import SingleRank
-from fastbatch.patches import patched
+from fastbatch.utils import nested
+from fastbatch.utils.patches import patched
 
 #: `accumulate` methods that only add to these attributes. Such metrics send their sums, and no predictions.
 _SUMS = {
@@ -77,7 +78,7 @@ def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
         with SingleRank(own_group) if shown else nullcontext():
             return value_of(metric)
 
-    return _private.reading_metrics_with(read)
+    return compat.reading_metrics_with(read)
 
 
 class Tally:
@@ -89,7 +90,7 @@ class Tally:
     def __init__(self, learn: Any, training: bool, slices: bool, own_group: Any) -> None:
         recorder = next((cb for cb in learn.cbs if isinstance(cb, Recorder)), None)
         self.learn, self.record = learn, Record()
-        self.metrics = [] if recorder is None else _private.recorder_metrics(recorder, training)
+        self.metrics = [] if recorder is None else compat.recorder_metrics(recorder, training)
         self._accumulate = [metric.accumulate for metric in self.metrics]
         self._sums = [_summed_attributes(metric, slices) for metric in self.metrics]
         self._single = SingleRank(own_group)

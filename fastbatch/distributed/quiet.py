@@ -9,7 +9,7 @@ from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallb
 from fastcore.imports import noop
 from fastprogress.fastprogress import MasterBar, ProgressBar
 
-from fastbatch.patches import patched
+from fastbatch.utils.patches import patched
 
 
 def _reporters(learn: Any) -> list[Any]:

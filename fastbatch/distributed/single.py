@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from fastbatch import _private
+from fastbatch import compat
 
 # Its functions take the default group at the time of import as their default argument. Now there is none to store.
 importlib.import_module("torch.distributed.nn")
@@ -36,11 +36,11 @@ class SingleRank:
 
     def __enter__(self) -> "SingleRank":
         self._world, dist.group.WORLD = dist.group.WORLD, self.group
-        self._check = _private.replace_group_check(self._note)
+        self._check = compat.replace_group_check(self._note)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        _private.replace_group_check(self._check)
+        compat.replace_group_check(self._check)
         dist.group.WORLD = self._world
 
     @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fastbatch.patches import patched
+from fastbatch.utils.patches import patched
 
 
 class _Synchronised(TorchFunctionMode):

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastbatch import _private, nested
+from fastbatch import compat
 from fastbatch.distributed.agreement import checksum
 from fastbatch.distributed.gradients import parameters_behind
 from fastbatch.distributed.local import is_local
-from fastbatch.parameters import named_parameters
-from fastbatch.patches import patched
 from fastbatch.step.doubts import Doubt
 from fastbatch.step.graph import GraphReader, last_operations
 from fastbatch.step.parts import Part
+from fastbatch.utils import nested
+from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.patches import patched
 
 if TYPE_CHECKING:
-    from fastbatch.step.shares import Step
+    from fastbatch.step.weighted_step import Step
 
 _PER_PIECE = ("after_pred", "after_loss", "before_backward")
 _WAY_OUT = (
@@ -76,7 +77,7 @@ class ExtraBackwards:
         guarded = self._per_piece and self._pieces > 1
         self._gradients = self._gradient_versions() if guarded else []
         backward = partial(self._backward, torch.autograd.backward)
-        with patched(torch.autograd, backward=backward), _private.watching_grad(self._note_grad):
+        with patched(torch.autograd, backward=backward), compat.watching_grad(self._note_grad):
             yield
         self._require_untouched_gradients()
 
@@ -181,7 +182,7 @@ class ExtraBackwards:
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
         grads = (p.grad for p in self._parameters())
-        return [(0, 0) if grad is None else (id(grad), _private.write_count(grad)) for grad in grads]
+        return [(0, 0) if grad is None else (id(grad), compat.write_count(grad)) for grad in grads]
 
     def _require_untouched_gradients(self) -> None:
         if self._gradients and self._gradients != self._gradient_versions():

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from fastbatch import _private, nested
+from fastbatch import compat
+from fastbatch.utils import nested
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "View", "Squeeze", "Unsqueeze", "_ScaleLater"}
 _ARITHMETIC = {*_LINEAR, "Mul", "Div"}
@@ -47,7 +48,7 @@ def last_operations(loss: Tensor) -> list[str]:
 
 def reduction_of(node: Any) -> str:
     """The operation that made `node`, and its `reduction` argument if it has one."""
-    return f"{operation_of(node)} {_private.saved_value(node, 'reduction')}"
+    return f"{operation_of(node)} {compat.saved_value(node, 'reduction')}"
 
 
 def _is_parameter(node: Any) -> bool:
@@ -89,7 +90,7 @@ class GraphReader:
         for node in nodes_behind(roots):
             if operation_of(node) in _LAYERS:
                 return True
-            for shape in () if _is_parameter(node) else _private.result_shapes(node):
+            for shape in () if _is_parameter(node) else compat.result_shapes(node):
                 if self.rows in shape and tuple(sorted(shape)) not in self._parameter_shapes:
                     return True
         return False
@@ -103,7 +104,7 @@ class GraphReader:
             if node is None or node in seen:
                 continue
             seen.add(node)
-            by = _private.saved_value(node, "other") if operation_of(node) == "Div" else None
+            by = compat.saved_value(node, "other") if operation_of(node) == "Div" else None
             if by is not None and torch.as_tensor(by).numel() == 1:
                 found.divisors.append(torch.as_tensor(by).item())
             if node is learner_loss:
@@ -126,9 +127,9 @@ class GraphReader:
     def _factor_of_a_row(self, node: Any, count: float) -> float:
         """A mask gives a flat tensor, or a sum that is then divided. Any other width may vary by padding."""
         edge = _first_input(node)
-        if operation_of(node) != "Mean" and _private.saved_value(node, "reduction") != _TORCH_MEAN:
+        if operation_of(node) != "Mean" and compat.saved_value(node, "reduction") != _TORCH_MEAN:
             return self.rows  # the factor has the divisor already
-        return self.rows / count if edge and len(_private.result_shapes(edge.node)[edge.output_nr]) == 1 else 1
+        return self.rows / count if edge and len(compat.result_shapes(edge.node)[edge.output_nr]) == 1 else 1
 
     def _is_linear(self, node: Any) -> bool:
         if operation_of(node) != "Mul":
@@ -138,18 +139,18 @@ class GraphReader:
 
     def _stacked_scalars(self, node: Any) -> Any:
         if operation_of(node) in ("Sum", "Mean") and operation_of(child := node.next_functions[0][0]) == "Stack":
-            return child if len(_private.result_shapes(child)[0]) == 1 else None
+            return child if len(compat.result_shapes(child)[0]) == 1 else None
         return None
 
     def _mean_over_rows(self, node: Any, divisors: tuple[float, ...]) -> float | None:
         """What `node` is divided by, if that makes it a mean to which all rows contribute alike."""
         if (edge := _first_input(node)) is None:
             return None
-        operation, shape = operation_of(node), _private.result_shapes(edge.node)[edge.output_nr]
-        count, reduction = math.prod(shape), _private.saved_value(node, "reduction")
+        operation, shape = operation_of(node), compat.result_shapes(edge.node)[edge.output_nr]
+        count, reduction = math.prod(shape), compat.saved_value(node, "reduction")
         if operation.startswith("NllLoss"):
             count //= shape[min(1, len(shape) - 1)]
-            if (weight := _private.saved_value(node, "total_weight")) is None or float(weight) != count:
+            if (weight := compat.saved_value(node, "total_weight")) is None or float(weight) != count:
                 return None  # it has class weights or ignored targets
         if shape[:1] != (self.rows,) and count not in self._full_counts:
             return None
@@ -172,16 +173,14 @@ class GraphReader:
             for node in nodes_behind([start.node])
             if node not in forward
             for child, place in node.next_functions
-            if child in forward
-            and not _is_parameter(child)
-            and _private.result_shapes(child)[place][:1] == (self.rows,)
+            if child in forward and not _is_parameter(child) and compat.result_shapes(child)[place][:1] == (self.rows,)
         ]
         if not used:
             return None
-        latest = max(used, key=lambda edge: _private.creation_number(edge.node))  # so no layer's backward is run
+        latest = max(used, key=lambda edge: compat.creation_number(edge.node))  # so no layer's backward is run
         shape, dtype = (
-            _private.result_shapes(start.node)[start.output_nr],
-            _private.result_dtype(start.node, start.output_nr),
+            compat.result_shapes(start.node)[start.output_nr],
+            compat.result_dtype(start.node, start.output_nr),
         )
         seed = torch.zeros(shape, dtype=dtype, device=self.learn.loss.device)
         first = seed.view(-1)[: max(1, seed.numel() // self.rows)]
@@ -193,7 +192,7 @@ class GraphReader:
 def _constant_divisor(node: Any) -> float | None:
     if operation_of(node) != "Div" or any(child is not None for child, _ in node.next_functions[1:]):
         return None
-    divisor = _private.saved_value(node, "other")
+    divisor = compat.saved_value(node, "other")
     is_number = not isinstance(divisor, Tensor) or divisor.dtype in (torch.int64, torch.float64)
     return float(divisor) if divisor is not None and is_number else None
 
@@ -202,7 +201,7 @@ def _constant_factor(node: Any) -> float:
     children = [child for child, _ in node.next_functions]
     if operation_of(node) != "Mul" or sum(child is not None for child in children) > 1:
         return 1.0
-    factor = _private.saved_value(node, "self" if children[0] is None else "other")
+    factor = compat.saved_value(node, "self" if children[0] is None else "other")
     return 1.0 if factor is None else abs(float(factor))
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from fastbatch import nested, rng
 from fastbatch.distributed.single import CollectiveError
 from fastbatch.step.doubts import MESSAGES, Doubt
 from fastbatch.step.handlers import DeclaredWeight, Handlers
 from fastbatch.step.library_losses import is_library_loss, says_sum
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.probe import Probe
+from fastbatch.utils import nested, rng
 
 T = TypeVar("T")
 _EVERY_STEP, _THEN_EVERY = 100, 10  # an ignored target need not turn up in the first batches

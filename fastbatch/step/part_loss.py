@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastbatch import nested
 from fastbatch.distributed.gradients import nothing_of
 from fastbatch.step.doubts import Doubt
 from fastbatch.step.graph import GraphReader, Terms, last_operations, reduction_of
 from fastbatch.step.parts import Added, Part
+from fastbatch.utils import nested
 
 if TYPE_CHECKING:
-    from fastbatch.step.shares import Step
+    from fastbatch.step.weighted_step import Step
 
 
 class _ScaleLater(torch.autograd.Function):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbatch import nested
 from fastbatch.distributed.single import no_collectives
-from fastbatch.patches import patched
-from fastbatch.rollback import rolled_back
 from fastbatch.step.graph import GraphReader, nodes_behind
+from fastbatch.utils import nested
+from fastbatch.utils.patches import patched
+from fastbatch.utils.rollback import rolled_back
 
 _KEPT_BYTES = 2**18  # a larger row of the output, such as a language model's, is not kept or sent
 _GAP = torch.empty(0, 0, 0, dtype=torch.uint8, device="cpu")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fastbatch import rng
 from fastbatch.distributed.copies import overwrite
-from fastbatch.parameters import named_parameters
+from fastbatch.utils import rng
+from fastbatch.utils.parameters import named_parameters
 
 
 class Undo:

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from fastbatch import checks
-from fastbatch.callback.base import say
 from fastbatch.callback.micro import MicroBatchCallback
-from fastbatch.data.feed import Feed
-from fastbatch.distributed.team import waiting
+from fastbatch.data.loader_state import Feed
+from fastbatch.distributed.communicator import waiting
+from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.lab import NEAR, Lab, open_lab
-from fastbatch.tune.ladder import HEADROOM, Ladder, Rung
-from fastbatch.tune.samples import Samples
-from fastbatch.tune.stopwatch import device_wait
+from fastbatch.tune.session import NEAR, Lab, open_lab
+from fastbatch.tune.size_search import HEADROOM, Ladder, Rung
+from fastbatch.tune.trial.samples import Samples
+from fastbatch.tune.trial.stopwatch import device_wait
+from fastbatch.utils import checks
 
 _CONTENDING = 0.75  # sizes with this share of the best speed are timed again
 _STEEP = 1.7  # after such a gain from one size to the next, the speed is far from its best

@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from fastai.learner import Learner
 
-from fastbatch import pickling
 from fastbatch.callback.ddp import DDPCallback
-from fastbatch.distributed import group, team
-from fastbatch.distributed.hidden import in_distrib_ctx
+from fastbatch.distributed import communicator, process_group
+from fastbatch.distributed.fastai_patches import in_distrib_ctx
 from fastbatch.distributed.local import is_local
+from fastbatch.utils import pickling
 
 T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=5)  # for a job that has no DDPCallback to set one
@@ -22,16 +22,18 @@ class Peers:
 
     def __init__(self, learn: Learner, where: str) -> None:
         self.where = where
-        self.team: team.Team | None = None
+        self.team: communicator.Team | None = None
         self.ddp: DDPCallback | None = None
-        if not is_local() and group.current_place().world > 1:
+        if not is_local() and process_group.current_place().world > 1:
             if in_distrib_ctx(learn):
                 raise ValueError(
                     f"{where} cannot run inside fastai's distrib_ctx or to_distributed, whose steps it can neither "
                     "time nor undo. Use DDPCallback in their place."
                 )
             self.ddp = next((cb for cb in learn.cbs if isinstance(cb, DDPCallback)), None)
-            self.team = team.join(where, _TIMEOUT, torch.device("cpu")) if self.ddp is None else self.ddp.join(where)
+            self.team = (
+                communicator.join(where, _TIMEOUT, torch.device("cpu")) if self.ddp is None else self.ddp.join(where)
+            )
         self.rank, self.world = (0, 1) if self.team is None else (self.team.rank, self.team.world)
 
     def gather(self, mine: T) -> list[T]:

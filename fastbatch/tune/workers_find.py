@@ -8,13 +8,14 @@ from typing import Any, Literal, NamedTuple
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from fastbatch import checks, resources
-from fastbatch.callback.base import say
+from fastbatch import resources
 from fastbatch.data.workers import starting
+from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.lab import NEAR, Lab, open_lab
-from fastbatch.tune.run import Run
-from fastbatch.tune.trial import Length, run_trial
+from fastbatch.tune.session import NEAR, Lab, open_lab
+from fastbatch.tune.trial.result import Run
+from fastbatch.tune.trial.runner import Length, run_trial
+from fastbatch.utils import checks
 
 _FEWEST_MOST = 32  # the least that `max_workers` comes to unless it is given
 _CONTENDING = 0.8  # counts with this share of the best speed are timed again

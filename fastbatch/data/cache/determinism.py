@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from fastbatch import rng
 from fastbatch.data.cache import packing
+from fastbatch.data.item_pipeline import Recipe
 from fastbatch.data.opened_files import Files, recorded
-from fastbatch.data.recipe import Recipe
 from fastbatch.data.sources import Source
+from fastbatch.utils import rng
 
 _SPOT_CHECKS = 4
 

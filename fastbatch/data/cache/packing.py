@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 from torch import Tensor
 
-from fastbatch import _private
+from fastbatch import compat
 from fastbatch.data import large
-from fastbatch.data.shared import Bytes
+from fastbatch.data.shared_memory import Bytes
 from fastbatch.data.tensors import is_plain_data, with_type
 
 _LENGTH = 8  # bytes that give the length of the head
@@ -98,7 +98,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
-        plain = _private.retyped(tensor, Tensor)
+        plain = compat.retyped(tensor, Tensor)
         if not plain.is_cpu or not is_plain_data(plain):
             raise pickle.PicklingError("only dense tensors on the CPU that need no gradient can be kept")
         if not plain.numel():

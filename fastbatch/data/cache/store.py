@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch.data.shared import WORD, Address, Bytes, SharedFile
+from fastbatch.data.shared_memory import WORD, Address, Bytes, SharedFile
 
 
 class Budget:

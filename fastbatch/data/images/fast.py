@@ -14,10 +14,10 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, compose_tfms
 from PIL import Image
 
-from fastbatch import _private
+from fastbatch import compat
 from fastbatch.data import changes
 from fastbatch.data.images.pixels import Pixels, decode
-from fastbatch.data.recipe import Recipe, is_deterministic
+from fastbatch.data.item_pipeline import Recipe, is_deterministic
 from fastbatch.data.sources import Source, stock
 
 #: The mode in which each kind of image is opened, and the tensor that it becomes.
@@ -58,7 +58,7 @@ class _Opener:
         if (
             kind is None
             or self.create.split_idx is not None
-            or _private.open_arguments(kind) != {"mode": _KINDS[kind][0]}
+            or compat.open_arguments(kind) != {"mode": _KINDS[kind][0]}
         ):
             raise NotCoveredError(f"the first block ends in {_name(self.create)}, and not in fastai's PILImage.create")
         self.kind = kind
@@ -107,7 +107,7 @@ class _Finisher:
         for tfm, encodes in self._resizers:
             tfm.before_call(image, self.split_idx)
             image = encodes(tfm, image)
-        return _private.retyped(image.tensor(), _KINDS[self.kind][1]), *others
+        return compat.retyped(image.tensor(), _KINDS[self.kind][1]), *others
 
     def _is_left_alone(self, value: Any) -> bool:
         if type(value) not in self._left_alone:

@@ -17,16 +17,17 @@ from fasttransform import Pipeline, compose_tfms
 from numpy.typing import NDArray
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from fastbatch import _private, rng
+from fastbatch import compat
 from fastbatch.data import large
 from fastbatch.data.changes import Scan
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.naming import name_item
-from fastbatch.data.tasks import Job, Layout, PlannedTasks, as_order, drawn_tasks, plan_tasks
-from fastbatch.patches import patched
+from fastbatch.data.steps import Job, Layout, PlannedTasks, as_order, drawn_tasks, plan_tasks
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, item_order
-from fastbatch.rollback import rolled_back
+from fastbatch.utils import rng
+from fastbatch.utils.patches import patched
+from fastbatch.utils.rollback import rolled_back
 
 
 class Source:
@@ -64,7 +65,7 @@ class Source:
 
     def options(self) -> Options:
         """The loader's own settings."""
-        dl, workers = self.dl, _private.stock_workers(self.dl)
+        dl, workers = self.dl, compat.stock_workers(self.dl)
         return Options(
             dl.bs, dl.shuffle, dl.drop_last, workers, pin_memory=dl.pin_memory or None, had_workers=workers > 0
         )
@@ -76,7 +77,7 @@ class Source:
         """Write `options` into the stock loader, so that its own methods and its exports agree with ours."""
         self.dl.bs, self.dl.shuffle, self.dl.drop_last = options.bs, options.shuffle, options.drop_last
         if options.num_workers != "auto":
-            _private.set_stock_workers(self.dl, options.num_workers)
+            compat.set_stock_workers(self.dl, options.num_workers)
 
     def clone(self) -> "Source":
         """An adapter around a copy of the loader."""
@@ -157,7 +158,7 @@ class Source:
 
     def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
         """This rank's turns in a pass."""
-        pinned = _private.pinned_order(self.dl)
+        pinned = compat.pinned_order(self.dl)
         if pinned is None and (batches := self.draw_batches(layout, seed)) is not None:
             expected = self.batches(layout)  # before any is drawn, as fastai reads it
             tasks = drawn_tasks(batches, layout, seed)
@@ -312,7 +313,7 @@ class Source:
     def watched(self) -> Any:
         """What workers hold a copy of, and would go on using after it has changed."""
         settings = {"bs", "shuffle", "drop_last", "rng", "fake_l", "get_idxs", "after_batch", "it"}
-        unwatched = settings | _private.LOADER_NOTES
+        unwatched = settings | compat.LOADER_NOTES
         return type(self.dl), {name: value for name, value in vars(self.dl).items() if name not in unwatched}
 
     def scan(self, limit: int, longest: int | None = None) -> Scan:

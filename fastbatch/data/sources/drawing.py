@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-from fastbatch.data.tasks import Layout
-from fastbatch.rng import Sideline
+from fastbatch.data.steps import Layout
+from fastbatch.utils.rng import Sideline
 
 
 def too_many(expected: int) -> int:

@@ -11,12 +11,13 @@ import torch
 from fastai.data.load import DataLoader
 from torch.utils import data
 
-from fastbatch import _private, nested, rng, summaries
+from fastbatch import compat
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Job, Layout, PlannedTasks, Task
+from fastbatch.data.steps import Job, Layout, PlannedTasks, Task
 from fastbatch.plan import Shard
+from fastbatch.utils import nested, rng, summaries
 
 
 class OpaqueSource(Source):
@@ -37,7 +38,7 @@ class OpaqueSource(Source):
         if isinstance(dl, DataLoader):
             usual = stock.inherits(dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify")
             own_length = stock.inherits(dl, DataLoader, "get_idxs") and _has_own_length(dl, DataLoader)
-            needs_workers = not dl.indexed and stock.transforms(dl.wif) and _private.stock_workers(dl)
+            needs_workers = not dl.indexed and stock.transforms(dl.wif) and compat.stock_workers(dl)
             return dl.bs is None or not usual or own_length or bool(needs_workers)
         if isinstance(dl, data.DataLoader):
             usual = dl.batch_sampler is not None and stock.inherits(dl, data.DataLoader, "__iter__")
@@ -112,7 +113,7 @@ class OpaqueSource(Source):
 
     def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
         dl, state = self._loader(seed), rng.Sideline(seed)
-        if (pinned := _private.pinned_order(self.dl)) is not None:
+        if (pinned := compat.pinned_order(self.dl)) is not None:
             dl.get_idxs = lambda: pinned
         expected, batches = len(dl), self._iterate(dl)
         with state.resumed():

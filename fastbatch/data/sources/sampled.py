@@ -6,7 +6,7 @@ from fastai.callback.data import PartialDL, WeightedDL
 
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Layout
+from fastbatch.data.steps import Layout
 
 
 class WeightedSource(Source):

@@ -14,7 +14,8 @@ from fasttransform import Pipeline, Transform
 from torch.utils.data import BatchSampler
 from torch.utils.data import DataLoader as TorchLoader
 
-from fastbatch import _private, rng
+from fastbatch import compat
+from fastbatch.utils import rng
 
 PIPELINES = ("after_item", "before_batch", "after_batch")
 
@@ -58,7 +59,7 @@ def clone(dl: Any) -> Any:
             setattr(twin, name, copy(value))
             getattr(twin, name).fs = L(list(value.fs))
     twin.rng = copy(dl.rng)
-    _private.detach_engine(twin)
+    compat.detach_engine(twin)
     return twin
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from fastai.data.load import DataLoader, SkipItemException
 from torch.utils import data
 
-from fastbatch import summaries
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Job, Layout, PlannedTasks, Task
+from fastbatch.data.steps import Job, Layout, PlannedTasks, Task
 from fastbatch.plan import Plan, batch_bounds
-from fastbatch.rng import Sideline
+from fastbatch.utils import summaries
+from fastbatch.utils.rng import Sideline
 
 
 class StreamSource(Source):

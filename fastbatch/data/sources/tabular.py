@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Job
+from fastbatch.data.steps import Job
 
 
 class TabularSource(Source):

@@ -14,7 +14,7 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
 from fastbatch.data.sources.tokens import Tokens
-from fastbatch.data.tasks import Job, Layout
+from fastbatch.data.steps import Job, Layout
 from fastbatch.plan import item_order
 
 

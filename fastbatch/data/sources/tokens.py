@@ -9,10 +9,11 @@ from fastai.text.data import LMTensorText
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastbatch import _private, rng
+from fastbatch import compat
 from fastbatch.data import opened_files
 from fastbatch.data.changes import Scan
 from fastbatch.data.sources import stock
+from fastbatch.utils import rng
 
 Indices = NDArray[np.int64]
 
@@ -44,7 +45,7 @@ class Tokens:
         kind, dtype = self._kind
         tokens = self._flat[self.starts[documents] + places]
         x, y = (torch.from_numpy(part.copy()).to(dtype) for part in (tokens[:, :-1], tokens[:, 1:]))
-        return _private.retyped(x, LMTensorText), _private.retyped(y, kind)
+        return compat.retyped(x, LMTensorText), compat.retyped(y, kind)
 
     def _load(self, indices: list[int]) -> None:
         noting_files = opened_files.recorded(self._files) if self._scan.reach.users_code else nullcontext()
@@ -64,7 +65,7 @@ class Tokens:
     def _keep(self, index: int, document: Any) -> bool:
         if not isinstance(document, Tensor) or vars(document):
             return False
-        plain = _private.retyped(document, Tensor)
+        plain = compat.retyped(document, Tensor)
         if (type(document), plain.dtype) != self._kind or not plain.is_cpu or plain.shape != (self.lengths[index],):
             return False
         kept = self._flat[self.starts[index] :][: len(plain)]

@@ -14,15 +14,15 @@ from fastai.data.load import SkipItemException
 from numpy.typing import NDArray
 from torch.utils import data
 
-from fastbatch import rng
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.tasks import Layout, as_order
-from fastbatch.patches import patched
+from fastbatch.data.steps import Layout, as_order
 from fastbatch.plan import Plan, Shard
-from fastbatch.rollback import rolled_back
 from fastbatch.sampler import DistributedBatchSampler
+from fastbatch.utils import rng
+from fastbatch.utils.patches import patched
+from fastbatch.utils.rollback import rolled_back
 
 _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 

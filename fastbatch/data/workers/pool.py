@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Generator, Hashable, Iterator
 
 from fastbatch.data.build import Builder, Built
-from fastbatch.data.tasks import Task
-from fastbatch.data.workers.crew import Crew
+from fastbatch.data.steps import Task
+from fastbatch.data.workers.group import Crew
 from fastbatch.data.workers.process import WorkerSettings
 
 MOST_IDLE_WORKERS = 8  # of all loaders together

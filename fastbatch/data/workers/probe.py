@@ -8,14 +8,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastbatch import pickling
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
-from fastbatch.data.tasks import Job, Task
+from fastbatch.data.steps import Job, Task
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.process import WorkerSettings
+from fastbatch.utils import pickling
 
 T = TypeVar("T")
 

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from fastbatch.data import opened_files, shared
+from fastbatch.data import opened_files, shared_memory
 from fastbatch.data.build import Builder, Built
 from fastbatch.data.changes import THOROUGH
-from fastbatch.data.tasks import Job
+from fastbatch.data.steps import Job
 from fastbatch.data.workers.failures import shared_memory_error
+from fastbatch.data.workers.shared_buffers import Trays
 from fastbatch.data.workers.transport import Parcel
-from fastbatch.data.workers.trays import Trays
 
 
 class WorkerSettings(NamedTuple):
@@ -59,7 +59,7 @@ class Work(Dataset[Parcel]):
             self.builder.allocate = partial(self.trays.allocate, worker)
             files.append(self.trays.file)
         if self.settings.persistent:
-            shared.close_inherited(kept=files)
+            shared_memory.close_inherited(kept=files)
         if self.forked:
             _reopen_files()
         self.builder.source.start_worker(worker)

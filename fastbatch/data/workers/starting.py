@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 
-from fastbatch import pickling
 from fastbatch.data.build import Builder
 from fastbatch.data.sources import Source
+from fastbatch.utils import pickling
 
 
 def start_method() -> str:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
-from fastbatch import _private, packages, pickling
+from fastbatch import compat
 from fastbatch.data.tensors import is_plain_data, with_type
-from fastbatch.data.workers.trays import Trays
+from fastbatch.data.workers.shared_buffers import Trays
+from fastbatch.utils import packages, pickling
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
 INLINE_BYTES = 256 * 1024
@@ -52,7 +53,7 @@ def _reduce(obj: Any, trays: Trays | None) -> Any:
         return reduce_typed_storage(obj)
     if not isinstance(obj, Tensor) or not is_plain_data(obj):
         return NotImplemented
-    plain = _private.retyped(obj, Tensor)
+    plain = compat.retyped(obj, Tensor)
     if trays and plain.is_cpu and (index := trays.hand_over(plain.data_ptr())) is not None:
         return _from_tray, (trays.file.name, index, tuple(plain.shape), type(obj), vars(obj))
     if plain.is_cpu and 0 < plain.nbytes < INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():

@@ -1,0 +1,100 @@
+"""A learner as one rank of a job, apart from its training loop: joining the others, predicting, saving and loading."""
+
+import io
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastai.callback.training import GradientAccumulation
+from fastai.losses import BaseLoss
+from fastcore.xtras import join_path_file
+
+from fastbatch.data.loader_state import Feed
+from fastbatch.data.samples import Sample, load_sample
+from fastbatch.distributed import agreement, communicator, process_group
+from fastbatch.distributed.fastai_patches import in_distrib_ctx
+from fastbatch.distributed.local import alone, is_local
+from fastbatch.loop.callback import HookedCallback
+from fastbatch.loop.hooks import Inner, Wrapper
+from fastbatch.utils.parameters import named_parameters
+
+_COMPARED_ITEMS = 16
+
+
+class RankCallback(HookedCallback):
+    """The base of `DDPCallback`."""
+
+    timeout: timedelta
+    split_batches: bool
+
+    @property
+    def active(self) -> bool:
+        """Whether there are other ranks to work with."""
+        return not is_local() and process_group.current_place().world > 1
+
+    reshapes = active
+
+    # Joining
+
+    def join(self, where: str) -> communicator.Team:
+        """The team, with the learner on this rank's device. All ranks must call it."""
+        learn, place = self.learn, process_group.current_place()
+        if in_distrib_ctx(learn):
+            raise ValueError(
+                "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
+                "wrap the model. Remove the `with learn.distrib_ctx():` line."
+            )
+        process_group.claim(place)
+        wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = process_group.gpu_of(place) if wanted.type == "cuda" else wanted
+        if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
+            learn.dls.to(device)  # they were built before this rank had chosen its GPU
+        if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and device.type == "cuda":
+            learn.dl.to(device)  # the copy that `get_preds` has made, or a test set
+        for part in (learn.model, learn.loss_func):
+            if isinstance(part, torch.nn.Module | BaseLoss):
+                part.to(device)
+        return communicator.join(where, self.timeout, device)
+
+    def _agree_on_setup(self, ranks: communicator.Team, where: str, loaders: dict[str, Any]) -> None:
+        """Refuse ranks that differ, and give all of them rank 0's weights."""
+        learn = self.learn
+        parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
+        facts: dict[tuple[str, str], Any] = {
+            ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in parameters.items()],
+            ("", "metrics"): [getattr(metric, "name", None) for metric in learn.metrics],
+            ("", "fastbatch callbacks"): sorted(type(cb).__name__ for cb in learn.cbs if isinstance(cb, Wrapper)),
+            ("", "split_batches"): self.split_batches,
+        }
+        if "training" in loaders:
+            facts["", "number of epochs"] = learn.n_epoch
+            facts["", "learning rates"] = [float(h["lr"]) for h in learn.opt.hypers]
+            facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
+        for role, dl in loaders.items():
+            facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
+        agreement.require_same(ranks, where, facts)
+        agreement.require_same_items(ranks, where, {role: self._sample(dl) for role, dl in loaders.items()})
+        ranks.copy_from_first(where, [*parameters.values(), *learn.model.buffers()])
+
+    def _sample(self, dl: Any) -> tuple[Feed, Sample]:
+        feed = self.hooks.loaders.feed(dl)
+        return feed, load_sample(feed, _COMPARED_ITEMS)
+
+    # Methods of the learner
+
+    def _locally(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        with alone():
+            return inner(*args, **kwargs)
+
+    wrap_predict = wrap_show_results = wrap_summary = _locally
+
+    def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 has written the file, and other nodes may not see it."""
+        learn = self.learn
+        if not self.active:
+            return inner(file, *args, **kwargs)
+        if isinstance(file, str | Path):
+            path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+            file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
+        return self._locally(inner, file, *args, **kwargs)

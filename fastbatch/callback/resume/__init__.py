@@ -1,0 +1,5 @@
+"""`ResumeCallback` and its parts."""
+
+from fastbatch.callback.resume.callback import ResumeCallback
+
+__all__ = ["ResumeCallback"]

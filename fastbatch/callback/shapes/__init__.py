@@ -1,0 +1,5 @@
+"""`ShapeLogCallback` and its parts."""
+
+from fastbatch.callback.shapes.callback import ShapeLogCallback
+
+__all__ = ["ShapeLogCallback"]

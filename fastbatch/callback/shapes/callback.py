@@ -1,0 +1,188 @@
+"""A log of the shapes that the model really sees."""
+
+# %% ../../../nbs/shapes.ipynb #api
+from typing import Any
+
+import pandas as pd
+from fastai.callback.progress import ProgressCallback
+from torch import Tensor
+
+from fastbatch.callback.shapes.runs import Run, Runs, describe
+from fastbatch.data.epoch_seed import Clock
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader_state import Feed
+from fastbatch.data.sources import source_for
+from fastbatch.loop.callback import HookedCallback, say
+from fastbatch.loop.hooks import Inner
+from fastbatch.step.weighted_step import items_of
+from fastbatch.utils import checks, nested
+
+#: The runs of one epoch, by rank and phase.
+Epoch = dict[tuple[int, str], list[Run]]
+
+
+class ShapeLogCallback(HookedCallback):
+    """Prints the sizes in effect, and then each run of equal batches with the reason why it differs."""
+
+    order = ProgressCallback.order - 1  # so that the first line comes above fastai's table
+    depth = 50  # innermost, where micro-batches are seen as the model sees them
+
+    def __init__(
+        self,
+        *,
+        every_batch: bool = False,  # Also print a line for each batch
+        **unknown: Any,
+    ) -> None:
+        checks.known_options("ShapeLogCallback", unknown, ["every_batch"])
+        self.every_batch = checks.flag("every_batch", every_batch)
+        self._epochs: list[tuple[int, Epoch]] = []
+        self._open: dict[str, Runs] = {}
+        self._recording: Runs | None = None
+        self._last: Any = None  # the shapes of the last batch, to count a repeat cheaply
+        self._printed: dict[str, list[str]] = {}
+
+    def to_df(self) -> pd.DataFrame:
+        """One row for each run of equal batches in the last fit, in order, with those of all ranks."""
+        rows = [
+            (epoch, phase, rank, run.batches, run.sizes[1], run.shapes, run.note)
+            for epoch, runs in self._epochs
+            for (rank, phase), each in runs.items()
+            for run in each
+        ]
+        return pd.DataFrame(rows, columns=["epoch", "phase", "rank", "batches", "bs", "shapes", "note"])
+
+    def before_fit(self) -> None:
+        if self.hooks.fitting and self.hooks.stages == ["fit"]:
+            self._epochs, self._printed = [], {}
+            say(self._headline())
+
+    def _feed(self, dl: Any) -> Feed:
+        if isinstance(dl, PlannedLoader):
+            return dl.feed
+        source = source_for(dl)
+        return Feed(source, source.options(), Clock(0))
+
+    def _headline(self) -> str:
+        train, *rest = (self.hooks.loaders.for_pass(dl, not i) for i, dl in enumerate(self.learn.dls.loaders[:2]))
+        feed = self._feed(train)
+        bs, shard = feed.options.bs, feed.shard
+        ranks = f"{shard.world} process{'es' * (shard.world > 1)}"
+        size = f"batches as the loader makes them, {ranks}"
+        if bs is not None:
+            size = f"batch {shard.local_bs(bs)} per process, {shard.global_bs(bs)} global on {ranks}"
+        parts, workers = [size, f"{len(train)} steps an epoch"], f"{feed.worker_count()} workers"
+        for valid in (self._feed(dl) for dl in rest if len(dl)):
+            parts.append(f"validation batch {valid.options.bs or 'as made'}")
+            workers += f" ({valid.worker_count()} in validation)" * (valid.worker_count() != feed.worker_count())
+        return "fastbatch: " + ", ".join([*parts, workers])
+
+    # Recording
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        if name in ("train", "validate"):
+            phase = "train" if name == "train" else "valid"
+            outer, own = self._recording, self.hooks.fitting and self.hooks.stages[:-1] == ["fit", "epoch"]
+            self._recording, self._last = self._open.setdefault(phase, Runs()) if own else None, None
+            try:
+                inner(body, name, *rest)
+            finally:
+                self._recording, self._last = outer, None
+        elif name == "epoch" and self.hooks.fitting:
+            complete = False
+            try:
+                inner(body, name, *rest)
+                complete = True
+            finally:
+                self._close_epoch(complete)
+        else:
+            inner(body, name, *rest)
+
+    def wrap_compute(self, inner: Inner) -> None:
+        if (runs := self._recording) is not None:
+            held = vars(self.learn)
+            xb, yb = held["xb"], held["yb"]
+            idle = self.hooks.step is not None and self.hooks.step.idle
+            # A glance settles the usual case, of plain tensors in the shapes of the batch before.
+            glance = [t.shape if type(t) is Tensor else object() for t in (*xb, *yb)], idle
+            if glance == self._last and not self.every_batch:
+                runs.runs[-1].batches += 1
+            else:
+                self._last = glance
+                self._record(xb, yb, idle, runs)
+        inner()
+
+    def _record(self, xb: Any, yb: Any, idle: bool, runs: Runs) -> None:
+        shapes: list[tuple[int, ...]] = []
+        form = " -> ".join(", ".join(describe(part, shapes) for part in side) for side in (xb, yb))
+        runs.add(run := self._new_run(form, shapes, idle, runs))
+        if self.every_batch:
+            phase = "train" if self.training else "valid"
+            say(f"  epoch {self.epoch} {phase} batch {self.iter}: {run.shapes}", mid_pass=True)
+
+    def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
+        if idle:
+            return Run("nothing", (), (0, 0), "too few items for every process; this one only joins the averaging")
+        rows = nested.count_items((*self.learn.xb, *self.learn.yb), items_of(self.hooks.current_pass))
+        ranges = tuple(tuple((int(n), int(n)) for n in shape) for shape in shapes)
+        return Run(form, ranges, (rows, rows), self._reason(rows, runs))
+
+    def _reason(self, rows: int, runs: Runs) -> str:
+        """Why a batch of `rows` differs from the one before."""
+        learn, current = self.learn, self.hooks.current_pass
+        dl, task = learn.dl, current and current.task
+        bs = getattr(dl, "bs", getattr(dl, "batch_size", None))
+        loaded = task.loaded if task and dl.feed.source.in_workers else rows
+        whole, full = (task.planned, current.layout.bs) if task and current else (rows, bs)
+        if task and task.lost:
+            return f"{len(task.lost)} of its items skipped"
+        if bs is None or full is None:
+            return "as the loader makes them"
+        if rows != loaded and (self.hooks.step is not None or not learn.training or "micro_batch" in vars(learn)):
+            return (
+                f"a piece of a batch of {loaded}" if rows < loaded else "changed by a callback or the collate function"
+            )
+        if learn.iter >= learn.n_iter - 1 and whole < full:
+            return f"short last batch: {whole} item{'s' * (whole != 1)} left"
+        if learn.iter >= learn.n_iter - 1 and whole == full + 1:
+            return "a lone last item joined this batch, since BatchNorm cannot train on one"
+        if rows != loaded or whole != full:
+            return "changed by a callback, the loader or its collate function"
+        if runs.runs:
+            return "full batches again" if runs.runs[-1].sizes[1] != rows else "other lengths than the batch before"
+        if learn.training:
+            return "full batches" if rows == whole else f"this process's share of {whole}"
+        mult = dl.feed.options.val_mult if isinstance(dl, PlannedLoader) else None
+        return "the validation loader's size" if mult is None else f"{mult:g} × training: validation keeps no gradients"
+
+    # Reporting
+
+    def _close_epoch(self, complete: bool) -> None:
+        """After an error the other ranks cannot be asked, and what this one saw is what the user needs."""
+        own, self._open = {phase: list(runs) for phase, runs in self._open.items()}, {}
+        team = self.hooks.team
+        everyone = {team.rank if team else 0: own}
+        if team is not None and complete:
+            everyone = dict(enumerate(team.exchange("the end of an epoch's shape log", own)))
+        phases = [phase for phase in ("train", "valid") if any(phase in runs for runs in everyone.values())]
+        epoch = {(rank, phase): runs.get(phase, []) for phase in phases for rank, runs in everyone.items()}
+        self._epochs.append((self.learn.epoch, epoch))
+        for phase in phases:
+            lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, team is not None)
+            # Ranges of lengths shift a little with every shuffle, which is no news.
+            gist = [line if "vary" not in line else "vary" for line in lines]
+            if lines and gist != self._printed.get(phase):
+                self._printed[phase] = gist
+                say("\n".join(lines), mid_pass=not complete)
+
+
+def _lines(phase: str, by_rank: dict[int, list[Run]], name_ranks: bool) -> list[str]:
+    """A line for each run. One that several ranks have is printed once."""
+    ranks: dict[tuple[int, str], list[int]] = {}
+    for rank, runs in by_rank.items():
+        for place, run in enumerate(runs):
+            ranks.setdefault((place, f"{run.batches:>4} × {run.size:<4} {run.shapes}  ({run.note})"), []).append(rank)
+    lines = []
+    for (_, text), which in sorted(ranks.items(), key=lambda entry: entry[0][0]):
+        who = "each rank" if len(which) == len(by_rank) > 1 else f"rank {','.join(map(str, which))}"
+        lines.append(f"  {phase} {f'{who:<9} ' if name_ranks else ''}{text}")
+    return lines

@@ -1,0 +1,184 @@
+"""Every private name of fastai and torch that fastbatch relies on. tests/test_private.py checks each of them."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import fastai.learner
+import psutil
+import torch
+from fastai.learner import _ConstantFunc
+from fasttransform.cast import explode_types
+from torch import _C, Tensor
+from torch.distributed import distributed_c10d
+
+from fastbatch.utils.patches import patched
+
+#: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
+LOOP_METHODS = {
+    "stage": "_with_events",  # runs a body between a `before_` and an `after_` event
+    "compute": "_do_one_batch",  # forward, loss and, in training, the update
+    "update": "_do_grad_opt",  # backward, optimizer step and zeroing
+    "event": "_call_one",
+    "backward": "_backward",
+    "step": "_step",
+}
+#: What a fastai loader notes on itself, and no item depends on.
+LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
+
+
+def loop_method(learn: Any, step: str) -> Callable[..., Any]:
+    """One of `LOOP_METHODS`, with whatever wraps it."""
+    method: Callable[..., Any] = getattr(learn, LOOP_METHODS[step])
+    return method
+
+
+def stock_workers(dl: Any) -> int:
+    """A fastai loader's worker count. Its own `num_workers` attribute is a stride, and always reads 1."""
+    return int(dl.fake_l.num_workers)
+
+
+def set_stock_workers(dl: Any, count: int) -> None:
+    """Set a fastai loader's worker count."""
+    dl.fake_l.num_workers = count
+
+
+def detach_engine(dl: Any) -> None:
+    """Give a shallow copy of a fastai loader an engine of its own; the shared one would read from the original."""
+    dl.fake_l = copy(dl.fake_l)
+    dl.fake_l.d = dl.fake_l.default = dl
+    dl.fake_l.dataset = dl.fake_l
+    vars(dl).pop("_DataLoader__idxs", None)
+
+
+def skip_type_probe(dl: Any) -> None:
+    """Stop a fastai loader with no items from loading one to learn its types, as `new` otherwise does."""
+    vars(dl).setdefault("_n_inp", 1)
+    vars(dl).setdefault("_types", None)
+
+
+def knows_types(dl: Any) -> bool:
+    """Whether a fastai loader has noted the types and the number of inputs of its batches."""
+    return "_n_inp" in vars(dl) and "_types" in vars(dl)
+
+
+def note_types(dl: Any, batch: Any) -> None:
+    """Have a fastai loader note those from `batch`, so that it does not load an item to find out."""
+    vars(dl).setdefault("_n_inp", max(1, len(batch) - 1) if isinstance(batch, list | tuple) else 1)
+    vars(dl).setdefault("_types", explode_types(batch))
+
+
+def pinned_order(dl: Any) -> list[Any] | None:
+    """The list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
+    get_idxs = inspect.getattr_static(dl, "get_idxs", None)
+    return get_idxs.o if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list) else None
+
+
+def recorder_metrics(recorder: Any, training: bool) -> list[Any]:
+    """The metrics that fastai's `Recorder` feeds in a phase, less the smoothed training loss."""
+    return list(recorder._train_mets[1:] if training else recorder._valid_mets)
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the workers of a torch loader's iterator now, and not when it is collected."""
+    iterator._shutdown_workers()
+
+
+def workers_alive(iterator: Any) -> bool:
+    """Whether all the workers of a torch loader's iterator are running."""
+    try:  # a killed process counts as alive until the last of its threads has ended
+        return all(w.is_alive() and psutil.Process(w.pid).status() != psutil.STATUS_ZOMBIE for w in iterator._workers)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def exit_codes(iterator: Any) -> list[int | None]:
+    """Of the workers of a torch loader's iterator; None for each that is running."""
+    return [worker.exitcode for worker in iterator._workers]
+
+
+def watch_workers(iterator: Any, on: bool) -> None:
+    """Set whether torch raises an error, wherever the main thread is, as soon as one of these workers dies."""
+    if on and not iterator._worker_pids_set:
+        _C._set_worker_pids(id(iterator), tuple(worker.pid for worker in iterator._workers))
+    elif iterator._worker_pids_set and not on:
+        _C._remove_worker_pids(id(iterator))
+    iterator._worker_pids_set = on
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of the hooks that have been registered on a tensor."""
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
+
+
+def forget_workers(dl: Any) -> None:
+    """Keep a shallow copy of a torch loader from using the original's persistent workers."""
+    dl._iterator = None
+
+
+def open_arguments(kind: Any) -> dict[str, Any]:
+    """What `create` of a fastai image class passes to `load_image`."""
+    return dict(kind._open_args)
+
+
+def retyped(tensor: Tensor, kind: type) -> Tensor:
+    """`tensor` as a `kind`, with none of its attributes. fastai replaces `as_subclass` with one that copies them."""
+    result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
+    return result
+
+
+def reading_metrics_with(read: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
+    """Inside the block, `Recorder` logs `read(value_of, metric)` in place of `value_of(metric)`."""
+    return patched(fastai.learner, _maybe_item=partial(read, fastai.learner._maybe_item))
+
+
+def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Set the function that each call of `torch.distributed` first passes its group to, and return the old one."""
+    names = vars(distributed_c10d)
+    old: Callable[[Any], bool] = names["_rank_not_in_group"]
+    names["_rank_not_in_group"] = check
+    return old
+
+
+def watching_grad(note: Callable[[Any, Any, bool], None]) -> AbstractContextManager[None]:
+    """Inside the block, `torch.autograd.grad` first calls `note(outputs, inputs, create_graph)`, however imported."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+
+    def watched(outputs: Any, seeds: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            note(outputs, inputs, create)
+        return run(outputs, seeds, retain, create, inputs, *args, **kwargs)
+
+    return patched(torch.autograd, _engine_run_backward=watched)
+
+
+def result_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of the tensors that the operation behind an autograd node returned. A nested tensor has none."""
+    return [() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata]
+
+
+def result_dtype(node: Any, place: int) -> torch.dtype:
+    """The type of one of them."""
+    dtype: torch.dtype = node._input_metadata[place].dtype
+    return dtype
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """An argument that an autograd node has kept, or None if it has none of that name or has freed it."""
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
+
+
+def creation_number(node: Any) -> int:
+    """A number that is higher for an autograd node that was made later."""
+    return int(node._sequence_nr())

@@ -1,0 +1,140 @@
+"""Guarding a learner's pass over one of our loaders, whether or not it has any of our callbacks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from fastai.learner import Learner
+
+from fastbatch import compat
+from fastbatch.callback.micro import MicroBatchCallback
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.options import is_doubled
+from fastbatch.data.workers.failures import explain_failure
+from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.step.losses import Reduction
+from fastbatch.step.micro_batches import Splitter, carries_state
+from fastbatch.step.out_of_memory import is_out_of_memory
+from fastbatch.step.weighted_step import Step, items_of
+
+_SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+
+
+class _WorkerGuard(Wrapper):
+    """torch reports a dead worker from a signal handler, so the error can surface anywhere in a step."""
+
+    depth = -100
+
+    def __init__(self, dl: PlannedLoader) -> None:
+        self.dl = dl
+
+    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+        try:
+            inner(*args)
+        except RuntimeError as error:
+            if "DataLoader worker (pid" not in str(error) or not (
+                explained := explain_failure(error, self.dl.num_workers)
+            ):
+                raise
+            self.dl.close()
+            raise explained from error
+
+
+class _DoublingGuard(Wrapper):
+    """A validation size that we derived must never end a run: what the model cannot take is run in pieces."""
+
+    depth = 40
+
+    def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
+        self.learn, self.dl, self.reduction = learn, dl, Reduction()
+        self.learned, self.stateful = dl.feed.learned, carries_state(learn.model)
+
+    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+        try:
+            inner(*args)
+        except _SIZE_ERRORS as error:  # callbacks and metrics have seen part of the batch, so it cannot run again
+            if is_doubled(options := self.dl.feed.options) and "when calling event" in str(error):
+                warnings.warn(
+                    f"A callback or metric failed on a validation batch. If the batch size is the cause, set "
+                    f"val_bs={(options.bs or 2) // 2}: fastbatch has doubled it by default.",
+                    stacklevel=2,
+                )
+            raise
+
+    def wrap_compute(self, inner: Inner) -> None:
+        learn = self.learn
+        splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
+        size, options = self.learned.fits or splitter.rows, self.dl.feed.options
+        if not is_doubled(options) or self.dl.feed.source.by_row or size <= (half := (options.bs or 2) // 2):
+            splitter.run(size, self._smaller)
+        elif self.stateful:  # each row goes on from the same row of the last batch, at the size that the user chose
+            splitter.run(half, self._smaller)
+        else:
+            self._run_or_halve(splitter, size, half)
+
+    def _run_or_halve(self, splitter: Splitter, size: int, half: int) -> None:
+        """A model or loss may be written for the training size, as in `x.view(bs, -1)`."""
+        try:
+            splitter.run(size, self._smaller)
+        except _SIZE_ERRORS as error:
+            if is_out_of_memory(error) or explain_failure(error, 0):
+                raise
+            splitter.run(half, self._smaller)  # which raises again if the size was not the cause
+            self.learned.fits = min(half, self.learned.fits or half)
+            warnings.warn(
+                f"The model or loss failed on a validation batch of twice the training size ({type(error).__name__}), "
+                f"so batches now run in pieces of {half}. Set val_bs={half} to avoid this warning.",
+                stacklevel=2,
+            )
+
+    def _smaller(self, size: int, error: BaseException) -> int:
+        cause = f"Validation ran out of memory at val_bs={self.dl.bs}, which fastbatch derived from bs."
+        if size == 1 or self.stateful:
+            why = "Not even one item fits" if size == 1 else "The model carries state from batch to batch"
+            raise torch.OutOfMemoryError(
+                f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can run the batch in pieces. "
+                f"{'Use smaller inputs' if size == 1 else 'Set a smaller val_bs'}."
+            ) from error
+        if self.learned.fits is None:
+            warnings.warn(
+                f"{cause} Its batches now run in smaller pieces, with the same results. Set val_bs, or add "
+                "MicroBatchCallback, to avoid this warning.",
+                stacklevel=2,
+            )
+        self.learned.fits = -(-size // 2)
+        return self.learned.fits
+
+
+@contextmanager
+def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
+    """Attach the guards that apply, if `consumer` is a learner that is running a pass over `dl`."""
+    guards: list[Wrapper] = []
+    in_learner = isinstance(consumer, Learner) and vars(consumer).get("dl") is dl
+    if in_learner:
+        if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
+            consumer.n_iter = dl.current.length
+        if dl.feed.options.num_workers:
+            guards.append(_WorkerGuard(dl))
+        derived = dl.feed.options.val_mult is not None and not consumer.training
+        if derived and not any(isinstance(cb, MicroBatchCallback) for cb in consumer.cbs):
+            guards.append(_DoublingGuard(consumer, dl))
+    for guard in guards:
+        Hooks.of(consumer).attach(guard)
+    try:
+        yield
+    finally:
+        for guard in guards:
+            Hooks.of(consumer).detach(guard)
+    # A pass whose rows `get_preds` will sort gives this warning itself, with the items.
+    unsorted = in_learner and "gather_preds" in vars(consumer) and compat.pinned_order(dl.feed.source.dl) is None
+    if unsorted and dl.current is not None and (lost := dl.current.lost):
+        warnings.warn(
+            f"The predictions have no row for {len(lost)} skipped items, so later rows have moved up. They were at "
+            f"positions {sorted(lost)} of the loader's order.",
+            stacklevel=2,
+        )
+
+
+PlannedLoader.around_pass = guard_pass

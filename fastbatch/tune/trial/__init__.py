@@ -1,0 +1,1 @@
+"""Timed runs of a learner's own loop that leave the learner as it was."""

@@ -1,0 +1,89 @@
+"""Timing each phase of a step."""
+
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+from fastai.learner import Learner
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.step.distributed_step import TeamStep
+from fastbatch.tune.trial.observers import STEP_EVENTS, is_users
+from fastbatch.tune.trial.stopwatch import Stopwatch
+from fastbatch.utils.patches import patched
+
+#: The phases of a step, apart from the ranks' meetings and the averaging of gradients, which are "meet" and "sync".
+OWN_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks")
+
+
+class PhaseTimer(Wrapper):
+    """Inside all other wrappers, where each part of the loop is only itself."""
+
+    depth = 210
+
+    def __init__(self, learn: Learner, watch: Stopwatch) -> None:
+        self.learn, self.watch = learn, watch
+        self._trainable = self._pending = 0  # parameters, and those that still lack their gradient
+
+    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+        if name == "batch":
+            self.watch.switch("callbacks")
+            inner(body, name, *rest)
+        elif name == "train":
+            inner(partial(self._instrumented, body), name, *rest)
+        else:
+            inner(body, name, *rest)
+
+    def _instrumented(self, body: Inner) -> None:
+        learn, team = self.learn, Hooks.of(self.learn).team
+        with ExitStack() as stack:
+            for cb in learn.cbs:
+                stack.enter_context(patched(cb, **self._named_handlers(cb)))
+            if team is not None:
+                stack.enter_context(patched(team, meet=partial(self.watch.run, "meet", team.meet)))
+            if team is not None or isinstance(learn.model, DistributedDataParallel):
+                trainable = [p for p in learn.model.parameters() if p.requires_grad]
+                self._trainable = len(trainable)
+                for p in trainable:
+                    stack.callback(p.register_post_accumulate_grad_hook(self._has_gradient).remove)
+            body()
+
+    def _named_handlers(self, cb: Any) -> dict[str, Inner]:
+        """Those of a callback of the user's, timed under its name."""
+        if not is_users(cb):
+            return {}
+        phase = f"callbacks/{type(cb).__name__}"
+        handlers = {event: getattr(cb, event) for event in STEP_EVENTS if hasattr(type(cb), event)}
+        return {event: wraps(f)(partial(self.watch.run, phase, f)) for event, f in handlers.items()}
+
+    def _has_gradient(self, p: Tensor) -> None:
+        """Averaging overlaps backward. What is left of it after the last gradient is what it costs."""
+        self._pending -= 1
+        if self._pending == 0:
+            self.watch.switch("sync")
+
+    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+        step = Hooks.of(self.learn).step
+        with ExitStack() as stack:
+            if isinstance(step, TeamStep):
+                averaging = partial(self.watch.run, "sync", step.averager.backward)
+                stack.enter_context(patched(step.averager, backward=averaging))
+            inner(*args)
+
+    def wrap_compute(self, inner: Inner) -> None:
+        self.watch.run("forward", inner)
+
+    def wrap_update(self, inner: Inner) -> None:
+        self.watch.run("optimizer", inner)
+
+    def wrap_backward(self, inner: Inner) -> None:
+        self._pending = self._trainable
+        self.watch.run("backward", inner)
+
+    def wrap_step(self, inner: Inner) -> None:
+        self.watch.run("optimizer", inner)
+
+    def wrap_event(self, inner: Inner, name: str) -> None:
+        self.watch.run("callbacks", inner, name)

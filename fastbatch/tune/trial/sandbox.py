@@ -1,0 +1,159 @@
+"""Fits that leave no trace: on copies of the loaders, with nothing saved or logged, and undone afterwards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy, deepcopy
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from fastai.callback.progress import ProgressCallback
+from fastai.learner import Learner
+from fastai.torch_core import default_device
+from fastcore.foundation import L
+from fastcore.imports import noop
+from fastprogress.fastprogress import MasterBar, ProgressBar
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
+
+from fastbatch import compat
+from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader_state import Feed
+from fastbatch.data.sources import source_for
+from fastbatch.data.sources.base import Source
+from fastbatch.distributed.fastai_patches import no_gathers
+from fastbatch.distributed.local import alone
+from fastbatch.distributed.sync_bn import converted_layers
+from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.tune.trial.observers import is_onlooker
+from fastbatch.tune.trial.snapshot import Snapshot
+from fastbatch.utils import rng
+from fastbatch.utils.patches import patched
+
+_LR = 1e-7  # the steps are real, and the weights stay clear of overflow, which would change their speed
+
+
+class _Unfinished(Wrapper):
+    """Callbacks save and report when something ends, so here nothing ends. The snapshot clears up in their place."""
+
+    depth = -300
+
+    def wrap_event(self, inner: Inner, name: str) -> None:
+        if name not in ("after_train", "after_validate", "after_epoch", "after_fit"):
+            inner(name)
+
+    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> None:
+        """Nothing is written."""
+
+    wrap_export = wrap_save
+
+
+class Sandbox:
+    """Runs one fit after another, each from the state that the learner has now."""
+
+    def __init__(self, learn: Learner) -> None:
+        if any(nn.parameter.is_lazy(p) for p in learn.model.parameters()):
+            raise ValueError(
+                "The model has lazy layers, which a trial would initialise for good. Run one batch through it first, "
+                "as in learn.model(*learn.dls.one_batch()[:-1])."
+            )
+        self.learn = learn
+        device = getattr(learn.dls, "device", default_device())
+        self.device = torch.device(next(learn.model.parameters()).device if device is None else device)
+        self.onlookers = [cb for cb in learn.cbs if is_onlooker(cb)]
+        with rng.aside():
+            self.loaders = [_twin(dl) for dl in learn.dls.loaders]
+            self._snapshot = Snapshot(learn, map(_source, learn.dls.loaders), self.onlookers)
+
+    @property
+    def cold_cache(self) -> bool:
+        """Whether the training loader has a cache that the trials do without."""
+        own, twin = self.learn.dls.loaders[0], self.loaders[0]
+        return isinstance(own, PlannedLoader) and bool(own.feed.options.cache) and not twin.feed.options.cache
+
+    def close(self) -> None:
+        """End the workers of the copied loaders, and undo whatever has been done between trials."""
+        self._snapshot.restore()
+        for dl in self.loaders:
+            if isinstance(dl, PlannedLoader):
+                dl.close()
+
+    @contextmanager
+    def entered(self, *, solo: bool = False, without: tuple[type, ...] = ()) -> Iterator[Hooks]:
+        """The learner, made ready for a trial. With `solo`, it waits for no other rank."""
+        learn, device = self.learn, self.device
+        with ExitStack() as stack:
+            stack.callback(self._snapshot.restore)
+            stack.enter_context(rng.aside())
+            if device.type != "cpu":
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            stack.enter_context(no_gathers())
+            if solo:
+                stack.enter_context(alone())
+                _drop_collectives(learn)
+            hooks = Hooks.of(learn)
+            stack.callback(hooks.loaders.close_adopted)
+            left_out = [cb for cb in learn.cbs if cb in self.onlookers or isinstance(cb, without)]
+            for cb in left_out:
+                hooks.detach(cb)
+                if isinstance(cb, ProgressCallback):  # bars that show nothing, for callbacks that write to them
+                    stack.enter_context(patched(cb, mbar=MasterBar([], ProgressBar), pbar=ProgressBar([])))
+            hooks.attach(_Unfinished())
+            learn.cbs, learn.logger = L([cb for cb in learn.cbs if cb not in left_out]), noop
+            learn.lr_finder = SimpleNamespace(num_it=0)  # the sign by which callbacks know to stand down
+            learn.dls = copy(learn.dls)
+            learn.dls.loaders = list(self.loaders)
+            yield hooks
+
+    def fit(self, wrappers: Sequence[Wrapper]) -> None:
+        """Start a fit with `wrappers` in it. Call it inside `entered`."""
+        for wrapper in wrappers:
+            Hooks.of(self.learn).attach(wrapper)
+        self.learn.fit(1, lr=_LR)
+
+    def feed(self, index: int) -> Feed:
+        """The feed of a loader, with the sizes, workers and sharding that the learner's callbacks give it."""
+        with self.entered() as hooks:
+            feed = hooks.loaders.feed(hooks.loaders.for_pass(self.loaders[index], training=not index))
+        feed.source.set_split()
+        return replace(feed, options=replace(feed.options, training=not index))
+
+
+def _source(dl: Any) -> Source:
+    return dl.feed.source if isinstance(dl, PlannedLoader) else source_for(dl)
+
+
+def _twin(dl: Any) -> Any:
+    """A loader of the same kind, with a plan and workers of its own."""
+    source = _source(dl)
+    if isinstance(dl, PlannedLoader):
+        feed = Feed(source.clone(), dl.feed.options, deepcopy(dl.feed.clock), dl.feed.shard)
+        if _has_filled_cache(dl):
+            feed.family = dl.feed.family
+        else:  # one that filled up meanwhile would make each trial faster than the last
+            feed.options = replace(feed.options, cache=False)
+        return PlannedLoader(feed)
+    if source.dl is dl:
+        return source.clone().dl
+    if isinstance(dl, data.DataLoader):
+        dl = copy(dl)
+        compat.forget_workers(dl)
+    return dl
+
+
+def _has_filled_cache(dl: PlannedLoader) -> bool:
+    if not dl.feed.options.cache or not dl.feed.clock.passes:
+        return False
+    shelf = dl.feed.builder().shelf
+    return shelf is not None and shelf.store.missing < shelf.store.n / 2
+
+
+def _drop_collectives(learn: Learner) -> None:
+    """Take the model out of a `DistributedDataParallel` of the user's own, and make its SyncBatchNorm local."""
+    if isinstance(learn.model, DistributedDataParallel):
+        learn.model = learn.model.module
+    for layer in converted_layers(learn.model):
+        vars(layer)["forward"] = partial(nn.BatchNorm2d.forward, layer)

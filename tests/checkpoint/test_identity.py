@@ -1,0 +1,369 @@
+"""A checkpoint is continued by the run that wrote it, however that run holds its data, and by no other."""
+
+import os
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
+from fastai.data.core import DataLoaders
+from fastai.torch_core import set_seed
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Sampler, TensorDataset
+
+from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
+from fastbatch.checkpoint import columns
+from fastbatch.data.sources import source_for
+from tests.helpers.planted import Cut, PowerCut
+from tests.helpers.processes import on_ranks
+from tests.helpers.support import Stream, assert_close, learner, mlp, point_dls, points, weights
+
+N = 4100  # of which neither the sample of items nor the fingerprint has item 1001
+X, Y = map(torch.stack, zip(*points(N), strict=True))
+ITEMS = points(60)
+
+
+def fit(data, *cbs, model=None, folder="run", epochs=1, bs=16, **kwargs):
+    dls = data if isinstance(data, DataLoaders) else dls_from_dsets(data, bs=bs, num_workers=0, seed=0)
+    learn = learner(dls, model, cbs=[ResumeCallback(folder, 1), *cbs] if folder else list(cbs), **kwargs)
+    learn.fit(epochs)
+    return weights(learn)
+
+
+def stored():
+    return {path.name: path.read_bytes() for path in Path("run").glob("*.pt")}
+
+
+def only_the_same_goes_on(run, message):
+    """`run(k, *cbs)` is a script in two variants. Both are tried on a killed and a finished run of the first."""
+    with pytest.raises(PowerCut):
+        run(0, Cut(3))
+    for _ in range(2):
+        before = stored()
+        with pytest.raises(ValueError, match=message):
+            run(1)
+        assert stored() == before
+        resumed = run(0)
+    shutil.rmtree("run")
+    assert torch.equal(resumed, run(0))
+
+
+class Fold:
+    def __init__(self, k):
+        self.k = k
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, i):
+        return ITEMS[(i + 10 * self.k) % 60]
+
+
+class Part(Sampler):
+    def __init__(self, k):
+        self.first = 10 * k
+
+    def __len__(self):
+        return 50
+
+    def __iter__(self):
+        return iter(random.sample(range(self.first, self.first + 50), 50))
+
+
+class Later(Stream):
+    """Only the second batch differs."""
+
+    def __init__(self, k):
+        super().__init__(None)
+        self.k = k
+
+    def __len__(self):
+        return 60
+
+    def __iter__(self):
+        return ((x, (y + self.k * (i == 20)) % 3) for i, (x, y) in enumerate(ITEMS))
+
+
+def sampled(sampler, **kwargs):
+    loaders = DataLoader(ITEMS, 20, sampler=sampler), DataLoader(ITEMS[:5], 5)
+    return rebatch(DataLoaders(*loaders, device="cpu"), **{"seed": 0, "num_workers": 0, **kwargs})
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (Fold, r"training items \(item 0 at"),
+        (lambda k: sampled(Part(k)), "the sampler draws"),
+        (Later, r"training items \(batch 1 at"),
+        (lambda k: dls_from_dsets(ITEMS, Fold(k), bs=20, seed=0, num_workers=1), "validation items"),
+    ],
+)
+def test_other_items_are_refused(data, message):
+    only_the_same_goes_on(lambda k, *cbs: fit(data(k), *cbs), message)
+
+
+class Holding:
+    def __init__(self, held, label=None):
+        self.inner = {"held": held}
+        self.label = label
+
+    def __len__(self):
+        return N
+
+    def __getitem__(self, i):
+        return X[i], torch.as_tensor(int(self.label(self.inner["held"], i)))
+
+
+def corrected(k):
+    y = Y.clone()
+    y[1001] = (y[1001] + k) % 3
+    return y
+
+
+def test_one_corrected_label_is_refused():
+    def run(k, *cbs):
+        return fit(Holding({"y": corrected(k)}, lambda held, i: held["y"][i]), *cbs, bs=1100)
+
+    only_the_same_goes_on(run, r"training items \(dataset.inner\['held'\]\['y'\]\)")
+
+
+@dataclass
+class Record:
+    label: int
+
+
+def in_a_closure(y):
+    class Closed:
+        def __len__(self):
+            return N
+
+        def __getitem__(self, i):
+            return X[i], y[i]
+
+    return Closed()
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: TensorDataset(X, y),
+        lambda y: list(zip(X, y, strict=True)),
+        in_a_closure,
+        lambda y: Holding(y.numpy() + 0.5),
+        lambda y: Holding(y.tolist()),
+        lambda y: Holding(pd.DataFrame({"label": [["cat", "dog", "owl"][i] for i in y]})),
+        lambda y: Holding({f"{i}.jpg": int(label) for i, label in enumerate(y)}),
+        lambda y: Holding([{"id": i, "boxes": [int(label)] * (1 + i % 3)} for i, label in enumerate(y)]),
+        lambda y: Holding([Record(int(label)) for label in y]),
+        lambda y: Holding(pa.table({"label": y.numpy()})),
+    ],
+)
+def test_a_corrected_label_is_seen_wherever_it_is_kept(hold):
+    first, again, other = (columns.checksums(source_for(DataLoader(hold(corrected(k))))) for k in (0, 0, 1))
+    assert not columns.differences(first, again) and len(columns.differences(first, other)) == 1
+
+
+def test_a_corrected_label_is_seen_behind_get_y():
+    def found(k):
+        labels = corrected(k).tolist()
+        block = DataBlock((TransformBlock, CategoryBlock([0, 1, 2])), get_y=lambda i: labels[i])
+        return columns.checksums(source_for(block.dataloaders(list(range(N)), num_workers=0).train))
+
+    assert any("variable labels" in place for place in columns.differences(found(0), found(1)))
+
+
+def test_rounding_a_moved_folder_and_a_filled_cache_are_not_other_data():
+    def found(*held):
+        return columns.checksums(source_for(DataLoader(Holding(held))))
+
+    x = X.float()
+    rounded = torch.nextafter(x, torch.randn(x.shape) * 100)
+    here = found(x, [Path("/data/a", f"{i % 3}/{i}.jpg") for i in range(N)], dict.fromkeys(range(2000), 1))
+    there = found(rounded, [Path("/mnt/b", f"{i % 3}/{i}.jpg") for i in range(N)], {})
+    assert sum("held" in path for path in here) == 3 and not columns.differences(here, there)
+
+
+def test_a_dataset_may_name_its_version():
+    def run(k, *cbs):
+        dataset = Fold(0)
+        dataset.fingerprint = f"v{k}"
+        return fit(dataset, *cbs)
+
+    only_the_same_goes_on(run, "dataset.fingerprint")
+
+
+class Unsteady(Fold):
+    """Its items tell which process loaded them, and it keeps each after its first, random, augmentation."""
+
+    def __init__(self):
+        self.kept = {}
+
+    def __getitem__(self, i):
+        x, y = ITEMS[i]
+        return self.kept.setdefault(i, x + torch.rand(6)) if i < 9 else x, y, os.getpid()
+
+
+def test_looking_at_the_items_changes_nothing_and_a_process_id_is_not_data():
+    def run(folder, *cbs):
+        dls = dls_from_dsets(Unsteady(), bs=20, num_workers=0, seed=0, n_inp=1)
+        return fit(dls, *cbs, folder=folder, epochs=2, loss_func=lambda pred, y, pid: cross_entropy(pred, y))
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(4))
+    assert_close(in_another_process(lambda: run("run")), run(None), 0)
+
+
+def in_another_process(f):
+    if not (pid := os.fork()):
+        try:
+            torch.save(f(), "result.pt")
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+    return torch.load("result.pt")
+
+
+def changed(forward):
+    """A model whose class and attributes are the same for any `forward`."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp()
+
+        def forward(self, x):
+            return forward(self, x)
+
+    return Net()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda k: {"model": changed(lambda m, x: m.body(x) + 0.01 * k * x[:, :3])}, "model's output for a stored"),
+        (
+            lambda k: {"model": changed(lambda m, x: m.body(nn.functional.dropout(x, 0.2 + k / 2, m.training)))},
+            "output for a stored batch in training mode",
+        ),
+        (lambda k: {"loss_func": lambda pred, y: cross_entropy(pred, y, label_smoothing=k / 5)}, "model's loss"),
+    ],
+)
+def test_other_code_is_refused(options, message):
+    only_the_same_goes_on(lambda k, *cbs: fit(ITEMS, *cbs, **options(k)), message)
+
+
+def test_rounding_in_forward_is_not_another_model(capsys):
+    fit(ITEMS, model=changed(lambda m, x: m.body(x)))
+    fit(ITEMS, model=changed(lambda m, x: m.body(x) * (1 + 1e-6)))
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_refusal_on_ranks_leaves_each_learner_its_own_weights():
+    def run():
+        def make(k):
+            model = changed(lambda m, x: m.body(x) * (1 + k))
+            return learner(point_dls(), model, cbs=[ResumeCallback("run", 1), DDPCallback()])
+
+        with pytest.raises(PowerCut):
+            make(0).fit(1, cbs=Cut(2))
+        learn = make(1)
+        before = weights(learn)
+        with pytest.raises(ValueError, match="`forward` or the loss has changed"):
+            learn.fit(1)
+        return torch.equal(weights(learn), before)
+
+    assert on_ranks(run, 2) == [True, True]
+
+
+class Restless(nn.Module):
+    """Each forward pass changes a buffer, a parameter, a counter and a generator, in any mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.calls, self.noise = mlp(nn.BatchNorm1d(8), nn.Dropout(0.3)), 0, np.random.default_rng(0)
+        self.follower = nn.Parameter(torch.zeros(3, dtype=torch.float64), requires_grad=False)
+        self.register_buffer("queue", torch.zeros(3, dtype=torch.float64), persistent=False)
+
+    def forward(self, x):
+        out = self.body(x)
+        self.calls += 1
+        self.follower.data = 0.9 * self.follower.data + 0.1 * out.detach().mean(0)
+        self.queue.add_(out.detach()[0] / 10)
+        return out * (1 + self.calls / 50) + self.follower + self.queue + self.noise.normal(size=3).mean() * x[:, :3]
+
+
+def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored():
+    def run(folder, *cbs):
+        set_seed(0)
+        return fit(point_dls(), *cbs, model=Restless(), folder=folder, epochs=2)
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(11))
+    assert torch.equal(run("run"), run(None))
+
+
+def test_another_rate_in_a_callback_that_takes_part_in_the_step_is_refused():
+    class Shrink(Callback):
+        def __init__(self, factor):
+            self.factor = factor
+
+        def after_step(self):
+            self.model[0].weight.data.mul_(self.factor)
+
+    only_the_same_goes_on(lambda k, *cbs: fit(ITEMS, Shrink(0.9 + k / 20), *cbs), r"Shrink.factor \(was 0.9, is 0.95\)")
+
+
+def test_a_loss_that_asks_the_learner_and_one_that_a_callback_swaps_are_not_other_code():
+    def run(folder, *cbs):
+        def swap(cb):
+            if cb.train_iter >= 6:
+                cb.learn.loss_func = nn.MultiMarginLoss()
+
+        def loss(pred, y):
+            return cross_entropy(pred + learn.x[:, :3] * learn.iter, y) * (1 + learn.pct_train)
+
+        cbs = [*[ResumeCallback(folder or "", 1)] * bool(folder), Callback(before_batch=swap), *cbs]
+        learn = learner(point_dls(40, bs=8), loss_func=loss, cbs=cbs)
+        learn.fit(2)
+        return weights(learn)
+
+    for step in (3, 8):
+        with pytest.raises(ZeroDivisionError):
+            run("run", Callback(after_batch=lambda cb, step=step: 1 / (cb.train_iter - step)))
+    assert_close([run("run"), run("run")], [run(None)] * 2, 0)
+
+
+def test_a_variable_that_a_callback_sets_for_the_model_is_not_other_code():
+    def run(folder, *cbs):
+        setting = {"scale": 1.0}
+
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * setting["scale"]
+
+        set_seed(0)
+        anneal = Callback(before_batch=lambda cb: setting.update(scale=1 + cb.pct_train))
+        return fit(ITEMS, anneal, *cbs, model=Net(6, 3).double(), folder=folder)
+
+    with pytest.warns(UserWarning, match="cannot save the variable `setting`"):
+        with pytest.raises(PowerCut):
+            run("run", Cut(3))
+        assert torch.equal(run("run"), run(None))
+
+
+def test_a_hook_that_before_fit_leaves_on_the_model_is_there_after_loading_the_result():
+    def run():
+        double = Callback(before_fit=lambda cb: cb.model.register_forward_hook(lambda m, i, out: 2 * out))
+        learn = learner(cbs=[ResumeCallback("run"), double])
+        learn.fit(1)
+        return learn.model(X[:3])
+
+    assert torch.equal(run(), run())

@@ -1,0 +1,1 @@
+"""What the tests share: datasets, models, scripts, and ways to start processes."""

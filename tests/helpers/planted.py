@@ -1,0 +1,130 @@
+"""Layers, datasets, losses and callbacks with a planted fault, delay or quirk."""
+
+import gc
+import time
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.util import register_after_fork
+
+import torch
+from fastai.callback.core import Callback
+from fastai.data.load import SkipItemException
+from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
+from torch import nn
+from torch.nn import functional
+from torch.utils import data
+
+from tests.helpers.processes import world
+from tests.helpers.support import Noisy, points
+
+
+class Holds(nn.Module):
+    """Runs out of memory above so many items: in forward, or in backward once the last layer has its gradient."""
+
+    def __init__(self, train=None, valid=None, where="forward"):
+        super().__init__()
+        self.most, self.where = {True: train, False: valid}, where
+
+    def forward(self, x):
+        def overflow(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        if len(x) > (self.most[self.training] or len(x)):
+            x.register_hook(overflow) if self.where == "backward" and self.training else overflow()
+        return x
+
+
+class Waiting(Noisy):
+    """As a dataset on a slow disk."""
+
+    def __init__(self, n, seconds):
+        super().__init__(n)
+        self.seconds = seconds
+
+    def __getitem__(self, i):
+        time.sleep(self.seconds)
+        return super().__getitem__(i)
+
+
+class Busy(nn.Module):
+    """A layer that takes a set time for each step and for each item, however loaded the machine is."""
+
+    def __init__(self, step=0.0, item=0.0):
+        super().__init__()
+        self.step, self.item = step, item
+
+    def forward(self, x):
+        time.sleep(self.step + self.item * len(x))
+        return x
+
+
+class Skipping(data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, i):
+        if i % 7 == 3:
+            raise SkipItemException
+        return points(40)[i]
+
+
+class PowerCut(Exception):
+    pass
+
+
+class Cut(Callback):
+    """Fails in a batch of the script, counted from 1. Among ranks, only training batches count."""
+
+    def __init__(self, at):
+        self.left = at
+
+    def before_batch(self):
+        self.left -= self.training or world() == 1
+        if self.left == 0:
+            raise PowerCut("planted")
+
+
+class Tempered(nn.Module):
+    """Has a parameter of its own, and notes a term down for metrics."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, pred, y):
+        self.ce = functional.cross_entropy(pred * self.temperature, y)
+        return self.ce
+
+
+CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
+
+
+def summed(pred, y):
+    return functional.cross_entropy(pred, y, reduction="sum") / 10
+
+
+LOSSES = {
+    "mean": CrossEntropyLossFlat(),
+    "sum": CrossEntropyLossFlat(reduction="sum"),
+    "a function that sums": summed,
+    "class weights": CrossEntropyLossFlat(weight=CLASS_WEIGHTS.float()),
+    "a class of weight zero": nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 0], dtype=torch.float64)),
+    "ignore_index": nn.CrossEntropyLoss(ignore_index=0),
+    "partial": partial(functional.cross_entropy, weight=CLASS_WEIGHTS, ignore_index=1, label_smoothing=0.1),
+    "smoothing": LabelSmoothingCrossEntropy(),
+}
+
+
+@contextmanager
+def garbage_for_children(make):
+    """What `make()` gives is old garbage, and each forked child at once allocates enough to set off its collection."""
+
+    class Key:
+        pass
+
+    key, cycle = Key(), [make()]
+    register_after_fork(key, lambda _: [[] for _ in range(2_000_000)])
+    cycle.append(cycle)
+    gc.collect()
+    del cycle
+    yield

@@ -1,0 +1,91 @@
+"""Running a function on real ranks, and a command under a deadline."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import pytest
+import torch.distributed as dist
+
+from fastbatch import launch
+from tests.helpers.support import assert_close
+
+TESTS = Path(__file__).parents[1]
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_ranks(fn, nprocs):
+    """What `fn()` returns on each of `nprocs` real ranks."""
+
+    def run():
+        Path(f"result-{rank()}").write_bytes(cloudpickle.dumps(fn()))
+
+    launch(run, nprocs=nprocs)
+    return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]
+
+
+def same_as_one_process(fn, nprocs, tolerance=1e-6):
+    """Check that `fn()` gives on every rank what it gives in this process, and return that."""
+    results = on_ranks(fn, nprocs)
+    expected = fn()
+    for result in results:
+        assert_close(result, expected, tolerance)
+    return expected
+
+
+def run_command(*command, timeout=150, **kwargs):
+    """Run a command in a process group of its own, and end what is left of it."""
+    env = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "GLOO_SOCKET_IFNAME": "lo",
+        **kwargs.pop("env", {}),
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), env=env, start_new_session=True, **pipes, **kwargs) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            with suppress(psutil.Error):  # torchrun gives each rank a process group of its own
+                for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+                    child.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def run_python(*args, **kwargs):
+    result = run_command(sys.executable, *args, **kwargs)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def together(*commands):
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return list(pool.map(lambda entry: run_command(*entry[0], **entry[1]), commands))
+
+
+ranks = pytest.mark.parametrize("nprocs", [2, 3])

@@ -1,0 +1,206 @@
+"""Callbacks that call backward themselves, among ranks and in pieces, against stock fastai."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from fastai.callback.core import Callback, CancelBackwardException, CancelStepException
+from fastai.callback.training import GradientAccumulation
+from fastai.optimizer import OptimWrapper
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+from fastbatch import DDPCallback, MicroBatchCallback, launch
+from tests.helpers.planted import CLASS_WEIGHTS
+from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
+from tests.helpers.support import assert_close, learner, point_dls, weights
+
+
+def backward_on(cb, x):
+    cb.loss_func(cb.model(x), cb.y).backward()
+
+
+def second_view(cb):
+    if cb.training:
+        backward_on(cb, cb.x + 0.1)
+
+
+def attack_weights(cb):
+    """FGM and AWP: a second gradient at weights that the first one has moved."""
+    weight = cb.model[0].weight
+    step = 0.5 * weight.grad / weight.grad.norm()
+    weight.data += step
+    backward_on(cb, cb.x)
+    weight.data -= step
+
+
+def sharpness_aware(cb):
+    """SAM, with the learner's own events and backward."""
+    steps = [(p, 0.2 * p.grad) for p in cb.model.parameters()]
+    for p, step in steps:
+        p.data += step
+    cb.opt.zero_grad()
+    cb.learn.pred = cb.model(cb.x)
+    cb.learn.loss_grad = cb.loss_func(cb.pred, cb.y)
+    cb.learn("after_loss")
+    cb.learn._backward()
+    for p, step in steps:
+        p.data -= step
+
+
+def attack_inputs(cb):
+    """By the gradient itself and not its sign, so that its scale counts."""
+    if cb.training:
+        x = cb.x.clone().requires_grad_()
+        backward_on(cb, x)
+        cb.opt.zero_grad()
+        cb.learn.xb = (cb.x + 5 * x.grad,)
+
+
+def attack_early(cb):
+    if cb.training:
+        cb.loss_grad.backward(retain_graph=True)
+        attack_weights(cb)
+
+
+def own_backward(cb):
+    (2 * cb.loss_grad).backward()
+    raise CancelBackwardException
+
+
+def checkpointed(cb):
+    cb.loss_func(checkpoint(cb.model, cb.x.clone().requires_grad_(), use_reentrant=True), cb.y).backward()
+
+
+def on(event, f):
+    return type("Handler", (Callback,), {event: f})()
+
+
+class TwoPasses(torch.optim.SGD):
+    def step(self):
+        backward_on(self.learn, -self.learn.x)
+        super().step()
+
+
+def recipes():
+    events = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
+    return {
+        **{event: {"cbs": [on(event, second_view)]} for event in events},
+        "weights": {"cbs": [on("after_backward", attack_weights)]},
+        "accumulated": {"cbs": [on("after_backward", attack_weights), GradientAccumulation(14)]},
+        "sharpness": {"cbs": [on("before_step", sharpness_aware)]},
+        "inputs": {"cbs": [on("before_batch", attack_inputs)]},
+        "own": {"cbs": [on("before_backward", own_backward)]},
+        "checkpointed": {"cbs": [on("before_step", checkpointed)]},
+        "optimizer": {"opt_func": partial(OptimWrapper, opt=TwoPasses)},
+    }
+
+
+def fit(*kinds, loss_func=None, ignore="$^", **options):
+    """Batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
+    learn = learner(point_dls(16, 4, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
+    learn.create_opt()
+    getattr(learn.opt, "opt", learn.opt).learn = learn
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="fastbatch")
+        warnings.filterwarnings("ignore", ignore)
+        learn.fit(1, cbs=[kind() for kind in kinds])
+    return weights(learn), learn.recorder.values
+
+
+def shared():
+    return DDPCallback(split_batches=True, timeout=30)
+
+
+pieces = partial(MicroBatchCallback, 2)
+
+
+def test_it_has_the_gradient_of_one_process():
+    def run(*kinds):
+        summed = fit(*kinds, cbs=[on("after_backward", attack_weights)], loss_func=nn.CrossEntropyLoss(reduction="sum"))
+        return {"summed": summed, **{name: fit(*kinds, **options) for name, options in recipes().items()}}
+
+    expected = run()
+    assert_close(run(pieces), expected, 1e-6)
+    assert_close(on_ranks(lambda: [run(shared), run(shared, pieces)], 2), [[expected] * 2] * 2, 1e-6)
+
+
+def test_an_attack_ahead_of_the_learners_backward_is_exact_among_ranks_and_stops_in_pieces():
+    same_as_one_process(lambda: fit(shared, cbs=[on("after_loss", attack_early)]), 3)
+    with pytest.raises(RuntimeError, match=r"(?s)changes the weights between.*after_backward"):
+        fit(pieces, cbs=[on("after_loss", attack_early)])
+    with pytest.raises(RuntimeError, match=r"(?s)zeroes or changes gradients in after_pred.*before_batch"):
+        fit(pieces, cbs=[on("after_pred", attack_inputs)])
+
+
+def test_weights_moved_by_one_ranks_gradient_are_refused():
+    def attack(cb):
+        weight = cb.model[0].weight
+        weight.data += torch.autograd.grad(cb.loss_func(cb.model(cb.x), cb.y), weight)[0]
+        backward_on(cb, cb.x)
+
+    with pytest.raises(RuntimeError, match=r"(?s)ranks hold different weights.*p\.grad"):
+        launch(lambda: fit(shared, cbs=[on("before_step", attack)], ignore="A callback calls torch"), nprocs=2)
+
+
+def test_a_second_loss_with_another_denominator_gets_a_warning():
+    other = on("after_loss", lambda cb: cb.model(cb.x).pow(2).mean().backward() if cb.training else None)
+    assert_close(*(fit(*kinds, cbs=[other], loss_func=nn.CrossEntropyLoss()) for kinds in ([pieces], [])), 1e-6)
+    with pytest.raises(UserWarning, match=r"(?s)calls backward on a loss that may not divide.*LossWeightCallback"):
+        fit(pieces, cbs=[other])
+
+
+def test_a_sum_beside_a_mean_gets_a_warning_and_a_penalty_on_the_weights_does_not():
+    def run():
+        summed = on("before_step", lambda cb: nn.CrossEntropyLoss(reduction="sum")(cb.model(cb.x), cb.y).backward())
+        with pytest.raises(UserWarning, match="calls backward on a loss that may not divide"):
+            fit(shared, cbs=[summed], loss_func=nn.CrossEntropyLoss())
+        return True
+
+    assert on_ranks(run, 2) == [True, True]
+    decay = on("before_step", lambda cb: cb.model[0].weight.pow(2).sum().backward())
+    same_as_one_process(lambda: fit(shared, cbs=[decay], loss_func=nn.CrossEntropyLoss(reduction="sum")), 2)
+
+
+def with_input_gradient(term, *cbs):
+    """Options for a fit that adds `term(cb, gradient of the learner's loss for the inputs)` to the loss."""
+
+    def add(cb):
+        if cb.training:
+            cb.learn.loss_grad = cb.loss_grad + term(cb, partial(grad, cb.loss_grad, cb.x, retain_graph=True))
+
+    return {"cbs": [on("before_batch", lambda cb: cb.x.requires_grad_()), on("after_loss", add), *cbs]}
+
+
+def test_the_sign_of_autograd_grad_is_that_of_one_process():
+    def attack(cb, gradient):
+        return cb.loss_func(cb.model(cb.x + 0.3 * gradient()[0].sign()), cb.y)
+
+    options = with_input_gradient(attack, GradientAccumulation(14))
+    same_as_one_process(lambda: fit(shared, loss_func=nn.CrossEntropyLoss(), **options), 2)
+
+
+def test_autograd_grad_for_the_parameters_or_for_a_penalty_gets_a_warning():
+    for options in (
+        with_input_gradient(lambda cb, gradient: gradient(create_graph=True)[0].pow(2).sum(1).mean()),
+        {"cbs": [on("before_backward", lambda cb: grad(cb.loss_grad, cb.model[0].weight, retain_graph=True))]},
+    ):
+        with pytest.raises(UserWarning, match=r"(?s)calls torch\.autograd\.grad.*p\.grad"):
+            fit(pieces, loss_func=nn.CrossEntropyLoss(), **options)
+
+
+def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():
+    def cancel(cb):
+        if cb.iter == 1 and rank() == world() - 1:
+            raise CancelStepException
+        backward_on(cb, -cb.x)
+
+    def look(cb):
+        if rank() == 0:
+            x = cb.x.clone().requires_grad_()
+            cb.model(x).sum().backward(inputs=[x])
+            nn.Linear(6, 1).double()(x).sum().backward()
+
+    same_as_one_process(lambda: fit(shared, cbs=[on("before_step", cancel), on("after_backward", look)]), 2)

@@ -1,0 +1,168 @@
+"""fastbatch/compat.py holds every private name of fastai and torch that we use. These fail first if one changes."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from fastai.callback.core import Callback
+from fastai.data.core import TfmdDL
+from fastai.learner import Learner
+from fastai.metrics import accuracy
+from fastai.torch_core import TensorImage
+from fastai.vision.core import PILImageBW
+from torch.utils.data import DataLoader
+
+import fastbatch
+from fastbatch import compat
+from fastbatch.data.sources import stock
+from tests.helpers.support import learner, points, stock_dls
+
+CHANGED = "fastai or torch has changed this; update fastbatch/compat.py"
+SIGNATURES = {"stage": ["f", "event_type", "ex", "final"], "event": ["event_name"]}
+
+
+@pytest.mark.parametrize("step", compat.LOOP_METHODS)
+def test_the_loop_calls_each_method_through_the_instance(step):
+    name, learn, calls = compat.LOOP_METHODS[step], learner(stock_dls()), []
+    assert hasattr(Learner, name), f"Learner.{name}: {CHANGED}"
+    method = compat.loop_method(learn, step)
+    assert list(inspect.signature(method).parameters) == SIGNATURES.get(step, []), f"Learner.{name}: {CHANGED}"
+    setattr(learn, name, lambda *args: (calls.append(args), method(*args))[1])
+    learn.fit(1)
+    assert calls, f"Learner.{name}: {CHANGED}"
+    if step == "stage":
+        assert {args[1] for args in calls} == {"fit", "epoch", "train", "validate", "batch", "backward", "step"}, (
+            CHANGED
+        )
+
+
+def test_the_engine_of_a_fastai_loader():
+    dl = TfmdDL(points(8), bs=4, num_workers=0)
+    twin = stock.clone(dl)
+    twin.bs = 2
+    assert (len(list(dl)), len(list(twin))) == (2, 4), CHANGED
+    compat.set_stock_workers(twin, 3)
+    assert (compat.stock_workers(dl), compat.stock_workers(twin)) == (0, 3), CHANGED
+
+
+def test_the_type_probe_can_be_skipped():
+    empty = TfmdDL([], num_workers=0)
+    compat.skip_type_probe(empty)
+    assert len(empty.new(points(8), bs=4)) == 2, CHANGED
+
+
+def test_the_types_of_a_batch_can_be_noted_without_loading_an_item():
+    items = [(TensorImage(torch.zeros(2)), 1, 2)] * 4
+    probed, told = TfmdDL(items, num_workers=0), TfmdDL(None, num_workers=0)
+    assert not compat.knows_types(probed) and probed.n_inp == 2 and compat.knows_types(probed), CHANGED
+    compat.note_types(told, probed.one_batch())
+    assert told.n_inp == 2 and type(told.decode((torch.zeros(2),) * 3)[0]) is TensorImage, CHANGED
+
+
+def test_what_a_fastai_loader_notes_on_itself():
+    dl = TfmdDL(points(8), bs=4, num_workers=0)
+    assert list(dl) and dl.n_inp and vars(dl).keys() >= compat.LOADER_NOTES, CHANGED
+
+
+def test_calls_of_autograd_grad_can_be_watched():
+    x, noted = torch.ones(2, requires_grad=True), []
+    with compat.watching_grad(lambda outputs, inputs, create_graph: noted.append(create_graph)):
+        torch.autograd.grad(x.square().sum(), x, create_graph=True)
+        x.sum().backward()
+    assert noted == [True], CHANGED
+
+
+def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
+    class Reverse(Callback):
+        def after_validate(self):
+            compat.pinned_order(self.dl).reverse()
+
+    learn = learner(stock_dls())
+    assert torch.equal(learn.get_preds(cbs=Reverse())[0], learn.get_preds()[0].flip(0)), CHANGED
+
+
+def test_the_recorders_metrics():
+    learn = learner(metrics=accuracy)
+    assert compat.recorder_metrics(learn.recorder, training=False) == [learn.recorder.loss, *learn.metrics], CHANGED
+    assert compat.recorder_metrics(learn.recorder, training=True) == [], CHANGED
+
+
+def test_torch():
+    tensor = torch.zeros(2)
+    assert compat.write_count(tensor) < compat.write_count(tensor.add_(1)), CHANGED
+    iterator = iter(DataLoader(points(4), num_workers=1, persistent_workers=True))
+    assert compat.workers_alive(iterator), CHANGED
+    compat.watch_workers(iterator, False), compat.watch_workers(iterator, True)
+    compat.stop_workers(iterator)
+    assert not compat.workers_alive(iterator) and compat.exit_codes(iterator) == [0], CHANGED
+
+
+def test_tensor_types_image_modes_and_gradient_hooks():
+    image = TensorImage(torch.zeros(2), note=1)
+    plain = compat.retyped(image, torch.Tensor)
+    assert type(plain) is torch.Tensor and not vars(plain) and plain.data_ptr() == image.data_ptr(), CHANGED
+    assert compat.open_arguments(PILImageBW) == {"mode": "L"}, CHANGED
+    weight = torch.zeros(2, requires_grad=True)
+    weight.register_hook(abs)
+    assert [f for hooks in compat.gradient_hooks(weight) for f in hooks.values()] == [abs], CHANGED
+
+
+def test_the_recorder_reads_values_through_one_function():
+    learn = learner(metrics=accuracy)
+    with compat.reading_metrics_with(lambda value_of, metric: (metric.name, value_of(metric))):
+        logged = learn.validate()
+    assert logged == list(zip(["loss", "accuracy"], learn.validate(), strict=True)), CHANGED
+
+
+def test_collectives_check_their_group_first():
+    def check(group):
+        raise LookupError(inspect.currentframe().f_back.f_code.co_name)
+
+    x, old = torch.zeros(1), compat.replace_group_check(check)
+    try:
+        for name, args in {"all_reduce": [x], "all_gather": [[x], x], "get_world_size": []}.items():
+            with pytest.raises(LookupError, match=name):
+                getattr(dist, name)(*args, group=dist.ProcessGroup(dist.HashStore(), 0, 1))
+    finally:
+        compat.replace_group_check(old)
+
+
+def test_autograd_nodes():
+    total = torch.ones(2, 3, requires_grad=True).double().sum()
+    loss = total / 4
+    cast = total.grad_fn.next_functions[0][0]
+    assert (compat.result_shapes(cast), compat.result_dtype(cast, 0)) == ([(2, 3)], torch.float64), CHANGED
+    assert compat.creation_number(cast) < compat.creation_number(loss.grad_fn), CHANGED
+    assert compat.saved_value(loss.grad_fn, "other") == 4 and compat.saved_value(cast, "other") is None, CHANGED
+    entropy = torch.nn.functional.cross_entropy(torch.ones(2, 3, requires_grad=True), torch.tensor([0, -100]))
+    assert [compat.saved_value(entropy.grad_fn, name) for name in ("total_weight", "reduction")] == [1, 1], CHANGED
+
+
+def test_a_torch_loader_can_forget_its_workers():
+    dl = DataLoader(points(4), num_workers=1, persistent_workers=True)
+    first = iter(dl)
+    compat.forget_workers(dl)
+    assert iter(dl) is not first, CHANGED
+
+
+def test_no_other_module_uses_a_private_name():
+    """A private attribute must be defined somewhere in the package, and nothing private comes from another one."""
+    trees = {
+        p: ast.parse(p.read_text()) for p in Path(fastbatch.__file__).parent.rglob("*.py") if p.name != "compat.py"
+    }
+    nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    ours = {"_replace", "_asdict", "_exit"}  # public in spite of their names
+    ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {
+        getattr(n, "attr", None) or n.id
+        for _, n in nodes
+        if isinstance(n, ast.Attribute | ast.Name) and isinstance(n.ctx, ast.Store)
+    }
+    used = [(file, node.attr) for file, node in nodes if isinstance(node, ast.Attribute) and node.attr not in ours]
+    for file, node in nodes:
+        if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastbatch"):
+            used += [(file, name) for name in (*node.module.split("."), *(alias.name for alias in node.names))]
+    assert [(file, name) for file, name in used if name == "fake_l" or (name[0] == "_" and name[:2] != "__")] == []

@@ -1,0 +1,487 @@
+"""`diagnose` names each planted bottleneck, its advice runs as pasted, and it leaves no trace."""
+
+import itertools
+import json
+import os
+import random
+import time
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch._dynamo  # DDP imports it, and would do so inside the time limit on each forked rank
+from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.mixup import MixUp
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from fastai.optimizer import Adam, OptimWrapper, ranger
+from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
+from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
+from fastai.torch_core import set_seed
+from fasttransform import Transform
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
+from torchvision.transforms import Compose
+
+import fastbatch
+from fastbatch import (
+    DDPCallback,
+    MicroBatchCallback,
+    ResumeCallback,
+    ShapeLogCallback,
+    WorkersCallback,
+    dls_from_dblock,
+    dls_from_dsets,
+)
+from fastbatch.distributed import gradients
+from fastbatch.tune.trial import runner
+from fastbatch.tune.trial.observers import is_onlooker
+from fastbatch.tune.trial.sandbox import Sandbox
+from tests.helpers.planted import Busy, Waiting
+from tests.helpers.processes import on_ranks, rank
+from tests.helpers.support import (
+    Noisy,
+    Stream,
+    assert_close,
+    convnet,
+    image_block,
+    language_dls,
+    learner,
+    mlp,
+    point_dls,
+    points,
+    stock_dls,
+    table,
+    weights,
+)
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("fastbatch.tune.diagnose.method._STEPS", 10)
+
+
+def follow(advice, learn):
+    exec(advice.code, {**vars(fastbatch), **globals(), "learn": learn})
+
+
+# The five bottlenecks
+
+
+@pytest.mark.parametrize("cbs", [[], [partial(WorkersCallback, 0)]], ids=["loader", "callback"])
+def test_slow_loading_is_named_and_the_advice_adds_workers(cbs):
+    dls = dls_from_dsets(Waiting(400, 0.02), bs=4, num_workers=0)
+    learn = learner(dls, cbs=[cb() for cb in cbs])
+    report = learn.diagnose(time_limit=1.5)
+    assert report.bottleneck == "data"
+    assert report.phases[0]["data"] >= 0.08
+    assert next(iter(report.transforms)) == "Waiting.__getitem__"
+    follow(report.advice[0], learn)
+    assert Sandbox(learn).feed(0).worker_count() > 1
+
+
+def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_filled():
+    class Fixed(Waiting):
+        def __getitem__(self, i):
+            return time.sleep(self.seconds) or self.points[i]
+
+    def caching(learn):
+        return [piece for piece in learn.diagnose(time_limit=6).advice if "cache=True" in piece.code]
+
+    learn = learner(dls_from_dsets(Fixed(8, 0.005), points(2), bs=4, num_workers=0))
+    assert not caching(learner(dls_from_dsets(Waiting(8, 0.005), bs=4, num_workers=0)))
+    follow(caching(learn)[0], learn)
+    assert learn.diagnose(time_limit=0.2).phases[0]["data"] >= 0.02
+    learn.fit(1)
+    assert "Fixed.__getitem__" not in learn.diagnose(time_limit=0.2).transforms
+    assert learn.dls.train.feed.builder().shelf.store.missing == 0
+
+
+def test_a_slow_model_is_named_and_nothing_is_advised(monkeypatch):
+    monkeypatch.setattr(fastbatch.resources, "cpu_count", lambda: 1)
+    report = learner(point_dls(400, bs=8), mlp(Busy(item=0.012))).diagnose(time_limit=1.5)
+    assert report.bottleneck == "compute"
+    assert report.phases[0]["forward"] >= 0.096
+    assert report.items_per_second <= 1 / 0.012
+    assert report.advice == []
+    assert "Nothing is worth changing" in str(report)
+
+
+def test_small_steps_are_named_and_the_advice_grows_the_batch():
+    learn = learner(point_dls(4000, bs=2), mlp(Busy(step=0.01)))
+    report = learn.diagnose(time_limit=4)
+    assert report.bottleneck == "overhead"
+    assert [piece.gain for piece in report.advice] == sorted((piece.gain for piece in report.advice), reverse=True)
+    follow(report.advice[0], learn)
+    assert learn.dls.bs >= 8
+
+
+def test_a_slow_network_is_named():
+    class Distant(DistributedDataParallel):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.register_comm_hook(self.process_group, lambda g, bucket: time.sleep(0.1) or allreduce_hook(g, bucket))
+
+    def run():
+        gradients.DistributedDataParallel = Distant
+        learn = learner(point_dls(400, bs=8), cbs=DDPCallback(timeout=60))
+        report = learn.diagnose(time_limit=3)
+        follow(next(piece for piece in report.advice if "GradientAccumulation" in piece.code), learn)
+        return report.to_dict(), learn.gradient_accumulation.n_acc
+
+    (report, n_acc), other = on_ranks(run, 2)
+    assert other == (report, n_acc)
+    assert report["bottleneck"] == "communication"
+    assert all(own["sync"] >= 0.09 > own["backward"] for own in report["phases"])
+    assert (report["bs"], report["global_bs"], report["data_differ"], n_acc) == (8, 16, True, 64)
+    assert report["scaling_efficiency"] < 0.5
+
+
+def differently_shuffled():
+    return point_dls(400, bs=8, seed=rank())
+
+
+def unseeded_split():
+    part = data.random_split(points(400), [320, 80], torch.Generator().manual_seed(rank()))[0]
+    return DataLoaders(data.DataLoader(part, 8), device="cpu")
+
+
+def sharded_by_sampler():
+    items = points(400)
+    return DataLoaders(data.DataLoader(items, 8, sampler=data.DistributedSampler(items)), device="cpu")
+
+
+def test_ranks_without_the_callback_repeat_each_other_unless_something_shards_the_data():
+    cases = {
+        "stock": (partial(stock_dls, 400), False),
+        "shuffled": (differently_shuffled, False),
+        "split": (unseeded_split, False),
+        "stream": (lambda: dls_from_dsets(Stream(points(400)), bs=8, num_workers=0), False),
+        "sampler": (sharded_by_sampler, True),
+        "own files": (lambda: dls_from_dsets(points(400, seed=rank()), bs=8), True),
+    }
+
+    def run():
+        return {name: learner(dls()).diagnose(time_limit=0.4) for name, (dls, _) in cases.items()}
+
+    for name, report in on_ranks(run, 2)[0].items():
+        assert report.data_differ == cases[name][1], name
+        assert (report.bottleneck == "duplicated-data") != cases[name][1], name
+        assert "no DDPCallback" in report.notes[0]
+        if not report.data_differ:
+            assert report.advice[0].code == "learn.add_cb(DDPCallback())"
+
+
+def test_under_ddp_a_dataset_that_ignores_its_index_repeats_and_repetitive_data_does_not():
+    class Drawing(Noisy):
+        keys = itertools.cycle(np.random.default_rng(0).permutation(4000))  # a generator would be seeded by item
+
+        def __getitem__(self, i):
+            return self.points[next(self.keys)]
+
+    def run():
+        datasets = Drawing(4000), points(1) * 400, points(20) * 20
+        learners = [
+            learner(dls_from_dsets(d, bs=8, num_workers=0, seed=0), cbs=DDPCallback(timeout=60)) for d in datasets
+        ]
+        return [learn.diagnose(time_limit=2).data_differ for learn in learners]
+
+    assert on_ranks(run, 2) == [[False, True, True]] * 2
+
+
+def test_a_straggler_is_named_and_waiting_for_it_is_not_communication():
+    def run():
+        model = mlp(Busy(item=0.02 * rank()))
+        return learner(point_dls(400, bs=16), model, cbs=DDPCallback(split_batches=True, timeout=60)).diagnose(
+            time_limit=2
+        )
+
+    report = on_ranks(run, 2)[0]
+    assert (report.straggler, report.bottleneck, report.bs, report.global_bs) == (1, "compute", 8, 16)
+    assert report.phases[0]["peers"] > 0.08 > report.phases[0]["sync"]
+    assert any("Rank 1" in note and "forward" in note for note in report.notes)
+
+
+def test_the_users_own_ddp_without_a_sampler_is_timed_and_unwrapped():
+    def run():
+        learn = learner(stock_dls(400), DistributedDataParallel(mlp()))
+        report = learn.diagnose(time_limit=1)
+        follow(report.advice[0], learn)
+        learn.fit(1)
+        return report
+
+    report = on_ranks(run, 2)[0]
+    assert (report.bottleneck, report.global_bs) == ("duplicated-data", 24)
+    assert report.phases[0]["sync"] > 0
+
+
+# Where the time goes
+
+
+def test_transforms_and_callbacks_are_timed_by_name_in_their_own_phase():
+    def slow_item(x):
+        return time.sleep(0.004) or x
+
+    def slow_batch(x):
+        return time.sleep(0.015) or x
+
+    class Dawdler(Callback):
+        def after_loss(self):
+            time.sleep(0.06)
+
+    class Holder(Noisy):
+        def __getitem__(self, i):
+            return self.transform(super().__getitem__(i))
+
+    stock = DataLoaders(TfmdDL(points(80), bs=2, num_workers=0, after_item=slow_item, after_batch=slow_batch))
+    for dls in (stock, fastbatch.rebatch(stock)):
+        report = learner(dls, cbs=Dawdler()).diagnose(time_limit=0.8)
+        times = report.phases[0]
+        assert times["data"] >= 0.016 and times["transfer"] >= 0.03 and times["callbacks"] >= 0.06
+        assert next(iter(report.transforms)) == "slow_item"
+        assert "learn.remove_cb(Dawdler)" in [piece.code for piece in report.advice]
+    held = Holder(80)
+    held.transform = Compose([tuple, slow_item])
+    assert (
+        next(iter(learner(dls_from_dsets(held, bs=2, num_workers=0)).diagnose(time_limit=0.3).transforms))
+        == "slow_item"
+    )
+
+
+def test_warm_up_is_left_out_and_queued_work_counts_where_it_was_queued(monkeypatch):
+    queue, first = [], [0.4]
+
+    class Queuing(nn.Module):
+        def forward(self, x):
+            queue.append(first.pop() if first else 0.05)
+            return x
+
+    monkeypatch.setattr(trial, "device_wait", lambda device: lambda: queue and time.sleep(queue.pop()))
+    report = learner(point_dls(36), mlp(Queuing())).diagnose(time_limit=2)
+    assert 0.05 <= report.phases[0]["forward"] < 0.1
+
+
+def test_the_report_prints_renders_plots_and_escapes_names():
+    hostile = type("<script>", (Transform,), {})()
+    noisy = type("<b>&", (Callback,), {"after_loss": lambda self: time.sleep(0.03)})()
+    dls = DataLoaders(TfmdDL(points(80), bs=8, num_workers=0, after_item=hostile))
+    report = learner(dls, cbs=noisy).diagnose(time_limit=0.3)
+    assert "<script>" in str(report) and "waiting for data" in str(report)
+    html = report._repr_html_()
+    assert "&lt;script&gt;" in html and "&lt;b&gt;&amp;" in html and "<script>" not in html and "<b>&" not in html
+    assert json.loads(json.dumps(report.to_dict()))["bottleneck"] == report.bottleneck
+    bars = report.plot().patches
+    assert sum(bar.get_width() for bar in bars) == pytest.approx(1e3 * sum(report.phases[0].values()))
+    plt.close("all")
+
+
+# No trace
+
+MEASUREMENTS = (
+    lambda learn: learn.diagnose(time_limit=0.3),
+    lambda learn: learn.bs_find(max_bs=4, time_limit=0.2, show_plot=False),
+    lambda learn: learn.workers_find(max_workers=1, time_limit=0.3, show_plot=False),
+)
+
+
+class Averaging(Callback):
+    """Keeps state from fit to fit, in a model, a counter and a generator of its own, and trains by it."""
+
+    def __init__(self):
+        self.average, self.calls, self.chance = None, 0, random.Random(0)
+
+    def before_fit(self):
+        self.average = self.average or deepcopy(self.learn.model)
+
+    def after_step(self):
+        self.calls += 1
+        for own, p in zip(self.average.parameters(), self.learn.model.parameters(), strict=True):
+            own.data.lerp_(p.data, self.chance.random())
+            p.data.lerp_(own.data, 1 / (1 + self.calls))
+
+
+def noisy_model():
+    return mlp(nn.BatchNorm1d(8), nn.Dropout(0.3))
+
+
+def language_learner():
+    config = {**awd_lstm_lm_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1}
+    return learner(language_dls(201), get_language_model(AWD_LSTM, 201, config), cbs=rnn_cbs(2, 1), opt_func=Adam)
+
+
+def table_learner():
+    names = {"cat_names": ["kind"], "cont_names": ["size"], "y_names": "label"}
+    return tabular_learner(TabularDataLoaders.from_df(table(), procs=[Categorify, Normalize], bs=32, **names), [4])
+
+
+def torch_learner():
+    train = data.DataLoader(Noisy(40), 8, shuffle=True, generator=torch.Generator().manual_seed(0))
+    dls = DataLoaders(train, data.DataLoader(Noisy(9), 8), device="cpu")
+    return learner(dls, noisy_model(), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW))
+
+
+LEARNERS = {
+    "ours": lambda _: learner(dls_from_dsets(Noisy(40), Noisy(9), bs=8, num_workers=1), noisy_model(), opt_func=ranger),
+    "stock": lambda _: learner(stock_dls(), noisy_model(), cbs=[Averaging(), GradientAccumulation(30)], opt_func=Adam),
+    "torch": lambda _: torch_learner(),
+    "adopted": lambda _: torch_learner().add_cbs([WorkersCallback(0), MicroBatchCallback(4)]),
+    "images": lambda path: learner(image_block().dataloaders(path, bs=8, num_workers=0), convnet(), cbs=MixUp()),
+    "cached": lambda path: learner(
+        dls_from_dblock(image_block(), path, bs=8, num_workers=0, cache=True, fast_images=True), convnet()
+    ),
+    "language": lambda _: language_learner(),
+    "table": lambda _: table_learner(),
+}
+
+
+def history(learn, measurements):
+    """Two fits, with the measurements before each."""
+    recorded = []
+    for _ in range(2):
+        for measure in measurements:
+            measure(learn)
+        recorded.append([list(getattr(learn.recorder, name, [])) for name in ("losses", "lrs")])
+        learn.fit(1)
+    draws = [random.random(), np.random.rand(), torch.rand(1)]
+    return [weights(learn), list(learn.model.buffers()), recorded, learn.recorder.values, draws]
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_fit_gives_the_same_weights_with_and_without_measurements(name, images):
+    results = []
+    for measurements in ((), MEASUREMENTS):
+        set_seed(0)
+        results.append(history(LEARNERS[name](images), measurements))
+    assert_close(*results, tolerance=0)
+
+
+def test_a_shared_fit_gives_the_same_weights_with_and_without_measurements():
+    def run():
+        results = []
+        for measurements in ((), MEASUREMENTS):
+            set_seed(0)
+            learn = learner(
+                stock_dls(), noisy_model(), cbs=[DDPCallback(timeout=60), ShapeLogCallback()], opt_func=Adam
+            )
+            results.append(history(learn, measurements))
+        return results
+
+    for results in on_ranks(run, 2):
+        assert_close(*results, tolerance=0)
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_error_leaves_no_trace_either(error):
+    class Failing(Callback):
+        armed = False
+
+        def before_batch(self):
+            if Failing.armed:
+                torch.autocast("cpu").__enter__()  # as MixedPrecision does, to leave it after the loss
+                if self.train_iter:
+                    raise error("planted")
+
+    def fail(learn, measure):
+        Failing.armed, before, children = True, dict(vars(learn)), len(psutil.Process().children())
+        with pytest.raises(error):
+            measure(learn)
+        Failing.armed = False
+        assert vars(learn).keys() == before.keys() and all(vars(learn)[name] is before[name] for name in before)
+        assert not torch.is_autocast_enabled("cpu") and len(psutil.Process().children()) <= children
+
+    results = []
+    for measurements in ((), [partial(fail, measure=measure) for measure in MEASUREMENTS]):
+        set_seed(0)
+        learn = learner(point_dls(num_workers=1), noisy_model(), cbs=[Failing(), Averaging()], opt_func=Adam)
+        results.append(history(learn, measurements))
+    assert_close(*results, tolerance=0)
+
+
+def test_hooks_that_a_callback_would_remove_after_the_fit_are_gone():
+    class Hooking(Callback):
+        def before_fit(self):
+            self.learn.model.register_forward_hook(lambda module, args, out: 0 * out)
+            self.learn.model[0].weight.register_hook(torch.zeros_like)
+
+    learn, plain = learner(cbs=Hooking()), learner()
+    learn.diagnose(time_limit=0.1)
+    learn.remove_cb(Hooking).fit(1)
+    plain.fit(1)
+    assert_close(weights(learn), weights(plain), tolerance=0)
+
+
+def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys):
+    class StepLogger(Callback):
+        def after_batch(self):
+            Path("steps.txt").touch()
+
+    class Keeper(Callback):
+        def before_fit(self):
+            Path("epochs.txt").touch()
+
+        def after_epoch(self):
+            pass
+
+    class Shaper(Callback):
+        def before_batch(self):
+            os.environ["SHAPED"] = "yes"
+            self.learn.save("often")
+
+        def after_train(self):
+            Path("ended.txt").touch()
+
+        after_epoch = after_fit = after_train
+
+    cbs = [SaveModelCallback(every_epoch=True), CSVLogger(), ShapeLogCallback(), StepLogger(), Keeper(), Shaper()]
+    learn = learner(cbs=[*cbs, ResumeCallback("checkpoints", every=1)])
+    with learn.no_bar():
+        for measure in MEASUREMENTS:
+            measure(learn)
+            assert os.environ.pop("SHAPED") == "yes"
+    assert list(Path().iterdir()) == []
+    assert "epoch" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "silenced"),
+    [("ResumeCallback", True), ("ModelCheckpoint", True), ("GradientCheckpoint", False), ("LogitAdjustment", False)],
+)
+def test_callbacks_are_told_apart_by_whole_words(name, silenced):
+    assert is_onlooker(type(name, (Callback,), {"after_batch": lambda self: None})()) == silenced
+
+
+# Bad input
+
+
+def test_bad_input_is_refused_with_the_way_out():
+    class Quitter(Callback):
+        def before_batch(self):
+            raise CancelFitException
+
+    with pytest.raises(ValueError, match="time_limit=0 is out of range"):
+        learner().diagnose(time_limit=0)
+    with pytest.raises(TypeError, match="Did you mean 'time_limit'"):
+        learner().diagnose(timelimit=5)
+    with pytest.raises(ValueError, match="lazy layers"):
+        Learner(point_dls(), nn.LazyLinear(3), loss_func=nn.CrossEntropyLoss()).diagnose()
+    with pytest.raises(ValueError, match="no batches"):
+        learner(stock_dls(5, drop_last=True)).diagnose()
+    with pytest.raises(RuntimeError, match="A callback cancelled the trial"):
+        learner(cbs=Quitter()).diagnose()
+
+
+def test_a_model_made_for_one_batch_size_still_gets_a_report():
+    report = learner(point_dls(400, bs=8, drop_last=True), mlp(nn.Flatten(0), nn.Unflatten(0, (8, 8)))).diagnose(
+        time_limit=3
+    )
+    assert any("Another batch size failed" in note for note in report.notes)
