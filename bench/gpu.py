@@ -68,8 +68,8 @@ def _as_floats(x: torch.Tensor) -> torch.Tensor:
 
 
 def _drop_batches_built_ahead(dl: Any) -> None:
-    if hasattr(dl, "feed"):
-        dl.feed.clock.advance()
+    if hasattr(dl, "dl_state"):
+        dl.dl_state.epoch_seed.advance()
 
 
 def photos(folder: Path) -> list[Row]:

@@ -30,8 +30,8 @@ def _epoch(dl: Any) -> int:
 
 
 def _timed_epoch(dl: Any) -> float:
-    if hasattr(dl, "feed"):
-        dl.feed.clock.advance()  # so that batches built ahead, while no clock was running, are thrown away
+    if hasattr(dl, "dl_state"):
+        dl.dl_state.epoch_seed.advance()  # so that batches built ahead, while no clock was running, are thrown away
     items: list[int] = []
     return rate(1, lambda: items.append(_epoch(dl))) * items[0]
 

@@ -5,6 +5,7 @@ from fastbatch.utils import import_warnings  # noqa: F401  (ahead of any import 
 from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_find to Learner)
 
 # isort: on
+from fastbatch import old_names  # noqa: F401  (lets pickles of earlier releases load)
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.loss_weight import LossWeightCallback
 from fastbatch.callback.micro import MicroBatchCallback
@@ -15,6 +16,7 @@ from fastbatch.callback.workers import WorkersCallback
 from fastbatch.data.factories import dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.distributed.launch import launch
 from fastbatch.distributed.local import local_only
+from fastbatch.errors import ItemError, RankError
 from fastbatch.loop import guards  # noqa: F401  (guards passes over our loaders)
 from fastbatch.sampler import DistributedBatchSampler
 
@@ -22,8 +24,10 @@ __all__ = [
     "BatchSizeCallback",
     "DDPCallback",
     "DistributedBatchSampler",
+    "ItemError",
     "LossWeightCallback",
     "MicroBatchCallback",
+    "RankError",
     "ResumeCallback",
     "ShapeLogCallback",
     "WorkersCallback",

@@ -17,7 +17,7 @@ MOST_AUTO_WORKERS = 16
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where a launcher has put this process."""
 
     rank: int = 0
@@ -26,24 +26,24 @@ class Place:
     local_world: int = 1
 
 
-def find_place() -> Place:
+def find_rank_info() -> RankInfo:
     """Read the variables of `torchrun`, `accelerate launch` and `launch`, or else those of Slurm's `srun`."""
     env = os.environ
     if "WORLD_SIZE" in env:
         rank, world = int(env.get("RANK", 0)), int(env["WORLD_SIZE"])
         local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", rank)))
-        return Place(rank, world, local_rank, int(env.get("LOCAL_WORLD_SIZE", 0)) or _slurm_tasks_here() or world)
+        return RankInfo(rank, world, local_rank, int(env.get("LOCAL_WORLD_SIZE", 0)) or _slurm_tasks_here() or world)
     # SLURM_NTASKS would not do: a batch script that never calls srun has it too, and is one process.
     if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
         world = int(env["SLURM_STEP_NUM_TASKS"])
-        return Place(int(env["SLURM_PROCID"]), world, int(env.get("SLURM_LOCALID", 0)), _slurm_tasks_here() or world)
-    return Place()
+        return RankInfo(int(env["SLURM_PROCID"]), world, int(env.get("SLURM_LOCALID", 0)), _slurm_tasks_here() or world)
+    return RankInfo()
 
 
 def _slurm_tasks_here() -> int:
     """Slurm lists tasks per node as in "4(x2),3"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    per_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    per_node = [int(steps) for steps, nodes in runs for _ in range(int(nodes or 1))]
     node = int(os.environ.get("SLURM_NODEID", 0))
     return per_node[node] if node < len(per_node) else 0
 
@@ -76,7 +76,7 @@ def cpu_count() -> int:
 
 def cores_per_rank() -> int:
     """This rank's share of the cores on its node."""
-    return max(1, cpu_count() // find_place().local_world)
+    return max(1, cpu_count() // find_rank_info().local_world)
 
 
 def available_memory() -> int:
@@ -104,5 +104,5 @@ def auto_workers(batches: int, batch_bytes: int, prefetch_factor: int) -> int:
     if cores == 1 or batches < 2:  # nothing could overlap
         return 0
     # A quarter for each loader leaves half when training and validation both hold prefetched batches.
-    room = free_shared_memory() // (4 * find_place().local_world)
+    room = free_shared_memory() // (4 * find_rank_info().local_world)
     return min(cores, MOST_AUTO_WORKERS, batches, room // max(1, batch_bytes * (prefetch_factor + 1)))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, derive_seed, item_order, rank_slice
-from fastbatch.resources import find_place
+from fastbatch.resources import find_rank_info
 from fastbatch.utils import checks
 
 
@@ -29,7 +29,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         rank: int | None = None,  # By default from the process group, or from the launcher's variables
         world_size: int | None = None,  # Likewise
     ) -> None:
-        place = find_place()
+        place = find_rank_info()
         found = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (place.rank, place.world)
         rank = checks.whole_number("rank", found[0] if rank is None else rank, 0)
         world = checks.whole_number("world_size", found[1] if world_size is None else world_size)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import fastbatch
 
-LAYERS = ["data", "distributed", "step", "checkpoint", "callback", "tune", "cli"]  # above the top-level modules
+LAYERS = ["data", "distributed", "step", "checkpoint", "loop", "callback", "tune", "old_names.py", "cli"]
 ROOT = Path(fastbatch.__file__).parent
 
 

@@ -9,7 +9,7 @@ import torch
 from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.hooks import Inner
-from fastbatch.step.micro_batches import Splitter, carries_state
+from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
 from fastbatch.step.weighted_step import Step, items_of
 from fastbatch.utils import checks
 from fastbatch.utils.parameters import named_parameters
@@ -32,7 +32,7 @@ class MicroBatchCallback(HookedCallback):
         )
         fixed = None if self.micro_bs == "auto" else int(self.micro_bs)
         self.sizes: dict[str, int | None] = {"train": fixed, "valid": fixed}  # None: whole batches have fitted so far
-        self._splitter: Splitter | None = None
+        self._runner: MicroBatchRunner | None = None
         self._gradients_held = True
 
     def before_fit(self) -> None:
@@ -49,27 +49,27 @@ class MicroBatchCallback(HookedCallback):
     def wrap_compute(self, inner: Inner) -> None:
         learn, phase = self.learn, "train" if self.learn.training else "valid"
         shared = self.hooks.step if learn.training else None
-        if learn.training and self._splitter is not None:  # a callback runs the learner's step once more
-            with patched(self, _splitter=None):
+        if learn.training and self._runner is not None:  # a callback runs the learner's step once more
+            with patched(self, _runner=None):
                 inner()
             return
-        step = shared or Step(learn, self.hooks.reduction, items_of(self.hooks.current_pass))
-        splitter = Splitter(learn, step, inner)
-        rows = splitter.rows
+        step = shared or Step(learn, self.hooks.reduction, items_of(self.hooks.current_iterator))
+        runner = MicroBatchRunner(learn, step, inner)
+        rows = runner.rows
         size = self.sizes[phase] or rows
         if size < rows:
             self._require_stateless(f"micro_bs={size} would cut a batch of {rows}")
         with ExitStack() as stack:
-            stack.enter_context(patched(self, _splitter=splitter))
+            stack.enter_context(patched(self, _runner=runner))
             if shared is None:
                 stack.enter_context(step.counting_whole_batches())
-            held, self._gradients_held = self._gradients_held, self._gradients_held or splitter.training
-            splitter.run(size, self._smaller, held or (splitter.training and self._left_by_callbacks(step)))
+            held, self._gradients_held = self._gradients_held, self._gradients_held or runner.training
+            runner.run(size, self._smaller, held or (runner.training and self._left_by_callbacks(step)))
             if (self.sizes[phase] or rows) < size:
                 pieces = f"{phase} batches now run in pieces of at most {self.sizes[phase]}"
                 say(f"Out of memory with {size} items: {pieces}.", mid_pass=True)
-            if splitter.training and len(learn.yb):
-                splitter.update()
+            if runner.training and len(learn.yb):
+                runner.update()
                 self._gradients_held = False
 
     def _left_by_callbacks(self, step: Step) -> bool:
@@ -80,7 +80,7 @@ class MicroBatchCallback(HookedCallback):
         return bool(grads) and bool(torch.stack([grad.any().to(grads[0].device) for grad in grads]).any())
 
     def wrap_update(self, inner: Inner) -> None:
-        (inner if self._splitter is None else self._splitter.backward)()
+        (inner if self._runner is None else self._runner.backward)()
 
     def _smaller(self, size: int, error: BaseException) -> int:
         phase = "train" if self.learn.training else "valid"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.utils import checks
@@ -27,13 +27,13 @@ class BatchSizeCallback(HookedCallback):
         checks.known_options("BatchSizeCallback", unknown, given)
         self.given = checked(given)
 
-    def adjust(self, feed: Feed, dl: Any) -> Feed:
-        options, loaders = feed.options, self.learn.dls.loaders
+    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+        options, loaders = dl_state.options, self.learn.dls.loaders
         if options.training:
-            return replace(feed, options=for_training(options, self.given))
-        old_bs, *val_sizes = (self.hooks.loaders.feed(own).options.bs for own in loaders)
+            return replace(dl_state, options=for_training(options, self.given))
+        old_bs, *val_sizes = (self.hooks.loaders.dl_state(own).options.bs for own in loaders)
         if options.bs not in val_sizes:  # a loader passed to `get_preds` with a size of its own
-            return feed
-        if not isinstance(dl, PlannedLoader) and feed.source.in_workers:
+            return dl_state
+        if not isinstance(dl, PlannedLoader) and dl_state.source.in_workers:
             options = doubled_by_default(options, old_bs)
-        return replace(feed, options=for_validation(options, self.given, self.given.get("bs", old_bs)))
+        return replace(dl_state, options=for_validation(options, self.given, self.given.get("bs", old_bs)))

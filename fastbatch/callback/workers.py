@@ -4,7 +4,7 @@
 from dataclasses import replace
 from typing import Any
 
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.utils import checks
 
@@ -25,8 +25,8 @@ class WorkersCallback(HookedCallback):
         own = num_workers if val_num_workers is None else val_num_workers
         self.val_num_workers = checks.worker_count("val_num_workers", own)
 
-    def adjust(self, feed: Feed, dl: Any) -> Feed:
-        if feed.source.batches(feed.layout) < 2 and not feed.options.training:  # as in `predict`
-            return feed
-        count = self.num_workers if feed.options.training else self.val_num_workers
-        return replace(feed, options=replace(feed.options, num_workers=count))
+    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+        if dl_state.source.batches(dl_state.layout) < 2 and not dl_state.options.training:  # as in `predict`
+            return dl_state
+        count = self.num_workers if dl_state.options.training else self.val_num_workers
+        return replace(dl_state, options=replace(dl_state.options, num_workers=count))

@@ -55,7 +55,7 @@ class Tracker:
     """Follows the attributes through one fit, on one rank. It is made before any callback hears of the fit."""
 
     def __init__(self, learn: Any, sources: Callable[[], list[Source]]) -> None:
-        self.learn, self.sources, self.clocks = learn, sources, read_clocks()
+        self.learn, self.sources, self.epoch_seeds = learn, sources, read_clocks()
         self.changed: set[Key] = set()  # at any time in this fit, also before it was resumed
         self.lasting: set[str] = set()  # the digests of the tensors that were there at the start
         self._too_large: dict[Key, Any] = {}
@@ -263,7 +263,7 @@ class Tracker:
         # A callback may have put a loss or a transform of another class in its place, and may do so again.
         alike = {at: o for at, o in scan.owners.items() if state["classes"].get(at) in (None, type(o.obj).__name__)}
         device = next(self.learn.model.parameters()).device
-        decoder = Decoder(scan.encoder, state["tensors"], device, set(state["replaced"]), self.clocks)
+        decoder = Decoder(scan.encoder, state["tensors"], device, set(state["replaced"]), self.epoch_seeds)
         changed = set(state["changed" if "changed" in state else "values"])
         for key, node in state["values"].items():
             (place, name), owner = key, alike.get(key[0])

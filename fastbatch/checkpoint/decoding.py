@@ -43,7 +43,7 @@ def read_clocks() -> list[float]:
 
 def put(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or remove it for `ABSENT`, without passing through the class's `__setattr__`."""
-    *parents, name = name.split(".") if name == "feed.clock" else [name]
+    *parents, name = name.split(".") if name == "dl_state.epoch_seed" else [name]
     obj = reduce(getattr, parents, obj)
     if not hasattr(obj, "__dict__") or type(getattr(type(obj), name, None)).__name__ == "member_descriptor":
         object.__delattr__(obj, name) if value is ABSENT else object.__setattr__(obj, name, value)

@@ -96,7 +96,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     """What an object holds, in slots too. Of a loader that is only its order, and of a module not its hooks."""
     kind = type(obj)
     if kind is PlannedLoader:
-        return {"feed.clock": obj.feed.clock}
+        return {"dl_state.epoch_seed": obj.dl_state.epoch_seed}
     if issubclass(kind, DataLoader | data.DataLoader):
         return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
     slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name, member in vars(base).items()
@@ -120,7 +120,7 @@ def is_plain_class(kind: Any) -> bool:
     return kind is SimpleNamespace or (kind.__new__ is object.__new__ and not foreign)
 
 
-_PLAIN_ANYWAY = {"Clock", "Namespace", "UserDict", "UserList"}
+_PLAIN_ANYWAY = {"EpochSeed", "Namespace", "UserDict", "UserList"}
 
 
 def can_be_built(obj: Any) -> bool:

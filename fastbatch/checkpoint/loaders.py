@@ -5,16 +5,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 
 #: By loader.
 Options = list[dict[str, Any]]
 _OF_STOCK_LOADERS = ("bs", "shuffle", "drop_last")
 
 
-def read(feeds: Sequence[Feed]) -> Options:
+def read(dl_states: Sequence[LoaderState]) -> Options:
     """All options."""
-    return [asdict(feed.options) for feed in feeds]
+    return [asdict(dl_state.options) for dl_state in dl_states]
 
 
 def changes(now: Options, since: Options, earlier: Options) -> Options:
@@ -44,7 +44,7 @@ def apply(loaders: Sequence[Any], options: Options) -> None:
     """Set these options."""
     for dl, own in zip(loaders, options, strict=False):
         if type(dl) is PlannedLoader and own:
-            dl.configure(replace(dl.feed.options, **own))
+            dl.configure(replace(dl.dl_state.options, **own))
         elif hasattr(dl, "bs"):
             for name in own.keys() & _OF_STOCK_LOADERS:
                 setattr(dl, name, own[name])

@@ -76,7 +76,7 @@ class Probe:
             with self._without_trace():
                 for mode in ("eval", "train"):
                     # A failure only means that this part is not compared; if it is a real fault, a step shows it.
-                    with rng.aside(0, cuda=True), suppress(Exception):
+                    with rng.fork_rng(0, cuda=True), suppress(Exception):
                         self._compute(mode, results)
         return results
 

@@ -18,7 +18,7 @@ from fastbatch.checkpoint import constructor_args, mutable_attrs
 from fastbatch.checkpoint.constructor_args import name_of
 from fastbatch.checkpoint.files import plain
 from fastbatch.data.fingerprint import ADVICE
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.plan import Shard
 from fastbatch.utils.parameters import named_parameters
 
@@ -26,7 +26,7 @@ GLOBAL_BATCH, ARGUMENTS = "global batch", "arguments"
 
 
 def settings_of(
-    learn: Any, train: Feed, fingerprints: Mapping[str, Mapping[str, Any]], lr_factor: float, seed: int | None
+    learn: Any, train: LoaderState, fingerprints: Mapping[str, Mapping[str, Any]], lr_factor: float, seed: int | None
 ) -> dict[str, Any]:
     """The settings of the fit that is about to start. Ranks, workers and micro-batches are not among them."""
     shard, bs, growth = train.shard, train.options.bs, train.shard.global_bs(1)

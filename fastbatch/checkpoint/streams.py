@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from fastbatch.checkpoint import owners
-from fastbatch.data.epoch_iterator import Pass
-from fastbatch.data.epoch_seed import Clock
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.epoch_iterator import EpochIterator
+from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 from fastbatch.utils.rollback import rolled_back
@@ -17,20 +17,29 @@ from fastbatch.utils.rollback import rolled_back
 BATCHES, _ROWS = 2, 32
 
 
-class _FixedClock(Clock):
+class _FixedEpochSeed(EpochSeed):
     def peek(self) -> int:
         return self.seed
 
 
-def start_of(turn: Pass) -> dict[str, Any] | None:
+def start_of(turn: EpochIterator) -> dict[str, Any] | None:
     """What it takes to run the pass again, with room for its first batches. None if items can be sampled by key."""
-    feed = turn.feed
-    if len(feed.source.sample_keys()):
+    dl_state = turn.dl_state
+    if len(dl_state.source.sample_keys()):
         return None
     # A loader that makes its own batches seeds its own workers, so what it gives depends on their number.
-    options = {"bs": feed.options.bs, "num_workers": 0 if feed.source.in_workers else feed.options.num_workers}
-    shard = feed.shard.world, feed.shard.split
-    return {"seed": turn.seed, "passes": feed.clock.passes - 1, "options": options, "shard": shard, "batches": []}
+    options = {
+        "bs": dl_state.options.bs,
+        "num_workers": 0 if dl_state.source.in_workers else dl_state.options.num_workers,
+    }
+    shard = dl_state.shard.world, dl_state.shard.split
+    return {
+        "seed": turn.seed,
+        "passes": dl_state.epoch_seed.passes - 1,
+        "options": options,
+        "shard": shard,
+        "batches": [],
+    }
 
 
 def summary(batch: Any) -> summaries.Summary:
@@ -38,20 +47,23 @@ def summary(batch: Any) -> summaries.Summary:
     return summaries.summarize(nested.take_rows(batch, slice(_ROWS), nested.count_rows(batch) or 0))
 
 
-def differences(saved: Mapping[str, Any], feed: Feed) -> list[str]:
+def differences(saved: Mapping[str, Any], dl_state: LoaderState) -> list[str]:
     """Where the stream no longer begins as it did, leaving out what it draws at random."""
-    parts = owners.parts_of(feed.source)
+    parts = owners.parts_of(dl_state.source)
     held = [value for part in parts for value in vars(part).values()]
-    if any(isinstance(value, Iterator) for value in held) or len(feed.source.sample_keys()):
+    if any(isinstance(value, Iterator) for value in held) or len(dl_state.source.sample_keys()):
         return []  # it may be one that can be read only once
 
     def read(seed: int, reseed: bool) -> list[summaries.Summary]:
-        clock, options = _FixedClock(saved["seed"], saved["passes"]), replace(feed.options, **saved["options"])
-        aside = replace(feed, clock=clock, options=options, shard=Shard(0, *saved["shard"]))
-        with rolled_back(*parts), rng.aside(seed, cuda=True):
+        epoch_seed, options = (
+            _FixedEpochSeed(saved["seed"], saved["passes"]),
+            replace(dl_state.options, **saved["options"]),
+        )
+        fork_rng = replace(dl_state, epoch_seed=epoch_seed, options=options, shard=Shard(0, *saved["shard"]))
+        with rolled_back(*parts), rng.fork_rng(seed, cuda=True):
             for generator in filter(rng.is_generator, held * reseed):
                 rng.seed_generator(generator, seed)
-            with closing(Pass(aside).batches()) as batches:
+            with closing(EpochIterator(fork_rng).batches()) as batches:
                 return [summary(batch) for batch in islice(batches, len(saved["batches"]))]
 
     ours = read(0, reseed=False)

@@ -24,7 +24,7 @@ from fastbatch.cli.images import InputError, Split
 from fastbatch.data.factories import dls_from_dblock
 from fastbatch.distributed.launch import launch
 from fastbatch.loop.callback import say
-from fastbatch.resources import find_place
+from fastbatch.resources import find_rank_info
 
 CHECKPOINT_EVERY = 100
 
@@ -39,7 +39,7 @@ class _Speed(Callback):
 
     def after_batch(self) -> None:
         if self.training:
-            self.items += self.dl.current.task.planned
+            self.items += self.dl.current.step_info.planned
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # the speed is that of this process
@@ -53,7 +53,7 @@ class _Speed(Callback):
 
 def finetune(options: Namespace) -> None:
     """Check all that can be checked in this process, and then train on `--nprocs` of them."""
-    place = find_place()
+    place = find_rank_info()
     if place.world > 1 and options.nprocs not in (None, place.world):
         raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {place.world} processes. Leave it out.")
     if options.folder is None:
@@ -122,7 +122,7 @@ def _train(options: Namespace, split: Split) -> None:
         learn.fine_tune(options.epochs or 3, cbs=cbs)
     if speed.items:
         say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
-    if find_place().rank == 0:
+    if find_rank_info().rank == 0:
         partial = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
         learn.export(partial)
         os.replace(partial, options.out)

@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from fastbatch.cli.finetune import finetune
 from fastbatch.cli.images import InputError
-from fastbatch.data.bad_items import ItemError
-from fastbatch.distributed.communicator import RankError
+from fastbatch.errors import ItemError, RankError
 
 
 class _Parser(argparse.ArgumentParser):

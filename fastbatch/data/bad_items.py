@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from fastbatch.errors import ItemError as ItemError  # users of a release import it from here
+
 
 @dataclass(frozen=True)
 class BadItem:
@@ -16,11 +18,7 @@ class BadItem:
     listed: bool = False  # a ledger has put the loader's role in front of the name
 
 
-class ItemError(RuntimeError):
-    """An item could not be loaded."""
-
-
-class Ledger:
+class BadItemLog:
     """The distinct bad items of the loaders that share it."""
 
     def __init__(self, role: str = "", items: dict[str, BadItem] | None = None) -> None:

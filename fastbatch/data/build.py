@@ -11,21 +11,21 @@ from torch.utils.data import get_worker_info
 
 from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
-from fastbatch.data.cache.dataset_cache import Shelf
+from fastbatch.data.cache.dataset_cache import DatasetCache
 from fastbatch.data.cache.determinism import NotDeterministicError
 from fastbatch.data.generators import TOO_MANY, OwnedGenerators
-from fastbatch.data.item_pipeline import Recipe
+from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.opened_files import Files
 from fastbatch.data.options import Options
 from fastbatch.data.shared_memory import Bytes
 from fastbatch.data.sources import Source
-from fastbatch.data.steps import Job
+from fastbatch.data.steps import BatchRequest
 from fastbatch.plan import derive_seed, item_seeds
 from fastbatch.utils import nested, pickling, rng
 
 
 @dataclass
-class Built:
+class BatchResult:
     """The outcome of a job."""
 
     batch: Any = None  # None if no item was left
@@ -35,7 +35,7 @@ class Built:
     worker_changed: bool = False  # nothing was built, since the worker's copy of the data has changed itself
     warning: str | None = None
 
-    def pin_memory(self) -> "Built":
+    def pin_memory(self) -> "BatchResult":
         """Called by torch's loader, in its pinning thread."""
         return replace(self, batch=nested.map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, self.batch))
 
@@ -44,87 +44,101 @@ class Builder:
     """Builds the batches of one pass over a source, each by the shortest way that gives the same batch."""
 
     def __init__(
-        self, source: Source, options: Options, recipe: Recipe | None = None, shelf: Shelf | None = None
+        self,
+        source: Source,
+        options: Options,
+        pipeline: ItemPipeline | None = None,
+        dataset_cache: DatasetCache | None = None,
     ) -> None:
         self.source, self.options = source, options
-        self.recipe, self.shelf = recipe, shelf  # without them, the source makes each item itself
+        self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
         self.allocate: Callable[[int], Bytes] = large.recycled  # for a large batch
-        self._fetch = source.fetcher() if recipe is None else None
+        self._fetch = source.fetcher() if pipeline is None else None
 
-    def __call__(self, job: Job) -> Built:
-        if not len(job.keys):
-            return Built()
-        if (batch := self._at_once(job)) is not None:
-            return Built(batch)
-        self.source.begin(job)
-        with rng.as_in_a_worker(), self._generators.kept(), self.source.sized_for(job):
-            return self._fetched(job) or self._item_by_item(job, job.keys, self._item)
+    def __call__(self, request: BatchRequest) -> BatchResult:
+        if not len(request.keys):
+            return BatchResult()
+        if (batch := self._at_once(request)) is not None:
+            return BatchResult(batch)
+        self.source.begin(request)
+        with rng.as_in_a_worker(), self._generators.kept(), self.source.sized_for(request):
+            return self._fetched(request) or self._item_by_item(request, request.keys, self._item)
 
     @cached_property
     def _generators(self) -> OwnedGenerators:
         return OwnedGenerators(self.source)  # in the process that builds, and so after `worker_init_fn`
 
     @cached_property
-    def _whole_batch(self) -> Callable[[Job], Any]:
+    def _whole_batch(self) -> Callable[[BatchRequest], Any]:
         return self.source.batcher()
 
-    def _at_once(self, job: Job) -> Any:
+    def _at_once(self, request: BatchRequest) -> Any:
         """The batch, or None. An error is left for the way item by item, which tells whose it is."""
         try:
-            return self._whole_batch(job) if self.shelf is None else self._from_shelf(self.shelf, job)
+            return (
+                self._whole_batch(request)
+                if self.dataset_cache is None
+                else self._from_cache(self.dataset_cache, request)
+            )
         except Exception:
             return None
 
-    def _from_shelf(self, shelf: Shelf, job: Job) -> Any:
-        lacking = shelf.lacking(job.keys)
-        if lacking is None or (lacking and not shelf.serves_alone(job.bs)):
+    def _from_cache(self, dataset_cache: DatasetCache, request: BatchRequest) -> Any:
+        lacking = dataset_cache.lacking(request.keys)
+        if lacking is None or (lacking and not dataset_cache.serves_alone(request.bs)):
             return None
         if lacking:
             with rng.as_in_a_worker():
                 for key in lacking:
-                    shelf.item(key, job.seed)
-        return shelf.batch(job.keys)
+                    dataset_cache.item(key, request.seed)
+        return dataset_cache.batch(request.keys)
 
-    def _fetched(self, job: Job) -> Built | None:
+    def _fetched(self, request: BatchRequest) -> BatchResult | None:
         """By the dataset's `__getitems__`, unless that draws random numbers: each item has its own seed."""
         if self._fetch is None or self._generators:
             return None
         try:
-            fetched, drew = rng.watched(_batch_seed(job), partial(self._fetch, list(job.keys)))
+            fetched, drew = rng.watched(_batch_seed(request), partial(self._fetch, list(request.keys)))
         except Exception:
             return None
-        if not isinstance(fetched, list) or len(fetched) != len(job.keys):
+        if not isinstance(fetched, list) or len(fetched) != len(request.keys):
             batch = self.source.collate_fetched(fetched)
-            return None if batch is None else Built(batch)
+            return None if batch is None else BatchResult(batch)
         if drew:
             self._fetch = None
             return None
-        return self._item_by_item(job, fetched, lambda item, seed: self.source.transform(item))
+        return self._item_by_item(request, fetched, lambda item, seed: self.source.transform(item))
 
     def load_item(self, key: Any, seed: int) -> Any:
         """One item by itself, or None if it is skipped or fails to load."""
         with rng.as_in_a_worker(), self._generators.kept():
-            items = self._items(Job([key], seed, 0, 1, False), [key], self._item, Built())
+            items = self._items(BatchRequest([key], seed, 0, 1, False), [key], self._item, BatchResult())
         return items[0] if items else None
 
     def _item(self, key: Any, seed: int) -> Any:
-        if self.recipe is None:
+        if self.pipeline is None:
             return self.source.item(key)
-        return self.recipe.finish(self.recipe.start(key) if self.shelf is None else self.shelf.item(key, seed))
+        return self.pipeline.finish(
+            self.pipeline.start(key) if self.dataset_cache is None else self.dataset_cache.item(key, seed)
+        )
 
-    def _item_by_item(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any]) -> Built:
-        built = Built(warning=TOO_MANY if self._generators.too_many else None)
-        if items := self._items(job, inputs, make, built):
-            self._generators.seed(_batch_seed(job))
+    def _item_by_item(
+        self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any]
+    ) -> BatchResult:
+        built = BatchResult(warning=TOO_MANY if self._generators.too_many else None)
+        if items := self._items(request, inputs, make, built):
+            self._generators.seed(_batch_seed(request))
             built.batch = self._collate(items)
-            self._check_rows(job, items, built.batch)
+            self._check_rows(request, items, built.batch)
         return built
 
-    def _items(self, job: Job, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: Built) -> list[Any]:
+    def _items(
+        self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: BatchResult
+    ) -> list[Any]:
         """The items that load. The others are noted in `built`."""
         items = []
-        seeds = item_seeds(job.seed, job.start, job.start + len(job.keys))
-        for position, (key, given, seed) in enumerate(zip(job.keys, inputs, seeds, strict=True), job.start):
+        seeds = item_seeds(request.seed, request.start, request.start + len(request.keys))
+        for position, (key, given, seed) in enumerate(zip(request.keys, inputs, seeds, strict=True), request.start):
             try:
                 item = self._seeded(make, given, seed)
             except (MemoryError, NotDeterministicError):
@@ -145,10 +159,10 @@ class Builder:
         item = make(given, seed)
         return self._seeded(make, given, seed) if self._generators.found_more() else item
 
-    def _check_rows(self, job: Job, items: list[Any], batch: Any) -> None:
+    def _check_rows(self, request: BatchRequest, items: list[Any], batch: Any) -> None:
         """Refuse a batch that has the size which its loader was made with, whatever items it is given."""
         own, count = self.source.own_bs, len(items)
-        resized = job.bs != own or not job.whole
+        resized = request.bs != own or not request.whole
         if not resized or own in (None, count) or nested.count_rows(batch) != own:
             return
         if nested.count_items([batch], count) == count:
@@ -176,5 +190,5 @@ class Builder:
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
 
 
-def _batch_seed(job: Job) -> int:
-    return derive_seed(job.seed, "collate", job.start)
+def _batch_seed(request: BatchRequest) -> int:
+    return derive_seed(request.seed, "collate", request.start)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from fastbatch.plan import derive_seed
 
 
-class Clock:
+class EpochSeed:
     """A seed and a count of passes."""
 
     def __init__(self, seed: int, passes: int = 0) -> None:
@@ -21,10 +21,10 @@ class Clock:
         """Note that the next pass has begun."""
         self.passes += 1
 
-    def branch(self, purpose: str) -> "Clock":
+    def branch(self, purpose: str) -> "EpochSeed":
         """A clock for passes that must not count, such as those of `tta`. Each call gives another."""
         count = self._branches[purpose] = self._branches.get(purpose, -1) + 1
-        return Clock(derive_seed(self.seed, purpose, count))
+        return EpochSeed(derive_seed(self.seed, purpose, count))
 
     def get_state(self) -> Any:
         """Plain values from which `set_state` repeats the passes to come."""
@@ -35,7 +35,7 @@ class Clock:
         self.seed, self.passes = state if len(state) == 2 else _mismatch()
 
 
-class StockClock(Clock):
+class StockEpochSeed(EpochSeed):
     """The generator of a stock fastai loader, so that a callback keeps the order that fastai would have drawn."""
 
     def __init__(self, dl: Any) -> None:

@@ -15,10 +15,10 @@ from fastcore.foundation import L
 from torch.utils.data import IterableDataset
 
 from fastbatch import compat
-from fastbatch.data.bad_items import BadItem, Ledger
-from fastbatch.data.epoch_seed import Clock
+from fastbatch.data.bad_items import BadItem, BadItemLog
+from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
 from fastbatch.data.sources import source_for, stock
 from fastbatch.plan import derive_seed
@@ -54,33 +54,33 @@ def rebatch(
             f"rebatch takes a DataLoaders with at least one loader, not {type(dls).__name__}. Wrap loaders as "
             "DataLoaders(train, valid), or use dls_from_dsets for datasets."
         )
-    feeds = [_own_feed(dl) for dl in dls.loaders]
-    old_bs = feeds[0].options.bs
+    dl_states = [_own_state(dl) for dl in dls.loaders]
+    old_bs = dl_states[0].options.bs
     bad_items: dict[str, BadItem] = {}
     if seed is None and not isinstance(dls.loaders[0], PlannedLoader):
         given["seed"] = rng.draw_seed()
-    train_options = for_training(feeds[0].options, given)
+    train_options = for_training(dl_states[0].options, given)
     loaders = []
-    for i, (dl, feed) in enumerate(zip(dls.loaders, feeds, strict=True)):
-        keeps_size = isinstance(dl, PlannedLoader) or not feed.source.in_workers  # or it makes its own batches
-        options = feed.options if keeps_size else doubled_by_default(feed.options, old_bs)
+    for i, (dl, dl_state) in enumerate(zip(dls.loaders, dl_states, strict=True)):
+        keeps_size = isinstance(dl, PlannedLoader) or not dl_state.source.in_workers  # or it makes its own batches
+        options = dl_state.options if keeps_size else doubled_by_default(dl_state.options, old_bs)
         if "seed" in given:
-            feed.clock = Clock(derive_seed(given["seed"], "loader", i) if i else given["seed"])
-        feed.family = feeds[0].family
-        feed.ledger = Ledger(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
-        loaders.append(PlannedLoader(feed, dl))
+            dl_state.epoch_seed = EpochSeed(derive_seed(given["seed"], "loader", i) if i else given["seed"])
+        dl_state.shared = dl_states[0].shared
+        dl_state.bad_item_log = BadItemLog(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
+        loaders.append(PlannedLoader(dl_state, dl))
         loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)
     loaders[0].followers = loaders[1:]
     return _repack(dls, loaders, device)
 
 
-def _own_feed(dl: Any) -> Feed:
+def _own_state(dl: Any) -> LoaderState:
     """A feed around a copy of `dl`."""
     if isinstance(dl, PlannedLoader):
-        return Feed(dl.feed.source.clone(), dl.feed.options, copy(dl.feed.clock))
+        return LoaderState(dl.dl_state.source.clone(), dl.dl_state.options, copy(dl.dl_state.epoch_seed))
     source = source_for(dl).clone()
     options = source.options()
-    return Feed(source, replace(options, num_workers="auto" if options.num_workers else 0), Clock(0))
+    return LoaderState(source, replace(options, num_workers="auto" if options.num_workers else 0), EpochSeed(0))
 
 
 def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> DataLoaders:
@@ -103,7 +103,7 @@ def _without_items(dls: DataLoaders) -> DataLoaders:
     """Stock loaders with no items, for `export`. fastai's `new_empty` works only with its own datasets."""
     empty = copy(dls)
     del empty.new_empty
-    empty.loaders = [stock.clone(dl.feed.source.dl if isinstance(dl, PlannedLoader) else dl) for dl in dls.loaders]
+    empty.loaders = [stock.clone(dl.dl_state.source.dl if isinstance(dl, PlannedLoader) else dl) for dl in dls.loaders]
     for dl in empty.loaders:
         dl.dataset, dl.n, dl.indexed = [], 0, True
         compat.skip_type_probe(dl)
@@ -131,7 +131,7 @@ def dls_from_dsets(
             raise TypeError(
                 f"`{name}` must have `__getitem__` or `__iter__`, and `__len__`; got {type(dataset).__name__}."
             )
-    with rng.aside():
+    with rng.fork_rng():
         dls = DataLoaders(
             *(TfmdDL(d, bs=given["bs"], create_batch=stock.as_hook(collate_fn)) for d in datasets), path=path
         )

@@ -19,7 +19,7 @@ _DRAW_EVEN_WHEN_OFF = (FlipItem, DihedralItem)
 
 
 @dataclass
-class Recipe:
+class ItemPipeline:
     """An item is `finish(start(key))`, and only `start` may be cached."""
 
     get: Callable[[Any], Any]
@@ -52,11 +52,11 @@ class _Step:
         return self.tfm(item, split_idx=self.split_idx)
 
 
-def cut(get: Callable[[Any], Any], after_item: Any) -> Recipe:
+def cut(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
     """The recipe of `after_item(get(key))`."""
     tfms = stock.transforms(after_item)
     if type(after_item) is not Pipeline:
-        return Recipe(get, tfms) if _declared(after_item) else Recipe(get, fresh=tfms)
+        return ItemPipeline(get, tfms) if _declared(after_item) else ItemPipeline(get, fresh=tfms)
     split_idx = after_item.split_idx
     # Leaving these out shifts the random numbers of later transforms, so it is only done if none of those is random.
     working = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
@@ -64,7 +64,7 @@ def cut(get: Callable[[Any], Any], after_item: Any) -> Recipe:
         tfms = working
     steps: list[Callable[[Any], Any]] = [_Step(tfm, split_idx) for tfm in tfms]
     fixed = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
-    return Recipe(get, steps[:fixed], steps[fixed:])
+    return ItemPipeline(get, steps[:fixed], steps[fixed:])
 
 
 def is_deterministic(tfm: Any, split_idx: int | None) -> bool:

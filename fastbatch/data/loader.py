@@ -16,9 +16,9 @@ from torch.utils.data import BatchSampler
 
 from fastbatch import compat
 from fastbatch.data.bad_items import BadItem
-from fastbatch.data.epoch_iterator import Pass, one_batch
-from fastbatch.data.epoch_seed import Clock
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.epoch_iterator import EpochIterator, one_batch
+from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
 from fastbatch.data.sources import Source, source_for, stock
 from fastbatch.data.workers.pool import Pool
@@ -38,19 +38,19 @@ class _BatchSamplerView:
 
 
 class PlannedLoader:
-    """Iterates by its `feed`, and leaves all else (`vocab`, `decode`, transforms) to the stock loader in it."""
+    """Iterates by its `dl_state`, and leaves all else (`vocab`, `decode`, transforms) to the stock loader in it."""
 
-    feed: Feed
+    dl_state: LoaderState
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
     next_up: "PlannedLoader | None"  # the loader whose pass comes after this one's
-    current: Pass | None  # the pass under way, or the one planned for the next `iter`
+    current: EpochIterator | None  # the pass under way, or the one planned for the next `iter`
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
     #: Entered with whatever iterates a loader, and the loader. The callback layer guards a learner's pass with it.
     around_pass: ClassVar[Callable[[Any, "PlannedLoader"], AbstractContextManager[Any]]] = lambda *_: nullcontext()
 
-    def __init__(self, feed: Feed, replaced: Any = None) -> None:
-        vars(self).update(feed=feed, followers=[], next_up=None, current=None, _planned=False)
+    def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
+        vars(self).update(dl_state=dl_state, followers=[], next_up=None, current=None, _planned=False)
         foreign = None if isinstance(replaced, DataLoader) else replaced
         vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
 
@@ -59,17 +59,17 @@ class PlannedLoader:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # fastai asks `isinstance(dl, TabDataLoader)` and the like, and gives wrong answers without a yes.
-        return type(self.feed.source.dl)
+        return type(self.dl_state.source.dl)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("feed", "_foreign") or name.startswith("__"):
+        if name in ("dl_state", "_foreign") or name.startswith("__"):
             raise AttributeError(name)
         if name in ("decode", "decode_batch", "show_results"):
             self._learn_types()
         if self._is_foreign(name):
             value = self.bs if name == "batch_size" else getattr(self._foreign, name)
             return _BatchSamplerView(value.sampler, self.bs, self.drop_last) if type(value) is BatchSampler else value
-        return getattr(self.feed.options if name in LOADER_OPTIONS else self.feed.source.dl, name)
+        return getattr(self.dl_state.options if name in LOADER_OPTIONS else self.dl_state.source.dl, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
@@ -77,52 +77,52 @@ class PlannedLoader:
         elif name in LOADER_OPTIONS:
             if value is None:
                 raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
-            self.configure(_changed(self.feed.options, {name: value}))
-        elif name == "collate_fn" and self._foreign is not None and self.feed.source.in_workers:
-            vars(self.feed.source.dl).update(collate_fn=value, create_batch=stock.as_hook(value))
+            self.configure(_changed(self.dl_state.options, {name: value}))
+        elif name == "collate_fn" and self._foreign is not None and self.dl_state.source.in_workers:
+            vars(self.dl_state.source.dl).update(collate_fn=value, create_batch=stock.as_hook(value))
         else:
-            setattr(self._foreign if self._is_foreign(name) else self.feed.source.dl, name, value)
+            setattr(self._foreign if self._is_foreign(name) else self.dl_state.source.dl, name, value)
 
     def _is_foreign(self, name: str) -> bool:
         """Whether only the replaced loader has this attribute, and not the fastai loader that was made of it."""
-        dl = self.feed.source.dl
+        dl = self.dl_state.source.dl
         if self._foreign is None or name in LOADER_OPTIONS or name in vars(dl) or hasattr(type(dl), name):
             return False
         return hasattr(self._foreign, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*dir(type(self)), *dir(self.feed.source.dl), *LOADER_OPTIONS})
+        return sorted({*dir(type(self)), *dir(self.dl_state.source.dl), *LOADER_OPTIONS})
 
     def __repr__(self) -> str:
         return f"<fastbatch loader of {self.__class__.__name__}: {len(self)} batches, bs={self.bs}>"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if self.feed.source.dl.n == 0:  # as in an export, which must open where fastbatch is not installed
-            return operator.getitem, ((self.feed.source.dl,), 0)
-        return _restore, (self.feed, self.followers)
+        if self.dl_state.source.dl.n == 0:  # as in an export, which must open where fastbatch is not installed
+            return operator.getitem, ((self.dl_state.source.dl,), 0)
+        return _restore, (self.dl_state, self.followers)
 
     def __copy__(self) -> "PlannedLoader":
         return self.new()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedLoader":
-        return _restore(*deepcopy((self.feed, self.followers), memo))
+        return _restore(*deepcopy((self.dl_state, self.followers), memo))
 
     # Settings
 
     @property
     def bs(self) -> int | None:
         """The batch size; None if the loader makes its own batches."""
-        return self.feed.bs
+        return self.dl_state.bs
 
     @property
     def num_workers(self) -> int:
         """The workers that a pass uses, with "auto" worked out."""
-        return self.feed.worker_count()
+        return self.dl_state.worker_count()
 
     @property
     def pin_memory(self) -> bool:
         """Whether batches go through page-locked memory."""
-        return self.feed.pinned
+        return self.dl_state.pinned
 
     @property
     def n_inp(self) -> int:
@@ -130,42 +130,42 @@ class PlannedLoader:
         if hasattr(self.dataset, "n_inp"):
             return int(self.dataset.n_inp)
         self._learn_types()
-        return int(TfmdDL.n_inp.fget(self.feed.source.dl))
+        return int(TfmdDL.n_inp.fget(self.dl_state.source.dl))
 
     def _learn_types(self) -> None:
         """Have the stock loader know the types in its batches. To find them out itself, it would load an item here."""
-        if not compat.knows_types(self.feed.source.dl) and len(self):
-            one_batch(self.feed)
+        if not compat.knows_types(self.dl_state.source.dl) and len(self):
+            one_batch(self.dl_state)
 
     @property
     def bad_items(self) -> list[BadItem]:
         """The items that `max_bad_items` has let pass."""
-        return list(self.feed.ledger.items.values())
+        return list(self.dl_state.bad_item_log.items.values())
 
     def configure(self, options: Options) -> None:
         """Take on `options`, or refuse them and stay as before."""
-        replace(self.feed, options=options).check()
-        if self.feed.options.cache and not options.cache:
-            self.feed.family.cache.drop(self.feed.source)
-        self.feed.options = options
-        self.feed.source.configure(options)
+        replace(self.dl_state, options=options).check()
+        if self.dl_state.options.cache and not options.cache:
+            self.dl_state.shared.cache.drop(self.dl_state.source)
+        self.dl_state.options = options
+        self.dl_state.source.configure(options)
         for follower in self.followers:
-            follower.configure(following(follower.feed.options, options.bs))
+            follower.configure(following(follower.dl_state.options, options.bs))
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> "PlannedLoader":
         """A loader like this one, with some settings changed or for another dataset."""
-        feed = self.feed
+        dl_state = self.dl_state
         if "batch_size" in kwargs:
             kwargs["bs"] = kwargs.pop("batch_size")
         given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
         seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
-        options = _changed(feed.options, given)
+        options = _changed(dl_state.options, given)
         same_data = dataset is None or dataset is self.dataset
-        for_predictions = "get_idxs" in kwargs or (feed.options.shuffle and not options.shuffle)
-        if not feed.source.safe_to_read_here() and not (same_data and cls is None and kwargs.keys() <= _COPIED):
+        for_predictions = "get_idxs" in kwargs or (dl_state.options.shuffle and not options.shuffle)
+        if not dl_state.source.safe_to_read_here() and not (same_data and cls is None and kwargs.keys() <= _COPIED):
             self._learn_types()
-        source = feed.source.unshuffled() if feed.options.shuffle and not options.shuffle else feed.source
-        with rng.aside():
+        source = dl_state.source.unshuffled() if dl_state.options.shuffle and not options.shuffle else dl_state.source
+        with rng.fork_rng():
             source = _renewed(source, None if same_data else dataset, cls, options, kwargs)
         if options.bs is None:  # the old source made its own batches, and the new one may not
             options = replace(options, bs=source.options().bs)
@@ -173,21 +173,25 @@ class PlannedLoader:
             options = replace(options, training=False)
         if source.dl.n == 1 and not same_data:  # as in `predict`, where skipping the item would leave nothing
             options = replace(options, max_bad_items=0)
-        clock = copy(feed.clock)
+        epoch_seed = copy(dl_state.epoch_seed)
         if "get_idxs" in kwargs and options.bs is None:  # a batch sampler must cut the batches that `get_idxs` drew
-            if not feed.options.training:
-                feed.clock.advance()
+            if not dl_state.options.training:
+                dl_state.epoch_seed.advance()
         elif for_predictions or not same_data or given.get("shuffle") is False:  # each `get_preds` draws afresh
-            clock = feed.clock.branch("predictions")
-        result = PlannedLoader(Feed(source, options, clock if seed is None else Clock(seed)))
+            epoch_seed = dl_state.epoch_seed.branch("predictions")
+        result = PlannedLoader(LoaderState(source, options, epoch_seed if seed is None else EpochSeed(seed)))
         if same_data:
-            result.feed.ledger, result.feed.family, result.feed.learned = feed.ledger, feed.family, feed.learned
+            result.dl_state.bad_item_log, result.dl_state.shared, result.dl_state.probed = (
+                dl_state.bad_item_log,
+                dl_state.shared,
+                dl_state.probed,
+            )
             # `get_preds` makes a loader for every call, and should not start workers for each.
-            result.feed.pool = feed.pool if not options.training else Pool()
+            result.dl_state.pool = dl_state.pool if not options.training else Pool()
         result.configure(options)
         order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
         if order and all(type(key) is int for key in order) and order != sorted(order):
-            feed.say_once(
+            dl_state.say_once(
                 "get_preds(dl=...) sorts its rows by dataset index, while the torch loader that was given to rebatch "
                 "leaves them in its sampler's order. Pass reorder=False for that order, or ds_idx in place of dl."
             )
@@ -196,11 +200,11 @@ class PlannedLoader:
     # Passes
 
     def __len__(self) -> int:
-        return len(self.feed)
+        return len(self.dl_state)
 
-    def plan_pass(self, first_turn: int = 0) -> Pass:
+    def plan_pass(self, first_step: int = 0) -> EpochIterator:
         """Plan the pass that the next `iter` will run."""
-        self.current, self._planned = Pass(self.feed, first_turn), True
+        self.current, self._planned = EpochIterator(self.dl_state, first_step), True
         return self.current
 
     def __iter__(self) -> Iterator[Any]:
@@ -208,24 +212,24 @@ class PlannedLoader:
         self._planned = False
         later = self.followers[0] if self.followers else self.next_up
         with PlannedLoader.around_pass(_consumer(), self):
-            yield from current.batches(then=None if later is None else later.feed)
+            yield from current.batches(then=None if later is None else later.dl_state)
 
     def get_idxs(self) -> list[Any]:
         """The keys of the next pass, in order."""
-        pinned = compat.pinned_order(self.feed.source.dl)
-        self.feed.source.epoch = self.feed.clock.passes
-        keys: list[Any] = self.feed.source.order(self.feed.layout, self.feed.clock.peek()).tolist()
+        pinned = compat.pinned_order(self.dl_state.source.dl)
+        self.dl_state.source.epoch = self.dl_state.epoch_seed.passes
+        keys: list[Any] = self.dl_state.source.order(self.dl_state.layout, self.dl_state.epoch_seed.peek()).tolist()
         return keys if pinned is None else list(pinned)
 
     def one_batch(self) -> Any:
         """A batch. It does not count as a pass."""
-        return one_batch(self.feed)
+        return one_batch(self.dl_state)
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         """fastai's `show_batch`, which leaves the plan and the random state alone."""
         self._learn_types()
-        dl = self.feed.source.clone().dl
-        with rng.aside(self.feed.clock.branch("show").seed, cuda=True):
+        dl = self.dl_state.source.clone().dl
+        with rng.fork_rng(self.dl_state.epoch_seed.branch("show").seed, cuda=True):
             return dl.show_batch(self.one_batch() if b is None and not unique else b, *args, unique=unique, **kwargs)
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
@@ -234,7 +238,7 @@ class PlannedLoader:
 
     def close(self) -> None:
         """End this loader's workers now. The next pass starts new ones."""
-        self.feed.pool.close()
+        self.dl_state.pool.close()
 
 
 def _consumer() -> Any:
@@ -244,8 +248,8 @@ def _consumer() -> Any:
     return loop.f_locals.get("self") if loop and loop.f_code.co_name == "all_batches" else None
 
 
-def _restore(feed: Feed, followers: list[PlannedLoader]) -> PlannedLoader:
-    loader = PlannedLoader(feed)
+def _restore(dl_state: LoaderState, followers: list[PlannedLoader]) -> PlannedLoader:
+    loader = PlannedLoader(dl_state)
     loader.followers = followers
     return loader
 

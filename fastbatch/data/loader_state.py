@@ -11,15 +11,15 @@ from fastai.torch_core import to_device
 
 from fastbatch import compat, resources
 from fastbatch.data import changes, item_pipeline
-from fastbatch.data.bad_items import Ledger
+from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.build import Builder
-from fastbatch.data.cache.dataset_cache import Cache, Shelf
+from fastbatch.data.cache.dataset_cache import CacheRegistry, DatasetCache
 from fastbatch.data.cache.determinism import UncacheableError
-from fastbatch.data.epoch_seed import Clock
-from fastbatch.data.images.fast import NotCoveredError, fast_recipe
+from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.images.fast import NotCoveredError, fast_pipeline
 from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
-from fastbatch.data.steps import Job, Layout
+from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.probe import call_in_a_worker
@@ -33,18 +33,18 @@ T = TypeVar("T")
 
 
 @dataclass
-class Family:
+class SharedLoaderState:
     """What the loaders of one `DataLoaders` share, with those that `get_preds` and `tta` make of them."""
 
-    cache: Cache = field(default_factory=Cache)
+    cache: CacheRegistry = field(default_factory=CacheRegistry)
     said: set[str] = field(default_factory=set)  # warnings
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Family, ()  # a copy or a pickle starts afresh
+        return SharedLoaderState, ()  # a copy or a pickle starts afresh
 
 
 @dataclass
-class Learned:
+class ProbeResults:
     """What has been found out about a source by trying, and is not tried again."""
 
     workers: dict[Hashable, int] = field(default_factory=dict)  # what "auto" came to, by all that it depends on
@@ -53,17 +53,17 @@ class Learned:
 
 
 @dataclass
-class Feed:
+class LoaderState:
     """A source with all that decides its passes. Copies made by `replace` share all but the options and shard."""
 
     source: Source
     options: Options
-    clock: Clock
+    epoch_seed: EpochSeed
     shard: Shard = field(default_factory=Shard)
     pool: Pool = field(default_factory=Pool)
-    ledger: Ledger = field(default_factory=Ledger)
-    family: Family = field(default_factory=Family)
-    learned: Learned = field(default_factory=Learned)
+    bad_item_log: BadItemLog = field(default_factory=BadItemLog)
+    shared: SharedLoaderState = field(default_factory=SharedLoaderState)
+    probed: ProbeResults = field(default_factory=ProbeResults)
 
     @property
     def layout(self) -> Layout:
@@ -75,7 +75,7 @@ class Feed:
     def bs(self) -> int | None:
         """The size that passes use."""
         bs = self.options.bs
-        return bs // 2 if bs and self.learned.undoubled and is_doubled(self.options) else bs
+        return bs // 2 if bs and self.probed.undoubled and is_doubled(self.options) else bs
 
     def __len__(self) -> int:
         """The steps of a training pass, or the batches of all ranks in a validation pass."""
@@ -100,25 +100,27 @@ class Feed:
 
     def builder(self) -> Builder:
         """What builds the batches of the next pass."""
-        fast = self._fast_recipe()
-        shelf = self._shelf(fast)
-        return Builder(self.source, self.options, fast if shelf is None else shelf.recipe, shelf)
+        fast = self._fast_pipeline()
+        dataset_cache = self._dataset_cache(fast)
+        return Builder(
+            self.source, self.options, fast if dataset_cache is None else dataset_cache.pipeline, dataset_cache
+        )
 
     def say_once(self, message: str) -> None:
         """Warn, unless a loader of this family already has."""
         # `predict` makes a new loader of one item for each call.
-        if message not in self.family.said and self.source.dl.n not in (0, 1):
-            self.family.said.add(message)
+        if message not in self.shared.said and self.source.dl.n not in (0, 1):
+            self.shared.said.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def _fast_recipe(self) -> item_pipeline.Recipe | None:
+    def _fast_pipeline(self) -> item_pipeline.ItemPipeline | None:
         try:
-            return fast_recipe(self.source) if self.options.fast_images else None
+            return fast_pipeline(self.source) if self.options.fast_images else None
         except NotCoveredError as reason:
             self.say_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
             return None
 
-    def _shelf(self, fast: item_pipeline.Recipe | None) -> Shelf | None:
+    def _dataset_cache(self, fast: item_pipeline.ItemPipeline | None) -> DatasetCache | None:
         source = self.source
         if not self.options.cache:
             return None
@@ -127,32 +129,32 @@ class Feed:
                 raise UncacheableError(f"this {type(source.dl).__name__} does not load its items one by one, by index")
             if len(source.dl.dataset) > 1 and not source.in_memory():
                 steps = fast or item_pipeline.cut(source.get, source.dl.after_item)
-                return self.family.cache.shelf(source, steps, self.options.cache, self.probe)
+                return self.shared.cache.dataset_cache(source, steps, self.options.cache, self.probe)
         except UncacheableError as reason:
             self.say_once(f"cache has no effect: {reason}.")
-        self.family.cache.drop(source)
+        self.shared.cache.drop(source)
         return None
 
     def worker_count(self) -> int:
         """`num_workers`, with "auto" worked out."""
         if self.options.num_workers != "auto":
             return self.options.num_workers
-        key = (self.layout, self.options.prefetch_factor, resources.find_place().local_world)
-        if key not in self.learned.workers:
-            self.learned.workers[key] = self._choose_workers()
-        return self.learned.workers[key]
+        key = (self.layout, self.options.prefetch_factor, resources.find_rank_info().local_world)
+        if key not in self.probed.workers:
+            self.probed.workers[key] = self._choose_workers()
+        return self.probed.workers[key]
 
     def _choose_workers(self) -> int:
         layout, source = self.layout, self.source
         if not self._auto_workers(0):
             return 0
         batch_bytes = 0
-        if source.foreseeable() and (task := next(source.tasks(layout, 0)[1], None)) is not None:
-            look = partial(_bytes_on_cpu, Builder(source, self.options), task.job)
+        if source.foreseeable() and (step_info := next(source.steps(layout, 0)[1], None)) is not None:
+            look = partial(_bytes_on_cpu, Builder(source, self.options), step_info.request)
             item_bytes = look() if source.safe_to_read_here() else call_in_a_worker(source, self.options, look)
             if item_bytes is None:  # a forked worker cannot use a GPU
                 return 0
-            batch_bytes = len(task.job.keys) * item_bytes
+            batch_bytes = len(step_info.request.keys) * item_bytes
         return self._auto_workers(batch_bytes)
 
     def _auto_workers(self, batch_bytes: int) -> int:
@@ -183,8 +185,12 @@ class Feed:
         """The workers that a pass with `builder` is worth."""
         if not self.source.in_workers or not len(self):
             return 0
-        shelf = builder.shelf
-        if shelf and shelf.serves_alone(self.layout.bs) and not (shelf.store.missing and self.reads_in_workers_only):
+        dataset_cache = builder.dataset_cache
+        if (
+            dataset_cache
+            and dataset_cache.serves_alone(self.layout.bs)
+            and not (dataset_cache.store.missing and self.reads_in_workers_only)
+        ):
             return 0
         return self.worker_count()
 
@@ -203,7 +209,11 @@ class Feed:
             persistent=scan.complete or options.asked_to_persist,
             self_check=scan.complete and scan.reach.users_code and not options.asked_to_persist,
             works_ahead=scan.conclusive and not scan.reach.users_dataset,
-            state=(scan.signature, builder.shelf.store.file.name if builder.shelf else None, options.fast_images),
+            state=(
+                scan.signature,
+                builder.dataset_cache.store.file.name if builder.dataset_cache else None,
+                options.fast_images,
+            ),
         )
 
     def finish(self, batch: Any) -> Any:
@@ -226,21 +236,21 @@ class Feed:
         if not self.worker_count():
             return
         self.source.set_split()
-        if self.options.cache and not self.family.cache.is_settled(self.source):
+        if self.options.cache and not self.shared.cache.is_settled(self.source):
             return
         if not (count := self.workers_for(builder := self.builder())):
             return
         settings = self.worker_settings(builder, count)
         if settings.works_ahead and starting.obstacle(builder) is None:
-            layout, seed = self.layout, self.clock.peek()
-            digest, tasks, _ = self.source.tasks(layout, seed)
-            self.pool.prime(builder, settings, tasks, (digest, layout, seed, 0))
+            layout, seed = self.layout, self.epoch_seed.peek()
+            digest, steps, _ = self.source.steps(layout, seed)
+            self.pool.prime(builder, settings, steps, (digest, layout, seed, 0))
 
 
-def _bytes_on_cpu(builder: Builder, job: Job) -> int | None:
-    """The size of the first item of `job`, or None if loading it takes a GPU."""
+def _bytes_on_cpu(builder: Builder, request: BatchRequest) -> int | None:
+    """The size of the first item of `request`, or None if loading it takes a GPU."""
     try:
-        built = builder(job._replace(keys=job.keys[:1]))
+        built = builder(request._replace(keys=request.keys[:1]))
     except Exception as error:  # the collate function may need more than one item; a pass reports a real fault
         return None if "CUDA" in str(error) else 0
     if any("CUDA" in bad.error for bad in built.bad) or not _lies_on(torch.device("cpu"), built.batch):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fastbatch.plan import Plan, Shard, rank_slice
 
 
-class Job(NamedTuple):
+class BatchRequest(NamedTuple):
     """What a worker needs to build one batch."""
 
     keys: Sequence[Any]  # dataset indices, or the raw items of a stream
@@ -64,11 +64,11 @@ class Layout:
 
 
 @dataclass
-class Task:
+class StepInfo:
     """One turn of one rank."""
 
     index: int  # what `learn.iter` reads: the step in training, the batch of the plan in validation
-    job: Job
+    request: BatchRequest
     planned: int  # the items in the whole batch of the plan
     spare: Iterable[Any] = ()  # keys from which a rank with nothing to do can build a batch to go through the motions
     read: Any = None  # what all ranks have read for this turn from a stream or sampler, if the plan cannot tell
@@ -78,42 +78,44 @@ class Task:
     @property
     def loaded(self) -> int:
         """The items in this rank's batch."""
-        return len(self.job.keys) - len(self.lost)
+        return len(self.request.keys) - len(self.lost)
 
 
-class PlannedTasks(NamedTuple):
+class PlannedSteps(NamedTuple):
     """One rank's work in a pass."""
 
     digest: str  # equal on ranks that agree about the pass
-    tasks: Iterator[Task]
+    steps: Iterator[StepInfo]
     batches: int  # of all ranks; a stream or sampler may turn out to give another number
 
 
-def plan_tasks(plan: Plan, layout: Layout, seed: int, first_turn: int = 0) -> Iterator[Task]:
+def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> Iterator[StepInfo]:
     """This rank's turns in `plan`."""
-    for turn in range(first_turn, layout.rounds(len(plan))):
+    for turn in range(first_step, layout.rounds(len(plan))):
         batch = layout.batch_of(turn)
         whole = plan.span(batch)
         start, stop = layout.part(*whole)
-        job = Job(plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle, (start, stop) == whole)
-        yield Task(turn if layout.training else batch, job, whole[1] - whole[0], _keys_from(plan, whole[0]))
+        request = BatchRequest(
+            plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle, (start, stop) == whole
+        )
+        yield StepInfo(turn if layout.training else batch, request, whole[1] - whole[0], _keys_from(plan, whole[0]))
 
 
-def drawn_tasks(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iterator[Task]:
+def drawn_steps(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iterator[StepInfo]:
     """This rank's turns in `batches` of keys, which are drawn only as they are needed."""
-    per_turn, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
+    per_step, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
     first, checksum, earlier = 0, 0, list[Any]()
     for turn in count():
-        drawn = list(islice(batches, per_turn))
+        drawn = list(islice(batches, per_step))
         if not layout.rounds(len(drawn)):
             return
         keys = as_order(key for batch in drawn for key in batch).tolist()
         checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
         whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
         start, stop = layout.part(*whole)
-        job = Job(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, (start, stop) == whole)
-        yield Task(
-            turn if layout.training else layout.batch_of(turn), job, whole[1] - whole[0], keys + earlier, checksum
+        request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, (start, stop) == whole)
+        yield StepInfo(
+            turn if layout.training else layout.batch_of(turn), request, whole[1] - whole[0], keys + earlier, checksum
         )
         first, earlier = first + len(keys), keys
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastbatch.data.fingerprint import ADVICE
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, sample_differences
-from fastbatch.distributed.communicator import Team
+from fastbatch.distributed.communicator import Communicator
 from fastbatch.utils import nested, summaries
 from fastbatch.utils.parameters import load_optimizer
 
@@ -23,9 +23,9 @@ _OTHER_ADVICE = {
 }
 
 
-def require_same(team: Team, where: str, facts: Mapping[tuple[str, str], Any]) -> None:
+def require_same(comm: Communicator, where: str, facts: Mapping[tuple[str, str], Any]) -> None:
     """Raise on every rank unless `facts` are the same on all. Keys are (whose, what), as in ("training", "size")."""
-    require_same_facts(team.exchange(where, dict(facts)))
+    require_same_facts(comm.all_gather_object(where, dict(facts)))
 
 
 def require_same_facts(everyone: Sequence[Mapping[tuple[str, str], Any]]) -> None:
@@ -42,17 +42,17 @@ def require_same_facts(everyone: Sequence[Mapping[tuple[str, str], Any]]) -> Non
         raise ValueError(f"The ranks differ in: {'; '.join(differences)}. {' '.join(dict.fromkeys(advice))}")
 
 
-def require_same_items(team: Team, where: str, samples: Mapping[str, tuple[Feed, Sample]]) -> None:
+def require_same_items(comm: Communicator, where: str, samples: Mapping[str, tuple[LoaderState, Sample]]) -> None:
     """Raise on every rank unless the items that each has loaded from its loaders, by role, are the same."""
-    everyone = team.exchange(where, {role: sample for role, (_, sample) in samples.items()})
+    everyone = comm.all_gather_object(where, {role: sample for role, (_, sample) in samples.items()})
     if all(own == everyone[0] for own in everyone):
         return
     found = [
-        f"{role} items ({', '.join(places)}, as loaded on ranks 0 and {team.rank})"
-        for role, (feed, sample) in samples.items()
-        if (places := sample_differences(feed, sample, everyone[0].get(role, [])))
+        f"{role} items ({', '.join(places)}, as loaded on ranks 0 and {comm.rank})"
+        for role, (dl_state, sample) in samples.items()
+        if (places := sample_differences(dl_state, sample, everyone[0].get(role, [])))
     ]
-    if found := next(filter(None, team.exchange(where, found)), []):
+    if found := next(filter(None, comm.all_gather_object(where, found)), []):
         raise ValueError(
             f"The ranks differ in: {'; '.join(found)}. {ADVICE['items']} For a Hugging Face Dataset, pass the same "
             f"`seed` to train_test_split and shuffle. {_WHOLE}"
@@ -75,23 +75,23 @@ def checksum(tensors: Iterable[Tensor]) -> float:
     return float(sum(float(norm) for norm in norms))
 
 
-def all_close(team: Team, where: str, value: float) -> bool:
+def all_close(comm: Communicator, where: str, value: float) -> bool:
     """Whether all ranks have about this value. Processors of different kinds may round differently."""
-    first, *others = (row[0] for row in team.meet(where, [value]).follow().values)
+    first, *others = (row[0] for row in comm.sync(where, [value]).follow().values)
     return all(math.isclose(first, other, rel_tol=1e-6) or not math.isfinite(first + other) for other in others)
 
 
-def require_same_weights(team: Team, params: Iterable[Tensor]) -> None:
+def require_same_weights(comm: Communicator, params: Iterable[Tensor]) -> None:
     """Raise on every rank if the ranks' weights have drifted apart."""
-    if not all_close(team, "the end of the training pass", checksum(params)):
+    if not all_close(comm, "the end of the training pass", checksum(params)):
         raise RuntimeError(
             "The ranks no longer hold the same weights. A callback or the optimizer has changed weights, gradients or "
             "hyperparameters on some ranks only, or at random. Make the same change on every rank."
         )
 
 
-def align_optimizer(team: Team, opt: Any) -> None:
+def align_optimizer(comm: Communicator, opt: Any) -> None:
     """Give all ranks rank 0's optimizer state if it differs, as it does after one rank has trained alone."""
     where = "the start of fit"
-    if not all_close(team, where, checksum(nested.tensors(opt.state_dict()))):
-        load_optimizer(opt, team.from_first(where, opt.state_dict), team.device)
+    if not all_close(comm, where, checksum(nested.tensors(opt.state_dict()))):
+        load_optimizer(opt, comm.broadcast_object(where, opt.state_dict), comm.device)

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from fastbatch.distributed import agreement, copies
-from fastbatch.distributed.communicator import Team
+from fastbatch.distributed.communicator import Communicator
 
 
 @contextmanager
-def first_ranks_model(team: Team, where: str, model: nn.Module, trained: nn.Module) -> Iterator[None]:
+def first_ranks_model(comm: Communicator, where: str, model: nn.Module, trained: nn.Module) -> Iterator[None]:
     """Make `model` rank 0's for a validation. A callback may just have swapped in other weights, or another model."""
     params = list(model.parameters())
-    differ = not agreement.all_close(team, where, agreement.checksum(params))
+    differ = not agreement.all_close(comm, where, agreement.checksum(params))
     shared = set(map(id, trained.parameters()))
-    own = [(p, p.detach().to("cpu", copy=True)) for p in params if differ and team.rank and id(p) in shared]
-    team.copy_from_first(where, [*(params if differ else ()), *model.buffers()])
+    own = [(p, p.detach().to("cpu", copy=True)) for p in params if differ and comm.rank and id(p) in shared]
+    comm.broadcast_tensors(where, [*(params if differ else ()), *model.buffers()])
     try:
         yield
     finally:
@@ -28,7 +28,7 @@ def first_ranks_model(team: Team, where: str, model: nn.Module, trained: nn.Modu
             copies.overwrite(p, values)
 
 
-def align_callback_modules(team: Team, where: str, learn: Any) -> None:
+def align_callback_modules(comm: Communicator, where: str, learn: Any) -> None:
     """Make the modules that callbacks hold rank 0's. A copy made from unseeded weights, such as a teacher, differs."""
     shared = set(map(id, learn.model.parameters())) | set(map(id, learn.model.buffers()))
     own = {
@@ -39,10 +39,10 @@ def align_callback_modules(team: Team, where: str, learn: Any) -> None:
         for name, tensor in (*module.named_parameters(), *module.named_buffers())
         if id(tensor) not in shared and not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
     }
-    everyone = team.exchange(where, {key: repr(_magnitude(tensor)) for key, tensor in own.items()})
+    everyone = comm.all_gather_object(where, {key: repr(_magnitude(tensor)) for key, tensor in own.items()})
     common = [key for key in everyone[0] if all(key in sums for sums in everyone)]  # one rank may hold more
     if differing := [own[key] for key in common if len({sums[key] for sums in everyone}) > 1]:
-        team.copy_from_first(where, differing)
+        comm.broadcast_tensors(where, differing)
 
 
 def _magnitude(buffer: Tensor) -> float:
@@ -54,7 +54,7 @@ def _magnitude(buffer: Tensor) -> float:
     return float((values.nan_to_num(0, 0, 0).abs() * torch.linspace(1, 2, len(values), device="cpu")).sum())
 
 
-def warn_of_diverged_buffers(team: Team, model: nn.Module, loss_func: Any) -> bool:
+def warn_of_diverged_buffers(comm: Communicator, model: nn.Module, loss_func: Any) -> bool:
     """Warn if buffers differ between ranks, and return whether they do. Running statistics are expected to."""
     loss_modules = loss_func.named_modules(prefix="loss_func") if isinstance(loss_func, nn.Module) else ()
     own = {
@@ -63,7 +63,7 @@ def warn_of_diverged_buffers(team: Team, model: nn.Module, loss_func: Any) -> bo
         if not hasattr(module, "track_running_stats")
         for name, buffer in module.named_buffers(recurse=False)
     }
-    first, *others = team.exchange("the end of the training pass", own)
+    first, *others = comm.all_gather_object("the end of the training pass", own)
     diverged = [
         name
         for name, (shape, value) in first.items()

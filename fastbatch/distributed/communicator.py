@@ -19,7 +19,8 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from fastbatch.distributed import copies, fastai_patches, process_group
-from fastbatch.resources import Place
+from fastbatch.errors import RankError
+from fastbatch.resources import RankInfo
 from fastbatch.utils import pickling
 
 #: From the narrowest to the widest. When ranks cancel different things, the widest wins.
@@ -36,10 +37,6 @@ _HEADER, _VALUES = 3, 9
 _BUCKET_BYTES = 2**24
 
 
-class RankError(RuntimeError):
-    """Another rank has failed, has not come, or is somewhere else in the program."""
-
-
 def cancel_code(cancel: BaseException | None) -> int:
     """A cancellation as a number that can be sent. 0 is none."""
     return next((code for code, kind in enumerate(CANCELS, 1) if isinstance(cancel, kind)), 0)
@@ -53,23 +50,23 @@ def agreed_cancel(code: int) -> Exception:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class SyncResult:
     """What the ranks told each other."""
 
     values: list[list[float]]  # by rank
     cancel: int  # the widest code
 
-    def follow(self) -> "Meeting":
+    def follow(self) -> "SyncResult":
         """Raise the cancellation, if a rank had one."""
         if self.cancel:
             raise agreed_cancel(self.cancel)
         return self
 
 
-class Team:
+class Communicator:
     """The ranks of a job. Small messages go through gloo, so that they never queue behind a GPU."""
 
-    def __init__(self, place: Place, timeout: timedelta, device: torch.device) -> None:
+    def __init__(self, place: RankInfo, timeout: timedelta, device: torch.device) -> None:
         self.rank, self.world, self.timeout, self.device = place.rank, place.world, timeout, device
         self.wants_to_stop = False  # set on this rank, by a signal
         self.stopping = False  # some rank wanted to, as of the last meeting
@@ -79,7 +76,7 @@ class Team:
         # torch makes every rank take part in the creation of every group.
         self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
 
-    def meet(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> Meeting:
+    def sync(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> SyncResult:
         """The one small collective. `where` names the call, for errors."""
         header = [zlib.crc32(where.encode()), cancel, self.wants_to_stop]
         mine = torch.tensor([*header, *values, *[0] * (_VALUES - len(values))], dtype=torch.float64, device="cpu")
@@ -93,7 +90,7 @@ class Team:
                 "The ranks are out of step: " + "; ".join(f"rank {r} is at {name}" for r, name in enumerate(names))
                 + ". Every rank must make the same calls in the same order; put what one does alone in local_only()."
             )  # fmt: skip
-        return Meeting([row[_HEADER:] for row in rows], widest)
+        return SyncResult([row[_HEADER:] for row in rows], widest)
 
     def _gather(self, where: str, mine: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(mine) for _ in range(self.world)]
@@ -101,17 +98,17 @@ class Team:
             dist.all_gather(parts, mine, group=self._control)
         return parts
 
-    def exchange(self, where: str, mine: Any) -> list[Any]:
+    def all_gather_object(self, where: str, mine: Any) -> list[Any]:
         """One object from each rank, on all of them."""
         data = bytearray(pickling.dumps(mine))
-        sizes = [int(row[0]) for row in self.meet(where, [len(data)]).follow().values]
+        sizes = [int(row[0]) for row in self.sync(where, [len(data)]).follow().values]
         padded = torch.frombuffer(data.ljust(max(sizes), b"\0"), dtype=torch.uint8)
         return [
             pickle.loads(part.numpy().data[:size])
             for part, size in zip(self._gather(where, padded), sizes, strict=True)
         ]
 
-    def from_first(self, where: str, produce: Callable[[], Any]) -> Any:
+    def broadcast_object(self, where: str, produce: Callable[[], Any]) -> Any:
         """What `produce()` gives on rank 0, on all ranks. If it raises there, it raises everywhere."""
         value, failure, data = None, None, bytearray()
         if self.rank == 0:
@@ -120,7 +117,7 @@ class Team:
             except Exception as error:
                 failure = error
             data = bytearray(pickling.pack((value, failure and pickling.portable(failure))))
-        size = int(self.meet(where, [len(data)]).follow().values[0][0])
+        size = int(self.sync(where, [len(data)]).follow().values[0][0])
         data = data or bytearray(size)
         with waiting(where, self.rank, self.timeout):
             dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=self._control)
@@ -130,10 +127,12 @@ class Team:
             raise failure
         return value
 
-    def copy_from_first(self, where: str, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, where: str, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's. Any whose shape differs between ranks, such as a hidden state, is left."""
         tensors = list(tensors)
-        forms = self.exchange(where, [(str(t.dtype), str(t.layout), tuple(t.shape), _stored_shape(t)) for t in tensors])
+        forms = self.all_gather_object(
+            where, [(str(t.dtype), str(t.layout), tuple(t.shape), _stored_shape(t)) for t in tensors]
+        )
         if len(set(map(len, forms))) > 1:
             raise RankError(
                 f"The ranks' models have different numbers of parameters or buffers at {where}: "
@@ -141,7 +140,7 @@ class Team:
             )
         alike = [t for t, *form in zip(tensors, *forms, strict=True) if t.numel() and len(set(form)) == 1]
         if sparse := [t for t in alike if t.layout != torch.strided]:
-            firsts = self.from_first(where, lambda: [t.detach().cpu() for t in sparse])
+            firsts = self.broadcast_object(where, lambda: [t.detach().cpu() for t in sparse])
             for tensor, first in zip(sparse, firsts, strict=True) if self.rank else ():
                 copies.overwrite(tensor, first)
         with waiting(where, self.rank, self.timeout):
@@ -193,30 +192,30 @@ def waiting(where: str, rank: int, timeout: timedelta) -> Iterator[None]:
         ) from error
 
 
-_teams: "weakref.WeakKeyDictionary[Any, dict[Any, Team]]" = weakref.WeakKeyDictionary()
+_communicators: "weakref.WeakKeyDictionary[Any, dict[Any, Communicator]]" = weakref.WeakKeyDictionary()
 
 
-def join(where: str, timeout: timedelta, device: torch.device) -> Team:
+def join(where: str, timeout: timedelta, device: torch.device) -> Communicator:
     """The team of this job, formed at the first call."""
-    place = process_group.current_place()
+    place = process_group.current_rank_info()
     with waiting(where, place.rank, timeout):
         process_group.ensure_group(place, timeout)
-        teams = _teams.setdefault(dist.group.WORLD, {})
-        if (timeout, device) not in teams:
-            teams[timeout, device] = Team(place, timeout, device)
+        communicators = _communicators.setdefault(dist.group.WORLD, {})
+        if (timeout, device) not in communicators:
+            communicators[timeout, device] = Communicator(place, timeout, device)
             fastai_patches.replace_barrier(_barrier)
-    return teams[timeout, device]
+    return communicators[timeout, device]
 
 
-def last_joined() -> Team | None:
+def last_joined() -> Communicator | None:
     """The team that was formed last, if any has been."""
-    teams = list(_teams.get(dist.group.WORLD, {}).values()) if dist.is_initialized() else []
-    return teams[-1] if teams else None
+    communicators = list(_communicators.get(dist.group.WORLD, {}).values()) if dist.is_initialized() else []
+    return communicators[-1] if communicators else None
 
 
 def _barrier() -> None:
     """A meeting, so that a rank which loads alone gets an error at once and does not wait for the timeout."""
-    if (team := last_joined()) is not None:
-        team.meet("load_learner, or another call of fastai's distrib_barrier").follow()
+    if (comm := last_joined()) is not None:
+        comm.sync("load_learner, or another call of fastai's distrib_barrier").follow()
     elif dist.is_initialized():
         dist.barrier()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastbatch.distributed.communicator import Team, waiting
+from fastbatch.distributed.communicator import Communicator, waiting
 from fastbatch.utils import checks
 
 _OURS = {
@@ -78,11 +78,11 @@ def _is_held(p: nn.Parameter) -> bool:
     return p.grad is not None and bool(p.grad.any())
 
 
-class Averager:
+class GradientReducer:
     """Averages the gradients of whichever parameters are trainable now."""
 
-    def __init__(self, team: Team, options: Mapping[str, Any]) -> None:
-        self.team = team
+    def __init__(self, comm: Communicator, options: Mapping[str, Any]) -> None:
+        self.comm = comm
         self.options = {name: value for name, value in options.items() if name not in (*_OURS, *BUFFER_OPTIONS)}
         self._params: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
@@ -94,22 +94,22 @@ class Averager:
         fastai's optimizers apply the gradient of a frozen parameter too, and carry gradients into the next fit.
         """
         where = "the averaging of accumulated gradients"
-        held = self.team.exchange(where, [_is_held(p) for p in params])
-        with waiting(where, self.team.rank, self.team.timeout):
+        held = self.comm.all_gather_object(where, [_is_held(p) for p in params])
+        with waiting(where, self.comm.rank, self.comm.timeout):
             for p, on_ranks in zip(params, zip(*held, strict=True), strict=False):
                 if any(on_ranks):
                     total = (torch.zeros_like(p) if p.grad is None else p.grad).contiguous()
-                    dist.all_reduce(total, group=self.team.data_group)
-                    p.grad = torch.empty_like(p).copy_(total / self.team.world)
+                    dist.all_reduce(total, group=self.comm.data_group)
+                    p.grad = torch.empty_like(p).copy_(total / self.comm.world)
 
     def add_up(self, params: list[nn.Parameter]) -> None:
         """Replace each gradient by the sum over the ranks. One that no rank has stays None."""
         where = "the gradients of a callback's call of backward"
-        held = self.team.exchange(where, [p.grad is not None for p in params])
+        held = self.comm.all_gather_object(where, [p.grad is not None for p in params])
         used = [p for p, *on_ranks in zip(params, *held, strict=True) if any(on_ranks)]
         totals = [(torch.zeros_like(p) if p.grad is None else p.grad).detach().contiguous() for p in used]
-        with waiting(where, self.team.rank, self.team.timeout):
-            for work in [dist.all_reduce(total, group=self.team.data_group, async_op=True) for total in totals]:
+        with waiting(where, self.comm.rank, self.comm.timeout):
+            for work in [dist.all_reduce(total, group=self.comm.data_group, async_op=True) for total in totals]:
                 work.wait()
         for p, total in zip(used, totals, strict=True):
             if p.grad is None or not p.grad.is_contiguous():
@@ -120,9 +120,9 @@ class Averager:
             self._ddp = None  # its hooks go with it
             self._params = params
             self._ddp = DistributedDataParallel(
-                _Carrier(params), process_group=self.team.data_group, init_sync=False, **self.options
+                _Carrier(params), process_group=self.comm.data_group, init_sync=False, **self.options
             )
-            if self.team.world > 2:
+            if self.comm.world > 2:
                 self._settle_buckets(self._ddp)
         return self._ddp
 
@@ -148,7 +148,7 @@ class Averager:
         unused = [p for p in params if id(p) not in (reached or ())]
         untouched = [p for p in unused if p.grad is None]
         total = nothing_of(unused) if loss is None else loss + nothing_of(unused) if unused else loss
-        with waiting("the averaging of gradients", self.team.rank, self.team.timeout):
+        with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
             run(self._wrapper(params)(total))
         for p in untouched:
             if p.grad is not None and not p.grad.any():  # no rank used it; the optimizer must not decay it

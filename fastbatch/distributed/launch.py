@@ -24,8 +24,8 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from fastbatch.distributed import process_group, unshared
-from fastbatch.distributed.communicator import RankError
-from fastbatch.resources import Place
+from fastbatch.errors import RankError
+from fastbatch.resources import RankInfo
 from fastbatch.utils import checks, pickling, rng, signals
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def launch(
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
     if nprocs == 1:
         return fn(*args)
-    if process_group.current_place().world > 1 or dist.is_initialized():
+    if process_group.current_rank_info().world > 1 or dist.is_initialized():
         raise RuntimeError("launch was called in a process that is already a rank. Call the function directly there.")
     if torch.cuda.is_initialized():
         raise RuntimeError(
@@ -85,7 +85,7 @@ def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, 
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         if loopback:
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        process_group.claim(Place(rank, world, rank, world))
+        process_group.claim(RankInfo(rank, world, rank, world))
         # A file, since a TCPStore listens on every interface.
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)

@@ -81,7 +81,7 @@ def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
     return compat.reading_metrics_with(read)
 
 
-class Tally:
+class MetricGatherer:
     """Stands between the `Recorder` and its metrics for one pass.
 
     A metric of unknown workings is shown every rank's batch, so it needs no notion of ranks.

@@ -11,20 +11,20 @@ import torch.distributed as dist
 
 from fastbatch import resources
 from fastbatch.distributed import fastai_patches
-from fastbatch.resources import Place
+from fastbatch.resources import RankInfo
 
 
-def current_place() -> Place:
+def current_rank_info() -> RankInfo:
     """This process's place. A group that the user has made counts above the launcher's variables."""
-    place = resources.find_place()
+    place = resources.find_rank_info()
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (place.rank, place.world):
         rank, world = dist.get_rank(), dist.get_world_size()
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", min(world, torch.cuda.device_count() or world)))
-        return Place(rank, world, int(os.environ.get("LOCAL_RANK", rank % local_world)), local_world)
+        return RankInfo(rank, world, int(os.environ.get("LOCAL_RANK", rank % local_world)), local_world)
     return place
 
 
-def publish(place: Place) -> None:
+def publish(place: RankInfo) -> None:
     """Set the variables that `torchrun` sets. fastai reads them to let only rank 0 save and log."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     values = (place.rank, place.world, place.local_rank, place.local_world)
@@ -41,7 +41,7 @@ def check_gpus(ranks: int) -> None:
         )
 
 
-def gpu_of(place: Place) -> torch.device:
+def gpu_of(place: RankInfo) -> torch.device:
     """The GPU of a rank."""
     if torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # each task sees only its own
         return torch.device("cuda", 0)
@@ -50,7 +50,7 @@ def gpu_of(place: Place) -> torch.device:
 
 
 @cache
-def claim(place: Place) -> None:
+def claim(place: RankInfo) -> None:
     """Take this rank's GPU and its share of the cores, once."""
     publish(place)
     fastai_patches.stop_gathers()
@@ -77,7 +77,7 @@ def _slurm_meeting_point() -> None:
         os.environ.setdefault("MASTER_PORT", str(15000 + (int(os.environ["SLURM_JOB_ID"]) * 16 + step) % 15000))
 
 
-def ensure_group(place: Place, timeout: timedelta) -> None:
+def ensure_group(place: RankInfo, timeout: timedelta) -> None:
     """Create the default process group unless there is one."""
     if dist.is_initialized():
         return

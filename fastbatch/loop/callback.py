@@ -8,7 +8,7 @@ from fastcore.imports import IN_NOTEBOOK
 
 from fastbatch.distributed.local import is_local
 from fastbatch.loop.hooks import Hooks, Wrapper
-from fastbatch.resources import find_place
+from fastbatch.resources import find_rank_info
 
 
 class HookedCallback(Wrapper, Callback):
@@ -31,6 +31,6 @@ class HookedCallback(Wrapper, Callback):
 
 def say(line: str, mid_pass: bool = False) -> None:
     """Print on rank 0 only. In mid-pass fastai's progress bar holds the line, and has to be got out of the way."""
-    if find_place().rank == 0 or is_local():
+    if find_rank_info().rank == 0 or is_local():
         clear = "" if not mid_pass or IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\n"
         print(clear + line, flush=True)

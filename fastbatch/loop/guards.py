@@ -15,7 +15,7 @@ from fastbatch.data.options import is_doubled
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.loop.hooks import Hooks, Inner, Wrapper
 from fastbatch.step.losses import Reduction
-from fastbatch.step.micro_batches import Splitter, carries_state
+from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.weighted_step import Step, items_of
 
@@ -49,13 +49,13 @@ class _DoublingGuard(Wrapper):
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
-        self.learned, self.stateful = dl.feed.learned, carries_state(learn.model)
+        self.probed, self.stateful = dl.dl_state.probed, carries_state(learn.model)
 
     def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
         try:
             inner(*args)
         except _SIZE_ERRORS as error:  # callbacks and metrics have seen part of the batch, so it cannot run again
-            if is_doubled(options := self.dl.feed.options) and "when calling event" in str(error):
+            if is_doubled(options := self.dl.dl_state.options) and "when calling event" in str(error):
                 warnings.warn(
                     f"A callback or metric failed on a validation batch. If the batch size is the cause, set "
                     f"val_bs={(options.bs or 2) // 2}: fastbatch has doubled it by default.",
@@ -65,24 +65,24 @@ class _DoublingGuard(Wrapper):
 
     def wrap_compute(self, inner: Inner) -> None:
         learn = self.learn
-        splitter = Splitter(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
-        size, options = self.learned.fits or splitter.rows, self.dl.feed.options
-        if not is_doubled(options) or self.dl.feed.source.by_row or size <= (half := (options.bs or 2) // 2):
-            splitter.run(size, self._smaller)
+        runner = MicroBatchRunner(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
+        size, options = self.probed.fits or runner.rows, self.dl.dl_state.options
+        if not is_doubled(options) or self.dl.dl_state.source.by_row or size <= (half := (options.bs or 2) // 2):
+            runner.run(size, self._smaller)
         elif self.stateful:  # each row goes on from the same row of the last batch, at the size that the user chose
-            splitter.run(half, self._smaller)
+            runner.run(half, self._smaller)
         else:
-            self._run_or_halve(splitter, size, half)
+            self._run_or_halve(runner, size, half)
 
-    def _run_or_halve(self, splitter: Splitter, size: int, half: int) -> None:
+    def _run_or_halve(self, runner: MicroBatchRunner, size: int, half: int) -> None:
         """A model or loss may be written for the training size, as in `x.view(bs, -1)`."""
         try:
-            splitter.run(size, self._smaller)
+            runner.run(size, self._smaller)
         except _SIZE_ERRORS as error:
             if is_out_of_memory(error) or explain_failure(error, 0):
                 raise
-            splitter.run(half, self._smaller)  # which raises again if the size was not the cause
-            self.learned.fits = min(half, self.learned.fits or half)
+            runner.run(half, self._smaller)  # which raises again if the size was not the cause
+            self.probed.fits = min(half, self.probed.fits or half)
             warnings.warn(
                 f"The model or loss failed on a validation batch of twice the training size ({type(error).__name__}), "
                 f"so batches now run in pieces of {half}. Set val_bs={half} to avoid this warning.",
@@ -97,14 +97,14 @@ class _DoublingGuard(Wrapper):
                 f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can run the batch in pieces. "
                 f"{'Use smaller inputs' if size == 1 else 'Set a smaller val_bs'}."
             ) from error
-        if self.learned.fits is None:
+        if self.probed.fits is None:
             warnings.warn(
                 f"{cause} Its batches now run in smaller pieces, with the same results. Set val_bs, or add "
                 "MicroBatchCallback, to avoid this warning.",
                 stacklevel=2,
             )
-        self.learned.fits = -(-size // 2)
-        return self.learned.fits
+        self.probed.fits = -(-size // 2)
+        return self.probed.fits
 
 
 @contextmanager
@@ -115,9 +115,9 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     if in_learner:
         if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
             consumer.n_iter = dl.current.length
-        if dl.feed.options.num_workers:
+        if dl.dl_state.options.num_workers:
             guards.append(_WorkerGuard(dl))
-        derived = dl.feed.options.val_mult is not None and not consumer.training
+        derived = dl.dl_state.options.val_mult is not None and not consumer.training
         if derived and not any(isinstance(cb, MicroBatchCallback) for cb in consumer.cbs):
             guards.append(_DoublingGuard(consumer, dl))
     for guard in guards:
@@ -128,7 +128,7 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
         for guard in guards:
             Hooks.of(consumer).detach(guard)
     # A pass whose rows `get_preds` will sort gives this warning itself, with the items.
-    unsorted = in_learner and "gather_preds" in vars(consumer) and compat.pinned_order(dl.feed.source.dl) is None
+    unsorted = in_learner and "gather_preds" in vars(consumer) and compat.pinned_order(dl.dl_state.source.dl) is None
     if unsorted and dl.current is not None and (lost := dl.current.lost):
         warnings.warn(
             f"The predictions have no row for {len(lost)} skipped items, so later rows have moved up. They were at "

@@ -15,10 +15,10 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from fastbatch import compat
-from fastbatch.data.epoch_iterator import Pass
+from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
-from fastbatch.distributed.communicator import Team
+from fastbatch.data.loader_state import LoaderState
+from fastbatch.distributed.communicator import Communicator
 from fastbatch.loop.loaders import Adjustment, Loaders
 from fastbatch.step import autocast
 from fastbatch.step.losses import Reduction
@@ -46,11 +46,11 @@ class Wrapper:
     depth = 0  # a lower one wraps a higher one
     reshapes = False  # it changes the loader of a pass, so stock loaders must be adopted
 
-    def adjust(self, feed: Feed, dl: Any) -> Feed:
+    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         """The feed for a pass over `dl`."""
-        return feed
+        return dl_state
 
-    def after_turn(self, turn: Pass) -> None:
+    def after_turn(self, turn: EpochIterator) -> None:
         """A batch of one of our loaders is over, with all its events. Called on all ranks, also on an idle one."""
 
     def settle(self) -> None:
@@ -65,11 +65,11 @@ class Hooks:
         self.wrappers: list[Wrapper] = []
         self.loaders = Loaders(learn, self._adjustments)
         self.stages: list[str] = []  # those under way, from "fit" inwards
-        self.team: Team | None = None  # while ranks work together
+        self.comm: Communicator | None = None  # while ranks work together
         self.step: Step | None = None  # while a batch is shared or in pieces
         self.reduction = Reduction()
         self.warned: set[str] = set()  # the subjects of warnings that are given once
-        self.first_turn = 0  # of the next training pass
+        self.first_step = 0  # of the next training pass
         self.before_pass: Callable[[], None] | None = None  # called between `before_train` and the planning of a pass
         self._iterated: list[Any] = []  # the loaders of the passes under way
         self._refresh: Callable[[], None] | None = None
@@ -168,7 +168,7 @@ class Hooks:
         return "fit" in self.stages and "lr_finder" not in held and "gather_preds" not in held
 
     @property
-    def current_pass(self) -> Pass | None:
+    def current_iterator(self) -> EpochIterator | None:
         """The pass under way, if its loader is ours."""
         dl = self._iterated[-1] if self._iterated else None  # not `learn.dl`, which a nested pass leaves changed
         return dl.current if isinstance(dl, PlannedLoader) else None
@@ -208,11 +208,11 @@ class Hooks:
         inner(body if refresh is None else in_turn(refresh, body), name, *rest)
 
     def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
-        turn = self.current_pass if self.stages[-1:] in (["train"], ["validate"]) else None
-        if turn is None or turn.task is None:
+        turn = self.current_iterator if self.stages[-1:] in (["train"], ["validate"]) else None
+        if turn is None or turn.step_info is None:
             inner(i, b)
             return
-        inner(turn.task.index, b)  # its place in the plan, also after skipped batches and when resuming
+        inner(turn.step_info.index, b)  # its place in the plan, also after skipped batches and when resuming
         for wrapper in self.wrappers:
             wrapper.after_turn(turn)
 
@@ -230,8 +230,8 @@ class Hooks:
             if training and self.before_pass is not None:
                 self.before_pass()
             view = learn.dl = self._iterated[-1] = self.loaders.for_pass(given, training)
-            if training and self.team is None and self.first_turn:
-                view.plan_pass(self.first_turn)
+            if training and self.comm is None and self.first_step:
+                view.plan_pass(self.first_step)
 
         try:
             yield refresh

@@ -53,19 +53,19 @@ class ExtraBackwards:
     def __init__(self, step: "Step") -> None:
         self.step: Step = weakref.proxy(step)
         self.learn = step.learn
-        self.in_pieces = False  # some piece has had one
+        self.in_micro_batches = False  # some piece has had one
         self._pieces = 0
         self._weights: float | None = None  # their checksum at the first one in a piece
         self._gradients: list[tuple[int, int]] = []
         self._unchecked: list[tuple[list[str], bool]] = []  # the last operations and `is_sum` of second losses
 
-    def start_pieces(self, count: int) -> None:
+    def start_micro_batches(self, count: int) -> None:
         """An attempt at the batch in `count` pieces begins."""
-        self._pieces, self.in_pieces, self._weights = count, False, None
+        self._pieces, self.in_micro_batches, self._weights = count, False, None
 
     @property
     def _per_piece(self) -> bool:
-        return self.step.in_pieces and self.step.event in _PER_PIECE
+        return self.step.in_micro_batches and self.step.event in _PER_PIECE
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
@@ -103,10 +103,10 @@ class ExtraBackwards:
         step, part = self.step, self._part()
         if self._per_piece:
             self._require_untouched_gradients()
-            self.in_pieces, whole = True, step.whole
+            self.in_micro_batches, whole = True, step.whole
             self.check_weights()
         else:
-            whole = step.meet_for_backward(part)
+            whole = step.sync_for_backward(part)
             if not step.whole.rows:  # the ranks have not met yet
                 step.whole = whole
         weighted = [loss * self._share(loss, part, whole) for loss in losses]
@@ -132,7 +132,7 @@ class ExtraBackwards:
     def _part(self) -> Part:
         """The learner's batch: as it was weighed for the learner's own loss, if that has been computed."""
         step, loss = self.step, self.step.loss
-        if step.in_pieces and not self._per_piece:
+        if step.in_micro_batches and not self._per_piece:
             return step.part
         if loss is None or loss.targets is not self.learn.yb:
             return step.measure(step.count())
@@ -193,7 +193,7 @@ class ExtraBackwards:
 
     def check_weights(self) -> None:
         """Refuse weights that change between the backward passes of one batch's pieces."""
-        if not self.in_pieces:
+        if not self.in_micro_batches:
             return
         now = checksum(self._parameters())
         self._weights = now if self._weights is None else self._weights

@@ -69,7 +69,7 @@ class Reduction:
 
     def _trying(self, trial: Callable[[], T]) -> T | None:
         try:
-            with rng.aside(0, cuda=True):
+            with rng.fork_rng(0, cuda=True):
                 return trial()
         except CollectiveError:
             self.gathers = True
@@ -106,7 +106,7 @@ class Reduction:
         if not self.due:
             return
         try:
-            with rng.aside(0, cuda=True):
+            with rng.fork_rng(0, cuda=True):
                 agrees = Probe(learn, rows).divides_by(partial(declared.estimate, learn))
         except CollectiveError:
             self.warn(Doubt.WEIGHT_AND_COLLECTIVE)

@@ -44,7 +44,7 @@ def _loss_terms(learn: Any) -> dict[str, Any]:
     return terms
 
 
-class Splitter:
+class MicroBatchRunner:
     """Runs one batch. `after_pred`, `after_loss` and `before_backward` fire for each piece; other events fire once."""
 
     def __init__(self, learn: Any, step: Step, compute: Callable[[], None]) -> None:
@@ -89,7 +89,7 @@ class Splitter:
         self.cancelled = step.close(own, self.cancelled)
         whole = step.whole
         if self.cancelled and self._backpropagated:  # without it, any gradients are from a callback's own backward
-            if step.extra.in_pieces:
+            if step.extra.in_micro_batches:
                 raise RuntimeError(
                     "A callback has cancelled backward for some pieces of a batch only, and its own gradients cannot "
                     "be told from those of the other pieces. Raise CancelStepException in before_step instead."
@@ -128,7 +128,7 @@ class Splitter:
                 "them as a list with an entry for each item, or use a smaller bs or val_bs."
             )
         step.divided = count > 1 or step.ranks > 1
-        step.extra.start_pieces(count)
+        step.extra.start_micro_batches(count)
         for piece in range(count):
             start, stop = rank_slice(0, self.rows, piece, count)
             # A rank with fewer items than the others have pieces goes through the motions with its first item.
@@ -208,7 +208,7 @@ class Splitter:
     def update(self) -> None:
         """The rest of the learner's update, after the last piece."""
         learn = self.learn
-        if not self.cancelled or self.step.extra.in_pieces:
+        if not self.cancelled or self.step.extra.in_micro_batches:
             self.step.reduce()
         if self.cancelled:
             learn("after_cancel_backward")

@@ -10,7 +10,7 @@ from fastai.callback.training import GradientAccumulation
 from torch import Tensor, nn
 
 from fastbatch import compat
-from fastbatch.data.epoch_iterator import Pass
+from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import nothing_of
 from fastbatch.step.doubts import Doubt
@@ -23,15 +23,15 @@ from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
 
 
-def items_of(turn: Pass | None) -> int | None:
+def items_of(turn: EpochIterator | None) -> int | None:
     """How many items the loader has put in the current batch, if it is ours and has built it."""
-    if turn is None or turn.task is None or not turn.feed.source.in_workers:
+    if turn is None or turn.step_info is None or not turn.dl_state.source.in_workers:
         return None
-    return 2 if turn.task.idle else turn.task.loaded
+    return 2 if turn.step_info.idle else turn.step_info.loaded
 
 
 class Step:
-    """One batch in one process. `TeamStep` extends it to the batch of all ranks."""
+    """One batch in one process. `DistributedStep` extends it to the batch of all ranks."""
 
     ranks = 1  # gradients are later averaged over this many
     growth = 1  # the global batch as a multiple of `bs`, in which `GradientAccumulation` counts too
@@ -46,7 +46,7 @@ class Step:
         self.loss: PartLoss | None = None  # of the part that was run last
         self.extra = ExtraBackwards(self)
         self.event: str | None = None  # whose callbacks are running
-        self.in_pieces = self._watching = False
+        self.in_micro_batches = self._watching = False
         self.accumulator: Any = None
 
     @property
@@ -81,7 +81,7 @@ class Step:
 
     def open(self, rows: int) -> None:
         """Learn the size of the whole, of which this process has `rows`, before any piece is run."""
-        self.in_pieces = True
+        self.in_micro_batches = True
         with patched(self.learn, pred=None):  # it is the last batch's
             self.whole = self.measure(rows)
 
@@ -101,7 +101,7 @@ class Step:
     def reduce(self) -> None:
         """Bring in the gradients of other processes."""
 
-    def meet_for_backward(self, part: Part) -> Part:
+    def sync_for_backward(self, part: Part) -> Part:
         """The whole of which `part` is this rank's, for a callback's backward."""
         return part
 

@@ -11,12 +11,12 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 
 from fastbatch.callback.micro import MicroBatchCallback
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.communicator import waiting
 from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR, Lab, open_lab
-from fastbatch.tune.size_search import HEADROOM, Ladder, Rung
+from fastbatch.tune.session import NEAR, TuningSession, open_session
+from fastbatch.tune.size_search import HEADROOM, BatchSizeSearch, SizeTrial
 from fastbatch.tune.trial.samples import Samples
 from fastbatch.tune.trial.stopwatch import device_wait
 from fastbatch.utils import checks
@@ -57,17 +57,17 @@ def bs_find(
     min_bs = checks.whole_number("min_bs", min_bs)
     max_bs = checks.whole_number("max_bs", max_bs, least=min_bs)
     show_plot = checks.flag("show_plot", show_plot)
-    with open_lab(self, "bs_find", time_limit) as lab:
-        train_feed = lab.sandbox.feed(0)
-        if train_feed.options.bs is None:
+    with open_session(self, "bs_find", time_limit) as session:
+        train_state = session.sandbox.dl_state(0)
+        if train_state.options.bs is None:
             raise ValueError(
                 "The training loader makes its own batches, so bs_find has no size to vary. Set the size where they "
                 "are made, or give the dataset to dls_from_dsets."
             )
-        valid_feed = _validation_feed(lab)
-        train = _Search(lab, train_feed)
-        train.run(min_bs, max_bs, until=0.0 if valid_feed is None else 0.4 * lab.left())
-        valid = None if valid_feed is None else _Search(lab, valid_feed, train)
+        valid_state = _validation_state(session)
+        train = _Search(session, train_state)
+        train.run(min_bs, max_bs, until=0.0 if valid_state is None else 0.4 * session.left())
+        valid = None if valid_state is None else _Search(session, valid_state, train)
         if valid is not None:
             valid.run(min_bs, max_bs, until=0.0)
     searches = [search for search in (train, valid) if search is not None]
@@ -75,95 +75,99 @@ def bs_find(
         say(line)
     if any(not p.requires_grad for p in self.model.parameters()):
         say("Part of the model is frozen, and will need more memory once it is not. Run bs_find after unfreeze().")
-    if show_plot and lab.peers.rank == 0:
+    if show_plot and session.peers.rank == 0:
         plots.plot_curves([search.curve() for search in searches])
     val_bs, max_val_bs = (None, None) if valid is None else (valid.suggested, valid.largest)
     return SuggestedSizes(train.suggested, val_bs, train.largest, max_val_bs)
 
 
-def _validation_feed(lab: Lab) -> Feed | None:
+def _validation_state(session: TuningSession) -> LoaderState | None:
     """None unless there is validation data whose batch size can be set."""
-    feed = lab.sandbox.feed(1) if len(lab.sandbox.loaders) > 1 else None
-    return feed if all(lab.peers.gather(feed is not None and feed.options.bs is not None and len(feed) > 0)) else None
+    dl_state = session.sandbox.dl_state(1) if len(session.sandbox.loaders) > 1 else None
+    return (
+        dl_state
+        if all(session.peers.gather(dl_state is not None and dl_state.options.bs is not None and len(dl_state) > 0))
+        else None
+    )
 
 
 class _Search:
     """Doubles the size, closes in on the edge of memory if it meets one, and times the best sizes again."""
 
-    def __init__(self, lab: Lab, feed: Feed, after: "_Search | None" = None) -> None:
-        self.lab, self.feed, self.name = lab, feed, "bs" if after is None else "val_bs"
+    def __init__(self, session: TuningSession, dl_state: LoaderState, after: "_Search | None" = None) -> None:
+        self.session, self.dl_state, self.name = session, dl_state, "bs" if after is None else "val_bs"
         # Sizes are per process, but with split_batches=True `bs` counts the items of all.
-        self.factor = feed.shard.world if after is None and feed.shard.split else 1
-        with lab.sandbox.entered(solo=True):
-            self.samples = lab.peers.own(lambda: Samples(feed, 0.05 * lab.limit, lab.peers.rank))
-        self.unread = any(lab.peers.gather(self.samples.unread_lengths))
-        self.ladder: Ladder = Ladder(
-            lab,
+        self.factor = dl_state.shard.world if after is None and dl_state.shard.split else 1
+        with session.sandbox.entered(solo=True):
+            self.samples = session.peers.own(lambda: Samples(dl_state, 0.05 * session.limit, session.peers.rank))
+        self.unread = any(session.peers.gather(self.samples.unread_lengths))
+        self.search: BatchSizeSearch = BatchSizeSearch(
+            session,
             self.samples,
-            seconds=min(_LONGEST_TIMING, lab.limit / 100),
-            sync=_averaging_time(lab) if after is None else 0.0,
-            training_batch=None if after is None else after.samples.batches(after.ladder.rungs[0].size),
+            seconds=min(_LONGEST_TIMING, session.limit / 100),
+            sync=_averaging_time(session) if after is None else 0.0,
+            training_batch=None if after is None else after.samples.batches(after.search.rungs[0].size),
             without=(MicroBatchCallback,),  # it would hide running out of memory
         )
         self.ending = "max_bs"
 
     def run(self, least: int, most: int, until: float) -> None:
         """Search until `until` seconds of the lab's time are left."""
-        ladder, layout = self.ladder, self.feed.layout
-        items = min(self.lab.peers.gather(self.feed.source.size(layout))) // (
+        search, layout = self.search, self.dl_state.layout
+        items = min(self.session.peers.gather(self.dl_state.source.size(layout))) // (
             layout.shard.world if layout.sliced else 1
         )
         if items < most:
             most, self.ending = max(1, items), "data"
         least = min(least, most)
         obstacle = self._climb(least, most, until)
-        if not ladder.rungs:
+        if not search.rungs:
             ways = "min_bs=1, " * (least > 1)
             raise torch.OutOfMemoryError(
                 f"Not even {self.name}={least} fits in memory. Use {ways}smaller inputs, a smaller model or mixed "
                 "precision."
             )
         self.ending = obstacle or self.ending
-        if ladder.too_large is not None:
+        if search.too_large is not None:
             self._close_in(least, until)
         for _ in range(_RETIMINGS):
-            best = max(map(ladder.rate, ladder.roomy()))
-            contenders = [rung for rung in ladder.roomy() if ladder.rate(rung) >= _CONTENDING * best]
+            best = max(map(search.rate, search.roomy()))
+            contenders = [rung for rung in search.roomy() if search.rate(rung) >= _CONTENDING * best]
             if len(contenders) > 1:
-                ladder.retime(contenders, until)
+                search.retime(contenders, until)
 
     def _climb(self, least: int, most: int, until: float) -> str | None:
         """Go up by doublings, and return what stood in the way. Those that promise little are left for last."""
-        ladder, skipped = self.ladder, list[int]()
-        kept = 0.25 * (self.lab.left() - until)  # for timing the best sizes again, once the speed has levelled off
-        size, obstacle = least, ladder.attempt(least)
+        search, skipped = self.search, list[int]()
+        kept = 0.25 * (self.session.left() - until)  # for timing the best sizes again, once the speed has levelled off
+        size, obstacle = least, search.attempt(least)
         while obstacle is None and size < most:
-            leap = ladder.gain() > _STEEP and 4 * size <= most and ladder.may_leap(4 * size)
-            if leap and ladder.attempt(4 * size, until) is None:
+            leap = search.gain() > _STEEP and 4 * size <= most and search.may_leap(4 * size)
+            if leap and search.attempt(4 * size, until) is None:
                 skipped.append(2 * size)
             else:
-                obstacle = ladder.attempt(min(2 * size, most), until + kept * (ladder.gain() < 1 / NEAR))
-            size = ladder.rungs[-1].size
+                obstacle = search.attempt(min(2 * size, most), until + kept * (search.gain() < 1 / NEAR))
+            size = search.rungs[-1].size
         for size in reversed(skipped):
-            ladder.attempt(size, until + kept / 2)
+            search.attempt(size, until + kept / 2)
         return obstacle
 
     def _close_in(self, least: int, until: float) -> None:
         """Find the largest size to within an eighth, and try the largest that leaves headroom."""
-        ladder = self.ladder
-        while ladder.too_large and ladder.too_large - (fits := ladder.rungs[-1].size) > max(1, fits // 8):
-            if ladder.attempt((fits + ladder.too_large) // 2, until) == "time":
+        search = self.search
+        while search.too_large and search.too_large - (fits := search.rungs[-1].size) > max(1, fits // 8):
+            if search.attempt((fits + search.too_large) // 2, until) == "time":
                 self.ending = "time"
                 return
-        roomy = int((1 - HEADROOM) * ladder.rungs[-1].size)
+        roomy = int((1 - HEADROOM) * search.rungs[-1].size)
         roomy -= roomy % 8 if roomy >= 32 else 0
-        if roomy >= least and all(rung.size != roomy for rung in ladder.rungs):
-            ladder.attempt(roomy, until)
+        if roomy >= least and all(rung.size != roomy for rung in search.rungs):
+            search.attempt(roomy, until)
 
-    def _chosen(self) -> Rung:
-        ladder = self.ladder
-        best = max(map(ladder.rate, ladder.roomy()))
-        return next(rung for rung in ladder.roomy() if ladder.rate(rung) >= NEAR * best)
+    def _chosen(self) -> SizeTrial:
+        search = self.search
+        best = max(map(search.rate, search.roomy()))
+        return next(rung for rung in search.roomy() if search.rate(rung) >= NEAR * best)
 
     @property
     def suggested(self) -> int:
@@ -173,7 +177,7 @@ class _Search:
     @property
     def largest(self) -> int:
         """The largest size that has run."""
-        return self.factor * self.ladder.rungs[-1].size
+        return self.factor * self.search.rungs[-1].size
 
     def summary(self) -> list[str]:
         """What the numbers alone do not say."""
@@ -189,12 +193,12 @@ class _Search:
 
     def curve(self) -> plots.Curve:
         """Speed and memory at each size."""
-        rungs, ranks = self.ladder.rungs, self.lab.peers.world
+        rungs, ranks = self.search.rungs, self.session.peers.world
         return plots.Curve(
             title="Training" if self.name == "bs" else "Validation",
             setting=self.name,
             values=[self.factor * rung.size for rung in rungs],
-            rates=[ranks * self.ladder.rate(rung) for rung in rungs],
+            rates=[ranks * self.search.rate(rung) for rung in rungs],
             suggested=self.suggested,
             second_name="Peak memory (MiB)",
             second=[rung.peak / 2**20 for rung in rungs],
@@ -202,19 +206,19 @@ class _Search:
         )
 
 
-def _averaging_time(lab: Lab) -> float:
+def _averaging_time(session: TuningSession) -> float:
     """The seconds that averaging the gradients takes. It is the same at any size, and so favours larger ones."""
-    team, model = lab.peers.team, lab.sandbox.learn.model
-    if team is None or lab.peers.ddp is None:
+    comm, model = session.peers.comm, session.sandbox.learn.model
+    if comm is None or session.peers.ddp is None:
         return 0.0
     total = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    group: Any = team.data_group
-    sample = torch.zeros(min(total, 2**25) // 4 + 1, device=team.device)  # about one of DDP's buckets
-    wait, seconds = device_wait(team.device), []
-    with waiting("bs_find", team.rank, team.timeout):
+    group: Any = comm.data_group
+    sample = torch.zeros(min(total, 2**25) // 4 + 1, device=comm.device)  # about one of DDP's buckets
+    wait, seconds = device_wait(comm.device), []
+    with waiting("bs_find", comm.rank, comm.timeout):
         for _ in range(5):
             began = perf_counter()
             dist.all_reduce(sample, group=group)
             wait()
             seconds.append(perf_counter() - began)
-    return min(lab.peers.gather(median(seconds))) * max(1.0, total / sample.nbytes)
+    return min(session.peers.gather(median(seconds))) * max(1.0, total / sample.nbytes)

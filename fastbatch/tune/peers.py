@@ -22,30 +22,30 @@ class Peers:
 
     def __init__(self, learn: Learner, where: str) -> None:
         self.where = where
-        self.team: communicator.Team | None = None
+        self.comm: communicator.Communicator | None = None
         self.ddp: DDPCallback | None = None
-        if not is_local() and process_group.current_place().world > 1:
+        if not is_local() and process_group.current_rank_info().world > 1:
             if in_distrib_ctx(learn):
                 raise ValueError(
                     f"{where} cannot run inside fastai's distrib_ctx or to_distributed, whose steps it can neither "
                     "time nor undo. Use DDPCallback in their place."
                 )
             self.ddp = next((cb for cb in learn.cbs if isinstance(cb, DDPCallback)), None)
-            self.team = (
+            self.comm = (
                 communicator.join(where, _TIMEOUT, torch.device("cpu")) if self.ddp is None else self.ddp.join(where)
             )
-        self.rank, self.world = (0, 1) if self.team is None else (self.team.rank, self.team.world)
+        self.rank, self.world = (0, 1) if self.comm is None else (self.comm.rank, self.comm.world)
 
     def gather(self, mine: T) -> list[T]:
         """One value from each rank."""
-        return [mine] if self.team is None else self.team.exchange(self.where, mine)
+        return [mine] if self.comm is None else self.comm.all_gather_object(self.where, mine)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """What `work()` gives on each rank. If it raises on one, it raises on all."""
         try:
             result = work()
         except Exception as error:
-            self.gather((None, pickling.portable(error) if self.team else None))
+            self.gather((None, pickling.portable(error) if self.comm else None))
             raise
         outcomes: list[tuple[T, BaseException | None]] = self.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):

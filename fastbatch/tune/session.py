@@ -19,7 +19,7 @@ _RESERVE = 0.1  # of the time limit, for ending workers and putting the learner 
 
 
 @dataclass
-class Lab:
+class TuningSession:
     """One call's measurements."""
 
     sandbox: Sandbox
@@ -41,22 +41,22 @@ class Lab:
 
 
 @contextmanager
-def open_lab(learn: Learner, caller: str, time_limit: float) -> Iterator[Lab]:
+def open_session(learn: Learner, caller: str, time_limit: float) -> Iterator[TuningSession]:
     """A lab for `learn`. All ranks must call it."""
     limit = checks.positive_number("time_limit", time_limit)
     if not learn.dls.loaders:
         raise ValueError(f"{caller} needs a training loader, and this learner has none. Give it `dls`.")
     peers = Peers(learn, caller)
     began = perf_counter()
-    with rng.aside(), closing(peers.own(lambda: Sandbox(learn))) as sandbox:
-        lab = Lab(sandbox, peers, min(peers.gather(limit)), began)
-        if not all(peers.each(lambda: len(sandbox.feed(0)))):
+    with rng.fork_rng(), closing(peers.own(lambda: Sandbox(learn))) as sandbox:
+        session = TuningSession(sandbox, peers, min(peers.gather(limit)), began)
+        if not all(peers.each(lambda: len(sandbox.dl_state(0)))):
             raise ValueError(f"The training loader has no batches for {caller} to run. Check bs and the data.")
         if peers.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
-            lab.bar = progress_bar(range(100), leave=False)
-            lab.bar.update(0)
+            session.bar = progress_bar(range(100), leave=False)
+            session.bar.update(0)
         try:
-            yield lab
+            yield session
         finally:
-            if lab.bar is not None:
-                lab.bar.update(100)
+            if session.bar is not None:
+                session.bar.update(100)

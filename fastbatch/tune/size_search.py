@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from fastbatch.step.out_of_memory import is_out_of_memory
-from fastbatch.tune.session import Lab
+from fastbatch.tune.session import TuningSession
 from fastbatch.tune.trial.memory import memory_of
 from fastbatch.tune.trial.result import Run
 from fastbatch.tune.trial.runner import Length, Replay, run_trial
@@ -28,7 +28,7 @@ _STRETCHES = 4  # into which the steps of a trial are cut, so that a hiccup spoi
 
 
 @dataclass
-class Rung:
+class SizeTrial:
     """A batch size that has run on every rank."""
 
     size: int
@@ -43,12 +43,12 @@ class Rung:
         return sorted(self.stretches, key=Run.seconds)[(len(self.stretches) - 1) // 2]
 
 
-class Ladder:
+class BatchSizeSearch:
     """The sizes tried for training or for validation. All ranks must make the same calls, and get the same answers."""
 
     def __init__(
         self,
-        lab: Lab,
+        session: TuningSession,
         samples: Samples,
         *,
         seconds: float,  # For timing one size
@@ -56,15 +56,15 @@ class Ladder:
         training_batch: Callable[[Stopwatch], Any] | None = None,  # Makes this a ladder for validation
         without: tuple[type, ...] = (),  # Callbacks to leave out
     ) -> None:
-        self.lab, self.samples, self.seconds, self.sync = lab, samples, seconds, sync
+        self.session, self.samples, self.seconds, self.sync = session, samples, seconds, sync
         self.training_batch, self.without = training_batch, without
-        self.memory = memory_of(lab.sandbox.device)
-        self.rungs: list[Rung] = []  # by size
+        self.memory = memory_of(session.sandbox.device)
+        self.rungs: list[SizeTrial] = []  # by size
         self.too_large: int | None = None  # the smallest size that memory has ruled out
-        self._workers = samples.feed.worker_count()
+        self._workers = samples.dl_state.worker_count()
         self._overhead = 0.0  # seconds that a size takes besides its steps
 
-    def rate(self, rung: Rung) -> float:
+    def rate(self, rung: SizeTrial) -> float:
         """Items a second in one process."""
         return rung.size / (rung.run.seconds() + self.sync)
 
@@ -72,26 +72,26 @@ class Ladder:
         """The speed of the largest size as a multiple of that of the one before it."""
         return self.rate(self.rungs[-1]) / self.rate(self.rungs[-2]) if len(self.rungs) > 1 else math.inf
 
-    def roomy(self) -> list[Rung]:
+    def roomy(self) -> list[SizeTrial]:
         """The sizes that fit with headroom, or else the smallest."""
         most = math.inf if self.too_large is None or not self.rungs else (1 - HEADROOM) * self.rungs[-1].size
         return [rung for rung in self.rungs if rung.roomy and rung.size <= most] or self.rungs[:1]
 
     def attempt(self, size: int, until: float = 0.0) -> Literal["memory", "time"] | None:
         """Add a rung, or return what stands in its way. `until` seconds of the lab's time must remain afterwards."""
-        peers = self.lab.peers
+        peers = self.session.peers
         if size >= (self.too_large or math.inf):
             return "memory"
-        if self.rungs and self._duration(size) > self.lab.left() - until:
+        if self.rungs and self._duration(size) > self.session.left() - until:
             return "time"
-        self.lab.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
+        self.session.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
         began = perf_counter()
         safe = all(peers.gather(self.memory.allows(self._forecast(size))))
         peaks = self._on_all(lambda: self._probe(size)) if safe else None
         if peaks is not None:
             memory = self.memory
             roomy = peaks[peers.rank] - memory.base <= (1 - HEADROOM) * (memory.capacity - memory.base)
-            rung = Rung(size, max(peaks), all(peers.gather(roomy)), peaks[peers.rank])
+            rung = SizeTrial(size, max(peaks), all(peers.gather(roomy)), peaks[peers.rank])
             if self.time(rung):
                 self.rungs = sorted([*self.rungs, rung], key=lambda rung: rung.size)
                 spent = max(peers.gather(perf_counter() - began))
@@ -100,7 +100,7 @@ class Ladder:
         self.too_large = size
         return "memory"
 
-    def time(self, rung: Rung) -> bool:
+    def time(self, rung: SizeTrial) -> bool:
         """Time a size, or time it once more. Returns whether it still fitted."""
         length = Length(2, self.seconds, math.inf)
         runs = self._on_all(lambda: self._trial(self.samples.batches(rung.size), length).warm())
@@ -110,11 +110,11 @@ class Ladder:
             rung.stretches += [run.part(slice(i, i + count)) for i in range(0, len(run.laps) - count + 1, count)]
         return runs is not None
 
-    def retime(self, rungs: list[Rung], until: float = 0.0) -> None:
+    def retime(self, rungs: list[SizeTrial], until: float = 0.0) -> None:
         """Time `rungs` once more if there is time for all, since a machine's speed drifts."""
-        if sum(self._duration(rung.size) for rung in rungs) <= self.lab.left() - until:
+        if sum(self._duration(rung.size) for rung in rungs) <= self.session.left() - until:
             for rung in rungs:
-                self.lab.show(f"size {rung.size} again")
+                self.session.show(f"size {rung.size} again")
                 self.time(rung)
 
     def _in_steps(self, step: float) -> float:
@@ -147,7 +147,7 @@ class Ladder:
 
     def may_leap(self, size: int) -> bool:
         """Whether `size` is safe to try though it is far above the last, where the forecast is less sure."""
-        return all(self.lab.peers.gather(self.memory.allows(self._forecast(4 * size))))
+        return all(self.session.peers.gather(self.memory.allows(self._forecast(4 * size))))
 
     def _probe(self, size: int) -> int:
         """The peak of two steps on the longest items. The second meets what the first has left behind."""
@@ -156,21 +156,25 @@ class Ladder:
         def batch(watch: Stopwatch) -> Any:
             made = batches(watch)
             if not ballast:
-                ballast.append(torch.ones(self._unseen_bytes(made), dtype=torch.uint8, device=self.lab.sandbox.device))
+                ballast.append(
+                    torch.ones(self._unseen_bytes(made), dtype=torch.uint8, device=self.session.sandbox.device)
+                )
             return made
 
         return self.memory.peak(lambda: self._trial(batch, Length(2, 0, 0)))
 
     def _unseen_bytes(self, batch: Any) -> int:
         """What a real fit holds and these steps do not: DDP's copy of the gradients, and the workers' batches."""
-        sandbox = self.lab.sandbox
+        sandbox = self.session.sandbox
         gradients = sum(p.nbytes for p in sandbox.learn.model.parameters() if p.requires_grad)
-        queued = self._workers * self.samples.feed.options.prefetch_factor * (sandbox.device.type != "cuda")
-        return int(gradients * (self.lab.peers.ddp is not None) + queued * sum(t.nbytes for t in nested.tensors(batch)))
+        queued = self._workers * self.samples.dl_state.options.prefetch_factor * (sandbox.device.type != "cuda")
+        return int(
+            gradients * (self.session.peers.ddp is not None) + queued * sum(t.nbytes for t in nested.tensors(batch))
+        )
 
     def _trial(self, batch: Callable[[Stopwatch], Any], length: Length) -> Run:
         replay = Replay(batch) if self.training_batch is None else Replay(self.training_batch, batch)
-        return run_trial(self.lab.sandbox, length, replay=replay, without=self.without)
+        return run_trial(self.session.sandbox, length, replay=replay, without=self.without)
 
     def _on_all(self, work: Callable[[], T]) -> list[T] | None:
         """What `work()` gives on each rank, or None if it runs out of memory on any."""
@@ -184,5 +188,5 @@ class Ladder:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed step
                 return None
 
-        results = self.lab.peers.each(guarded)
+        results = self.session.peers.each(guarded)
         return None if None in results else [result for result in results if result is not None]

@@ -12,7 +12,7 @@ from fastbatch import resources
 from fastbatch.data.workers import starting
 from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR, Lab, open_lab
+from fastbatch.tune.session import NEAR, TuningSession, open_session
 from fastbatch.tune.trial.result import Run
 from fastbatch.tune.trial.runner import Length, run_trial
 from fastbatch.utils import checks
@@ -48,12 +48,12 @@ def workers_find(
     default = max(_FEWEST_MOST, 2 * resources.cores_per_rank())
     most = default if max_workers is None else checks.whole_number("max_workers", max_workers)
     show_plot = checks.flag("show_plot", show_plot)
-    with open_lab(self, "workers_find", time_limit) as lab:
-        search = _Search(lab)
+    with open_session(self, "workers_find", time_limit) as session:
+        search = _Search(session)
         ending = search.run(most)
     if ending is not None:
         say(f"num_workers: {max(search.runs)} did not keep the model fed, and {_ENDINGS[ending]}.")
-    if show_plot and lab.peers.rank == 0:
+    if show_plot and session.peers.rank == 0:
         plots.plot_curves([search.curve()])
     return SuggestedWorkers(search.suggested)
 
@@ -61,12 +61,12 @@ def workers_find(
 class _Search:
     """Doubles the count while that pays, closes in on the fewest that do as well, and times the best again."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab, self.feed = lab, lab.sandbox.feed(0)
+    def __init__(self, session: TuningSession) -> None:
+        self.session, self.dl_state = session, session.sandbox.dl_state(0)
         self.runs: dict[int, list[list[Run]]] = {}  # by count, then by trial, then by rank
         self._memory = resources.available_memory()
         self._starting = 0.0  # the seconds of the last trial that were not steps
-        if reason := next(filter(None, lab.peers.each(lambda: starting.obstacle(self.feed.builder()))), None):
+        if reason := next(filter(None, session.peers.each(lambda: starting.obstacle(self.dl_state.builder()))), None):
             raise ValueError(f"No workers can be started: {reason}. Use num_workers=0.")
 
     def rate(self, count: int) -> float:
@@ -85,8 +85,8 @@ class _Search:
 
     def run(self, most: int) -> str | None:
         """Search, and return what ended that while more workers were still of use."""
-        peers = self.lab.peers
-        most, batches = min(peers.gather(most)), min(peers.gather(len(self.feed)))
+        peers = self.session.peers
+        most, batches = min(peers.gather(most)), min(peers.gather(len(self.dl_state)))
         top, count, obstacle = min(most, batches), 0, self._attempt(0)
         while obstacle is None and count < top and not self._levelled():
             count = min(max(1, 2 * count), top)
@@ -97,7 +97,7 @@ class _Search:
         for _ in range(_RETIMINGS):
             best = max(map(self.rate, self.runs))
             contenders = [count for count in sorted(self.runs) if self.rate(count) >= _CONTENDING * best]
-            if len(contenders) > 1 and sum(map(self._duration, contenders)) < self.lab.left():
+            if len(contenders) > 1 and sum(map(self._duration, contenders)) < self.session.left():
                 for count in contenders:
                     self._attempt(count)
         return (obstacle or ("max_workers" if most < batches else None)) if hungry and not self._levelled() else None
@@ -118,7 +118,7 @@ class _Search:
 
     def _length(self, count: int) -> Length:
         """Long enough to use up what the workers build ahead, and then to see each deliver several batches."""
-        return Length(6 * max(1, count), min(_LONGEST_TIMING, self.lab.limit / 25), self.lab.limit / 4)
+        return Length(6 * max(1, count), min(_LONGEST_TIMING, self.session.limit / 25), self.session.limit / 4)
 
     def _duration(self, count: int) -> float:
         """About how long a trial takes."""
@@ -129,27 +129,27 @@ class _Search:
     def _fits(self, count: int) -> bool:
         """Whether so many workers, and the batches that they hold, would take at most half of what is free."""
         most = max(self.runs)
-        run, ranks = self.runs[most][0][self.lab.peers.rank], resources.find_place().local_world
-        queued = ranks * count * (self.feed.options.prefetch_factor + 1) * run.batch_bytes
+        run, ranks = self.runs[most][0][self.session.peers.rank], resources.find_rank_info().local_world
+        queued = ranks * count * (self.dl_state.options.prefetch_factor + 1) * run.batch_bytes
         taken = (self._memory - run.spare_memory) * count / most if most else 0
         return queued <= resources.free_shared_memory() / 2 and taken <= self._memory / 2
 
     def _attempt(self, count: int) -> Literal["memory", "time"] | None:
         """Time real steps with `count` workers, or return what stands in the way."""
-        lab = self.lab
-        if self.runs and self._duration(count) > lab.left():
+        session = self.session
+        if self.runs and self._duration(count) > session.left():
             return "time"
-        if self.runs and count > max(self.runs) and not all(lab.peers.gather(self._fits(count))):
+        if self.runs and count > max(self.runs) and not all(session.peers.gather(self._fits(count))):
             return "memory"
-        lab.show(f"num_workers={count}")
+        session.show(f"num_workers={count}")
         began = perf_counter()
-        run = run_trial(lab.sandbox, self._length(count), team=lab.peers.team, options={"num_workers": count})
-        lab.sandbox.close()
+        run = run_trial(session.sandbox, self._length(count), comm=session.peers.comm, options={"num_workers": count})
+        session.sandbox.close()
         if count:  # the first trial also pays for imports and caches, which no later one does
-            self._starting = max(lab.peers.gather(perf_counter() - began - len(run.laps) * run.warm().seconds()))
+            self._starting = max(session.peers.gather(perf_counter() - began - len(run.laps) * run.warm().seconds()))
         if len(run.laps) < 3 * count:  # they may all have come from what the workers had built ahead
             return "time"
-        self.runs.setdefault(count, []).append(lab.peers.gather(run.warm(count)))
+        self.runs.setdefault(count, []).append(session.peers.gather(run.warm(count)))
         return None
 
     def curve(self) -> plots.Curve:

@@ -48,7 +48,7 @@ def set_state(state: State) -> None:
 
 
 @contextmanager
-def aside(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
+def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
     """Draw random numbers, from `seed` if given, and leave the generators as they were."""
     state = get_state(cuda)
     try:
@@ -65,7 +65,7 @@ def aside(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
 def as_in_a_worker() -> Iterator[None]:
     """One torch thread, since sums differ in the last bit between thread counts, and generators of its own."""
     threads = torch.get_num_threads()
-    with aside() if get_worker_info() is None else nullcontext():
+    with fork_rng() if get_worker_info() is None else nullcontext():
         if threads > 1:
             torch.set_num_threads(1)
         try:
@@ -89,17 +89,17 @@ def _position(then: int) -> tuple[Any, ...]:
     return position
 
 
-class Sideline:
+class PrivateRNG:
     """Generators of its own for work that is done a little at a time, such as reading a stream."""
 
     def __init__(self, seed: int) -> None:
-        with aside(seed):
+        with fork_rng(seed):
             self._state = get_state()
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Carry on from where the last block stopped."""
-        with aside():
+        with fork_rng():
             set_state(self._state)
             yield
             self._state = get_state()

@@ -343,7 +343,7 @@ def test_a_sampler_with_state(cut, workers):
         return rebatch(DataLoaders(*loaders, device="cpu"), seed=0, num_workers=workers, val_bs=8)
 
     def mine(cb):
-        cb.dl.feed.source.sampler.weights[cb.train_iter] += 9
+        cb.dl.dl_state.source.sampler.weights[cb.train_iter] += 9
 
     goes_on_exactly(lambda: [Callback(after_step=mine)], cut, dls=dls, every=1)
 

@@ -23,9 +23,9 @@ from fasttransform import Transform
 from torch.utils.data import DataLoader, Dataset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
-from fastbatch.data.bad_items import ItemError
 from fastbatch.data.cache import packing
 from fastbatch.data.workers import starting
+from fastbatch.errors import ItemError
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, points, weights
 
@@ -132,7 +132,7 @@ def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monke
     others = set(psutil.Process().children())
     first = [x for x, _ in dl]
     monkeypatch.setattr(packing, "unpack", None)
-    monkeypatch.setattr(dl.feed.source, "collate", None, raising=False)
+    monkeypatch.setattr(dl.dl_state.source, "collate", None, raising=False)
     for x, _ in dl:
         x.zero_()
     assert all(map(torch.equal, [x for x, _ in dl], first)) and set(psutil.Process().children()) <= others

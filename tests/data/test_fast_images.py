@@ -16,9 +16,9 @@ from fastai.vision.data import ImageBlock, MaskBlock, PointBlock
 from PIL import Image
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
-from fastbatch.data.bad_items import ItemError
 from fastbatch.data.images import pixels
-from fastbatch.data.workers.shared_buffers import Trays
+from fastbatch.data.workers.shared_buffers import SharedBufferPool
+from fastbatch.errors import ItemError
 from tests.helpers.support import Counting, convnet, image_block, learner
 
 
@@ -83,12 +83,12 @@ def test_the_same_crops_and_pixels_within_two_grey_levels(photos, resize, kind):
 def test_an_item_is_fastais_own_for_the_same_seed(photos):
     dl = loaders(photos, RandomResizedCrop(24), fast_images=True).train
     dl.before_iter()
-    recipe = dl.feed.builder().recipe
+    pipeline = dl.dl_state.builder().pipeline
     for key in range(12):
         random.seed(key)
         expected = dl.do_item(key)[0]
         random.seed(key)
-        assert (recipe.finish(recipe.start(key))[0].int() - expected.int()).abs().max() <= 2
+        assert (pipeline.finish(pipeline.start(key))[0].int() - expected.int()).abs().max() <= 2
 
 
 def test_jpegs_never_reach_pillow(tmp_path, monkeypatch):
@@ -196,8 +196,10 @@ def test_large_batches_are_fastais_and_stay_so_while_they_are_held(photos, optio
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="trays need Linux")
 def test_workers_hand_large_batches_over_in_the_same_memory(photos, monkeypatch):
-    used, empty = [], Trays.empty
-    monkeypatch.setattr(Trays, "empty", lambda name, index, size: used.append(index) or empty(name, index, size))
+    used, empty = [], SharedBufferPool.empty
+    monkeypatch.setattr(
+        SharedBufferPool, "empty", lambda name, index, size: used.append(index) or empty(name, index, size)
+    )
     dl = rebatch(large_dls(photos), num_workers=1, prefetch_factor=1).train
     assert sum(1 for _ in range(3) for _ in dl) == len(used) == 9 and set(used) <= {0, 1}
 

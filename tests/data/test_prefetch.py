@@ -76,7 +76,7 @@ def test_validation_workers_do_not_start_until_training_nears_its_end():
     [
         lambda dl: setattr(dl, "bs", 6),
         lambda dl: setattr(dl.dataset.inputs, "scale", 2),
-        lambda dl: dl.feed.clock.set_state((5, 9)),
+        lambda dl: dl.dl_state.epoch_seed.set_state((5, 9)),
     ],
     ids=["size", "dataset", "seed"],
 )

@@ -66,8 +66,8 @@ def test_a_sample_depends_on_the_data_alone(images):
     for make in makers:
         first, second = make(bs=2, num_workers=0, seed=0).train, make(bs=4, num_workers=1, seed=1).train
         next(iter(second))
-        sample = load_sample(first.feed, 6)
-        assert sample == load_sample(second.feed, 6) and len(set(map(repr, sample))) == 6
+        sample = load_sample(first.dl_state, 6)
+        assert sample == load_sample(second.dl_state, 6) and len(set(map(repr, sample))) == 6
 
 
 COLUMNS = {"cat_names": ["kind"], "cont_names": ["size"], "y_names": "label", "valid_idx": [0, 1]}
@@ -79,7 +79,7 @@ def test_what_a_loader_does_not_repeat_is_no_difference():
             return i + 1, os.getpid()
 
     here, in_worker, other = (
-        dls_from_dsets(kind(8), bs=2, num_workers=n).train.feed
+        dls_from_dsets(kind(8), bs=2, num_workers=n).train.dl_state
         for kind, n in [(Counting, 0), (Counting, 1), (Shifted, 1)]
     )
     ours = load_sample(here, 2)

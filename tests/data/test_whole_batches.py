@@ -14,9 +14,9 @@ from fasttransform import ItemTransform
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fastbatch import dls_from_dsets, rebatch
-from fastbatch.data.bad_items import ItemError
 from fastbatch.data.changes import Memo
 from fastbatch.data.sources.text import LanguageSource
+from fastbatch.errors import ItemError
 from fastbatch.plan import Shard
 from tests.helpers.support import Counting, documents, table
 
@@ -180,7 +180,7 @@ def test_a_random_getitems_gives_each_item_its_own_augmentation(num_workers, wor
         for rank in range(world):
             dataset = type("Random", (Augmented, kind), {})(32)
             dl = dls_from_dsets(dataset, bs=8 // world, seed=0, num_workers=num_workers).train
-            dl.feed.shard = Shard(rank, world)
+            dl.dl_state.shard = Shard(rank, world)
             found |= {i: value for x, y in dl for value, i in zip(x.tolist(), y.tolist(), strict=True)}
         return found
 

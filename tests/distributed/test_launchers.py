@@ -106,11 +106,11 @@ def test_srun_variables_and_a_rank_that_raises_with_no_launcher_to_end_the_other
 def test_reading_the_launchers_variables(env, place, monkeypatch):
     for name, value in env.items():
         monkeypatch.setenv(name, str(value))
-    assert resources.find_place() == resources.Place(*place)
+    assert resources.find_rank_info() == resources.RankInfo(*place)
 
 
 def test_a_world_size_with_nowhere_to_meet(monkeypatch):
-    monkeypatch.setattr(group, "claim", lambda place: None)
+    monkeypatch.setattr(process_group, "claim", lambda place: None)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"no MASTER_ADDR or MASTER_PORT.*torchrun"):
         learner(cbs=DDPCallback()).fit(1)

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastbatch import DDPCallback, MicroBatchCallback, ShapeLogCallback, dls_from_dblock, rebatch
-from fastbatch.distributed.communicator import RankError
+from fastbatch.errors import RankError
 from tests.helpers import job
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, without_batch_effects
 from tests.helpers.gpus import GPUS, VISIBLE, needs_gpu, on_gpu, on_gpu_ranks

@@ -2,18 +2,21 @@
 
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.helpers import support
 from tests.helpers.processes import TESTS
 from tests.helpers.stored import CHECKPOINTS, next_epochs, predictions, resumed
 from tests.helpers.support import assert_close
 
 
 @pytest.fixture(params=["3d041eb"])
-def results(request):
+def results(request, monkeypatch):
+    monkeypatch.setitem(sys.modules, "support", support)  # the name by which the pickles know their datasets
     shutil.copytree(TESTS / "fixtures" / request.param, ".", dirs_exist_ok=True)
     return torch.load("results.pt", weights_only=True)
 

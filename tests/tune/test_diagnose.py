@@ -45,7 +45,7 @@ from fastbatch import (
 )
 from fastbatch.distributed import gradients
 from fastbatch.tune.trial import runner
-from fastbatch.tune.trial.observers import is_onlooker
+from fastbatch.tune.trial.observers import is_observer
 from fastbatch.tune.trial.sandbox import Sandbox
 from tests.helpers.planted import Busy, Waiting
 from tests.helpers.processes import on_ranks, rank
@@ -87,7 +87,7 @@ def test_slow_loading_is_named_and_the_advice_adds_workers(cbs):
     assert report.phases[0]["data"] >= 0.08
     assert next(iter(report.transforms)) == "Waiting.__getitem__"
     follow(report.advice[0], learn)
-    assert Sandbox(learn).feed(0).worker_count() > 1
+    assert Sandbox(learn).dl_state(0).worker_count() > 1
 
 
 def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_filled():
@@ -104,7 +104,7 @@ def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_fi
     assert learn.diagnose(time_limit=0.2).phases[0]["data"] >= 0.02
     learn.fit(1)
     assert "Fixed.__getitem__" not in learn.diagnose(time_limit=0.2).transforms
-    assert learn.dls.train.feed.builder().shelf.store.missing == 0
+    assert learn.dls.train.dl_state.builder().dataset_cache.store.missing == 0
 
 
 def test_a_slow_model_is_named_and_nothing_is_advised(monkeypatch):
@@ -266,7 +266,7 @@ def test_warm_up_is_left_out_and_queued_work_counts_where_it_was_queued(monkeypa
             queue.append(first.pop() if first else 0.05)
             return x
 
-    monkeypatch.setattr(trial, "device_wait", lambda device: lambda: queue and time.sleep(queue.pop()))
+    monkeypatch.setattr(runner, "device_wait", lambda device: lambda: queue and time.sleep(queue.pop()))
     report = learner(point_dls(36), mlp(Queuing())).diagnose(time_limit=2)
     assert 0.05 <= report.phases[0]["forward"] < 0.1
 
@@ -457,7 +457,7 @@ def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(ca
     [("ResumeCallback", True), ("ModelCheckpoint", True), ("GradientCheckpoint", False), ("LogitAdjustment", False)],
 )
 def test_callbacks_are_told_apart_by_whole_words(name, silenced):
-    assert is_onlooker(type(name, (Callback,), {"after_batch": lambda self: None})()) == silenced
+    assert is_observer(type(name, (Callback,), {"after_batch": lambda self: None})()) == silenced
 
 
 # Bad input

@@ -19,7 +19,7 @@ from fastbatch.callback.ddp.rank import RankCallback
 from fastbatch.callback.ddp.validation_forward import on_single_rank
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import following
 from fastbatch.distributed import agreement, buffers, communicator, gradients, process_group, quiet
 from fastbatch.distributed.local import alone, is_local
@@ -64,17 +64,17 @@ class DDPCallback(RankCallback):
         self.timeout = timedelta(seconds=checks.positive_number("timeout", seconds))
         self.ddp_kwargs = ddp_kwargs
         self._pass: SharedTraining | SharedValidation | None = None
-        self._averager: gradients.Averager | None = None
+        self._reducer: gradients.GradientReducer | None = None
         given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
         self._broadcast_buffers = checks.flag(*given[0]) if given else None
         self._synchronised = False
         if self.active:
-            process_group.claim(process_group.current_place())
+            process_group.claim(process_group.current_rank_info())
 
     @property
     def shard(self) -> Shard:
         """This rank's place, and how it reads `bs`."""
-        place = process_group.current_place()
+        place = process_group.current_rank_info()
         return Shard(place.rank, place.world, self.split_batches) if self.active else Shard()
 
     @property
@@ -82,16 +82,16 @@ class DDPCallback(RankCallback):
         """What `scale_lr` multiplies by."""
         return {None: 1.0, "linear": float(self.shard.world), "sqrt": math.sqrt(self.shard.world)}[self.scale_lr]
 
-    def adjust(self, feed: Feed, dl: Any) -> Feed:
-        options = feed.options
+    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+        options = dl_state.options
         if self.split_batches and not options.training and options.val_mult is not None:
             train = self.learn.dls.loaders[0]
-            train_feed = replace(self.hooks.loaders.feed(train))
-            train_feed.options = replace(train_feed.options, training=True)
+            train_state = replace(self.hooks.loaders.dl_state(train))
+            train_state.options = replace(train_state.options, training=True)
             for wrapper in self.hooks.wrappers:
-                train_feed = wrapper.adjust(train_feed, train)
-            options = following(options, train_feed.options.bs, self.shard)
-        return replace(feed, options=options, shard=self.shard)
+                train_state = wrapper.adjust(train_state, train)
+            options = following(options, train_state.options.bs, self.shard)
+        return replace(dl_state, options=options, shard=self.shard)
 
     # The loop
 
@@ -107,16 +107,16 @@ class DDPCallback(RankCallback):
         elif name == "fit":
             self._fit(inner, body, *rest)
         elif name == "epoch":
-            inner(in_turn(body, lambda: self._meet("the end of an epoch")), name, *rest)
+            inner(in_turn(body, lambda: self._sync("the end of an epoch")), name, *rest)
         elif isinstance(self.learn.dl, PlannedLoader):
             self._shared_pass(inner, body, name, *rest)
         else:  # a list of batches, as from `show_results`
-            with alone(), patched(self, _pass=None), patched(self.hooks, team=None):
+            with alone(), patched(self, _pass=None), patched(self.hooks, comm=None):
                 inner(body, name, *rest)
 
-    def _meet(self, where: str) -> None:
-        assert self.hooks.team is not None
-        self.hooks.team.meet(where).follow()
+    def _sync(self, where: str) -> None:
+        assert self.hooks.comm is not None
+        self.hooks.comm.sync(where).follow()
 
     def _fit(self, inner: Inner, body: Inner, *rest: Any) -> None:
         learn, where = self.learn, "the start of fit"
@@ -125,23 +125,23 @@ class DDPCallback(RankCallback):
         self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         agreement.align_optimizer(ranks, learn.opt)
         buffers.align_callback_modules(ranks, where, learn)
-        train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).feed
+        train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).dl_state
         self._refuse_what_cannot_be_shared(train)
-        with rng.aside():  # one process would not draw here
-            seed = derive_seed(rng.draw_seed(), train.clock.peek())
-        seed = int(ranks.meet(where, [seed]).follow().values[0][0])
+        with rng.fork_rng():  # one process would not draw here
+            seed = derive_seed(rng.draw_seed(), train.epoch_seed.peek())
+        seed = int(ranks.sync(where, [seed]).follow().values[0][0])
         with ExitStack() as stack:
             # Each rank draws its own dropout and batch augmentation. Afterwards all go on alike, as they came.
-            stack.enter_context(rng.aside(derive_seed(seed, ranks.rank), cuda=True))
-            stack.enter_context(patched(self.hooks, team=ranks))
-            averager = gradients.Averager(ranks, self.ddp_kwargs)
-            stack.enter_context(patched(self, _averager=averager, _synchronised=sync_bn))
+            stack.enter_context(rng.fork_rng(derive_seed(seed, ranks.rank), cuda=True))
+            stack.enter_context(patched(self.hooks, comm=ranks))
+            reducer = gradients.GradientReducer(ranks, self.ddp_kwargs)
+            stack.enter_context(patched(self, _reducer=reducer, _synchronised=sync_bn))
             if ranks.rank:
                 stack.enter_context(quiet.silenced(learn))
-            steps = partial(self._localise_lone_fetchers, ranks, stack), body, partial(self._meet, "the end of fit")
+            steps = partial(self._localise_lone_fetchers, ranks, stack), body, partial(self._sync, "the end of fit")
             inner(in_turn(*steps), "fit", *rest)
 
-    def _refuse_what_cannot_be_shared(self, train: Feed) -> None:
+    def _refuse_what_cannot_be_shared(self, train: LoaderState) -> None:
         learn, bs = self.learn, train.layout.bs
         if train.layout.sliced and bs < 2 * train.shard.world and any(isinstance(cb, MixUp) for cb in learn.cbs):
             raise ValueError(
@@ -151,10 +151,10 @@ class DDPCallback(RankCallback):
         if any(vars(module).get("sparse") is True for module in learn.model.modules()):
             raise ValueError("DDPCallback cannot average sparse gradients. Build the embeddings with sparse=False.")
 
-    def _localise_lone_fetchers(self, ranks: communicator.Team, stack: ExitStack) -> None:
+    def _localise_lone_fetchers(self, ranks: communicator.Communicator, stack: ExitStack) -> None:
         """`WandbCallback` adds a `FetchPredsCallback` on rank 0 only, which must then predict alone."""
         fetchers = [cb for cb in self.learn.cbs if isinstance(cb, FetchPredsCallback)]
-        if len({row[0] for row in ranks.meet("the first epoch", [len(fetchers)]).follow().values}) > 1:
+        if len({row[0] for row in ranks.sync("the first epoch", [len(fetchers)]).follow().values}) > 1:
             for cb in fetchers:
                 stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
 
@@ -171,19 +171,19 @@ class DDPCallback(RankCallback):
         learn, hooks = self.learn, self.hooks
         predicting = "gather_preds" in vars(learn)
         where = "the training pass" if name == "train" else "get_preds" if predicting else "validation"
-        ranks = hooks.team or self.join(where)
-        if hooks.team is None or predicting:
+        ranks = hooks.comm or self.join(where)
+        if hooks.comm is None or predicting:
             self._agree_on_setup(ranks, where, {"validation": learn.dl})
         elif name == "validate":
-            ranks.copy_from_first(where, learn.model.buffers())
+            ranks.broadcast_tensors(where, learn.model.buffers())
         shared: SharedTraining | SharedValidation
         if name == "train":
-            assert self._averager is not None
-            shared = SharedTraining(hooks, ranks, where, self._averager, self._synchronised, self._broadcast_buffers)
+            assert self._reducer is not None
+            shared = SharedTraining(hooks, ranks, where, self._reducer, self._synchronised, self._broadcast_buffers)
         else:
             shared = SharedValidation(hooks, ranks, where)
         with ExitStack() as stack:
-            stack.enter_context(patched(hooks, team=ranks))
+            stack.enter_context(patched(hooks, comm=ranks))
             stack.enter_context(patched(self, _pass=shared))
             stack.enter_context(values_from_one_rank(ranks.own_group))
             inner(lambda: shared.run(body), name, *rest)
@@ -212,7 +212,7 @@ class DDPCallback(RankCallback):
             inner()
 
     def wrap_backward(self, inner: Inner) -> None:
-        if (training := self._training()) is None or training.step.in_pieces or training.step.event is not None:
+        if (training := self._training()) is None or training.step.in_micro_batches or training.step.event is not None:
             inner()
         else:
             training.step.backward(inner)
@@ -248,10 +248,10 @@ class DDPCallback(RankCallback):
             self._pass.settle()
 
     def after_fit(self) -> None:
-        if self._averager is not None and self.hooks.team is not None and self.hooks.stages == ["fit"]:
+        if self._reducer is not None and self.hooks.comm is not None and self.hooks.stages == ["fit"]:
             if holds_gradients(self.learn):
-                self._averager.flush(list(named_parameters(self.learn).values()))
-            self.hooks.team.copy_from_first("the end of fit", self.learn.model.buffers())
+                self._reducer.flush(list(named_parameters(self.learn).values()))
+            self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
 
     # Cancelling
 
@@ -259,12 +259,12 @@ class DDPCallback(RankCallback):
         """Tell the other ranks of a cancellation that only this one may have raised, and follow a wider one."""
         cancel = sys.exc_info()[1]
         code = communicator.cancel_code(cancel)
-        if not code or is_local() or (ranks := self.hooks.team) is None:
+        if not code or is_local() or (ranks := self.hooks.comm) is None:
             return
         widest = code
         if not getattr(cancel, "agreed", False):
             if self.hooks.stages[-1] not in ("batch", "backward", "step"):
-                widest = ranks.meet("a cancellation", cancel=code).cancel
+                widest = ranks.sync("a cancellation", cancel=code).cancel
             elif (training := self._training()) is not None:
                 widest = training.step.announce(code)
         if widest > code:

@@ -10,7 +10,7 @@ from fastai.callback.training import GradientAccumulation
 from fastai.losses import BaseLoss
 from fastcore.xtras import join_path_file
 
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, load_sample
 from fastbatch.distributed import agreement, communicator, process_group
 from fastbatch.distributed.fastai_patches import in_distrib_ctx
@@ -31,15 +31,15 @@ class RankCallback(HookedCallback):
     @property
     def active(self) -> bool:
         """Whether there are other ranks to work with."""
-        return not is_local() and process_group.current_place().world > 1
+        return not is_local() and process_group.current_rank_info().world > 1
 
     reshapes = active
 
     # Joining
 
-    def join(self, where: str) -> communicator.Team:
+    def join(self, where: str) -> communicator.Communicator:
         """The team, with the learner on this rank's device. All ranks must call it."""
-        learn, place = self.learn, process_group.current_place()
+        learn, place = self.learn, process_group.current_rank_info()
         if in_distrib_ctx(learn):
             raise ValueError(
                 "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
@@ -57,7 +57,7 @@ class RankCallback(HookedCallback):
                 part.to(device)
         return communicator.join(where, self.timeout, device)
 
-    def _agree_on_setup(self, ranks: communicator.Team, where: str, loaders: dict[str, Any]) -> None:
+    def _agree_on_setup(self, ranks: communicator.Communicator, where: str, loaders: dict[str, Any]) -> None:
         """Refuse ranks that differ, and give all of them rank 0's weights."""
         learn = self.learn
         parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
@@ -75,11 +75,11 @@ class RankCallback(HookedCallback):
             facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
         agreement.require_same(ranks, where, facts)
         agreement.require_same_items(ranks, where, {role: self._sample(dl) for role, dl in loaders.items()})
-        ranks.copy_from_first(where, [*parameters.values(), *learn.model.buffers()])
+        ranks.broadcast_tensors(where, [*parameters.values(), *learn.model.buffers()])
 
-    def _sample(self, dl: Any) -> tuple[Feed, Sample]:
-        feed = self.hooks.loaders.feed(dl)
-        return feed, load_sample(feed, _COMPARED_ITEMS)
+    def _sample(self, dl: Any) -> tuple[LoaderState, Sample]:
+        dl_state = self.hooks.loaders.dl_state(dl)
+        return dl_state, load_sample(dl_state, _COMPARED_ITEMS)
 
     # Methods of the learner
 
@@ -96,5 +96,5 @@ class RankCallback(HookedCallback):
             return inner(file, *args, **kwargs)
         if isinstance(file, str | Path):
             path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
-            file = io.BytesIO((self.hooks.team or self.join("load")).from_first("load", path.read_bytes))
+            file = io.BytesIO((self.hooks.comm or self.join("load")).broadcast_object("load", path.read_bytes))
         return self._locally(inner, file, *args, **kwargs)

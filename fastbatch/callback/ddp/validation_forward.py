@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fastbatch import compat
-from fastbatch.distributed.communicator import Team
+from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.single import CollectiveError, RefuseFunctionalCollectives, SingleRank
 from fastbatch.loop.hooks import Hooks, Inner
 from fastbatch.step.out_of_memory import is_out_of_memory
@@ -62,12 +62,12 @@ class ValidationForward:
             self.warned.add("validation")
             warnings.warn(f"{message} {_ADVICE}", stacklevel=2)
 
-    def run(self, compute: Inner, team: Team, where: str, others_idle: bool) -> None:
+    def run(self, compute: Inner, comm: Communicator, where: str, others_idle: bool) -> None:
         """Run `compute` alone or, if it cannot be, with all ranks. Those that can come to the exchange `where`."""
-        learn, single = self.learn, SingleRank(team.own_group)
+        learn, single = self.learn, SingleRank(comm.own_group)
         batch = learn.xb, learn.yb
         # It slows every operation, so it is only for a loss that was seen to communicate.
-        functional = RefuseFunctionalCollectives(team.own_group) if self.reduction.gathers else nullcontext()
+        functional = RefuseFunctionalCollectives(comm.own_group) if self.reduction.gathers else nullcontext()
         try:
             with on_single_rank(learn, single, others_idle), functional:
                 compute()
@@ -75,7 +75,7 @@ class ValidationForward:
             if not (single.calls or isinstance(error, CollectiveError)) or is_out_of_memory(error):
                 raise
             learn.xb, learn.yb = batch
-            self._wait_for_all(team, where, single, error)
+            self._wait_for_all(comm, where, single, error)
         else:
             if "all_reduce" in single.calls and "get_world_size" not in single.calls:
                 self._warn(
@@ -85,10 +85,10 @@ class ValidationForward:
             return
         compute()
 
-    def _wait_for_all(self, team: Team, where: str, single: SingleRank, error: Exception) -> None:
+    def _wait_for_all(self, comm: Communicator, where: str, single: SingleRank, error: Exception) -> None:
         any_size = single.collectives and not any("gather" in name for name in single.collectives)
         rows = None if any_size else nested.count_items((*self.learn.xb, *self.learn.yb))
-        told = team.exchange(where, NeedsAllRanks(rows))
+        told = comm.all_gather_object(where, NeedsAllRanks(rows))
         if not all(isinstance(need, NeedsAllRanks) and need.rows == rows for need in told):
             raise refusal(told) from error
         self._warn(

@@ -16,7 +16,7 @@ from fastbatch.callback.resume import finding
 from fastbatch.callback.resume.restoring import Restorer
 from fastbatch.callback.resume.saving import Saver, on_first_rank
 from fastbatch.checkpoint import files, logs, streams
-from fastbatch.data.epoch_iterator import Pass
+from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.agreement import checksum
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.hooks import Inner
@@ -37,7 +37,7 @@ class _Fit:
     fresh: bool  # it has no checkpoint yet
     logs: dict[str, Any] = field(default_factory=dict)  # where the logs began, in an attempt that left no work
     batches_to_note: int = 0
-    last_turn: Pass | None = None  # while the learner is as a training step has left it
+    last_step: EpochIterator | None = None  # while the learner is as a training step has left it
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
 
 
@@ -75,8 +75,8 @@ class ResumeCallback(HookedCallback):
             self._run_fit(lambda: inner(lambda: self._train(body), name, *rest))
         elif fit is not None and name == "train":
             # As late as the body of the pass, so that `before_train` cannot reset what has been restored.
-            first_turn = 0 if fit.restorer is None else fit.restorer.saved["step"]
-            with patched(self.hooks, first_turn=first_turn, before_pass=lambda: self._before_pass(fit)):
+            first_step = 0 if fit.restorer is None else fit.restorer.saved["step"]
+            with patched(self.hooks, first_step=first_step, before_pass=lambda: self._before_pass(fit)):
                 inner(body, name, *rest)
         elif fit is None or fit.restorer is None:
             inner(body, name, *rest)
@@ -173,37 +173,42 @@ class ResumeCallback(HookedCallback):
             inner()
             return
         if fit.restorer is not None:
-            fit.restorer.after_planning(self.hooks.current_pass)
+            fit.restorer.after_planning(self.hooks.current_iterator)
             fit.restorer.release()
             fit.restorer = None
         try:
             inner()
         except _LOST_WORKER:
             # A scheduler's SIGTERM also ends the workers of a loader that starts its own.
-            if fit.termination.requested and fit.last_turn is not None and self.hooks.team is None:
-                self._stop(self._write(fit, fit.saver.snapshot(fit.last_turn)))
+            if fit.termination.requested and fit.last_step is not None and self.hooks.comm is None:
+                self._stop(self._write(fit, fit.saver.snapshot(fit.last_step)))
             raise
         finally:
-            fit.last_turn, fit.batches_to_note = None, 0
+            fit.last_step, fit.batches_to_note = None, 0
 
     def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
         if (fit := self._fit) is not None:
-            fit.last_turn = None
-            if fit.batches_to_note and self._own_pass() and (turn := self.hooks.current_pass) and self.learn.training:
+            fit.last_step = None
+            if (
+                fit.batches_to_note
+                and self._own_pass()
+                and (turn := self.hooks.current_iterator)
+                and self.learn.training
+            ):
                 fit.batches_to_note -= 1
                 fit.saver.note_batch(turn, b)
         inner(i, b)
 
-    def after_turn(self, turn: Pass) -> None:
-        fit, team = self._own_pass(), self.hooks.team
-        if fit is None or turn.task is None:
+    def after_turn(self, turn: EpochIterator) -> None:
+        fit, comm = self._own_pass(), self.hooks.comm
+        if fit is None or turn.step_info is None:
             return
-        stop, failure, saver = fit.termination.requested if team is None else team.stopping, None, fit.saver
+        stop, failure, saver = fit.termination.requested if comm is None else comm.stopping, None, fit.saver
         if turn.layout.training:
-            fit.last_turn = turn
+            fit.last_step = turn
             if saver.probe.batch is None:
                 saver.choose_probe()
-            step, due = turn.task.index + 1, self.learn.train_iter % self.every == 0
+            step, due = turn.step_info.index + 1, self.learn.train_iter % self.every == 0
             if stop or due or step == self.learn.n_iter:
                 snapshot = saver.snapshot(turn)
                 if step == self.learn.n_iter:
@@ -236,11 +241,11 @@ class ResumeCallback(HookedCallback):
     @contextmanager
     def _catching_sigterm(self) -> Iterator[signals.Termination]:
         """Note the signal, and leave it to `after_turn`, where all ranks can act on it together."""
-        team, termination = self.hooks.team, signals.Termination()
+        comm, termination = self.hooks.comm, signals.Termination()
 
         def tell_the_others() -> None:
-            if team is not None:
-                team.wants_to_stop = True
+            if comm is not None:
+                comm.wants_to_stop = True
 
         try:
             with termination.handled(tell_the_others):
@@ -250,6 +255,6 @@ class ResumeCallback(HookedCallback):
                 raise
             self._stop(f"{type(error).__name__}: {error}")
         finally:
-            if team is not None:
-                termination.requested = termination.requested or team.stopping
-                team.wants_to_stop = team.stopping = False
+            if comm is not None:
+                termination.requested = termination.requested or comm.stopping
+                comm.wants_to_stop = comm.stopping = False

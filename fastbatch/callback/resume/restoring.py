@@ -13,11 +13,11 @@ from typing import Any
 from fastai.callback.core import CancelEpochException, CancelFitException, TrainEvalCallback
 from fastai.torch_core import default_device
 
-from fastbatch.callback.resume.saving import Saver, callbacks_to_start_again, feeds_of, on_first_rank
+from fastbatch.callback.resume.saving import Saver, callbacks_to_start_again, loader_states, on_first_rank
 from fastbatch.checkpoint import columns, loaders, logs, mutable_attrs, owners, settings, state
 from fastbatch.checkpoint.attributes import Key, State
 from fastbatch.checkpoint.encoding import holds_values
-from fastbatch.data.epoch_iterator import Pass
+from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.samples import load_sample, sample_differences
 from fastbatch.utils import nested, rng
@@ -53,7 +53,7 @@ class Restorer:
         self._has_loaded = False  # any part of the checkpoint
         self._leave_out_what_is_opened_on_first_use()
         # A loader that has not given a batch yet loads one to answer this, which the unbroken run never did.
-        with rng.aside(0, cuda=True), rolled_back(*owners.parts_of(feeds_of(self.hooks)[0].source)):
+        with rng.fork_rng(0, cuda=True), rolled_back(*owners.parts_of(loader_states(self.hooks)[0].source)):
             getattr(self.learn.dls, "n_inp", None)
 
     def _attributes(self, name: str) -> State | None:
@@ -65,9 +65,9 @@ class Restorer:
         if attributes is None or not keys:
             return
         before = self.tracker.present_values(keys)["values"]
-        for feed in (feed for feed in feeds_of(self.hooks)[:2] if not feed.reads_in_workers_only):
-            with rolled_back(*owners.parts_of(feed.source)):
-                load_sample(feed, 1)
+        for dl_state in (dl_state for dl_state in loader_states(self.hooks)[:2] if not dl_state.reads_in_workers_only):
+            with rolled_back(*owners.parts_of(dl_state.source)):
+                load_sample(dl_state, 1)
                 after = self.tracker.present_values(keys)["values"]
             for key, node in after.items():
                 unset = before.get(key) is None or before[key] is False
@@ -159,14 +159,14 @@ class Restorer:
 
     def _find_what_drawing_changes(self) -> None:
         """The pass is drawn again from its start, which brings a sampler's own counters and generators up to date."""
-        feed = self.hooks.loaders.for_pass(self.learn.dls.loaders[0], training=True).feed
-        source = feed.source
+        dl_state = self.hooks.loaders.for_pass(self.learn.dls.loaders[0], training=True).dl_state
+        source = dl_state.source
         if self.attributes is None or source.foreseeable() or not len(source.sample_keys()):
             return
         before = self.tracker.present_values(self._data_keys())
-        with rolled_back(*source.ordering()), rng.aside():
-            turns = len(feed) + 1
-            deque(islice(source.tasks(feed.layout, feed.clock.peek())[1], turns), maxlen=0)
+        with rolled_back(*source.ordering()), rng.fork_rng():
+            turns = len(dl_state) + 1
+            deque(islice(source.steps(dl_state.layout, dl_state.epoch_seed.peek())[1], turns), maxlen=0)
             after = self.tracker.present_values(self._data_keys())["values"]
         self.tracker.restore(before)  # arrays too large for `rolled_back`
         self._drawn = {key for key, node in after.items() if node != before["values"].get(key)}
@@ -175,7 +175,7 @@ class Restorer:
         held = [] if self.attributes is None else [*self.attributes["values"], *self.attributes["removed"]]
         return {key for key in held if key[0].startswith("dls[")}
 
-    def after_planning(self, turn: Pass | None) -> None:
+    def after_planning(self, turn: EpochIterator | None) -> None:
         """The data was put back as it had been before the pass, and now takes on what has been changed since."""
         attributes, saved = self.attributes, self.saved
         if attributes is None or attributes["pass_start"] is None:
@@ -184,7 +184,7 @@ class Restorer:
         if self._data_keys() - self._drawn:
             self.tracker.restore(attributes, keys=lambda key: key[0] not in self._left_blank and key not in self._drawn)
         changed = None if self.saver.rank else saved.get("changed_columns")
-        if changed and (lost := columns.differences(changed, columns.checksums(feeds_of(self.hooks)[0].source))):
+        if changed and (lost := columns.differences(changed, columns.checksums(loader_states(self.hooks)[0].source))):
             warnings.warn(
                 f"ResumeCallback could not restore {', '.join(lost[:3])}, which the run had changed, and which is too "
                 f"large to be saved. The run may end differently. {_ADVICE}",
@@ -206,11 +206,11 @@ class Restorer:
             )
 
     def _items_that_differ(self) -> list[str]:
-        ours, theirs, feed = self.saver.sample, self.saved.get("sample"), feeds_of(self.hooks)[0]
+        ours, theirs, dl_state = self.saver.sample, self.saved.get("sample"), loader_states(self.hooks)[0]
         if not (ours and theirs and self.same_ranks):
             return []
-        with rolled_back(*owners.parts_of(feed.source)):
-            return sample_differences(feed, ours, theirs)
+        with rolled_back(*owners.parts_of(dl_state.source)):
+            return sample_differences(dl_state, ours, theirs)
 
     def not_reached(self) -> ValueError:
         """The error for a fit that has passed the checkpoint's place, or ended, without being restored."""
@@ -234,7 +234,7 @@ class Restorer:
         if (steps := settings.optimizer_steps(self.learn)) != saved.get("optimizer_steps", steps):
             raise self._refusal("the optimizer, which that run had replaced")
         for i, then in saved.get("new_datasets", {}).items():
-            if fingerprint(self.hooks.loaders.feed(own[i]).source) != then:
+            if fingerprint(self.hooks.loaders.dl_state(own[i]).source) != then:
                 raise self._refusal(f"the dataset of loader {i}, which that run had replaced")
 
     # Both
@@ -243,7 +243,7 @@ class Restorer:
         """If a step refuses, the learner must not be left with the weights of another run."""
         self._has_loaded = True
         learn, attributes = self.learn, self.attributes or {"values": {}, "removed": []}
-        weights, options = nested.detached(state.weights(learn)), loaders.read(feeds_of(self.hooks))
+        weights, options = nested.detached(state.weights(learn)), loaders.read(loader_states(self.hooks))
         undo = self.tracker.present_values({*attributes["values"], *attributes["removed"]})
         try:
             for step in steps:
@@ -251,7 +251,7 @@ class Restorer:
         except ValueError:
             state.load_weights(learn, weights)
             self.tracker.restore(undo)
-            loaders.apply(learn.dls.loaders, loaders.changes(options, loaders.read(feeds_of(self.hooks)), []))
+            loaders.apply(learn.dls.loaders, loaders.changes(options, loaders.read(loader_states(self.hooks)), []))
             raise
 
     def _load_weights(self, saved: dict[str, Any]) -> None:
@@ -316,8 +316,8 @@ class Restorer:
                 raise self._refusal(found, f"`forward` or the loss has changed. {_ADVICE}")
 
     def _load_rest(self) -> None:
-        for feed, clock in zip(feeds_of(self.hooks), self.saved["clocks"], strict=False):
-            feed.clock.set_state(clock)
+        for dl_state, epoch_seed in zip(loader_states(self.hooks), self.saved["clocks"], strict=False):
+            dl_state.epoch_seed.set_state(epoch_seed)
         state.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
         self.saver.stream = self.saved.get("stream")
         if not getattr(getattr(self.learn.loss_func, "__self__", None), "run", True):

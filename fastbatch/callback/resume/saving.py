@@ -10,8 +10,8 @@ from fastbatch.checkpoint.histories import Histories
 from fastbatch.checkpoint.identity import Identity
 from fastbatch.checkpoint.probe import Probe
 from fastbatch.checkpoint.settings import optimizer_steps
-from fastbatch.data.epoch_iterator import Pass
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.epoch_iterator import EpochIterator
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, load_sample
 from fastbatch.data.workers.starting import start_method
 from fastbatch.loop.hooks import Hooks
@@ -23,17 +23,17 @@ _BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_ep
 
 def on_first_rank(hooks: Hooks, action: Callable[[], Any]) -> Any:
     """What `action()` gives on rank 0. Only that rank touches the folder, which other nodes may not see."""
-    return action() if hooks.team is None else hooks.team.from_first("a checkpoint", action)
+    return action() if hooks.comm is None else hooks.comm.broadcast_object("a checkpoint", action)
 
 
-def feeds_of(hooks: Hooks) -> list[Feed]:
+def loader_states(hooks: Hooks) -> list[LoaderState]:
     """Those of the learner's own loaders, as no callback has adjusted them."""
-    return [hooks.loaders.feed(dl) for dl in hooks.learn.dls.loaders]
+    return [hooks.loaders.dl_state(dl) for dl in hooks.learn.dls.loaders]
 
 
 def tracker_of(hooks: Hooks) -> Tracker:
     """A tracker that starts now."""
-    return Tracker(hooks.learn, lambda: [feed.source for feed in feeds_of(hooks)])
+    return Tracker(hooks.learn, lambda: [dl_state.source for dl_state in loader_states(hooks)])
 
 
 class Saver:
@@ -41,17 +41,17 @@ class Saver:
 
     def __init__(self, hooks: Hooks, slot: files.Slot, settings: dict[str, Any], data: Identity, growth: int) -> None:
         self.hooks, self.learn, self.slot = hooks, hooks.learn, slot
-        self.rank, self.world = (hooks.team.rank, hooks.team.world) if hooks.team else (0, 1)
+        self.rank, self.world = (hooks.comm.rank, hooks.comm.world) if hooks.comm else (0, 1)
         self.settings, self.data = settings, data
         self.growth = growth  # the global batch, as a multiple of the loader's `bs`
         self.tracker, self.probe = tracker_of(hooks), Probe(self.learn)
-        self.first_options = loaders.read(feeds_of(hooks))
+        self.first_options = loaders.read(loader_states(hooks))
         self.options: loaders.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
         self.sample: Sample | None = None  # a few items at the start of this pass, if a callback may have changed them
         self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # in which epoch they were found
         self._first_loss = mutable_attrs.loss_of(self.learn)
-        self._datasets = [feed.source.dl.dataset for feed in feeds_of(hooks)]
+        self._datasets = [dl_state.source.dl.dataset for dl_state in loader_states(hooks)]
         self._histories, self._frozen = Histories(), state.FrozenWeights()
         self._before_after_fit: tuple[State, dict[str, Any]] | None = None
 
@@ -60,18 +60,21 @@ class Saver:
         self.tracker.note_pass_start()
         self.probe.known_loss = mutable_attrs.loss_of(self.learn)
         self._note_options()
-        feed, cheap = feeds_of(self.hooks)[0], start_method() == "fork"  # else a new worker imports fastai again
+        dl_state, cheap = (
+            loader_states(self.hooks)[0],
+            start_method() == "fork",
+        )  # else a new worker imports fastai again
         users = filter(owners.is_users_callback, self.learn.cbs)
         may_differ = self.learn.epoch and any(owners.has_event(cb, name) for cb in users for name in _BETWEEN_PASSES)
         if may_differ and not self.rank and (cheap or self.tracker.data_has_changed):
-            with rolled_back(*owners.parts_of(feed.source)):
-                self.sample = load_sample(feed, 4)
+            with rolled_back(*owners.parts_of(dl_state.source)):
+                self.sample = load_sample(dl_state, 4)
 
     def _note_options(self) -> None:
         """Look whether a callback has set options of the loaders."""
-        self.options = loaders.changes(loaders.read(feeds_of(self.hooks)), self.first_options, self.options)
+        self.options = loaders.changes(loaders.read(loader_states(self.hooks)), self.first_options, self.options)
 
-    def note_batch(self, turn: Pass, batch: Any) -> None:
+    def note_batch(self, turn: EpochIterator, batch: Any) -> None:
         """One of the first batches of the first pass has come."""
         if self.stream is None and not self.tracker.data_has_changed:
             self.stream = streams.start_of(turn)
@@ -90,13 +93,13 @@ class Saver:
             attributes = self.tracker.capture(mid_pass=False, warn=False)
             self._before_after_fit = attributes, {} if self.rank else nested.detached(state.weights(self.learn))
 
-    def snapshot(self, turn: Pass | None, untrained: bool = False) -> dict[str, Any]:
+    def snapshot(self, turn: EpochIterator | None, untrained: bool = False) -> dict[str, Any]:
         """All but the weights and the optimizer, after a turn of training, or between passes."""
-        learn, feeds = self.learn, feeds_of(self.hooks)
+        learn, dl_states = self.learn, loader_states(self.hooks)
         for wrapper in self.hooks.wrappers:
             wrapper.settle()
         self._note_options()
-        clocks = [feed.clock.get_state() for feed in feeds]
+        epoch_seeds = [dl_state.epoch_seed.get_state() for dl_state in dl_states]
         own = {
             **state.rank_state(learn, self.rank),
             "attributes": self.tracker.capture(turn is not None, not self.rank),
@@ -107,7 +110,7 @@ class Saver:
             own["before_after_fit"], weights = self._before_after_fit
             tensors.update(own["before_after_fit"].pop("tensors"))
             earlier_weights = _differing(weights, state.weights(learn))
-        pairs = enumerate(zip(learn.dls.loaders, feeds, self._datasets, strict=False))
+        pairs = enumerate(zip(learn.dls.loaders, dl_states, self._datasets, strict=False))
         return {
             "settings": self.settings,
             "data": self.data,
@@ -118,16 +121,16 @@ class Saver:
             "finished": finished,
             **({"untrained": True} if untrained else {}),
             "epoch": learn.epoch,
-            "step": 0 if turn is None or turn.task is None else turn.task.index + 1,
+            "step": 0 if turn is None or turn.step_info is None else turn.step_info.index + 1,
             "plan": None if turn is None else turn.digest,
-            "clocks": clocks if turn is None else [turn.clock_state, *clocks[1:]],
+            "clocks": epoch_seeds if turn is None else [turn.clock_state, *epoch_seeds[1:]],
             "options": self.options,
             "growth": self.growth,
             "transforms": mutable_attrs.describe_transforms(learn.dls.loaders[0]),
             "new_datasets": {
                 i: self.hooks.loaders.fingerprint(dl)
-                for i, (dl, feed, first) in pairs
-                if feed.source.dl.dataset is not first
+                for i, (dl, dl_state, first) in pairs
+                if dl_state.source.dl.dataset is not first
             },
             "logs": logs.positions(learn),
             "before_after_fit": earlier_weights,
@@ -137,10 +140,10 @@ class Saver:
 
     def _gathered(self, own: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
         """The state of all ranks. Tensors that rank 0 has too, such as an average of the weights, are not sent."""
-        if (team := self.hooks.team) is None:
+        if (comm := self.hooks.comm) is None:
             return {"ranks": [own], "tensors": tensors}
         there = on_first_rank(self.hooks, lambda: set(tensors))
-        everyone = team.exchange("a checkpoint", (own, {d: t for d, t in tensors.items() if d not in there}))
+        everyone = comm.all_gather_object("a checkpoint", (own, {d: t for d, t in tensors.items() if d not in there}))
         for _, more in everyone:
             tensors.update(more)
         return {"ranks": [each for each, _ in everyone], "tensors": tensors}
@@ -152,7 +155,7 @@ class Saver:
 
     def changed_columns(self) -> columns.Checksums:
         """The arrays and lists of the training set that are no longer as they were at the start."""
-        now = columns.checksums(feeds_of(self.hooks)[0].source)
+        now = columns.checksums(loader_states(self.hooks)[0].source)
         return {path: now[path] for path in columns.differences(self.data["training"]["columns"], now)}
 
     def _write(self, snapshot: dict[str, Any]) -> str | None:

@@ -8,9 +8,9 @@ from fastai.callback.progress import ProgressCallback
 from torch import Tensor
 
 from fastbatch.callback.shapes.runs import Run, Runs, describe
-from fastbatch.data.epoch_seed import Clock
+from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.hooks import Inner
@@ -56,24 +56,24 @@ class ShapeLogCallback(HookedCallback):
             self._epochs, self._printed = [], {}
             say(self._headline())
 
-    def _feed(self, dl: Any) -> Feed:
+    def _dl_state(self, dl: Any) -> LoaderState:
         if isinstance(dl, PlannedLoader):
-            return dl.feed
+            return dl.dl_state
         source = source_for(dl)
-        return Feed(source, source.options(), Clock(0))
+        return LoaderState(source, source.options(), EpochSeed(0))
 
     def _headline(self) -> str:
         train, *rest = (self.hooks.loaders.for_pass(dl, not i) for i, dl in enumerate(self.learn.dls.loaders[:2]))
-        feed = self._feed(train)
-        bs, shard = feed.options.bs, feed.shard
+        dl_state = self._dl_state(train)
+        bs, shard = dl_state.options.bs, dl_state.shard
         ranks = f"{shard.world} process{'es' * (shard.world > 1)}"
         size = f"batches as the loader makes them, {ranks}"
         if bs is not None:
             size = f"batch {shard.local_bs(bs)} per process, {shard.global_bs(bs)} global on {ranks}"
-        parts, workers = [size, f"{len(train)} steps an epoch"], f"{feed.worker_count()} workers"
-        for valid in (self._feed(dl) for dl in rest if len(dl)):
+        parts, workers = [size, f"{len(train)} steps an epoch"], f"{dl_state.worker_count()} workers"
+        for valid in (self._dl_state(dl) for dl in rest if len(dl)):
             parts.append(f"validation batch {valid.options.bs or 'as made'}")
-            workers += f" ({valid.worker_count()} in validation)" * (valid.worker_count() != feed.worker_count())
+            workers += f" ({valid.worker_count()} in validation)" * (valid.worker_count() != dl_state.worker_count())
         return "fastbatch: " + ", ".join([*parts, workers])
 
     # Recording
@@ -122,19 +122,19 @@ class ShapeLogCallback(HookedCallback):
     def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
         if idle:
             return Run("nothing", (), (0, 0), "too few items for every process; this one only joins the averaging")
-        rows = nested.count_items((*self.learn.xb, *self.learn.yb), items_of(self.hooks.current_pass))
+        rows = nested.count_items((*self.learn.xb, *self.learn.yb), items_of(self.hooks.current_iterator))
         ranges = tuple(tuple((int(n), int(n)) for n in shape) for shape in shapes)
         return Run(form, ranges, (rows, rows), self._reason(rows, runs))
 
     def _reason(self, rows: int, runs: Runs) -> str:
         """Why a batch of `rows` differs from the one before."""
-        learn, current = self.learn, self.hooks.current_pass
-        dl, task = learn.dl, current and current.task
+        learn, current = self.learn, self.hooks.current_iterator
+        dl, step_info = learn.dl, current and current.step_info
         bs = getattr(dl, "bs", getattr(dl, "batch_size", None))
-        loaded = task.loaded if task and dl.feed.source.in_workers else rows
-        whole, full = (task.planned, current.layout.bs) if task and current else (rows, bs)
-        if task and task.lost:
-            return f"{len(task.lost)} of its items skipped"
+        loaded = step_info.loaded if step_info and dl.dl_state.source.in_workers else rows
+        whole, full = (step_info.planned, current.layout.bs) if step_info and current else (rows, bs)
+        if step_info and step_info.lost:
+            return f"{len(step_info.lost)} of its items skipped"
         if bs is None or full is None:
             return "as the loader makes them"
         if rows != loaded and (self.hooks.step is not None or not learn.training or "micro_batch" in vars(learn)):
@@ -151,7 +151,7 @@ class ShapeLogCallback(HookedCallback):
             return "full batches again" if runs.runs[-1].sizes[1] != rows else "other lengths than the batch before"
         if learn.training:
             return "full batches" if rows == whole else f"this process's share of {whole}"
-        mult = dl.feed.options.val_mult if isinstance(dl, PlannedLoader) else None
+        mult = dl.dl_state.options.val_mult if isinstance(dl, PlannedLoader) else None
         return "the validation loader's size" if mult is None else f"{mult:g} × training: validation keeps no gradients"
 
     # Reporting
@@ -159,15 +159,15 @@ class ShapeLogCallback(HookedCallback):
     def _close_epoch(self, complete: bool) -> None:
         """After an error the other ranks cannot be asked, and what this one saw is what the user needs."""
         own, self._open = {phase: list(runs) for phase, runs in self._open.items()}, {}
-        team = self.hooks.team
-        everyone = {team.rank if team else 0: own}
-        if team is not None and complete:
-            everyone = dict(enumerate(team.exchange("the end of an epoch's shape log", own)))
+        comm = self.hooks.comm
+        everyone = {comm.rank if comm else 0: own}
+        if comm is not None and complete:
+            everyone = dict(enumerate(comm.all_gather_object("the end of an epoch's shape log", own)))
         phases = [phase for phase in ("train", "valid") if any(phase in runs for runs in everyone.values())]
         epoch = {(rank, phase): runs.get(phase, []) for phase in phases for rank, runs in everyone.items()}
         self._epochs.append((self.learn.epoch, epoch))
         for phase in phases:
-            lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, team is not None)
+            lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, comm is not None)
             # Ranges of lengths shift a little with every shuffle, which is no news.
             gist = [line if "vary" not in line else "vary" for line in lines]
             if lines and gist != self._printed.get(phase):

@@ -13,7 +13,7 @@ from fastbatch.data import changes, opened_files
 from fastbatch.data.cache import packing
 from fastbatch.data.cache.determinism import UncacheableError, spot_check, start_without_draws
 from fastbatch.data.cache.store import Budget, Store
-from fastbatch.data.item_pipeline import Recipe
+from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.shared_memory import SUPPORTED
 from fastbatch.data.sources import Source
 from fastbatch.utils import rng
@@ -25,22 +25,22 @@ _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of the memory that is available whe
 
 
 @dataclass
-class Shelf:
+class DatasetCache:
     """The cached items of one dataset under one recipe."""
 
-    recipe: Recipe
+    pipeline: ItemPipeline
     store: Store
     for_stacking: bool  # the items are finished, and are collated in the usual way
     rows: bool  # and those that were checked can be read a batch at a time
     digest: str  # of the items that were checked
 
     def item(self, key: Any, seed: int) -> Any:
-        """What `recipe.start(key)` gives, with the generators at `seed` if anything is left to do."""
+        """What `pipeline.start(key)` gives, with the generators at `seed` if anything is left to do."""
         if not self._holds(key):
-            return self.recipe.start(key)
+            return self.pipeline.start(key)
         if offset := self.store.offsets.item(key):
             return packing.unpack(self.store.bytes, offset)
-        started = start_without_draws(self.recipe, key, seed)
+        started = start_without_draws(self.pipeline, key, seed)
         try:
             record = packing.pack(started, self.for_stacking)
         except Exception:  # an odd item that cannot be pickled is loaded each time
@@ -70,7 +70,7 @@ class Shelf:
         keys = np.random.default_rng(seed).choice(held, min(_RELOADED, len(held)), replace=False).tolist()
         with rng.as_in_a_worker():
             try:
-                pairs = [(self.recipe.start(key), self.item(key, seed)) for key in keys]
+                pairs = [(self.pipeline.start(key), self.item(key, seed)) for key in keys]
             except Exception:  # it did load before; the pass reports the error
                 return False
         return not any(differences(summarize(now), summarize(kept)) for now, kept in pairs)
@@ -83,7 +83,7 @@ class Shelf:
 
 @dataclass
 class _Entry:
-    shelf: Shelf
+    dataset_cache: DatasetCache
     state: int  # the signature of all that its items depend on
     conclusive: bool  # any change to the items would alter that
     files: opened_files.Files  # those that the checked items have read, which takes in any that all items read
@@ -93,7 +93,7 @@ class _Entry:
     offered: bool = False  # to other ranks
 
 
-class Cache:
+class CacheRegistry:
     """The shelves of loaders that share a budget."""
 
     def __init__(self) -> None:
@@ -101,28 +101,32 @@ class Cache:
         self._budget: Budget | None = None
         self._memory = 0
 
-    def shelf(self, source: Source, recipe: Recipe, budget: bool | int, probe: Callable[[Any], Any]) -> Shelf:
+    def dataset_cache(
+        self, source: Source, pipeline: ItemPipeline, budget: bool | int, probe: Callable[[Any], Any]
+    ) -> DatasetCache:
         """The shelf for the next pass over `source`: an empty one if anything that its items depend on has changed.
 
         Where a scan cannot tell, some items are loaded again and compared. `probe` calls a function that loads items.
         """
         if not SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
-        for_stacking = not recipe.fresh and source.stacks()
-        depends_on = source.getters(), recipe.fixed, type(recipe.get), for_stacking, repr(budget)
+        for_stacking = not pipeline.fresh and source.stacks()
+        depends_on = source.getters(), pipeline.fixed, type(pipeline.get), for_stacking, repr(budget)
         scan = partial(changes.Scan, depends_on, changes.THOROUGH, ignored=[source.dl])
         entry, now = self._entries.get(place := _place(source)), scan()
         same = entry is not None and entry.state == now.signature and not opened_files.changed(entry.files)
         if entry is not None and same and not now.conclusive:
-            same = probe(partial(replace(entry.shelf, recipe=recipe).is_up_to_date, entry.checks))
+            same = probe(partial(replace(entry.dataset_cache, pipeline=pipeline).is_up_to_date, entry.checks))
             entry.checks += 1
         if entry is None or not same:
             self._entries.pop(place, None)
-            rows, digest, files = probe(partial(spot_check, source, recipe, for_stacking, now.reach.users_code))
-            shelf = Shelf(recipe, self._new_store(len(source.dl.dataset), budget), for_stacking, rows, digest)
+            rows, digest, files = probe(partial(spot_check, source, pipeline, for_stacking, now.reach.users_code))
+            dataset_cache = DatasetCache(
+                pipeline, self._new_store(len(source.dl.dataset), budget), for_stacking, rows, digest
+            )
             renewals = 0 if entry is None else entry.renewals + 1
             entry = self._entries[place] = _Entry(
-                shelf, scan().signature, now.conclusive, files, source.dl.dataset, renewals
+                dataset_cache, scan().signature, now.conclusive, files, source.dl.dataset, renewals
             )
             if renewals == _SUSPICIOUS_RENEWALS:
                 warnings.warn(
@@ -130,20 +134,20 @@ class Cache:
                     "the dataset changes itself as it is read, by counting calls for instance, `cache` gains nothing.",
                     stacklevel=2,
                 )
-        return replace(entry.shelf, recipe=recipe)
+        return replace(entry.dataset_cache, pipeline=pipeline)
 
     def is_settled(self, source: Source) -> bool:
-        """Whether `shelf` can be called for `source` at any time, without loading an item to compare it."""
+        """Whether `dataset_cache` can be called for `source` at any time, without loading an item to compare it."""
         entry = self._entries.get(_place(source))
         return entry is not None and entry.conclusive
 
     def _new_store(self, n: int, budget: bool | int) -> Store:
-        ranks = resources.find_place().local_world
+        ranks = resources.find_rank_info().local_world
         if self._budget is None:
             self._budget, self._memory = Budget(), resources.available_memory() // ranks
         if len(self._entries) == Budget.ACCOUNTS:
             del self._entries[next(iter(self._entries))]
-        taken = {entry.shelf.store.account for entry in self._entries.values()}
+        taken = {entry.dataset_cache.store.account for entry in self._entries.values()}
         free = [account for account in range(Budget.ACCOUNTS) if account not in taken]
         self._budget.spent[free] = 0
         limit = self._memory * _DEFAULT_SHARE if budget is True else min(budget, self._memory * _LARGEST_SHARE)
@@ -152,19 +156,21 @@ class Cache:
     def drop(self, source: Source) -> None:
         """Free what is held for the dataset of `source`."""
         for place in [place for place in self._entries if place[0] == id(source.dl.dataset)]:
-            store = self._entries.pop(place).shelf.store
+            store = self._entries.pop(place).dataset_cache.store
             store.budget.spent[store.account] = 0
 
-    def share(self, source: Source, exchange: Callable[[Any], Sequence[Any]]) -> None:
-        """Have the ranks on each node use one store. All ranks call this, and `exchange` gives each one's offer."""
+    def share(self, source: Source, all_gather_object: Callable[[Any], Sequence[Any]]) -> None:
+        """Have the ranks on each node use one store. All ranks must call this."""
         entry = self._entries.get(_place(source))
         # A store is offered once: if some ranks later see a change and others do not, their items differ.
         if entry is None or entry.offered:
-            exchange(None)
+            all_gather_object(None)
             return
-        entry.offered, shelf = True, entry.shelf
-        for digest, address in filter(None, exchange((shelf.digest, shelf.store.file.address))):
-            if digest == shelf.digest and shelf.store.move_to(address):
+        entry.offered, dataset_cache = True, entry.dataset_cache
+        for digest, address in filter(
+            None, all_gather_object((dataset_cache.digest, dataset_cache.store.file.address))
+        ):
+            if digest == dataset_cache.digest and dataset_cache.store.move_to(address):
                 return
 
 

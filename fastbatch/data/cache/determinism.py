@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastbatch.data.cache import packing
-from fastbatch.data.item_pipeline import Recipe
+from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.opened_files import Files, recorded
 from fastbatch.data.sources import Source
 from fastbatch.utils import rng
@@ -22,8 +22,8 @@ class UncacheableError(Exception):
     """The loader works, but not with a cache. The message says why."""
 
 
-def start_without_draws(recipe: Recipe, key: int, seed: int) -> Any:
-    started, drew = rng.watched(seed, partial(recipe.start, key))
+def start_without_draws(pipeline: ItemPipeline, key: int, seed: int) -> Any:
+    started, drew = rng.watched(seed, partial(pipeline.start, key))
     if drew:
         raise _refusal(key, "used the global random generators")
     return started
@@ -37,16 +37,16 @@ def _refusal(key: int, what: str) -> NotDeterministicError:
     )
 
 
-def spot_check(source: Source, recipe: Recipe, for_stacking: bool, note_files: bool) -> tuple[bool, str, Files]:
+def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, note_files: bool) -> tuple[bool, str, Files]:
     """Load a few items twice. Gives whether they are rows for stacking, a digest of them, and the files they read."""
     n, checked = len(source.dl.dataset), {}
     files: Files = {}
     with rng.as_in_a_worker(), recorded(files) if note_files else nullcontext():
         for key in sorted({i * (n - 1) // (_SPOT_CHECKS - 1) for i in range(_SPOT_CHECKS)}):
             try:
-                first = start_without_draws(recipe, key, 0)
+                first = start_without_draws(pipeline, key, 0)
                 record = _record(first)
-                if _record(start_without_draws(recipe, key, 1)) != record:
+                if _record(start_without_draws(pipeline, key, 1)) != record:
                     raise _refusal(key, "twice gave different results")
             except (NotDeterministicError, UncacheableError, MemoryError):
                 raise
@@ -54,7 +54,7 @@ def spot_check(source: Source, recipe: Recipe, for_stacking: bool, note_files: b
                 continue
             checked[key] = record, packing.is_row(first)
         _check_fetch(source, list(checked))
-    digest = hashlib.sha1(repr((n, for_stacking, len(recipe.fresh))).encode(), usedforsecurity=False)
+    digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.fresh))).encode(), usedforsecurity=False)
     for record, _ in checked.values():
         digest.update(record)
     return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest(), files

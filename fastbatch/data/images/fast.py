@@ -17,7 +17,7 @@ from PIL import Image
 from fastbatch import compat
 from fastbatch.data import changes
 from fastbatch.data.images.pixels import Pixels, decode
-from fastbatch.data.item_pipeline import Recipe, is_deterministic
+from fastbatch.data.item_pipeline import ItemPipeline, is_deterministic
 from fastbatch.data.sources import Source, stock
 
 #: The mode in which each kind of image is opened, and the tensor that it becomes.
@@ -28,7 +28,7 @@ class NotCoveredError(Exception):
     """The pipeline is not the standard one. The message says what differs."""
 
 
-def fast_recipe(source: Source) -> Recipe:
+def fast_pipeline(source: Source) -> ItemPipeline:
     """The recipe that gives the items of `source` without Pillow's resizing."""
     dl = source.dl
     if not source.loads_by_key() or not stock.inherits(dl, DataLoader, "create_item"):
@@ -36,7 +36,7 @@ def fast_recipe(source: Source) -> Recipe:
     opener = _Opener(dl.dataset)
     finisher = _Finisher(dl.after_item, opener.kind)
     fixed = all(is_deterministic(tfm, finisher.split_idx) for tfm in finisher.tfms)
-    return Recipe(opener, [finisher]) if fixed else Recipe(opener, fresh=[finisher])
+    return ItemPipeline(opener, [finisher]) if fixed else ItemPipeline(opener, fresh=[finisher])
 
 
 def _name(tfm: Any) -> str:

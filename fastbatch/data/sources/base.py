@@ -23,7 +23,7 @@ from fastbatch.data.changes import Scan
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.naming import name_item
-from fastbatch.data.steps import Job, Layout, PlannedTasks, as_order, drawn_tasks, plan_tasks
+from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, as_order, drawn_steps, plan_steps
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, item_order
 from fastbatch.utils import rng
 from fastbatch.utils.patches import patched
@@ -137,7 +137,7 @@ class Source:
         """The keys of one pass."""
         if self.plain_order() and not (self.fastai_order and layout.shuffle):
             return item_order(self.dl.n, seed, layout.shuffle)
-        with patched(self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.aside(seed):
+        with patched(self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.fork_rng(seed):
             keys = self.dl.get_idxs()
             own_length = not isinstance(keys, Sized) and not stock.inherits(self.dl, DataLoader, "__len__")
             order = as_order(drawing.one_pass(keys, len(self.dl) * layout.bs if own_length else self.dl.n))
@@ -156,17 +156,17 @@ class Source:
         batches = drawing.chunks(self.dl.get_idxs, layout, self.size(layout))
         return drawing.stepwise(batches, seed, partial(patched, self.dl, **settings))
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
+    def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
         """This rank's turns in a pass."""
         pinned = compat.pinned_order(self.dl)
         if pinned is None and (batches := self.draw_batches(layout, seed)) is not None:
             expected = self.batches(layout)  # before any is drawn, as fastai reads it
-            tasks = drawn_tasks(batches, layout, seed)
-            head = list(islice(tasks, 1))
-            digest = repr([expected, *(task.read for task in head)])
-            return PlannedTasks(digest, islice(chain(head, tasks), first_turn, None), expected)
+            steps = drawn_steps(batches, layout, seed)
+            head = list(islice(steps, 1))
+            digest = repr([expected, *(step_info.read for step_info in head)])
+            return PlannedSteps(digest, islice(chain(head, steps), first_step, None), expected)
         plan = self.plan(layout, seed) if pinned is None else self.pinned_plan(pinned, layout, seed)
-        return PlannedTasks(plan.digest(), plan_tasks(plan, layout, seed, first_turn), len(plan))
+        return PlannedSteps(plan.digest(), plan_steps(plan, layout, seed, first_step), len(plan))
 
     def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
         """The plan of a pass for `get_preds`, which has asked for the keys beforehand."""
@@ -186,29 +186,31 @@ class Source:
     def start_pass(self, seed: int, epoch: int) -> None:
         """Call the loader's own hooks for a new pass. What they draw is the same on all ranks."""
         self.epoch = epoch
-        with patched(self.dl, rng=random.Random(seed)), rng.aside(seed):
+        with patched(self.dl, rng=random.Random(seed)), rng.fork_rng(seed):
             if not stock.inherits(self.dl, DataLoader, "randomize"):
                 self.dl.randomize()
             self.dl.before_iter()
 
-    def begin(self, job: Job) -> None:
-        """Get ready to build `job` item by item, in the process that does so."""
+    def begin(self, request: BatchRequest) -> None:
+        """Get ready to build `request` item by item, in the process that does so."""
 
-    def sized_for(self, job: Job) -> AbstractContextManager[None]:
-        """Inside it, a loader that reads its own `bs` or `shuffle`, as tsai's does, finds those of `job`.
+    def sized_for(self, request: BatchRequest) -> AbstractContextManager[None]:
+        """Inside it, a loader that reads its own `bs` or `shuffle`, as tsai's does, finds those of `request`.
 
         One that draws from its `rng` draws from the global generator, which is seeded for each item.
         """
         generator = random if type(self.dl.rng) is random.Random else self.dl.rng
-        return patched(self.dl, bs=max(len(job.keys), job.bs * job.whole), shuffle=job.shuffle, rng=generator)
+        return patched(
+            self.dl, bs=max(len(request.keys), request.bs * request.whole), shuffle=request.shuffle, rng=generator
+        )
 
-    def batcher(self) -> Callable[[Job], Any]:
+    def batcher(self) -> Callable[[BatchRequest], Any]:
         """`whole_batch`, or a faster one that is good for one pass."""
         return self.whole_batch
 
-    def whole_batch(self, job: Job) -> Any:
-        """The batch of `job` in one go, if that draws no random numbers and equals the item-wise batch; else None."""
-        dataset, keys = _unwrapped(self.dl.dataset, job.keys)
+    def whole_batch(self, request: BatchRequest) -> Any:
+        """The batch in one go, if that draws no random numbers and equals the item-wise batch; else None."""
+        dataset, keys = _unwrapped(self.dl.dataset, request.keys)
         if type(dataset) is not TensorDataset or not self._gives_dataset_items() or not self.stacks():
             return None
         if stock.transforms(self.dl.after_item) or not all(map(_stacks_as_it_is, dataset.tensors)):

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from fastbatch.data.steps import Layout
-from fastbatch.utils.rng import Sideline
+from fastbatch.utils.rng import PrivateRNG
 
 
 def too_many(expected: int) -> int:
@@ -44,7 +44,7 @@ def stepwise(
     batches: Iterator[list[Any]], seed: int, context: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[list[Any]]:
     """`batches`, each drawn inside `context()` and from generators that nothing else uses in between."""
-    generators = Sideline(seed)
+    generators = PrivateRNG(seed)
     while True:
         with generators.resumed(), context():
             batch = next(batches, None)

@@ -15,7 +15,7 @@ from fastbatch import compat
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.steps import Job, Layout, PlannedTasks, Task
+from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
 from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 
@@ -54,7 +54,7 @@ class OpaqueSource(Source):
         if isinstance(dl, DataLoader):
             self = cls(dl)
         else:
-            with rng.aside():
+            with rng.fork_rng():
                 self = cls(stock.from_torch(dl) if isinstance(dl, data.DataLoader) else DataLoader(dl, indexed=False))
             self.foreign, self.dl.bs = dl, getattr(dl, "batch_size", None)
         self._options = self.options()
@@ -111,15 +111,15 @@ class OpaqueSource(Source):
     def ordering(self) -> list[Any]:
         return [self.dl, self.foreign]
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
-        dl, state = self._loader(seed), rng.Sideline(seed)
+    def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
+        dl, state = self._loader(seed), rng.PrivateRNG(seed)
         if (pinned := compat.pinned_order(self.dl)) is not None:
             dl.get_idxs = lambda: pinned
         expected, batches = len(dl), self._iterate(dl)
         with state.resumed():
             head = list(islice(batches, 1))
         turns = self._turns(chain(head, batches), state, layout, seed)
-        return PlannedTasks(summaries.digest(summaries.summarize(head)), islice(turns, first_turn, None), expected)
+        return PlannedSteps(summaries.digest(summaries.summarize(head)), islice(turns, first_step, None), expected)
 
     def _iterate(self, twin: Any) -> Iterator[Any]:
         """The batches of a copy of the loader. What it notes on itself, such as a count of epochs, is kept."""
@@ -135,7 +135,7 @@ class OpaqueSource(Source):
             if batch is not end:
                 yield batch
 
-    def _turns(self, batches: Iterator[Any], state: rng.Sideline, layout: Layout, seed: int) -> Iterator[Task]:
+    def _turns(self, batches: Iterator[Any], state: rng.PrivateRNG, layout: Layout, seed: int) -> Iterator[StepInfo]:
         for turn in count():
             with state.resumed():
                 read = list(islice(batches, 1 if layout.sliced else layout.shard.world))
@@ -147,10 +147,10 @@ class OpaqueSource(Source):
             if stop - start < rows:
                 mine = [nested.take_rows(mine[0], slice(start, stop), rows)] if stop > start else []
             index = turn if layout.training else layout.batch_of(turn)
-            yield Task(index, Job(mine, seed, 0, 1, False), rows, read[:1], read[0])
+            yield StepInfo(index, BatchRequest(mine, seed, 0, 1, False), rows, read[:1], read[0])
 
-    def whole_batch(self, job: Job) -> Any:
-        return job.keys[0]
+    def whole_batch(self, request: BatchRequest) -> Any:
+        return request.keys[0]
 
     def after_batch(self, batch: Any) -> Any:
         return batch if self.foreign is None else super().after_batch(batch)  # a fastai loader has applied its own

@@ -78,7 +78,7 @@ def torch_settings(dl: TorchLoader[Any]) -> list[Any]:
 def from_torch(dl: TorchLoader[Any]) -> Any:
     """A fastai loader with the dataset and collation of a torch loader, to give it `show_batch`, `new` and the rest."""
     sampler = dl.batch_sampler
-    with rng.aside():
+    with rng.fork_rng():
         return TfmdDL(
             dl.dataset,
             bs=getattr(sampler, "batch_size", dl.batch_size or 1),

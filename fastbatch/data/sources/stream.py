@@ -11,10 +11,10 @@ from torch.utils import data
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.steps import Job, Layout, PlannedTasks, Task
+from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
 from fastbatch.plan import Plan, batch_bounds
 from fastbatch.utils import summaries
-from fastbatch.utils.rng import Sideline
+from fastbatch.utils.rng import PrivateRNG
 
 
 class StreamSource(Source):
@@ -73,21 +73,23 @@ class StreamSource(Source):
         finally:
             vars(self.dl).pop("it", None)
 
-    def tasks(self, layout: Layout, seed: int, first_turn: int = 0) -> PlannedTasks:
+    def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
         # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
-        reader, random_state = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end), Sideline(seed)
+        reader, random_state = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end), PrivateRNG(seed)
         with random_state.resumed():
             head = list(islice(reader, 1))
         plan = Plan(self.order(layout, seed), batch_bounds(self.dl.n, layout.bs, layout.drop_last, layout.min_tail))
         turns = self._turns(chain(head, reader), random_state, plan, layout, seed)
         digest = plan.digest() + summaries.digest(summaries.summarize(head))
-        return PlannedTasks(digest, islice(turns, first_turn, None), len(plan))
+        return PlannedSteps(digest, islice(turns, first_step, None), len(plan))
 
-    def _turns(self, items: Iterator[Any], state: Sideline, plan: Plan, layout: Layout, seed: int) -> Iterator[Task]:
-        per_turn = 1 if layout.sliced else layout.shard.world
+    def _turns(
+        self, items: Iterator[Any], state: PrivateRNG, plan: Plan, layout: Layout, seed: int
+    ) -> Iterator[StepInfo]:
+        per_step = 1 if layout.sliced else layout.shard.world
         earlier: list[Any] = []
         for turn in range(layout.rounds(len(plan))):
-            first, last = plan.span(turn * per_turn)[0], plan.span((turn + 1) * per_turn - 1)[1]
+            first, last = plan.span(turn * per_step)[0], plan.span((turn + 1) * per_step - 1)[1]
             with state.resumed():
                 read = list(islice(items, last - first))
             end = first + len(read)
@@ -97,8 +99,10 @@ class StreamSource(Source):
                 batch = layout.batch_of(turn)
                 whole = [min(position, end) for position in plan.span(batch)]
                 start, stop = layout.part(*whole)
-                job = Job(read[start - first : stop - first], seed, start, layout.bs, False, [start, stop] == whole)
-                yield Task(batch, job, whole[1] - whole[0], read + earlier, read[0])
+                request = BatchRequest(
+                    read[start - first : stop - first], seed, start, layout.bs, False, [start, stop] == whole
+                )
+                yield StepInfo(batch, request, whole[1] - whole[0], read + earlier, read[0])
             if end < last:
                 return
             earlier = read

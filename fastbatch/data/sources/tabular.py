@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.steps import Job
+from fastbatch.data.steps import BatchRequest
 
 
 class TabularSource(Source):
@@ -48,10 +48,10 @@ class TabularSource(Source):
         plain = stock.inherits(self.dl, TabDataLoader, "do_item", "create_batch", "do_batch", "retain")
         return plain and not stock.transforms(self.dl.before_batch)
 
-    def whole_batch(self, job: Job) -> Any:
-        return self.dl.do_batch(job.keys) if self._takes_rows() else None
+    def whole_batch(self, request: BatchRequest) -> Any:
+        return self.dl.do_batch(request.keys) if self._takes_rows() else None
 
-    def batcher(self) -> Callable[[Job], Any]:
+    def batcher(self) -> Callable[[BatchRequest], Any]:
         """Reads the frame into arrays once a pass, where fastai makes several new frames for each batch."""
         table, after_batch = self.dl.dataset, self.dl.after_batch
         first = next(iter(after_batch.fs), None) if type(after_batch) is Pipeline else None
@@ -95,7 +95,7 @@ def _as_fastai_reads(array: NDArray[Any], dtype: Any) -> tuple[NDArray[Any], Any
     return array, array.dtype if dtype is None else dtype
 
 
-def _rows(arrays: list[tuple[NDArray[Any], Any]], job: Job) -> _Read:
-    rows = np.asarray(job.keys)
+def _rows(arrays: list[tuple[NDArray[Any], Any]], request: BatchRequest) -> _Read:
+    rows = np.asarray(request.keys)
     # Column by column in memory, as pandas gives them: the model's sums depend on that in the last bit.
     return _Read([torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays])

@@ -14,7 +14,7 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
 from fastbatch.data.sources.tokens import Tokens
-from fastbatch.data.steps import Job, Layout
+from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.plan import item_order
 
 
@@ -86,9 +86,9 @@ class LanguageSource(Source):
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         return np.arange(self.size(layout))
 
-    def documents(self, job: Job) -> NDArray[np.int64]:
-        """The order of the documents in the pass that `job` belongs to."""
-        return item_order(len(self.dl.lens), job.seed, job.shuffle)
+    def documents(self, request: BatchRequest) -> NDArray[np.int64]:
+        """The order of the documents in the pass that `request` belongs to."""
+        return item_order(len(self.dl.lens), request.seed, request.shuffle)
 
     def loads_by_key(self) -> bool:
         return False
@@ -97,7 +97,7 @@ class LanguageSource(Source):
         plain = stock.inherits(self.dl, LMDataLoader, "do_item", "create_item", "make_chunks") and self.stacks()
         return plain and stock.leave_alone(stock.transforms(self.dl.after_item))
 
-    def batcher(self) -> Callable[[Job], Any]:
+    def batcher(self) -> Callable[[BatchRequest], Any]:
         """The tokens are kept from pass to pass, for as long as the dataset is known not to have changed."""
         if not self._reads_plainly():
             return self.whole_batch
@@ -106,16 +106,16 @@ class LanguageSource(Source):
             self._tokens = Tokens(self.dl, scan)
         return partial(self._slice, self._tokens, {})
 
-    def _slice(self, tokens: Tokens, orders: dict[Any, Any], job: Job) -> Any:
+    def _slice(self, tokens: Tokens, orders: dict[Any, Any], request: BatchRequest) -> Any:
         if not tokens.usable:
             return None
-        if (key := job.shuffle and (job.seed,)) not in orders:
+        if (key := request.shuffle and (request.seed,)) not in orders:
             orders.clear()
-            order = self.documents(job)
+            order = self.documents(request)
             orders[key] = order, np.concatenate([[0], np.cumsum(tokens.lengths[order])])
         order, bounds = orders[key]
-        columns, seq_len = (bounds[-1] - 1) // job.bs, self.dl.seq_len
-        steps, rows = np.divmod(job.keys, job.bs)
+        columns, seq_len = (bounds[-1] - 1) // request.bs, self.dl.seq_len
+        steps, rows = np.divmod(request.keys, request.bs)
         first = steps[0] * seq_len
         if (steps != steps[0]).any() or not 0 <= first < columns:
             return None
@@ -126,13 +126,13 @@ class LanguageSource(Source):
     def in_memory(self) -> bool:
         return self._reads_plainly()
 
-    def begin(self, job: Job) -> None:
-        key = (job.bs, job.shuffle and job.seed, self.dl.seq_len, id(self.dl), id(self.dl.after_item))
+    def begin(self, request: BatchRequest) -> None:
+        key = (request.bs, request.shuffle and request.seed, self.dl.seq_len, id(self.dl), id(self.dl.after_item))
         if self._laid_out is None or self._laid_out[0] != key:
             dl = stock.clone(self.dl)
             dl.after_item = self.dl.after_item
-            self._resize(dl, job.bs)
-            self._reorder(dl, self.documents(job).tolist())
+            self._resize(dl, request.bs)
+            self._reorder(dl, self.documents(request).tolist())
             self._laid_out = key, dl
 
     def item(self, key: Any) -> Any:

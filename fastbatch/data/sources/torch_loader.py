@@ -128,7 +128,7 @@ class TorchSource(Source):
 
     def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
         """One whole pass of a sampler."""
-        with rng.aside(seed), _seeded(sampler, seed)():
+        with rng.fork_rng(seed), _seeded(sampler, seed)():
             self._set_epoch(sampler)
             return drawing.one_pass(sampler, self.dl.n, copied)
 
@@ -177,7 +177,7 @@ class TorchSource(Source):
         sampler = self._sampler(layout) if self.batch_sampler is None else self.batch_sampler
         if not hasattr(sampler, "__len__") or type(sampler) in (*_RANDOM, range, list, tuple, np.ndarray):
             return None
-        with rng.aside(seed):
+        with rng.fork_rng(seed):
             self._set_epoch(sampler)
         if self.batch_sampler is None:
             batches = drawing.chunks(lambda: sampler, layout, len(sampler))

@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader
 
 from fastbatch import compat
 from fastbatch.data import opened_files
-from fastbatch.data.build import Builder, Built
-from fastbatch.data.steps import Task
+from fastbatch.data.build import BatchResult, Builder
+from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.failures import explain_failure
-from fastbatch.data.workers.process import Request, Work, WorkerSettings, no_collections, start_worker
-from fastbatch.data.workers.shared_buffers import Trays
+from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, WorkerSettings, no_collections, start_worker
+from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.utils import rng
 
 #: The exit codes of workers whose fork server SIGTERM has ended, and how often they are then replaced in one pass.
@@ -31,16 +31,16 @@ class _Queue:
     """What torch takes for a sampler. Tasks wait here while their jobs are with the workers."""
 
     def __init__(self) -> None:
-        self.tasks: Iterator[Task] = iter(())
-        self.sent: deque[Task] = deque()
+        self.steps: Iterator[StepInfo] = iter(())
+        self.sent: deque[StepInfo] = deque()
         self.passes, self.ahead = 0, False
         self.failed = False  # drawing a task has raised, as a stream may
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[WorkerMessage]:
         try:
-            for task in self.tasks:
-                self.sent.append(task)
-                yield Request(task.job, self.passes, self.ahead)
+            for step_info in self.steps:
+                self.sent.append(step_info)
+                yield WorkerMessage(step_info.request, self.passes, self.ahead)
         except (ConnectionError, EOFError, FileNotFoundError):
             self.failed = True
             raise
@@ -50,7 +50,7 @@ def _unchanged(parcel: Any) -> Any:
     return parcel
 
 
-class Crew:
+class WorkerGroup:
     """A set of workers that hold one builder."""
 
     def __init__(self, builder: Builder, settings: WorkerSettings) -> None:
@@ -65,9 +65,9 @@ class Crew:
 
     def _new_loader(self) -> Any:
         settings, method = self.settings, self._method
-        trays = Trays.if_possible(settings.num_workers, settings.prefetch_factor + 1)
+        trays = SharedBufferPool.if_possible(settings.num_workers, settings.prefetch_factor + 1)
         return DataLoader(
-            Work(self.builder, trays, method == "fork", settings),
+            WorkerDataset(self.builder, trays, method == "fork", settings),
             batch_size=None,
             sampler=self._queue,
             num_workers=settings.num_workers,
@@ -81,10 +81,10 @@ class Crew:
             persistent_workers=True,
         )
 
-    def load(self, tasks: Iterator[Task], name: Hashable, ahead: bool = False) -> None:
+    def load(self, steps: Iterator[StepInfo], name: Hashable, ahead: bool = False) -> None:
         """Set the workers going on a pass, which with `ahead` has not been asked for yet."""
         queue = self._queue
-        queue.tasks, queue.sent, queue.passes, queue.ahead = tasks, deque(), queue.passes + 1, ahead
+        queue.steps, queue.sent, queue.passes, queue.ahead = steps, deque(), queue.passes + 1, ahead
         self.loaded, self._replacements = name, 0
         self._send()
         queue.ahead = False
@@ -92,8 +92,8 @@ class Crew:
     def _send(self) -> None:
         """Hand out the tasks that have no result yet, to new workers if there are none."""
         queue = self._queue
-        queue.tasks, queue.sent = chain(queue.sent, queue.tasks), deque()
-        with self._handling_deaths(), warnings.catch_warnings(), rng.aside(), no_collections():
+        queue.steps, queue.sent = chain(queue.sent, queue.steps), deque()
+        with self._handling_deaths(), warnings.catch_warnings(), rng.fork_rng(), no_collections():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
             if self._loader is not None:
                 iter(self._loader)
@@ -105,7 +105,7 @@ class Crew:
                 # closed, and wait five seconds for each worker.
                 self._end = weakref.finalize(self, _end_workers, self._iterator, os.getpid())
 
-    def results(self) -> Iterator[tuple[Task, Built]]:
+    def results(self) -> Iterator[tuple[StepInfo, BatchResult]]:
         """Each task of the loaded pass with its batch. One that was built from outdated data is built again."""
         self.loaded = None
         self.watch(True)

@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastbatch.data.build import Builder, Built
+from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
-from fastbatch.data.steps import Job, Task
+from fastbatch.data.steps import BatchRequest, StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.process import WorkerSettings
@@ -27,11 +27,11 @@ class _Call(Builder):
         super().__init__(source, options)
         self.f = f
 
-    def __call__(self, job: Job) -> Built:
+    def __call__(self, request: BatchRequest) -> BatchResult:
         try:
-            return Built((self.f(), None, None))
+            return BatchResult((self.f(), None, None))
         except Exception as error:
-            return Built((None, pickling.portable(error), traceback.format_exc()))
+            return BatchResult((None, pickling.portable(error), traceback.format_exc()))
 
 
 def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
@@ -39,8 +39,8 @@ def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
     call = _Call(source, options, f)
     if starting.obstacle(call) is not None:
         return f()
-    tasks = iter([Task(0, Job([], 0, 0, 1, False), 0)])
-    [(_, built)] = Pool().run(call, WorkerSettings(1), tasks, "probe")
+    steps = iter([StepInfo(0, BatchRequest([], 0, 0, 1, False), 0)])
+    [(_, built)] = Pool().run(call, WorkerSettings(1), steps, "probe")
     result: T
     result, error, trace = built.batch
     if error is not None:

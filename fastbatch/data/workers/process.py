@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset, get_worker_info
 
 from fastbatch.data import opened_files, shared_memory
-from fastbatch.data.build import Builder, Built
+from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.changes import THOROUGH
-from fastbatch.data.steps import Job
+from fastbatch.data.steps import BatchRequest
 from fastbatch.data.workers.failures import shared_memory_error
-from fastbatch.data.workers.shared_buffers import Trays
+from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.data.workers.transport import Parcel
 
 
@@ -36,25 +36,31 @@ class WorkerSettings(NamedTuple):
     state: Hashable = None  # changes with the data and the transforms
 
 
-class Request(NamedTuple):
+class WorkerMessage(NamedTuple):
     """What a worker is sent."""
 
-    job: Job
+    request: BatchRequest
     passes: int  # how many the worker has been given, with this job's
     ahead: bool  # the pass has not been asked for yet
 
 
-class Work(Dataset[Parcel]):
+class WorkerDataset(Dataset[Parcel]):
     """What torch takes for a dataset: its keys are requests, and its items are batches."""
 
-    def __init__(self, builder: Builder, trays: Trays | None, forked: bool, settings: WorkerSettings) -> None:
+    def __init__(
+        self, builder: Builder, trays: SharedBufferPool | None, forked: bool, settings: WorkerSettings
+    ) -> None:
         self.builder, self.trays, self.forked, self.settings = builder, trays, forked, settings
         self._checked: int | None = None  # the last pass at whose start the data was as at first
         self._signature: int | None = None
 
     def start(self, worker: int) -> None:
         """Get ready, in a new worker."""
-        files = [shelf.store.file, shelf.store.budget.file] if (shelf := self.builder.shelf) else []
+        files = (
+            [dataset_cache.store.file, dataset_cache.store.budget.file]
+            if (dataset_cache := self.builder.dataset_cache)
+            else []
+        )
         if self.trays is not None:
             self.builder.allocate = partial(self.trays.allocate, worker)
             files.append(self.trays.file)
@@ -64,8 +70,8 @@ class Work(Dataset[Parcel]):
             _reopen_files()
         self.builder.source.start_worker(worker)
 
-    def __getitem__(self, request: Any) -> Parcel:
-        built = Built(worker_changed=True) if self._has_changed(request.passes) else self._build(request)
+    def __getitem__(self, message: Any) -> Parcel:
+        built = BatchResult(worker_changed=True) if self._has_changed(message.passes) else self._build(message)
         return Parcel(built, by_value=not self.forked, trays=self.trays)
 
     def _has_changed(self, passes: int) -> bool:
@@ -78,11 +84,11 @@ class Work(Dataset[Parcel]):
         self._checked, self._signature = passes, signature
         return False
 
-    def _build(self, request: Request) -> Built:
+    def _build(self, message: WorkerMessage) -> BatchResult:
         files: opened_files.Files = {}
         try:
-            with opened_files.recorded(files) if request.ahead else nullcontext():
-                return replace(self.builder(request.job), files=files)
+            with opened_files.recorded(files) if message.ahead else nullcontext():
+                return replace(self.builder(message.request), files=files)
         except (StopIteration, SystemExit) as error:  # torch would take these for the end of the pass, or for a crash
             raise RuntimeError(f"Building a batch raised {error!r}.") from error
         except Exception as error:
@@ -91,7 +97,7 @@ class Work(Dataset[Parcel]):
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Work, (Parcel(self.builder, by_value=True), self.trays, False, self.settings)
+        return WorkerDataset, (Parcel(self.builder, by_value=True), self.trays, False, self.settings)
 
 
 def _reopen_files() -> None:

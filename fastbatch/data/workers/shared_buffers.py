@@ -11,10 +11,10 @@ from fastbatch.data.shared_memory import Bytes, SharedFile
 
 _TRAY = 256 << 20  # bytes, of which only those that are written take memory
 _HEADER = 1 << 16  # a byte for each tray, which is 1 while the main process has yet to empty it
-_by_name: "weakref.WeakValueDictionary[str, Trays]" = weakref.WeakValueDictionary()
+_by_name: "weakref.WeakValueDictionary[str, SharedBufferPool]" = weakref.WeakValueDictionary()
 
 
-class Trays:
+class SharedBufferPool:
     """Some for each worker. The main process copies a batch out as it arrives, so no user ever holds a tray."""
 
     def __init__(self, workers: int, each: int) -> None:
@@ -22,7 +22,7 @@ class Trays:
         _by_name[self.file.name] = self
 
     @classmethod
-    def if_possible(cls, workers: int, each: int) -> "Trays | None":
+    def if_possible(cls, workers: int, each: int) -> "SharedBufferPool | None":
         """None where there are no files in memory, or where a limit on size or address space forbids this one."""
         with suppress(OSError):
             return cls(workers, each) if hasattr(os, "memfd_create") and workers * each <= _HEADER else None

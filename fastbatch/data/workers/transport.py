@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, redu
 
 from fastbatch import compat
 from fastbatch.data.tensors import is_plain_data, with_type
-from fastbatch.data.workers.shared_buffers import Trays
+from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.utils import packages, pickling
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
@@ -26,7 +26,7 @@ class Parcel:
     be pickled) is only printed, and the receiver waits for ever.
     """
 
-    def __init__(self, content: Any, by_value: bool, trays: Trays | None = None) -> None:
+    def __init__(self, content: Any, by_value: bool, trays: SharedBufferPool | None = None) -> None:
         buffer = io.BytesIO()
         pickler = (_CloudPickler if by_value else _Pickler)(buffer, pickle.HIGHEST_PROTOCOL)
         pickler.trays = trays
@@ -42,10 +42,10 @@ def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kin
 
 
 def _from_tray(name: str, index: int, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
-    return with_type(torch.from_numpy(Trays.empty(name, index, math.prod(shape))).view(shape), kind, state)
+    return with_type(torch.from_numpy(SharedBufferPool.empty(name, index, math.prod(shape))).view(shape), kind, state)
 
 
-def _reduce(obj: Any, trays: Trays | None) -> Any:
+def _reduce(obj: Any, trays: SharedBufferPool | None) -> Any:
     """Small tensors travel as bytes, and large ones through shared memory."""
     if isinstance(obj, torch.UntypedStorage):
         return reduce_storage(obj)
@@ -63,7 +63,7 @@ def _reduce(obj: Any, trays: Trays | None) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    trays: Trays | None
+    trays: SharedBufferPool | None
 
     def reducer_override(self, obj: Any) -> Any:
         return _reduce(obj, self.trays)
@@ -72,7 +72,7 @@ class _Pickler(pickle.Pickler):
 class _CloudPickler(pickling.Pickler):
     """Also takes lambdas and what a notebook defines, which a spawned worker could not import."""
 
-    trays: Trays | None
+    trays: SharedBufferPool | None
 
     def reducer_override(self, obj: Any) -> Any:
         if packages.package_of(type(obj)) in ("multiprocessing", "ctypes"):  # a shared value must stay shared

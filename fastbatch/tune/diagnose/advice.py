@@ -15,7 +15,7 @@ from fastbatch.callback.workers import WorkersCallback
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.tune.diagnose.findings import Findings, own_work
 from fastbatch.tune.diagnose.report import Advice
-from fastbatch.tune.session import Lab
+from fastbatch.tune.session import TuningSession
 
 WORTHWHILE = 1.15  # a smaller gain is hard to tell from noise in so short a trial
 _MOST_WORKERS = 32
@@ -28,12 +28,12 @@ _CHANGES_LEARNING = "This changes the global batch, and so what the model learns
 class Adviser:
     """The rules, for one learner."""
 
-    def __init__(self, lab: Lab, found: Findings) -> None:
-        self.learn, self.device, self.ddp = lab.sandbox.learn, lab.sandbox.device, lab.peers.ddp
-        self.found, self.times, self.options = found, found.times, found.feed.options
+    def __init__(self, session: TuningSession, found: Findings) -> None:
+        self.learn, self.device, self.ddp = session.sandbox.learn, session.sandbox.device, session.peers.ddp
+        self.found, self.times, self.options = found, found.times, found.dl_state.options
         self.load = found.loading.seconds * found.rows  # the seconds that one process takes to build a batch
         self.busy = found.step - self.times["data"] - self.times["peers"]
-        self.cold_cache = lab.sandbox.cold_cache
+        self.cold_cache = session.sandbox.cold_cache
         adopted = self.ddp is not None or self._has(WorkersCallback, BatchSizeCallback)
         self.stock = not adopted and not isinstance(self.learn.dls.loaders[0], PlannedLoader)
 
@@ -68,14 +68,14 @@ class Adviser:
             yield Advice(f"{unwrap}learn.add_cb(DDPCallback())", len(self.found.runs), why)
 
     def _workers(self) -> Iterator[Advice]:
-        found, source = self.found, self.found.feed.source
+        found, source = self.found, self.found.dl_state.source
         if source.in_memory():
             return
         cores, computing = resources.cores_per_rank(), found.loading.computing * found.rows
-        room = resources.free_shared_memory() // (2 * resources.find_place().local_world)
+        room = resources.free_shared_memory() // (2 * resources.find_rank_info().local_world)
         queued = found.runs[found.slowest].batch_bytes * (self.options.prefetch_factor + 1)
         useful = min(1.25 * self.load / self.busy, cores * self.load / max(computing, 1e-9))
-        count = min(math.ceil(useful - 0.25), max(_MOST_WORKERS, cores), len(found.feed), room // max(1, queued))
+        count = min(math.ceil(useful - 0.25), max(_MOST_WORKERS, cores), len(found.dl_state), room // max(1, queued))
         if count > found.workers:
             waits = " Loading mostly waits, so they may outnumber the cores." * (count > cores)
             why = f"A batch takes {1e3 * self.load:.3g} ms to load and {1e3 * self.busy:.3g} ms to use.{waits}"
@@ -112,7 +112,7 @@ class Adviser:
         if gains:
             size = min(size for size, gain in gains.items() if gain * WORTHWHILE >= max(gains.values()))
             size = size if gains[size] >= WORTHWHILE else max(gains, key=gains.__getitem__)
-            bs = size * found.feed.shard.world if found.feed.shard.split else size
+            bs = size * found.dl_state.shard.world if found.dl_state.shard.split else size
             why = f"A larger batch spreads the fixed cost of a step over more items, and it fits. {_CHANGES_LEARNING}"
             yield Advice(self._setting("bs", bs), gains[size], why)
 
@@ -139,11 +139,11 @@ class Adviser:
             if filled and not self._has(MixedPrecision, NonNativeMixedPrecision):
                 why = f"Forward and backward run in full precision; half may be {_HALF_PRECISION_GAIN} times as fast."
                 yield Advice("learn.to_fp16()", self._gain(model * (1 - 1 / _HALF_PRECISION_GAIN)), why)
-            if not (self.options.pin_memory if self.stock else self.found.feed.pinned):
+            if not (self.options.pin_memory if self.stock else self.found.dl_state.pinned):
                 why = "Batches reach the GPU faster from page-locked memory. Batch transforms take as long as before."
                 yield Advice(self._setting("pin_memory", True), self._gain(self.times["transfer"]), why)
         elif self.device.type == "cpu" and filled:
-            physical = (psutil.cpu_count(logical=False) or 1) // resources.find_place().local_world
+            physical = (psutil.cpu_count(logical=False) or 1) // resources.find_rank_info().local_world
             cores, threads = min(physical, resources.cores_per_rank() - self.found.workers), torch.get_num_threads()
             if cores > threads:
                 why = f"The model runs on {threads} of the {cores} cores that are free for it."

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
 
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.tune.diagnose.loading import Loading
 from fastbatch.tune.diagnose.report import PHASES, Bottleneck
-from fastbatch.tune.size_search import Rung
+from fastbatch.tune.size_search import SizeTrial
 from fastbatch.tune.trial.phases import OWN_PHASES
 from fastbatch.tune.trial.result import Run
 from fastbatch.tune.trial.samples import loads_in_step
@@ -42,11 +42,11 @@ def own_work(phases: dict[str, float]) -> float:
 class Findings:
     """The measurements of all ranks."""
 
-    feed: Feed
+    dl_state: LoaderState
     workers: int
     runs: list[Run]  # by rank
     loadings: list[Loading]  # by rank
-    rungs: list[Rung]  # the present batch size, then larger ones that fit with headroom
+    rungs: list[SizeTrial]  # the present batch size, then larger ones that fit with headroom
     distinct: float | None  # the share of the ranks' items that differ
     alone: float | None  # the items a second of one rank on its own
     averaged: bool  # the ranks average their gradients
@@ -79,14 +79,14 @@ class Findings:
     @property
     def bs(self) -> int:
         """The batch size of one rank."""
-        given = self.feed.options.bs
-        return max(self.runs[0].rows) if given is None else self.feed.shard.local_bs(given)
+        given = self.dl_state.options.bs
+        return max(self.runs[0].rows) if given is None else self.dl_state.shard.local_bs(given)
 
     @property
     def global_bs(self) -> int:
         """The items behind one gradient."""
-        if self.feed.shard.split and self.feed.options.bs is not None:
-            return self.feed.options.bs
+        if self.dl_state.shard.split and self.dl_state.options.bs is not None:
+            return self.dl_state.options.bs
         return self.bs * len(self.runs) if self.averaged else self.bs
 
     @property
@@ -118,16 +118,16 @@ class Findings:
         return self.slowest if others and own > _STRAGGLING * usual and own - usual > 0.15 * self.step else None
 
     @property
-    def larger(self) -> list[Rung]:
+    def larger(self) -> list[SizeTrial]:
         """The larger batch sizes that leave an epoch some steps."""
-        return [rung for rung in self.rungs[1:] if _FEWEST_STEPS * rung.size <= len(self.feed) * self.rungs[0].size]
+        return [rung for rung in self.rungs[1:] if _FEWEST_STEPS * rung.size <= len(self.dl_state) * self.rungs[0].size]
 
-    def at_size(self, rung: Rung) -> dict[str, float]:
+    def at_size(self, rung: SizeTrial) -> dict[str, float]:
         """What each of a rank's own phases would take for the items of one step, in batches of another size."""
         now, scaled = self.rungs[0], {}
         for phase in OWN_PHASES:
             before, after = now.run.seconds(phase) / now.size, rung.run.seconds(phase) / rung.size
-            counted = phase != "data" or loads_in_step(self.feed)
+            counted = phase != "data" or loads_in_step(self.dl_state)
             scaled[phase] = self.times[phase] * (after / before if counted and before else 1.0)
         return scaled
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import fasttransform.transform
 from fasttransform import Transform
 
-from fastbatch.data.bad_items import Ledger
+from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.build import Builder
 from fastbatch.data.cache.determinism import NotDeterministicError
 from fastbatch.data.images import fast
-from fastbatch.data.loader_state import Family, Feed
-from fastbatch.data.steps import Job
+from fastbatch.data.loader_state import LoaderState, SharedLoaderState
+from fastbatch.data.steps import BatchRequest
 from fastbatch.tune.trial.stopwatch import Stopwatch
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
@@ -42,21 +42,21 @@ class Loading:
         return sum(self.stages.values())
 
 
-def profile_loading(feed: Feed, seconds: float) -> Loading:
+def profile_loading(dl_state: LoaderState, seconds: float) -> Loading:
     """Load items for at most about `seconds`."""
-    if not feed.source.in_workers:  # it makes its batches itself, and must do that here to be timed
-        feed = replace(feed, options=replace(feed.options, num_workers=0))
-    laps = _timed_batches(feed, perf_counter() + seconds / 2)
+    if not dl_state.source.in_workers:  # it makes its batches itself, and must do that here to be timed
+        dl_state = replace(dl_state, options=replace(dl_state.options, num_workers=0))
+    laps = _timed_batches(dl_state, perf_counter() + seconds / 2)
     items = sum(lap.rows for lap in laps)
     stages = {name: sum(lap.stages.get(name, 0.0) for lap in laps) / items for lap in laps for name in lap.stages}
     whole = sum(stages.values())
     # Trying an option takes 10 loads for the cache's own checks and for warming up, and two for each item timed.
     count = min(_ENOUGH // 8, int((seconds / 4 / whole - 10) / 2))
-    options = [name for name in ("fast_images", "cache") if count > 1 and not getattr(feed.options, name)]
+    options = [name for name in ("fast_images", "cache") if count > 1 and not getattr(dl_state.options, name)]
     return Loading(
         stages=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
         computing=min(whole, sum(lap.computing for lap in laps) / items),
-        with_option={name: own for name in options if (own := _with_option(feed, name, count, whole)) is not None},
+        with_option={name: own for name in options if (own := _with_option(dl_state, name, count, whole)) is not None},
     )
 
 
@@ -66,16 +66,16 @@ class _Lap(NamedTuple):
     computing: float
 
 
-def _timed_batches(feed: Feed, deadline: float) -> list[_Lap]:
+def _timed_batches(dl_state: LoaderState, deadline: float) -> list[_Lap]:
     """A small batch to warm up, which is left out, and then batches as large as time allows."""
-    source, builder, watch = feed.source, feed.builder(), Stopwatch()
+    source, builder, watch = dl_state.source, dl_state.builder(), Stopwatch()
     laps: list[_Lap] = []
-    with _named_steps(builder, watch), _named_transforms(feed, watch):
+    with _named_steps(builder, watch), _named_transforms(dl_state, watch):
         most, busy = _FIRST, _core_time()
         watch.switch(_REST)
-        for job in chain.from_iterable(_jobs(feed, seed) for seed in range(3)):
-            built = builder(job._replace(keys=job.keys[:most]))
-            rows = len(job.keys[:most]) if source.in_workers else nested.count_rows(built.batch) or 1
+        for request in chain.from_iterable(_requests(dl_state, seed) for seed in range(3)):
+            built = builder(request._replace(keys=request.keys[:most]))
+            rows = len(request.keys[:most]) if source.in_workers else nested.count_rows(built.batch) or 1
             laps.append(_Lap(rows, watch.lap(), _core_time() - busy))
             left = (deadline - perf_counter()) / sum(laps[-1].stages.values()) * rows  # items for which there is time
             if len(laps) > 1 and (left < 1 or sum(lap.rows for lap in laps[1:]) >= _ENOUGH):
@@ -85,35 +85,37 @@ def _timed_batches(feed: Feed, deadline: float) -> list[_Lap]:
     return laps[1:] or laps
 
 
-def _with_option(feed: Feed, name: str, count: int, now: float) -> float | None:
+def _with_option(dl_state: LoaderState, name: str, count: int, now: float) -> float | None:
     """The seconds for an item that has been loaded before, with an option on. None if the option does not apply."""
     options: dict[str, Any] = {"cache": False, name: True}
-    feed = replace(feed, options=replace(feed.options, **options), ledger=Ledger(), family=Family())
-    job = next(_jobs(feed, 0))
-    job = job._replace(keys=job.keys[:count])
+    dl_state = replace(
+        dl_state, options=replace(dl_state.options, **options), bad_item_log=BadItemLog(), shared=SharedLoaderState()
+    )
+    request = next(_requests(dl_state, 0))
+    request = request._replace(keys=request.keys[:count])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the option has no effect
-            builder = feed.builder()
-        if (builder.shelf if name == "cache" else builder.recipe) is None:
+            builder = dl_state.builder()
+        if (builder.dataset_cache if name == "cache" else builder.pipeline) is None:
             return None
-        builder(job)
+        builder(request)
     except NotDeterministicError:
         return None
     began = perf_counter()
-    builder(job)
-    seconds = (perf_counter() - began) / len(job.keys)
-    if builder.shelf is None:
+    builder(request)
+    seconds = (perf_counter() - began) / len(request.keys)
+    if builder.dataset_cache is None:
         return seconds
-    store = builder.shelf.store
-    held = min(1.0, store.limit * len(job.keys) / (store.n * max(1, int(store.budget.spent.sum()))))
+    store = builder.dataset_cache.store
+    held = min(1.0, store.limit * len(request.keys) / (store.n * max(1, int(store.budget.spent.sum()))))
     return held * seconds + (1 - held) * now
 
 
 @contextmanager
 def _named_steps(builder: Builder, watch: Stopwatch) -> Iterator[None]:
     """Time the dataset, collation, and the steps that `cache` and `fast_images` take in place of the pipelines."""
-    source, recipe = builder.source, builder.recipe
+    source, pipeline = builder.source, builder.pipeline
     dataset = f"{type(source.dl.dataset).__name__}.__getitem__"
 
     def timed(step: Any) -> Callable[..., Any]:
@@ -123,9 +125,9 @@ def _named_steps(builder: Builder, watch: Stopwatch) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched(source, item=partial(watch.run, dataset, source.item)))
         stack.enter_context(patched(source, collate=partial(watch.run, "collation", source.collate)))
-        if recipe is not None:
-            steps = {name: [timed(step) for step in getattr(recipe, name)] for name in ("fixed", "fresh")}
-            stack.enter_context(patched(recipe, get=partial(watch.run, dataset, recipe.get), **steps))
+        if pipeline is not None:
+            steps = {name: [timed(step) for step in getattr(pipeline, name)] for name in ("fixed", "fresh")}
+            stack.enter_context(patched(pipeline, get=partial(watch.run, dataset, pipeline.get), **steps))
         yield
 
 
@@ -136,8 +138,12 @@ def _core_time() -> float:
     return thread_time()
 
 
-def _jobs(feed: Feed, seed: int) -> Iterator[Job]:
-    return (task.job for task in feed.source.tasks(feed.layout, seed)[1] if len(task.job.keys))
+def _requests(dl_state: LoaderState, seed: int) -> Iterator[BatchRequest]:
+    return (
+        step_info.request
+        for step_info in dl_state.source.steps(dl_state.layout, seed)[1]
+        if len(step_info.request.keys)
+    )
 
 
 def _name(tfm: Any) -> str:
@@ -147,7 +153,7 @@ def _name(tfm: Any) -> str:
 
 
 @contextmanager
-def _named_transforms(feed: Feed, watch: Stopwatch) -> Iterator[None]:
+def _named_transforms(dl_state: LoaderState, watch: Stopwatch) -> Iterator[None]:
     """Time each transform in fastai's pipelines, and in those that a torch dataset holds, as torchvision's do."""
     compose = fasttransform.transform.compose_tfms
 
@@ -159,7 +165,7 @@ def _named_transforms(feed: Feed, watch: Stopwatch) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patched(fasttransform.transform, compose_tfms=timed_compose))
-        dataset = feed.source.dl.dataset
+        dataset = dl_state.source.dl.dataset
         while held := getattr(dataset, "__dict__", None):
             for name in held.keys() & {"transform", "transforms", "target_transform"}:
                 parts = getattr(held[name], "__dict__", {}).get("transforms")

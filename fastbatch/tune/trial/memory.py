@@ -28,7 +28,7 @@ class HostMemory:
 
     def room(self) -> int:
         """Bytes that may still be taken."""
-        return int(_SAFE_SHARE * resources.available_memory()) // resources.find_place().local_world
+        return int(_SAFE_SHARE * resources.available_memory()) // resources.find_rank_info().local_world
 
     def release(self) -> None:
         """Hand back what has been freed. glibc keeps it, which would hide how much the next piece of work takes."""

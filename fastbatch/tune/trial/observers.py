@@ -29,7 +29,7 @@ _ONLOOKER_NAME = re.compile(
 )
 
 
-def is_onlooker(cb: Any) -> bool:
+def is_observer(cb: Any) -> bool:
     """Whether a callback checkpoints, logs, tracks or cuts a fit short, as opposed to shaping its steps."""
     if isinstance(cb, Recorder):  # its work is part of every step, and other callbacks read it
         return False

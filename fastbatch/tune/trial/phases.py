@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch.loop.hooks import Hooks, Inner, Wrapper
-from fastbatch.step.distributed_step import TeamStep
+from fastbatch.step.distributed_step import DistributedStep
 from fastbatch.tune.trial.observers import STEP_EVENTS, is_users
 from fastbatch.tune.trial.stopwatch import Stopwatch
 from fastbatch.utils.patches import patched
@@ -37,13 +37,13 @@ class PhaseTimer(Wrapper):
             inner(body, name, *rest)
 
     def _instrumented(self, body: Inner) -> None:
-        learn, team = self.learn, Hooks.of(self.learn).team
+        learn, comm = self.learn, Hooks.of(self.learn).comm
         with ExitStack() as stack:
             for cb in learn.cbs:
                 stack.enter_context(patched(cb, **self._named_handlers(cb)))
-            if team is not None:
-                stack.enter_context(patched(team, meet=partial(self.watch.run, "meet", team.meet)))
-            if team is not None or isinstance(learn.model, DistributedDataParallel):
+            if comm is not None:
+                stack.enter_context(patched(comm, sync=partial(self.watch.run, "meet", comm.sync)))
+            if comm is not None or isinstance(learn.model, DistributedDataParallel):
                 trainable = [p for p in learn.model.parameters() if p.requires_grad]
                 self._trainable = len(trainable)
                 for p in trainable:
@@ -67,9 +67,9 @@ class PhaseTimer(Wrapper):
     def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
         step = Hooks.of(self.learn).step
         with ExitStack() as stack:
-            if isinstance(step, TeamStep):
-                averaging = partial(self.watch.run, "sync", step.averager.backward)
-                stack.enter_context(patched(step.averager, backward=averaging))
+            if isinstance(step, DistributedStep):
+                averaging = partial(self.watch.run, "sync", step.reducer.backward)
+                stack.enter_context(patched(step.reducer, backward=averaging))
             inner(*args)
 
     def wrap_compute(self, inner: Inner) -> None:

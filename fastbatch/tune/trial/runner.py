@@ -14,10 +14,10 @@ from fastai.learner import Learner
 
 from fastbatch import resources
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
-from fastbatch.distributed.communicator import Team
+from fastbatch.data.loader_state import LoaderState
+from fastbatch.distributed.communicator import Communicator
 from fastbatch.loop.hooks import Hooks, Inner, Wrapper
-from fastbatch.tune.diagnose.overlap import row_digests
+from fastbatch.tune.trial.overlap import row_digests
 from fastbatch.tune.trial.phases import PhaseTimer
 from fastbatch.tune.trial.result import Run
 from fastbatch.tune.trial.sandbox import Sandbox
@@ -53,15 +53,15 @@ def run_trial(
     sandbox: Sandbox,
     length: Length,
     *,
-    team: Team | None = None,  # The ranks that take these steps together; without any, this one works alone
+    comm: Communicator | None = None,  # The ranks that take these steps together; without any, this one works alone
     options: dict[str, Any] | None = None,  # Loader options that differ from the learner's
     replay: Replay | None = None,
     without: tuple[type, ...] = (),  # Callbacks to leave out
 ) -> Run:
     """Run a trial, and undo it."""
     learn, watch = sandbox.learn, Stopwatch(device_wait(sandbox.device))
-    pacer = _Pacer(learn, watch, length, team, training=replay is None or replay.valid is None)
-    with sandbox.entered(solo=team is None, without=without), _no_full_collections(), suppress(_FinishedError):
+    pacer = _Pacer(learn, watch, length, comm, training=replay is None or replay.valid is None)
+    with sandbox.entered(solo=comm is None, without=without), _no_full_collections(), suppress(_FinishedError):
         sandbox.fit([pacer, _Driver(learn, pacer, replay), PhaseTimer(learn, watch), _Options(options or {})])
     if len(pacer.run.laps) < 2:
         raise RuntimeError(
@@ -88,8 +88,12 @@ class _Options(Wrapper):
     def __init__(self, options: dict[str, Any]) -> None:
         self.options, self.reshapes = options, bool(options)
 
-    def adjust(self, feed: Feed, dl: Any) -> Feed:
-        return replace(feed, options=replace(feed.options, **self.options)) if feed.options.training else feed
+    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+        return (
+            replace(dl_state, options=replace(dl_state.options, **self.options))
+            if dl_state.options.training
+            else dl_state
+        )
 
 
 class _Pacer(Wrapper):
@@ -97,12 +101,14 @@ class _Pacer(Wrapper):
 
     depth = -200
 
-    def __init__(self, learn: Learner, watch: Stopwatch, length: Length, team: Team | None, training: bool) -> None:
-        self.learn, self.watch, self.length, self.team, self.training = learn, watch, length, team, training
+    def __init__(
+        self, learn: Learner, watch: Stopwatch, length: Length, comm: Communicator | None, training: bool
+    ) -> None:
+        self.learn, self.watch, self.length, self.comm, self.training = learn, watch, length, comm, training
         self.run = Run()
         self._began = self._warm = perf_counter()
         self._next_check = 2
-        self._digesting = team is not None
+        self._digesting = comm is not None
 
     def arrived(self, batch: Any) -> None:
         """The wait for a batch is over. It is noted as it comes, before any random batch transform."""
@@ -131,18 +137,18 @@ class _Pacer(Wrapper):
         self.watch.switch("data")
 
     def _rows(self, batch: Any) -> int:
-        current = Hooks.of(self.learn).current_pass
-        if current is None or current.task is None or not current.feed.source.in_workers:
+        current = Hooks.of(self.learn).current_iterator
+        if current is None or current.step_info is None or not current.dl_state.source.in_workers:
             return nested.count_rows(batch) or 1
-        return current.task.loaded  # also where the items are not the first axis
+        return current.step_info.loaded  # also where the items are not the first axis
 
     def _is_over(self) -> bool:
         now, steps, length = perf_counter(), len(self.run.laps), self.length
         pace = (now - self._warm) / (steps - 1)
         to_enough = max(length.steps - steps, (length.seconds - (now - self._warm)) / pace)
         left = min(to_enough, (length.limit - (now - self._began)) / pace - 1)
-        if self.team is not None:  # seldom, since a meeting makes the ranks wait for each other
-            left = min(row[0] for row in self.team.meet("a trial", [left]).follow().values)
+        if self.comm is not None:  # seldom, since a meeting makes the ranks wait for each other
+            left = min(row[0] for row in self.comm.sync("a trial", [left]).follow().values)
             self._next_check = steps + int(min(steps, left / 2))
         return left <= 0
 
@@ -207,7 +213,7 @@ class _Driver(Wrapper):
         with ExitStack() as stack:
             if isinstance(dl, PlannedLoader):
                 dl.next_up = None
-                stack.enter_context(patched(dl.feed, finish=announcing(dl.feed.finish)))
+                stack.enter_context(patched(dl.dl_state, finish=announcing(dl.dl_state.finish)))
             else:  # through the modules, since the loader itself may be pickled for its workers
                 batch_tfms = getattr(getattr(dl, "after_batch", None), "fs", ())
                 compose = announcing(fasttransform.transform.compose_tfms, lambda tfms=None, **_: tfms is batch_tfms)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fastbatch.data.build import Builder
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources.text import SortedSource
-from fastbatch.data.steps import Job
+from fastbatch.data.steps import BatchRequest
 from fastbatch.plan import Shard
 from fastbatch.tune.trial.stopwatch import OFF, Stopwatch
 from fastbatch.utils import nested
@@ -21,21 +21,21 @@ from fastbatch.utils.patches import patched
 _TYPICAL = 64  # items from which typical batches are made
 
 
-def loads_in_step(feed: Feed) -> bool:
+def loads_in_step(dl_state: LoaderState) -> bool:
     """Whether building a batch counts as part of the step, since no worker could take it over."""
-    return feed.source.in_workers and feed.source.in_memory()
+    return dl_state.source.in_workers and dl_state.source.in_memory()
 
 
 class Samples:
     """Reads items for at most `seconds`, to find the longest. Each rank shuffles them in its own way."""
 
-    def __init__(self, feed: Feed, seconds: float, rank: int = 0) -> None:
-        self.feed = replace(feed, shard=Shard(), options=replace(feed.options, drop_last=False))
-        self.source, self.seed = feed.source, rank
+    def __init__(self, dl_state: LoaderState, seconds: float, rank: int = 0) -> None:
+        self.dl_state = replace(dl_state, shard=Shard(), options=replace(dl_state.options, drop_last=False))
+        self.source, self.seed = dl_state.source, rank
         self.typical: list[Any] = []
         self.longest: list[Any] = []  # for each tensor of a batch, the key that makes it largest
         self.read, self.unread_lengths = 0, False  # the latter: items differ in size, and not all were seen
-        self._builder = Builder(self.source, self.feed.options)  # a cache or fast_images would change no size
+        self._builder = Builder(self.source, self.dl_state.options)  # a cache or fast_images would change no size
         self._loaded: dict[int, Any] = {}
         if self.source.in_workers:  # otherwise the loader makes its batches itself
             self._scan(perf_counter() + seconds)
@@ -45,8 +45,8 @@ class Samples:
             by_length = np.argsort(self.source.dl.res).tolist()
             yield from by_length[max(0, len(by_length) - _TYPICAL) // 2 :][:_TYPICAL]
         else:
-            for task in self.source.tasks(self.feed.layout, self.seed)[1]:
-                yield from task.job.keys
+            for step_info in self.source.steps(self.dl_state.layout, self.seed)[1]:
+                yield from step_info.request.keys
 
     def _scan(self, deadline: float) -> None:
         largest: dict[int, tuple[int, Any]] = {}
@@ -70,16 +70,16 @@ class Samples:
             self.longest, self.unread_lengths = [int(np.argmax(self.source.dl.res))], False
 
     def _build(self, keys: list[Any]) -> Any:
-        feed = self.feed
-        built = self._builder(Job(keys, self.seed, 0, feed.layout.bs, False))
-        feed.ledger.add(built.bad, feed.options.max_bad_items)
-        return built.pin_memory().batch if feed.pinned else built.batch
+        dl_state = self.dl_state
+        built = self._builder(BatchRequest(keys, self.seed, 0, dl_state.layout.bs, False))
+        dl_state.bad_item_log.add(built.bad, dl_state.options.max_bad_items)
+        return built.pin_memory().batch if dl_state.pinned else built.batch
 
     def _held_batch(self, keys: list[Any], size: int) -> Any:
         """A batch for which each item is loaded just once."""
         if not self.source.in_workers:
-            feed = replace(self.feed, options=replace(self.feed.options, bs=size, num_workers=0))
-            return self._builder(next(self.source.tasks(feed.layout, self.seed)[1]).job).batch
+            dl_state = replace(self.dl_state, options=replace(self.dl_state.options, bs=size, num_workers=0))
+            return self._builder(next(self.source.steps(dl_state.layout, self.seed)[1]).request).batch
         load = self.source.item
 
         def item(key: Any) -> Any:
@@ -93,15 +93,15 @@ class Samples:
     def batches(self, size: int, longest: bool = False) -> Callable[[Stopwatch], Any]:
         """A function that gives a batch of `size`, on the device and transformed, each time it is called."""
         keys = list(islice(cycle(self.longest if longest else self.typical), size))
-        with_loading = loads_in_step(self.feed)
+        with_loading = loads_in_step(self.dl_state)
         held = cache(partial(self._held_batch, keys, size))  # built at the first call, inside the trial
 
         def fresh() -> Any:  # batch transforms may work in place
-            return nested.map_tensors(lambda t: t if self.feed.pinned else t.clone(), held())
+            return nested.map_tensors(lambda t: t if self.dl_state.pinned else t.clone(), held())
 
         def batch(watch: Stopwatch) -> Any:
             built = watch.run("data", self._build, keys) if with_loading else watch.run(OFF, fresh)
             watch.switch("transfer")
-            return self.feed.finish(built)
+            return self.dl_state.finish(built)
 
         return batch

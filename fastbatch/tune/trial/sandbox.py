@@ -21,14 +21,14 @@ from torch.utils import data
 
 from fastbatch import compat
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.data.sources.base import Source
 from fastbatch.distributed.fastai_patches import no_gathers
 from fastbatch.distributed.local import alone
 from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.loop.hooks import Hooks, Inner, Wrapper
-from fastbatch.tune.trial.observers import is_onlooker
+from fastbatch.tune.trial.observers import is_observer
 from fastbatch.tune.trial.snapshot import Snapshot
 from fastbatch.utils import rng
 from fastbatch.utils.patches import patched
@@ -63,16 +63,16 @@ class Sandbox:
         self.learn = learn
         device = getattr(learn.dls, "device", default_device())
         self.device = torch.device(next(learn.model.parameters()).device if device is None else device)
-        self.onlookers = [cb for cb in learn.cbs if is_onlooker(cb)]
-        with rng.aside():
+        self.observers = [cb for cb in learn.cbs if is_observer(cb)]
+        with rng.fork_rng():
             self.loaders = [_twin(dl) for dl in learn.dls.loaders]
-            self._snapshot = Snapshot(learn, map(_source, learn.dls.loaders), self.onlookers)
+            self._snapshot = Snapshot(learn, map(_source, learn.dls.loaders), self.observers)
 
     @property
     def cold_cache(self) -> bool:
         """Whether the training loader has a cache that the trials do without."""
         own, twin = self.learn.dls.loaders[0], self.loaders[0]
-        return isinstance(own, PlannedLoader) and bool(own.feed.options.cache) and not twin.feed.options.cache
+        return isinstance(own, PlannedLoader) and bool(own.dl_state.options.cache) and not twin.dl_state.options.cache
 
     def close(self) -> None:
         """End the workers of the copied loaders, and undo whatever has been done between trials."""
@@ -87,7 +87,7 @@ class Sandbox:
         learn, device = self.learn, self.device
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(rng.aside())
+            stack.enter_context(rng.fork_rng())
             if device.type != "cpu":
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
             stack.enter_context(no_gathers())
@@ -96,7 +96,7 @@ class Sandbox:
                 _drop_collectives(learn)
             hooks = Hooks.of(learn)
             stack.callback(hooks.loaders.close_adopted)
-            left_out = [cb for cb in learn.cbs if cb in self.onlookers or isinstance(cb, without)]
+            left_out = [cb for cb in learn.cbs if cb in self.observers or isinstance(cb, without)]
             for cb in left_out:
                 hooks.detach(cb)
                 if isinstance(cb, ProgressCallback):  # bars that show nothing, for callbacks that write to them
@@ -114,28 +114,28 @@ class Sandbox:
             Hooks.of(self.learn).attach(wrapper)
         self.learn.fit(1, lr=_LR)
 
-    def feed(self, index: int) -> Feed:
+    def dl_state(self, index: int) -> LoaderState:
         """The feed of a loader, with the sizes, workers and sharding that the learner's callbacks give it."""
         with self.entered() as hooks:
-            feed = hooks.loaders.feed(hooks.loaders.for_pass(self.loaders[index], training=not index))
-        feed.source.set_split()
-        return replace(feed, options=replace(feed.options, training=not index))
+            dl_state = hooks.loaders.dl_state(hooks.loaders.for_pass(self.loaders[index], training=not index))
+        dl_state.source.set_split()
+        return replace(dl_state, options=replace(dl_state.options, training=not index))
 
 
 def _source(dl: Any) -> Source:
-    return dl.feed.source if isinstance(dl, PlannedLoader) else source_for(dl)
+    return dl.dl_state.source if isinstance(dl, PlannedLoader) else source_for(dl)
 
 
 def _twin(dl: Any) -> Any:
     """A loader of the same kind, with a plan and workers of its own."""
     source = _source(dl)
     if isinstance(dl, PlannedLoader):
-        feed = Feed(source.clone(), dl.feed.options, deepcopy(dl.feed.clock), dl.feed.shard)
+        dl_state = LoaderState(source.clone(), dl.dl_state.options, deepcopy(dl.dl_state.epoch_seed), dl.dl_state.shard)
         if _has_filled_cache(dl):
-            feed.family = dl.feed.family
+            dl_state.shared = dl.dl_state.shared
         else:  # one that filled up meanwhile would make each trial faster than the last
-            feed.options = replace(feed.options, cache=False)
-        return PlannedLoader(feed)
+            dl_state.options = replace(dl_state.options, cache=False)
+        return PlannedLoader(dl_state)
     if source.dl is dl:
         return source.clone().dl
     if isinstance(dl, data.DataLoader):
@@ -145,10 +145,10 @@ def _twin(dl: Any) -> Any:
 
 
 def _has_filled_cache(dl: PlannedLoader) -> bool:
-    if not dl.feed.options.cache or not dl.feed.clock.passes:
+    if not dl.dl_state.options.cache or not dl.dl_state.epoch_seed.passes:
         return False
-    shelf = dl.feed.builder().shelf
-    return shelf is not None and shelf.store.missing < shelf.store.n / 2
+    dataset_cache = dl.dl_state.builder().dataset_cache
+    return dataset_cache is not None and dataset_cache.store.missing < dataset_cache.store.n / 2
 
 
 def _drop_collectives(learn: Learner) -> None:

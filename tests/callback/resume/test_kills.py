@@ -14,7 +14,7 @@ import torch
 from fastai.callback.core import Callback
 
 from fastbatch.checkpoint import identity
-from fastbatch.distributed.communicator import RankError
+from fastbatch.errors import RankError
 from tests.helpers import signalled
 from tests.helpers.processes import on_ranks, rank
 from tests.helpers.scripts import script

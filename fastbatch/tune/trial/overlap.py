@@ -16,9 +16,9 @@ from torch.utils import data
 
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
-from fastbatch.data.loader_state import Feed
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources.stream import StreamSource
-from fastbatch.data.steps import Job
+from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import nested
 
 _MOST_INDICES = 200_000  # of a larger dataset, the first so many are compared
@@ -34,15 +34,15 @@ def row_digests(batch: Any) -> list[int]:
     return [zlib.crc32(row.numpy().data) for row in torch.cat(raw, 1)] if raw else []
 
 
-def epoch_items(dl: Any, feed: Feed) -> set[Any] | None:
+def epoch_items(dl: Any, dl_state: LoaderState) -> set[Any] | None:
     """Names, alike on all ranks, for the items in a pass over `dl` that nothing shards. None if it has no indices."""
-    source = feed.source
+    source = dl_state.source
     if not source.in_workers or isinstance(source, StreamSource):
         return None
     if isinstance(dl, data.DataLoader) and not isinstance(dl, PlannedLoader):  # its sampler may do the sharding
         keys = [key for batch in dl.batch_sampler or () for key in batch]
     else:
-        keys = source.order(feed.layout, feed.clock.peek()).tolist()
+        keys = source.order(dl_state.layout, dl_state.epoch_seed.peek()).tolist()
     if not keys or not isinstance(keys[0], int):
         return None
     dataset: Any = source.dl.dataset
@@ -55,7 +55,7 @@ def epoch_items(dl: Any, feed: Feed) -> set[Any] | None:
         return set(items.index[indices]) if not items.index.equals(pd.RangeIndex(len(items))) else _rows(items, indices)
     if hasattr(items, "__getitem__") and isinstance(items[0], str | PathLike | int):  # type: ignore[index]
         return {_name(items[i]) for i in indices.tolist()}  # type: ignore[index]
-    whose = _identity(feed) if dataset is source.dl.dataset else len(dataset)
+    whose = _identity(dl_state) if dataset is source.dl.dataset else len(dataset)
     return {(whose, i) for i in indices.tolist()}
 
 
@@ -67,12 +67,12 @@ def _rows(frame: pd.DataFrame, indices: Any) -> set[Any]:
     return set(pd.util.hash_pandas_object(frame.iloc[indices].astype(str)))
 
 
-def _identity(feed: Feed) -> Any:
+def _identity(dl_state: LoaderState) -> Any:
     """Of a dataset: its first and last item from a fixed seed, or what it holds if that does not fix them."""
-    builder, layout = feed.builder(), feed.layout
-    job = Job([0, feed.source.size(layout) - 1], 0, 0, layout.bs, False)
-    once, again = (tuple(row_digests(builder(job).batch)) for _ in range(2))
-    return once if once and once == again else fingerprint(feed.source)["items"]
+    builder, layout = dl_state.builder(), dl_state.layout
+    request = BatchRequest([0, dl_state.source.size(layout) - 1], 0, 0, layout.bs, False)
+    once, again = (tuple(row_digests(builder(request).batch)) for _ in range(2))
+    return once if once and once == again else fingerprint(dl_state.source)["items"]
 
 
 def distinct_share(items: Sequence[set[Any]]) -> float:
