@@ -74,6 +74,31 @@ class Shard:
         """The items of the busiest rank in one training step."""
         return -(-bs // self.world) if self.split else bs
 
+    def check_bs(self, bs: int) -> None:
+        """Refuse a global batch that would leave some rank without an item in every step."""
+        if self.global_bs(bs) < self.world:
+            raise ValueError(
+                f"bs={bs} with split_batches=True cannot be shared among {self.world} processes. "
+                f"Use bs>={self.world}, fewer processes or split_batches=False."
+            )
+
+    def no_batches_error(self, n: int, bs: int) -> ValueError:
+        """Return the error for a training set of `n` items that fills no global batch."""
+        if n == 0:
+            return ValueError(
+                "The training set has 0 items, so an epoch would have no batches. Check the source and split."
+            )
+        cause = f"the training set has {n} items and drop_last=True, so an epoch would have no batches."
+        if self.global_bs(bs) == bs:
+            return ValueError(f"bs={bs}, but {cause} Use bs<={n} or drop_last=False.")
+        remedies = [f"bs<={n // self.world}"] if n >= self.world else []
+        if bs <= n:
+            remedies.append("split_batches=True")
+        return ValueError(
+            f"bs={bs} on {self.world} processes makes a global batch of {self.global_bs(bs)}, but {cause} "
+            f"Use {' or '.join([*remedies, 'drop_last=False'])}."
+        )
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -40,10 +40,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
         self.shuffle, self.drop_last = checks.flag("shuffle", shuffle), checks.flag("drop_last", drop_last)
         self.shard = Shard(rank, world, checks.flag("split_batches", split_batches))
         self.epoch = 0
-        checks.every_rank_fed(self.bs, self.shard)
+        self.shard.check_bs(self.bs)
         n = len(self.dataset)
         if not len(self):
-            raise checks.no_batches(n, self.bs, self.shard)
+            raise self.shard.no_batches_error(n, self.bs)
         if n < world:
             raise ValueError(f"{n} items cannot give each of {world} processes a batch. Use at most {n} processes.")
 

@@ -29,6 +29,8 @@ from fastai.learner import Learner
 from fastbatch import compat
 from fastbatch.data import code_reads
 from fastbatch.utils import packages, rng
+from fastbatch.utils.introspection import slot_names
+from fastbatch.utils.tensors import strip_subclass
 
 #: Limits on the work of a scan, in members of lists. A million of them take about 0.2 s.
 QUICK, THOROUGH = 500_000, 20_000_000
@@ -99,7 +101,7 @@ class Scan:
                 behind += self._members(kind, group)
             elif self._afford(len(group), _OBJECT_COST):
                 new = filter(self._is_new, group)
-                behind += self._tensors(kind, new) if issubclass(kind, torch.Tensor) else self._open_all(new)
+                behind += self._tensors(new) if issubclass(kind, torch.Tensor) else self._open_all(new)
         return behind
 
     def _afford(self, count: int, cost: float = 1, single: bool = False) -> bool:
@@ -171,14 +173,15 @@ class Scan:
         self._marks.append(tuple(attributes))
         base = next((base for base in _COLLECTIONS if issubclass(kind, base)), None)
         members = [] if base is None else self._members(base, [obj])
-        return [kind, *attributes.values(), *members, *(getattr(obj, name, None) for name in _slots(kind))]
+        slots = [getattr(obj, name, None) for name in slot_names(kind, with_c_fields=True)]
+        return [kind, *attributes.values(), *members, *slots]
 
-    def _tensors(self, kind: type, tensors: Iterable[torch.Tensor]) -> list[Any]:
+    def _tensors(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
         """By their values: a write through NumPy, or by another process, leaves no other trace."""
         behind: list[Any] = []
         for tensor in tensors:
             behind += vars(tensor).values()
-            plain = tensor if kind is torch.Tensor else compat.retyped(tensor, torch.Tensor)
+            plain = strip_subclass(tensor)
             try:
                 values = (plain.detach() if plain.requires_grad else plain).numpy()
             except (TypeError, RuntimeError):  # on a GPU, sparse, or of a type that NumPy lacks
@@ -219,12 +222,6 @@ def _mark_scalars(kind: type, group: list[Any]) -> int | None:
     if issubclass(kind, PurePath):
         return hash(tuple(map(str, group)))
     return hash(tuple(map(repr, group))) if issubclass(kind, np.generic | str | int | float) else None
-
-
-@cache
-def _slots(kind: type) -> list[str]:
-    members = (each for base in kind.__mro__ for each in vars(base).items())
-    return [name for name, value in members if type(value) is types.MemberDescriptorType and name[:2] != "__"]
 
 
 @cache

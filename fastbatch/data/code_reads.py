@@ -1,6 +1,5 @@
 """What functions, classes and modules can read besides their arguments, for a `changes.Scan`."""
 
-import dis
 import os
 import sys
 from contextlib import suppress
@@ -10,6 +9,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Metho
 from typing import Any, NamedTuple
 
 from fastbatch.utils import packages
+from fastbatch.utils.introspection import names_used, nested_code
 
 #: Packages whose code is known to read only its arguments, the global generators and files that Python opens.
 _SELF_CONTAINED = frozenset(
@@ -131,10 +131,8 @@ class _Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _names(code: CodeType) -> _Names:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    instructions = list(dis.get_instructions(code))
-    used = [tuple(i.argval for i in instructions if i.opname == op) for op in ("LOAD_GLOBAL", "IMPORT_NAME")]
-    return _Names(*(tuple(dict.fromkeys(sum(parts, ()))) for parts in zip((code.co_names, *used), *inner, strict=True)))
+    every = dict.fromkeys(name for each in nested_code(code) for name in each.co_names)
+    return _Names(tuple(every), names_used(code, "LOAD_GLOBAL"), names_used(code, "IMPORT_NAME"))
 
 
 def _through_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]:

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from fastbatch.plan import Shard
-
 Workers = int | Literal["auto"]
 
 
@@ -53,26 +51,11 @@ def known_options(caller: str, given: Iterable[str], known: Iterable[str]) -> No
             raise TypeError(f"{caller} has no option {name!r}. {advice}")
 
 
-def no_batches(n: int, bs: int, shard: Shard) -> ValueError:
-    """The error for a training epoch that would be empty."""
-    if n == 0:
-        return ValueError(
-            "The training set has 0 items, so an epoch would have no batches. Check the source and split."
-        )
-    cause = f"the training set has {n} items and drop_last=True, so an epoch would have no batches."
-    if shard.global_bs(bs) == bs:
-        return ValueError(f"bs={bs}, but {cause} Use bs<={n} or drop_last=False.")
-    ways = [f"bs<={n // shard.world}"] * (n >= shard.world) + ["split_batches=True"] * (bs <= n) + ["drop_last=False"]
-    return ValueError(
-        f"bs={bs} on {shard.world} processes makes a global batch of {shard.global_bs(bs)}, but {cause} "
-        f"Use {' or '.join(ways)}."
-    )
+def no_batches(n: int, bs: int, shard: Any) -> Any:
+    """Call `Shard.no_batches_error`."""
+    return shard.no_batches_error(n, bs)
 
 
-def every_rank_fed(bs: int, shard: Shard) -> None:
-    """Refuse a global batch that would leave some rank without an item in every step."""
-    if shard.global_bs(bs) < shard.world:
-        raise ValueError(
-            f"bs={bs} with split_batches=True cannot be shared among {shard.world} processes. "
-            f"Use bs>={shard.world}, fewer processes or split_batches=False."
-        )
+def every_rank_fed(bs: int, shard: Any) -> None:
+    """Call `Shard.check_bs`."""
+    shard.check_bs(bs)

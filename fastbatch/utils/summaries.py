@@ -14,7 +14,7 @@ from fastcore.foundation import L
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastbatch import compat
+from fastbatch.utils.tensors import detach_plain
 
 #: For each place in a value: a checksum or, for floats, a tolerance followed by a few weighted sums.
 Summary = dict[str, int | list[float]]
@@ -69,7 +69,7 @@ def _leaves(x: Any, place: str, depth: int) -> Iterator[tuple[str, int | list[fl
 def _as_array(x: Any) -> NDArray[Any] | None:
     """`x` as an array, if it consists of numbers."""
     if isinstance(x, torch.Tensor):
-        t = (x if type(x) is torch.Tensor else compat.retyped(x, torch.Tensor)).detach().cpu()
+        t = detach_plain(x).cpu()
         if t.is_nested:
             return None
         t = t.dequantize() if t.is_quantized else t.to_dense()

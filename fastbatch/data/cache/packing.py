@@ -18,7 +18,7 @@ from torch import Tensor
 from fastbatch import compat
 from fastbatch.data import large
 from fastbatch.data.shared_memory import Bytes
-from fastbatch.data.tensors import is_plain_data, with_type
+from fastbatch.utils.tensors import is_plain_data, with_type
 
 _LENGTH = 8  # bytes that give the length of the head
 _IMAGE_ATTRIBUTES = frozenset(vars(Image.new("L", (1, 1))))

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, reduce_typed_storage
 
 from fastbatch import compat
-from fastbatch.data.tensors import is_plain_data, with_type
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.utils import packages, pickling
+from fastbatch.utils.tensors import is_plain_data, with_type
 
 #: Below this, copying through the pipe is faster than setting up a block of shared memory.
 INLINE_BYTES = 256 * 1024
