@@ -13,7 +13,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +42,8 @@ def read_clocks() -> list[float]:
 
 def put(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or remove it for `ABSENT`, without passing through the class's `__setattr__`."""
-    *parents, name = name.split(".") if name == "dl_state.epoch_seed" else [name]
-    obj = reduce(getattr, parents, obj)
+    if name == encoding.EPOCH_SEED_ATTRIBUTE:
+        obj, name = obj.dl_state, "epoch_seed"
     if not hasattr(obj, "__dict__") or type(getattr(type(obj), name, None)).__name__ == "member_descriptor":
         object.__delattr__(obj, name) if value is ABSENT else object.__setattr__(obj, name, value)
     elif value is ABSENT:

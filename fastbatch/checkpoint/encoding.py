@@ -29,10 +29,13 @@ from torch.utils import data
 from torch.utils.hooks import RemovableHandle
 
 from fastbatch import compat
+from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import nested, packages, rng
 
 Node = Any
+#: The names under which checkpoints store a loader's `dl_state.epoch_seed` and its class. They are part of the format.
+EPOCH_SEED_ATTRIBUTE, _EPOCH_SEED_CLASS = "feed.clock", "fastbatch.data.clock:Clock"
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
 #: What an unusual tensor, array or collection raises when it is read like an ordinary one.
 UNREADABLE = (TypeError, ValueError, RuntimeError, AttributeError, LookupError)
@@ -82,7 +85,7 @@ def digest_of(tensor: Tensor) -> str:
 
 def class_name(kind: type) -> str:
     """The name under which a rerun will find a class."""
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return _EPOCH_SEED_CLASS if kind is EpochSeed else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def view_of(tensor: Tensor) -> tuple[Any, ...] | None:
@@ -96,7 +99,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     """What an object holds, in slots too. Of a loader that is only its order, and of a module not its hooks."""
     kind = type(obj)
     if kind is PlannedLoader:
-        return {"dl_state.epoch_seed": obj.dl_state.epoch_seed}
+        return {EPOCH_SEED_ATTRIBUTE: obj.dl_state.epoch_seed}
     if issubclass(kind, DataLoader | data.DataLoader):
         return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
     slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name, member in vars(base).items()
