@@ -4,10 +4,8 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from copy import copy
-from functools import partial
 from typing import Any
 
-import fastai.learner
 import psutil
 import torch
 from fastai.learner import _ConstantFunc
@@ -28,6 +26,8 @@ LOOP_METHODS = {
 }
 #: What a fastai loader notes on itself, and no item depends on.
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
+#: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
+METRIC_READER = "_maybe_item"
 
 
 def loop_method(learn: Any, step: str) -> Callable[..., Any]:
@@ -133,11 +133,6 @@ def retyped(tensor: Tensor, kind: type) -> Tensor:
     """`tensor` as a `kind`, with none of its attributes. fastai replaces `as_subclass` with one that copies them."""
     result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
     return result
-
-
-def reading_metrics_with(read: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
-    """Inside the block, `Recorder` logs `read(value_of, metric)` in place of `value_of(metric)`."""
-    return patched(fastai.learner, _maybe_item=partial(read, fastai.learner._maybe_item))
 
 
 def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:

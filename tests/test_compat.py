@@ -16,7 +16,7 @@ from fastai.vision.core import PILImageBW
 from torch.utils.data import DataLoader
 
 import fastbatch
-from fastbatch import compat
+from fastbatch import compat, fastai_patches
 from fastbatch.data.sources import stock
 from tests.helpers.support import learner, points, stock_dls
 
@@ -112,7 +112,7 @@ def test_tensor_types_image_modes_and_gradient_hooks():
 
 def test_the_recorder_reads_values_through_one_function():
     learn = learner(metrics=accuracy)
-    with compat.reading_metrics_with(lambda value_of, metric: (metric.name, value_of(metric))):
+    with fastai_patches.reading_metrics_with(lambda value_of, metric: (metric.name, value_of(metric))):
         logged = learn.validate()
     assert logged == list(zip(["loss", "accuracy"], learn.validate(), strict=True)), CHANGED
 

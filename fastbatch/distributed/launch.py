@@ -1,4 +1,8 @@
-"""Starting local ranks from a script or a notebook."""
+"""Starting local ranks from a script or a notebook.
+
+The ranks and their parent share a private temporary folder. It holds the store through which the ranks find each
+other, and the files in which they leave the result or an error.
+"""
 
 # %% ../../nbs/distributed.ipynb #api
 import ctypes
@@ -16,21 +20,41 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
+from torch.nn.parallel import DistributedDataParallel
 
-from fastbatch.distributed import process_group, unshared
+from fastbatch import fastai_patches
+from fastbatch.distributed import process_group
+from fastbatch.distributed.local import is_local
+from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
-from fastbatch.resources import RankInfo
 from fastbatch.utils import checks, pickling, rng, signals
+from fastbatch.utils.log import logger
 
 T = TypeVar("T")
-_GRACE = 5.0  # seconds that a rank has to end by itself after another has failed
-_SAVING = 30.0  # and after SIGTERM, on which it may be writing a checkpoint
+_GRACE_AFTER_FAILURE = 5.0  # seconds that a rank has to end by itself after another has failed
+_GRACE_AFTER_SIGTERM = 30.0  # longer, since it may be writing a checkpoint
+#: Callbacks that are aware of the other ranks, by name since this layer cannot import them. `lr_find` may run anywhere.
+_RANK_AWARE_CALLBACKS = {"DDPCallback", "DistributedTrainer", "LRFinder"}
+_NO_DDP_WARNING = (
+    "launch started {} ranks, but a fit had no DDPCallback, so each rank does all the work on a model of its own. "
+    "Add DDPCallback() to the learner's cbs. If each rank is meant to fit alone, put the fit in local_only()."
+)
+
+
+class _Failure(NamedTuple):
+    """The error that ended a rank. The fields are in the order that sorts the root cause first."""
+
+    is_consequence: bool  # a `RankError`, which mostly says that another rank has gone
+    time: float
+    rank: int
+    traceback: str
+    error: BaseException
 
 
 def launch(
@@ -43,6 +67,8 @@ def launch(
         raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
     if nprocs == 1:
+        logger.debug("launch calls the function in this process, since nprocs=1")
+        fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
         return fn(*args)
     if process_group.current_rank_info().world > 1 or dist.is_initialized():
         raise RuntimeError("launch was called in a process that is already a rank. Call the function directly there.")
@@ -52,19 +78,22 @@ def launch(
             "create the loaders and the learner inside the function that you pass to launch."
         )
     process_group.check_gpus(nprocs)
-    chosen = multiprocessing.get_start_method(allow_none=True)
+    users_method = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
-    fork = sys.platform == "linux" and chosen in (None, "fork") and not torch.cuda.device_count()
-    work = (fn, args) if fork else pickling.dumps((fn, args))
+    fork = sys.platform == "linux" and users_method in (None, "fork") and not torch.cuda.device_count()
+    method = "fork" if fork else "spawn"
+    logger.debug("launch starts %d ranks by %s, with backend %s", nprocs, method, process_group.default_backend())
+    call = (fn, args) if fork else pickling.dumps((fn, args))
     if fork:
         _release_openmp()
-    with tempfile.TemporaryDirectory(prefix="fastbatch-") as folder:
-        shared = (nprocs, Path(folder), work, rng.get_state(), chosen)
-        context: Any = start_processes(_run_rank, shared, nprocs, join=False, start_method="fork" if fork else "spawn")
-        _supervise(context.processes, Path(folder))
-        if (Path(folder) / "unshared").exists():  # a rank's warning does not reach the caller's filters or log
-            warnings.warn(unshared.message(nprocs), stacklevel=2)
-        result: T = pickling.unpack((Path(folder) / "result").read_bytes())
+    with tempfile.TemporaryDirectory(prefix="fastbatch-") as name:
+        folder = Path(name)
+        rank_args = (nprocs, folder, call, rng.get_state(), users_method)
+        context: Any = start_processes(_run_rank, rank_args, nprocs, join=False, start_method=method)
+        _supervise(context.processes, folder)
+        if (folder / "no-ddp").exists():  # a rank's warning does not reach the caller's filters or log
+            warnings.warn(_NO_DDP_WARNING.format(nprocs), stacklevel=2)
+        result: T = pickling.unpack((folder / "result").read_bytes())
     return result
 
 
@@ -75,68 +104,101 @@ def _release_openmp() -> None:
             ctypes.CDLL(path).omp_pause_resource_all(1)
 
 
-def _run_rank(rank: int, world: int, folder: Path, work: Any, state: rng.State, start_method: str | None) -> None:
+# In each rank
+
+
+def _run_rank(rank: int, world: int, folder: Path, call: Any, state: rng.State, start_method: str | None) -> None:
     try:
-        multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if session := getattr(sys.stdout, "session", None):
-            session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
-        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-        if loopback:
-            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        process_group.claim(RankInfo(rank, world, rank, world))
-        # A file, since a TCPStore listens on every interface.
-        store = dist.FileStore(str(folder / "store"), world)
-        dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)
-        fn, args = pickle.loads(work) if isinstance(work, bytes) else work
+        _reset_inherited_state(start_method)
+        _join_process_group(rank, world, folder)
+        fn, args = pickle.loads(call) if isinstance(call, bytes) else call
         rng.set_state(state)
         torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
-        unshared.warn_of_unshared_fits(world, (folder / "unshared").touch)
+        _warn_of_first_fit_without_ddp(world, folder)
         result = fn(*args)
         if rank == 0:
             (folder / "result").write_bytes(pickling.pack(result))
-    except BaseException as error:
-        report = (isinstance(error, RankError), time.time(), rank, traceback.format_exc(), pickling.portable(error))
-        (folder / f"error-{rank}").write_bytes(pickling.dumps(report))
-        _end(1)
-    _end(0)
+    except BaseException as error:  # the parent raises it
+        trace = traceback.format_exc()
+        failure = _Failure(isinstance(error, RankError), time.time(), rank, trace, pickling.portable(error))
+        (folder / f"error-{rank}").write_bytes(pickling.dumps(failure))
+        _exit_now(1)
+    _exit_now(0)
 
 
-def _end(code: int) -> None:
-    """Leave at once. An orderly exit would wait for collectives that can no longer finish."""
-    for child in multiprocessing.active_children():
-        child.kill()
-        child.join()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(code)
+def _reset_inherited_state(start_method: str | None) -> None:
+    multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if session := getattr(sys.stdout, "session", None):
+        session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
+
+
+def _join_process_group(rank: int, world: int, folder: Path) -> None:
+    """Join the other ranks on loopback only. The store is a file, since a `TCPStore` listens on every interface."""
+    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    process_group.claim(RankInfo(rank, world, local_rank=rank, local_world=world))
+    store = dist.FileStore(str(folder / "store"), world)
+    dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)
+
+
+def _warn_of_first_fit_without_ddp(world: int, folder: Path) -> None:
+    warned = False
+
+    def check(learn: Any, cbs: list[Any]) -> None:
+        nonlocal warned
+        if warned or is_local() or isinstance(learn.model, DistributedDataParallel):
+            return
+        classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
+        if not any(base.__name__ in _RANK_AWARE_CALLBACKS for cls in classes for base in cls.__mro__):
+            warned = True
+            warnings.warn(_NO_DDP_WARNING.format(world), stacklevel=3)
+            (folder / "no-ddp").touch()
+
+    fastai_patches.call_before_every_fit(check)
+
+
+def _exit_now(code: int) -> None:
+    """End this rank and its workers at once. An orderly exit would wait for collectives that can no longer finish."""
+    try:
+        for child in multiprocessing.active_children():
+            child.kill()
+            child.join()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, OSError, ValueError):  # it is None, broken or closed
+                stream.flush()
+    finally:
+        os._exit(code)
+
+
+# In the parent
 
 
 def _supervise(ranks: list[Any], folder: Path) -> None:
-    """Wait until all ranks have ended, or end them and raise once one has failed."""
+    """Wait until all ranks have ended. Once one has failed, end the others and raise its error."""
 
-    def leave() -> None:
+    def on_sigterm() -> None:
         raise signals.terminated()
 
-    patience = _GRACE
-    with signals.on_sigterm(leave):
+    grace = _GRACE_AFTER_FAILURE
+    with signals.on_sigterm(on_sigterm):
         try:
             while (running := [p for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
                 wait([p.sentinel for p in running], timeout=0.2)  # a rank's workers keep its sentinel open
-            failed = {rank: p.exitcode for rank, p in enumerate(ranks) if p.exitcode}
+            exit_codes = {rank: p.exitcode for rank, p in enumerate(ranks) if p.exitcode}
         except SystemExit:
-            patience = _SAVING
+            grace = _GRACE_AFTER_SIGTERM
             raise
         finally:
-            _stop(ranks, patience)
-    if failed or not (folder / "result").exists():
-        raise _first_error(folder, failed)
+            _stop(ranks, grace)
+    if exit_codes or not (folder / "result").exists():
+        raise _root_cause(folder, exit_codes)
 
 
-def _stop(ranks: list[Any], patience: float) -> None:
-    deadline = time.monotonic() + patience
+def _stop(ranks: list[Any], grace: float) -> None:
+    """Send the ranks SIGTERM, and kill those that are left after `grace` seconds."""
+    deadline = time.monotonic() + grace
     try:
         for process in ranks:
             process.terminate()
@@ -148,18 +210,24 @@ def _stop(ranks: list[Any], patience: float) -> None:
             process.join()
 
 
-def _first_error(folder: Path, failed: dict[int, int]) -> BaseException:
-    """The cause, and not another rank's complaint about having lost contact."""
-    reports: list[tuple[bool, float, int, str, BaseException]] = []
+def _root_cause(folder: Path, exit_codes: dict[int, int]) -> BaseException:
+    """Return the error that ended the job, and not another rank's complaint about having lost contact."""
+    for rank, code in exit_codes.items():
+        if not (folder / f"error-{rank}").exists():
+            return _exit_error(rank, code)
+    failures: list[_Failure] = []
     for file in folder.glob("error-*"):
         with suppress(EOFError, pickle.UnpicklingError):  # cut short when the rank was ended
-            reports.append(pickle.loads(file.read_bytes()))
-    silent = {rank: code for rank, code in failed.items() if not (folder / f"error-{rank}").exists()}
-    if silent or not reports:
-        rank, code = next(iter((silent or failed or {0: 0}).items()))
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = " That is often the system running out of memory." if code == -9 else ""
-        return RankError(f"Rank {rank} {how} before it finished.{hint}")
-    _, _, rank, trace, error = min(reports)
-    error.__cause__ = RuntimeError(f"on rank {rank}:\n{trace}")
-    return error
+            failures.append(pickle.loads(file.read_bytes()))
+    if not failures:
+        rank = min(exit_codes, default=0)
+        return _exit_error(rank, exit_codes.get(rank, 0))
+    first = min(failures)
+    first.error.__cause__ = RuntimeError(f"on rank {first.rank}:\n{first.traceback}")
+    return first.error
+
+
+def _exit_error(rank: int, code: int) -> RankError:
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    hint = " That is often the system running out of memory." if code == -9 else ""
+    return RankError(f"Rank {rank} {how} before it finished.{hint}")

@@ -1,38 +1,24 @@
-"""Letting one rank work alone."""
+"""Letting one rank work without the others."""
 
 # %% ../../nbs/distributed.ipynb #api
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-import fastai.learner
-import fastai.text.learner
-import fastai.torch_core
-
-from fastbatch.utils.patches import patched
-
-_depth = 0
+from fastbatch import fastai_patches
 
 
 def is_local() -> bool:
-    """Whether this rank is working alone."""
-    return _depth > 0
+    """Whether this rank is working without the others, so that fastbatch must start no collective."""
+    return fastai_patches.other_ranks_are_hidden()
 
 
-@contextmanager
-def alone() -> Iterator[None]:
-    """No collectives, ours or fastai's. Files are still written by rank 0 only."""
-    global _depth
-    _depth += 1
-    try:
-        with patched(fastai.torch_core, num_distrib=lambda: 1):
-            yield
-    finally:
-        _depth -= 1
+def alone() -> AbstractContextManager[None]:
+    """Skip fastbatch's and fastai's collectives inside the block. Unlike in `local_only`, only rank 0 writes files."""
+    return fastai_patches.hiding_other_ranks()
 
 
 @contextmanager
 def local_only() -> Iterator[None]:
     """A block in which this rank works as a single process would: it shares nothing and waits for no other rank."""
-    first = {"rank_distrib": lambda: 0}  # fastai's `save` does nothing on other ranks, and `lr_find` depends on it
-    with alone(), patched(fastai.learner, **first), patched(fastai.text.learner, **first):
+    with fastai_patches.hiding_other_ranks(), fastai_patches.saving_on_every_rank():
         yield

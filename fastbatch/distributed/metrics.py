@@ -23,7 +23,7 @@ from fastai.metrics import (
     top_k_accuracy,
 )
 
-from fastbatch import compat
+from fastbatch import compat, fastai_patches
 from fastbatch.distributed.single import SingleRank
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
@@ -78,7 +78,7 @@ def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
         with SingleRank(own_group) if shown else nullcontext():
             return value_of(metric)
 
-    return compat.reading_metrics_with(read)
+    return fastai_patches.reading_metrics_with(read)
 
 
 class MetricGatherer:

@@ -1,24 +1,24 @@
-"""Keeping all ranks but the first from printing and from writing logs."""
+"""Keeping every rank but rank 0 from printing and from writing logs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import fastai.callback.tracker
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
 from fastcore.imports import noop
 from fastprogress.fastprogress import MasterBar, ProgressBar
 
+from fastbatch import fastai_patches
 from fastbatch.utils.patches import patched
 
 
-def _reporters(learn: Any) -> list[Any]:
+def _reporting_callbacks(learn: Any) -> list[Any]:
     return [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | CSVLogger | ShowGraphCallback)]
 
 
 def stand_down(learn: Any) -> None:
-    """Switch off fastai's reporting callbacks. fastai switches them on again at `after_fit`."""
-    for cb in _reporters(learn):
+    """Switch off fastai's progress bar, CSV log and graph. fastai switches them on again at `after_fit`."""
+    for cb in _reporting_callbacks(learn):
         cb.run = False
         if isinstance(cb, ProgressCallback):  # bars that show nothing, for callbacks that write to them
             cb.mbar, cb.pbar = MasterBar([], ProgressBar), ProgressBar([])
@@ -26,10 +26,10 @@ def stand_down(learn: Any) -> None:
 
 @contextmanager
 def silenced(learn: Any) -> Iterator[None]:
-    """For a whole fit: no table, and no "Better model found" from each rank."""
+    """Drop the table of metrics and the lines that tracker callbacks print, for the fit inside the block."""
     try:
-        with patched(learn, logger=noop), patched(fastai.callback.tracker, print=noop):
+        with patched(learn, logger=noop), fastai_patches.silencing_trackers():
             yield
     finally:
-        for cb in _reporters(learn):
+        for cb in _reporting_callbacks(learn):  # `after_fit` does not fire after an exception
             cb.run = True

@@ -1,0 +1,199 @@
+"""Every change that fastbatch makes to fastai's modules and classes. Importing fastbatch applies none of them.
+
+Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is set, in ways that suit only its own
+`distrib_ctx`. The three methods that tune/ adds to `Learner` are additions, and are defined there.
+
+| Function                     | Changes                           | When                                           |
+|------------------------------|-----------------------------------|------------------------------------------------|
+| `patch_lr_find_on_ranks`     | `LRFinder.before_fit`, `after_fit`| for good, once a rank uses fastbatch           |
+| `disable_gathers`            | `maybe_gather`                    | for good, once a rank is set up to train       |
+| `replace_barrier`            | `distrib_barrier`                 | for good, once the ranks have a communicator   |
+| `call_before_every_fit`      | `Learner.fit`                     | for good, in a process that `launch` started   |
+| `hiding_other_ranks`         | `num_distrib`                     | while a rank works on its own                  |
+| `saving_on_every_rank`       | `rank_distrib`                    | inside `local_only`                            |
+| `without_gathers`            | `maybe_gather`                    | during a tuning trial                          |
+| `silencing_trackers`         | `print` in the tracker callbacks  | during a fit, on every rank but 0              |
+| `reading_metrics_with`       | how `Recorder` reads a metric     | during a pass that the ranks share             |
+| `wrapping_compose_tfms`      | `compose_tfms`                    | while tuning times a loader                    |
+| `wrapping_to_device`         | `to_device` in fastai's loader    | while tuning times a stock loader              |
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial, wraps
+from typing import Any
+
+import fastai.callback.tracker
+import fastai.data.load
+import fastai.learner
+import fastai.text.learner
+import fastai.torch_core
+import fasttransform.transform
+from fastai.callback.schedule import LRFinder
+from fastai.learner import Learner
+from fastai.torch_core import maybe_gather
+from fastcore.foundation import L
+from fastcore.imports import noop
+
+from fastbatch import compat
+from fastbatch.environment import find_rank_info
+from fastbatch.utils.log import logger
+from fastbatch.utils.patches import patched
+
+#: Takes a function of fastai's, and returns the one to use in its place.
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def in_distrib_ctx(learn: Learner) -> bool:
+    """Whether fastai's own distributed training is on. It goes by name, since importing the class needs Accelerate."""
+    return any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs)
+
+
+# One rank working on its own
+
+
+def _one_process() -> int:
+    return 1
+
+
+def hiding_other_ranks() -> AbstractContextManager[None]:
+    """Make fastai count one process inside the block, so that it neither gathers nor waits at a barrier."""
+    return patched(fastai.torch_core, num_distrib=_one_process)
+
+
+def other_ranks_are_hidden() -> bool:
+    """Whether the caller is inside `hiding_other_ranks`."""
+    return fastai.torch_core.num_distrib is _one_process
+
+
+@contextmanager
+def saving_on_every_rank() -> Iterator[None]:
+    """Make `save`, `save_encoder` and `export` write their file inside the block. fastai writes only on rank 0."""
+    with patched(fastai.learner, rank_distrib=lambda: 0), patched(fastai.text.learner, rank_distrib=lambda: 0):
+        yield
+
+
+def patch_lr_find_on_ranks() -> None:
+    """If this process is one of several ranks, make `lr_find` restore the model on each of them.
+
+    `lr_find` saves the model and loads it again at the end. fastai saves on rank 0 only, so the other ranks would keep
+    their diverged weights. That can happen before any `DDPCallback` exists, so every way into fastbatch calls this.
+    """
+    if find_rank_info().world > 1:
+        _patch_lr_finder()
+
+
+@cache
+def _patch_lr_finder() -> None:
+    logger.debug("Patching LRFinder to save and restore the model on every rank")
+    LRFinder.before_fit = _run_locally(LRFinder.before_fit)
+    LRFinder.after_fit = _run_locally(LRFinder.after_fit)
+
+
+def _run_locally(event: Callable[[LRFinder], Any]) -> Callable[[LRFinder], Any]:
+    @wraps(event)
+    def local_event(finder: LRFinder) -> Any:
+        if in_distrib_ctx(finder.learn):
+            return event(finder)
+        with hiding_other_ranks(), saving_on_every_rank():
+            return event(finder)
+
+    return local_event
+
+
+# fastai's own collectives
+
+
+def disable_gathers() -> None:
+    """Stop `to_detach` from gathering the tensors of all ranks, except for a learner in `distrib_ctx`.
+
+    A learner that is not sharded would get every row once for each rank, and `DDPCallback` does its own gathering.
+    """
+    fastai.torch_core.maybe_gather = _gather_only_in_distrib_ctx
+
+
+def without_gathers() -> AbstractContextManager[None]:
+    """Apply `disable_gathers` only inside the block."""
+    return patched(fastai.torch_core, maybe_gather=_gather_only_in_distrib_ctx)
+
+
+def _gather_only_in_distrib_ctx(x: Any, axis: int = 0) -> Any:
+    learn = _calling_learner() if "fastai.distributed" in sys.modules else None
+    return maybe_gather(x, axis) if learn is not None and in_distrib_ctx(learn) else x
+
+
+def _calling_learner() -> Learner | None:
+    """Return the innermost `Learner` with a method on the call stack. fastai passes `to_detach` only the tensor."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_globals is vars(fastai.learner) else None
+        if isinstance(owner, Learner):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def replace_barrier(wait: Callable[[], Any]) -> None:
+    """Make `distrib_barrier`, with which `load_learner` starts, call `wait` in place of torch's barrier.
+
+    Star imports have put that function into many modules, the user's among them, and a rank that called an unpatched
+    one would wait for ever. So the function object stays, and its body is replaced.
+    """
+
+    def wait_for_other_ranks() -> None:
+        if fastai.torch_core.num_distrib() > 1:
+            wait()
+
+    def body(*, call: Callable[[], None]) -> None:  # it runs with fastai's globals, so it can use none of ours
+        call()
+
+    barrier = inspect.unwrap(fastai.torch_core.distrib_barrier)
+    barrier.__code__, barrier.__kwdefaults__ = body.__code__, {"call": wait_for_other_ranks}
+
+
+# Fits and their output
+
+
+def call_before_every_fit(check: Callable[[Learner, list[Any]], None]) -> None:
+    """Make `Learner.fit` first call `check(learn, cbs)`, with the learner's callbacks and those passed to `fit`.
+
+    This is how `launch` notices a fit that has no `DDPCallback`, and so nothing else of ours in it.
+    """
+    fit = Learner.fit
+
+    @wraps(fit)
+    def checked_fit(learn: Learner, *args: Any, **kwargs: Any) -> Any:
+        passed = kwargs.get("cbs", args[3] if len(args) > 3 else None)  # fit(n_epoch, lr, wd, cbs)
+        check(learn, [*learn.cbs, *L(passed)])
+        return fit(learn, *args, **kwargs)
+
+    Learner.fit = checked_fit
+
+
+def silencing_trackers() -> AbstractContextManager[None]:
+    """Drop "Better model found" and the like inside the block. Those callbacks print, and do not use the logger."""
+    return patched(fastai.callback.tracker, print=noop)
+
+
+def reading_metrics_with(read: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
+    """Make `Recorder` log `read(value_of, metric)` inside the block, in place of `value_of(metric)`.
+
+    A metric's `value` is a property, so it cannot be wrapped on the instance.
+    """
+    value_of = getattr(fastai.learner, compat.METRIC_READER)
+    return patched(fastai.learner, **{compat.METRIC_READER: partial(read, value_of)})
+
+
+# Timing a loader. These patch modules because the loader and its pipelines may be pickled for workers.
+
+
+def wrapping_compose_tfms(wrap: Decorator) -> AbstractContextManager[None]:
+    """Make every `Pipeline` apply its transforms through `wrap(compose_tfms)` inside the block."""
+    return patched(fasttransform.transform, compose_tfms=wrap(fasttransform.transform.compose_tfms))
+
+
+def wrapping_to_device(wrap: Decorator) -> AbstractContextManager[None]:
+    """Make stock loaders move their batches with `wrap(to_device)` inside the block."""
+    return patched(fastai.data.load, to_device=wrap(fastai.data.load.to_device))
