@@ -12,6 +12,8 @@ from fastbatch import environment, fastai_patches, resources
 from fastbatch.environment import RankInfo
 from fastbatch.utils.log import logger
 
+publish = environment.export_rank_info
+
 
 def current_rank_info() -> RankInfo:
     """Return this process's rank. A process group that the user has made overrides the launcher's variables."""
@@ -45,7 +47,7 @@ def gpu_of(info: RankInfo) -> torch.device:
 def claim(info: RankInfo) -> None:
     """Set this process up as a rank, once: export its rank, patch fastai, select its GPU and limit its threads."""
     launcher = environment.find_launcher()
-    environment.export_rank_info(info)
+    publish(info)
     fastai_patches.patch_lr_find_on_ranks()
     fastai_patches.disable_gathers()
     device = gpu_of(info) if torch.cuda.device_count() else torch.device("cpu")
