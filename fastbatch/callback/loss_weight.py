@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from fastbatch.loop.callback import HookedCallback
+from fastbatch.loop.order import Position
 from fastbatch.step.handlers import DeclaredWeight
 from fastbatch.utils import checks
 
 
 class LossWeightCallback(DeclaredWeight, HookedCallback):
     """Weights ranks and micro-batches by what a mean loss divides by. It does nothing while batches stay whole."""
+
+    position = Position.LOSS_WEIGHT
 
     def __init__(
         self,

@@ -1,25 +1,26 @@
 """Surviving out-of-memory errors without changing the update."""
 
 # %% ../../nbs/survival.ipynb #api
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
 
 from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.loop.callback import HookedCallback, say
-from fastbatch.loop.hooks import Inner
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body
 from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
 from fastbatch.step.weighted_step import Step, items_of
 from fastbatch.utils import checks
 from fastbatch.utils.parameters import named_parameters
-from fastbatch.utils.patches import patched
 
 
 class MicroBatchCallback(HookedCallback):
     """Runs each batch in pieces that fit in memory. The update, schedule, metrics and predictions stay the same."""
 
-    depth = 30
+    position = Position.MICRO_BATCH
 
     def __init__(
         self,
@@ -46,11 +47,11 @@ class MicroBatchCallback(HookedCallback):
                 "numbers of pieces would hang. Give micro_bs a number, or use sync_bn=False."
             )
 
-    def wrap_compute(self, inner: Inner) -> None:
+    def wrap_do_one_batch(self, inner: Body) -> None:
         learn, phase = self.learn, "train" if self.learn.training else "valid"
         shared = self.hooks.step if learn.training else None
         if learn.training and self._runner is not None:  # a callback runs the learner's step once more
-            with patched(self, _runner=None):
+            with self._running(None):
                 inner()
             return
         step = shared or Step(learn, self.hooks.reduction, items_of(self.hooks.current_iterator))
@@ -60,7 +61,7 @@ class MicroBatchCallback(HookedCallback):
         if size < rows:
             self._require_stateless(f"micro_bs={size} would cut a batch of {rows}")
         with ExitStack() as stack:
-            stack.enter_context(patched(self, _runner=runner))
+            stack.enter_context(self._running(runner))
             if shared is None:
                 stack.enter_context(step.counting_whole_batches())
             held, self._gradients_held = self._gradients_held, self._gradients_held or runner.training
@@ -72,6 +73,14 @@ class MicroBatchCallback(HookedCallback):
                 runner.update()
                 self._gradients_held = False
 
+    @contextmanager
+    def _running(self, runner: MicroBatchRunner | None) -> Iterator[None]:
+        outer, self._runner = self._runner, runner
+        try:
+            yield
+        finally:
+            self._runner = outer
+
     def _left_by_callbacks(self, step: Step) -> bool:
         """Whether a callback has called backward since the last step, so that there are gradients to keep."""
         if step.handlers.events.isdisjoint(("before_batch", "after_batch")):
@@ -79,8 +88,11 @@ class MicroBatchCallback(HookedCallback):
         grads = [p.grad for p in named_parameters(self.learn).values() if p.grad is not None]
         return bool(grads) and bool(torch.stack([grad.any().to(grads[0].device) for grad in grads]).any())
 
-    def wrap_update(self, inner: Inner) -> None:
-        (inner if self._runner is None else self._runner.backward)()
+    def wrap_do_grad_opt(self, inner: Body) -> None:
+        if self._runner is None:
+            inner()
+        else:  # a micro-batch only adds its gradients; `runner.update` steps after the last one
+            self._runner.backward()
 
     def _smaller(self, size: int, error: BaseException) -> int:
         phase = "train" if self.learn.training else "valid"

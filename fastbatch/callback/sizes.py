@@ -8,13 +8,14 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
 from fastbatch.loop.callback import HookedCallback
+from fastbatch.loop.order import Position
 from fastbatch.utils import checks
 
 
 class BatchSizeCallback(HookedCallback):
     """Sets batch sizes while it is attached. The learner's loaders are not changed, and neither are their workers."""
 
-    depth, reshapes = 20, True
+    position = Position.BATCH_SIZE
 
     def __init__(
         self,
@@ -27,7 +28,7 @@ class BatchSizeCallback(HookedCallback):
         checks.known_options("BatchSizeCallback", unknown, given)
         self.given = checked(given)
 
-    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         options, loaders = dl_state.options, self.learn.dls.loaders
         if options.training:
             return replace(dl_state, options=for_training(options, self.given))

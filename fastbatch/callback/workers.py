@@ -6,13 +6,14 @@ from typing import Any
 
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.loop.callback import HookedCallback
+from fastbatch.loop.order import Position
 from fastbatch.utils import checks
 
 
 class WorkersCallback(HookedCallback):
     """Sets worker counts while it is attached. The learner's loaders are not changed, and neither are their sizes."""
 
-    depth, reshapes = 21, True
+    position = Position.WORKERS
 
     def __init__(
         self,
@@ -25,7 +26,7 @@ class WorkersCallback(HookedCallback):
         own = num_workers if val_num_workers is None else val_num_workers
         self.val_num_workers = checks.worker_count("val_num_workers", own)
 
-    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         if dl_state.source.batches(dl_state.layout) < 2 and not dl_state.options.training:  # as in `predict`
             return dl_state
         count = self.num_workers if dl_state.options.training else self.val_num_workers

@@ -1,17 +1,17 @@
-"""Talking among ranks.
+"""Sending values between the ranks of a job.
 
-Every exchange opens with the same small message, a *meeting*. So wherever the others are waiting, a rank that has
-been cancelled can tell them, and ranks that have come to different places get an error and not each other's bytes.
+Every exchange opens with the same small message, `Communicator.sync`. So a rank that has been cancelled can tell the
+others wherever they are waiting, and ranks that have reached different calls get an error and not each other's bytes.
 """
 
 import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,8 @@ from fastbatch.errors import RankError
 from fastbatch.resources import RankInfo
 from fastbatch.utils import pickling
 
-#: From the narrowest to the widest. When ranks cancel different things, the widest wins.
+T = TypeVar("T")
+#: fastai's cancellations, from the narrowest to the widest. When ranks cancel different things, the widest wins.
 CANCELS: tuple[type[Exception], ...] = (
     events.CancelBackwardException,
     events.CancelStepException,
@@ -33,94 +34,121 @@ CANCELS: tuple[type[Exception], ...] = (
     events.CancelEpochException,
     events.CancelFitException,
 )
-_HEADER, _VALUES = 3, 9
+_MOST_VALUES = 9  # in a sync. Every sync is padded to this size, so that any two of them match
 _BUCKET_BYTES = 2**24
 
 
 def cancel_code(cancel: BaseException | None) -> int:
-    """A cancellation as a number that can be sent. 0 is none."""
+    """Return the number by which a cancellation is sent, or 0 for anything else."""
     return next((code for code, kind in enumerate(CANCELS, 1) if isinstance(cancel, kind)), 0)
 
 
 def agreed_cancel(code: int) -> Exception:
-    """The cancellation for a code, marked as one that all ranks know of."""
+    """Return the cancellation for a code, marked as one that all ranks know of."""
     cancel = CANCELS[code - 1]()
     vars(cancel)["agreed"] = True
     return cancel
 
 
+class _Header(NamedTuple):
+    """What a rank sends in every sync, ahead of the caller's values."""
+
+    where: float  # a checksum of the name of the call
+    cancel: float  # the code of this rank's cancellation, or 0
+    wants_to_stop: float
+
+
 @dataclass(frozen=True)
 class SyncResult:
-    """What the ranks told each other."""
+    """What the ranks told each other in a sync."""
 
-    values: list[list[float]]  # by rank
-    cancel: int  # the widest code
+    values: list[list[float]]  # one row for each rank
+    cancel: int  # the widest cancellation of any rank, or 0
 
     def follow(self) -> "SyncResult":
-        """Raise the cancellation, if a rank had one."""
+        """Raise the cancellation if any rank had one, and otherwise return this result."""
         if self.cancel:
             raise agreed_cancel(self.cancel)
         return self
 
 
 class Communicator:
-    """The ranks of a job. Small messages go through gloo, so that they never queue behind a GPU."""
+    """Collectives among the ranks of a job. All ranks make each call, and its `where` names the call in errors."""
 
-    def __init__(self, place: RankInfo, timeout: timedelta, device: torch.device) -> None:
-        self.rank, self.world, self.timeout, self.device = place.rank, place.world, timeout, device
-        self.wants_to_stop = False  # set on this rank, by a signal
-        self.stopping = False  # some rank wanted to, as of the last meeting
-        self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
+    #: Entered around each sync. `diagnose` sets it on an instance, to time the wait.
+    around_sync: Callable[[], AbstractContextManager[Any]] = nullcontext
+    wants_to_stop = False  # set on this rank by a signal, and sent in each sync
+    stopping = False  # some rank wanted to stop, as of the last sync
+
+    def __init__(self, rank_info: RankInfo, timeout: timedelta, device: torch.device) -> None:
+        self.rank, self.world, self.timeout, self.device = rank_info.rank, rank_info.world, timeout, device
+        # Small messages go through gloo, so that they never queue behind a GPU.
+        self._control_group: Any = dist.new_group(backend="gloo", timeout=timeout)
         nccl = device.type == "cuda" and dist.get_backend() != "gloo"
         self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
-        # torch makes every rank take part in the creation of every group.
+        # A group of this rank alone. torch makes every rank take part in the creation of every group.
         self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
 
     def sync(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> SyncResult:
-        """The one small collective. `where` names the call, for errors."""
-        header = [zlib.crc32(where.encode()), cancel, self.wants_to_stop]
-        mine = torch.tensor([*header, *values, *[0] * (_VALUES - len(values))], dtype=torch.float64, device="cpu")
-        rows = [row.tolist() for row in self._gather(where, mine)]
-        self.stopping = any(row[2] for row in rows)
-        widest = int(max(row[1] for row in rows))
-        if not widest and len({row[0] for row in rows}) > 1:
+        """Wait for all ranks, and exchange a few numbers and any cancellation with them."""
+        header = _Header(zlib.crc32(where.encode()), cancel, self.wants_to_stop)
+        padding = [0] * (_MOST_VALUES - len(values))
+        with self.around_sync():
+            message = torch.tensor([*header, *values, *padding], dtype=torch.float64, device="cpu")
+            rows = [row.tolist() for row in self._all_gather(where, message)]
+        headers = [_Header(*row[: len(header)]) for row in rows]
+        self.stopping = any(each.wants_to_stop for each in headers)
+        widest = int(max(each.cancel for each in headers))
+        if not widest and any(each.where != header.where for each in headers):
             names: list[Any] = [None] * self.world
-            dist.all_gather_object(names, where, group=self._control)
+            dist.all_gather_object(names, where, group=self._control_group)
+            calls = "; ".join(f"rank {rank} is at {name}" for rank, name in enumerate(names))
             raise RankError(
-                "The ranks are out of step: " + "; ".join(f"rank {r} is at {name}" for r, name in enumerate(names))
-                + ". Every rank must make the same calls in the same order; put what one does alone in local_only()."
-            )  # fmt: skip
-        return SyncResult([row[_HEADER:] for row in rows], widest)
+                f"The ranks are out of step: {calls}. Every rank must make the same calls in the same order; put what "
+                "one does alone in local_only()."
+            )
+        return SyncResult([row[len(header) :] for row in rows], widest)
 
-    def _gather(self, where: str, mine: Tensor) -> list[Tensor]:
+    def _all_gather(self, where: str, mine: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(mine) for _ in range(self.world)]
         with waiting(where, self.rank, self.timeout):
-            dist.all_gather(parts, mine, group=self._control)
+            dist.all_gather(parts, mine, group=self._control_group)
         return parts
 
-    def all_gather_object(self, where: str, mine: Any) -> list[Any]:
-        """One object from each rank, on all of them."""
+    def all_gather_object(self, where: str, mine: T) -> list[T]:
+        """Return one object from each rank, in the order of the ranks."""
         data = bytearray(pickling.dumps(mine))
         sizes = [int(row[0]) for row in self.sync(where, [len(data)]).follow().values]
-        padded = torch.frombuffer(data.ljust(max(sizes), b"\0"), dtype=torch.uint8)
-        return [
-            pickle.loads(part.numpy().data[:size])
-            for part, size in zip(self._gather(where, padded), sizes, strict=True)
-        ]
+        parts = self._all_gather(where, torch.frombuffer(data.ljust(max(sizes), b"\0"), dtype=torch.uint8))
+        return [pickle.loads(part.numpy().data[:size]) for part, size in zip(parts, sizes, strict=True)]
+
+    def all_gather_result(self, where: str, produce: Callable[[], T]) -> list[T]:
+        """Return what `produce()` gives on each rank. If it raises on one rank, it raises on all."""
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = produce(), None
+        except Exception as error:
+            self.all_gather_object(where, (None, pickling.portable(error)))
+            raise
+        outcomes = self.all_gather_object(where, outcome)
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                raise failure from RuntimeError(f"on rank {rank}, during {where}")
+        return [value for value, _ in outcomes]
 
     def broadcast_object(self, where: str, produce: Callable[[], Any]) -> Any:
-        """What `produce()` gives on rank 0, on all ranks. If it raises there, it raises everywhere."""
+        """Return on all ranks what `produce()` gives on rank 0. If it raises there, it raises on all."""
         value, failure, data = None, None, bytearray()
         if self.rank == 0:
             try:
                 value = produce()
-            except Exception as error:
+            except Exception as error:  # raised below, once the others have it
                 failure = error
             data = bytearray(pickling.pack((value, failure and pickling.portable(failure))))
         size = int(self.sync(where, [len(data)]).follow().values[0][0])
         data = data or bytearray(size)
         with waiting(where, self.rank, self.timeout):
-            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=self._control)
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=self._control_group)
         if self.rank:
             value, failure = pickling.unpack(memoryview(data))
         if failure is not None:
@@ -128,11 +156,9 @@ class Communicator:
         return value
 
     def broadcast_tensors(self, where: str, tensors: Iterable[Tensor]) -> None:
-        """Overwrite `tensors` with rank 0's. Any whose shape differs between ranks, such as a hidden state, is left."""
+        """Overwrite `tensors` with rank 0's. One whose shape differs between ranks, such as a hidden state, is left."""
         tensors = list(tensors)
-        forms = self.all_gather_object(
-            where, [(str(t.dtype), str(t.layout), tuple(t.shape), _stored_shape(t)) for t in tensors]
-        )
+        forms = self.all_gather_object(where, list(map(_form, tensors)))
         if len(set(map(len, forms))) > 1:
             raise RankError(
                 f"The ranks' models have different numbers of parameters or buffers at {where}: "
@@ -140,25 +166,47 @@ class Communicator:
             )
         alike = [t for t, *form in zip(tensors, *forms, strict=True) if t.numel() and len(set(form)) == 1]
         if sparse := [t for t in alike if t.layout != torch.strided]:
-            firsts = self.broadcast_object(where, lambda: [t.detach().cpu() for t in sparse])
-            for tensor, first in zip(sparse, firsts, strict=True) if self.rank else ():
-                copies.overwrite(tensor, first)
+            received = self.broadcast_object(where, lambda: [t.detach().cpu() for t in sparse])
+            if self.rank:
+                for tensor, value in zip(sparse, received, strict=True):
+                    copies.overwrite(tensor, value)
         with waiting(where, self.rank, self.timeout):
             for bucket in _buckets(copies.stored_part(t) for t in alike if t.layout == torch.strided):
                 flat = torch.cat([copies.as_bytes(t).to(self.device) for t in bucket])
                 dist.broadcast(flat, 0, group=self.data_group)
-                for tensor, data in (
-                    zip(bucket, flat.split([t.nbytes for t in bucket]), strict=True) if self.rank else ()
-                ):
-                    tensor.copy_(data.clone().view(tensor.dtype).view(tensor.shape))  # the clone is aligned
+                if self.rank:
+                    for tensor, data in zip(bucket, flat.split([t.nbytes for t in bucket]), strict=True):
+                        tensor.copy_(data.clone().view(tensor.dtype).view(tensor.shape))  # the clone is aligned
 
 
-def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(copies.stored_part(tensor).shape) if tensor.layout == torch.strided else ()
+class SingleProcessCommunicator(Communicator):
+    """The communicator of a process that works alone. It needs no process group, and never waits."""
+
+    def __init__(self) -> None:
+        self.rank, self.world, self.device = 0, 1, torch.device("cpu")
+
+    def sync(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> SyncResult:
+        self.stopping = self.wants_to_stop
+        return SyncResult([list(values)], cancel)
+
+    def all_gather_object(self, where: str, mine: T) -> list[T]:
+        return [mine]
+
+    def broadcast_object(self, where: str, produce: Callable[[], Any]) -> Any:
+        return produce()
+
+    def broadcast_tensors(self, where: str, tensors: Iterable[Tensor]) -> None:
+        pass
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    """Return all that two tensors must have in common for one to overwrite the other."""
+    stored = tuple(copies.stored_part(tensor).shape) if tensor.layout == torch.strided else ()
+    return str(tensor.dtype), str(tensor.layout), tuple(tensor.shape), stored
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors travel together."""
+    """Group `tensors`, so that small ones are sent together."""
     bucket, size = [], 0
     for tensor in tensors:
         bucket.append(tensor)
@@ -171,7 +219,7 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 @contextmanager
 def waiting(where: str, rank: int, timeout: timedelta) -> Iterator[None]:
-    """Turn the errors of a collective into one that says which call was waiting, and why it may have been."""
+    """Turn the error of a collective into a `RankError` that names the call that was waiting, and the likely cause."""
     try:
         yield
     except RuntimeError as error:
@@ -196,25 +244,25 @@ _communicators: "weakref.WeakKeyDictionary[Any, dict[Any, Communicator]]" = weak
 
 
 def join(where: str, timeout: timedelta, device: torch.device) -> Communicator:
-    """The team of this job, formed at the first call."""
-    place = process_group.current_rank_info()
-    with waiting(where, place.rank, timeout):
-        process_group.ensure_group(place, timeout)
+    """Return the communicator of this job. The first call, which all ranks must make, creates it."""
+    rank_info = process_group.current_rank_info()
+    with waiting(where, rank_info.rank, timeout):
+        process_group.ensure_group(rank_info, timeout)
         communicators = _communicators.setdefault(dist.group.WORLD, {})
         if (timeout, device) not in communicators:
-            communicators[timeout, device] = Communicator(place, timeout, device)
+            communicators[timeout, device] = Communicator(rank_info, timeout, device)
             fastai_patches.replace_barrier(_barrier)
     return communicators[timeout, device]
 
 
 def last_joined() -> Communicator | None:
-    """The team that was formed last, if any has been."""
+    """Return the communicator that was created last, if there is one."""
     communicators = list(_communicators.get(dist.group.WORLD, {}).values()) if dist.is_initialized() else []
     return communicators[-1] if communicators else None
 
 
 def _barrier() -> None:
-    """A meeting, so that a rank which loads alone gets an error at once and does not wait for the timeout."""
+    """Stand in for fastai's barrier with a sync, so that a rank which loads alone gets an error and not a timeout."""
     if (comm := last_joined()) is not None:
         comm.sync("load_learner, or another call of fastai's distrib_barrier").follow()
     elif dist.is_initialized():

@@ -1,4 +1,4 @@
-"""What fastbatch's callbacks have in common."""
+"""The base class of fastbatch's callbacks, and their way to print."""
 
 import sys
 from typing import Any
@@ -7,21 +7,23 @@ from fastai.callback.core import Callback
 from fastcore.imports import IN_NOTEBOOK
 
 from fastbatch.distributed.local import is_local
-from fastbatch.loop.hooks import Hooks, Wrapper
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.wrapper import Wrapper
 from fastbatch.resources import find_rank_info
 
 
 class HookedCallback(Wrapper, Callback):
-    """A callback that is attached to the learner's hooks for as long as it is among the learner's callbacks.
+    """A fastai callback that can also use the hook points of `Wrapper`.
 
-    fastai takes a callback that was passed to `fit` off again even after an exception, when no event fires.
+    fastai sets `learn` when it adds a callback, and clears it on removal, even after an exception. That is when the
+    callback is attached to the learner's hooks, and detached from them.
     """
 
     hooks: Hooks
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and value is not None:
-            Hooks.of(value).refuse_twins([self])
+            Hooks.of(value).refuse_duplicates([self])
             self.hooks = Hooks.of(value)
             self.hooks.attach(self)
         elif name == "learn" and self.learn is not None:
@@ -30,7 +32,7 @@ class HookedCallback(Wrapper, Callback):
 
 
 def say(line: str, mid_pass: bool = False) -> None:
-    """Print on rank 0 only. In mid-pass fastai's progress bar holds the line, and has to be got out of the way."""
+    """Print on rank 0 only. With `mid_pass`, first clear the line that fastai's progress bar is using."""
     if find_rank_info().rank == 0 or is_local():
         clear = "" if not mid_pass or IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\n"
         print(clear + line, flush=True)

@@ -9,11 +9,12 @@ import torch
 from fastai.learner import Learner
 
 from fastbatch import compat
-from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import is_doubled
 from fastbatch.data.workers.failures import explain_failure
-from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.losses import Reduction
 from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
 from fastbatch.step.out_of_memory import is_out_of_memory
@@ -23,37 +24,36 @@ _SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 class _WorkerGuard(Wrapper):
-    """torch reports a dead worker from a signal handler, so the error can surface anywhere in a step."""
+    """Explains the death of a worker. torch reports it from a signal handler, so it can surface anywhere in a step."""
 
-    depth = -100
+    position = Position.WORKER_GUARD
 
     def __init__(self, dl: PlannedLoader) -> None:
         self.dl = dl
 
-    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         try:
-            inner(*args)
+            inner(i, b)
         except RuntimeError as error:
-            if "DataLoader worker (pid" not in str(error) or not (
-                explained := explain_failure(error, self.dl.num_workers)
-            ):
+            explained = explain_failure(error, self.dl.num_workers) if "DataLoader worker (pid" in str(error) else None
+            if explained is None:
                 raise
             self.dl.close()
             raise explained from error
 
 
-class _DoublingGuard(Wrapper):
-    """A validation size that we derived must never end a run: what the model cannot take is run in pieces."""
+class _ValidationGuard(Wrapper):
+    """Keeps a validation size that we derived from ending a run, by running a batch that fails in micro-batches."""
 
-    depth = 40
+    position = Position.VALIDATION_GUARD
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
         self.probed, self.stateful = dl.dl_state.probed, carries_state(learn.model)
 
-    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         try:
-            inner(*args)
+            inner(i, b)
         except _SIZE_ERRORS as error:  # callbacks and metrics have seen part of the batch, so it cannot run again
             if is_doubled(options := self.dl.dl_state.options) and "when calling event" in str(error):
                 warnings.warn(
@@ -63,7 +63,7 @@ class _DoublingGuard(Wrapper):
                 )
             raise
 
-    def wrap_compute(self, inner: Inner) -> None:
+    def wrap_do_one_batch(self, inner: Body) -> None:
         learn = self.learn
         runner = MicroBatchRunner(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
         size, options = self.probed.fits or runner.rows, self.dl.dl_state.options
@@ -75,7 +75,7 @@ class _DoublingGuard(Wrapper):
             self._run_or_halve(runner, size, half)
 
     def _run_or_halve(self, runner: MicroBatchRunner, size: int, half: int) -> None:
-        """A model or loss may be written for the training size, as in `x.view(bs, -1)`."""
+        """Fall back on the training size, for which a model or loss may be written, as in `x.view(bs, -1)`."""
         try:
             runner.run(size, self._smaller)
         except _SIZE_ERRORS as error:
@@ -118,8 +118,8 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
         if dl.dl_state.options.num_workers:
             guards.append(_WorkerGuard(dl))
         derived = dl.dl_state.options.val_mult is not None and not consumer.training
-        if derived and not any(isinstance(cb, MicroBatchCallback) for cb in consumer.cbs):
-            guards.append(_DoublingGuard(consumer, dl))
+        if derived and not any(w.position is Position.MICRO_BATCH for w in Hooks.of(consumer).wrappers):
+            guards.append(_ValidationGuard(consumer, dl))
     for guard in guards:
         Hooks.of(consumer).attach(guard)
     try:

@@ -1,8 +1,8 @@
-"""What a learner's passes iterate in place of its own loaders, which are never changed."""
+"""The loaders that a learner's passes iterate in place of its own, which are never changed."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any
 
@@ -14,74 +14,85 @@ from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for, stock
+from fastbatch.loop.wrapper import Wrapper
 from fastbatch.plan import derive_seed
 from fastbatch.utils import rng
 
-#: Given the feed of a loader, and the loader, returns the feed for a pass over it.
-Adjustment = Callable[[LoaderState, Any], LoaderState]
+
+@dataclass
+class OpenPass:
+    """A pass that is under way."""
+
+    given: Any  # the loader that fastai or a callback put in `learn.dl`
+    dl: Any  # the loader that the pass iterates
 
 
 class Loaders:
-    """Those of one learner. A stock loader is *adopted*: given a feed that keeps its clock and workers."""
+    """Makes the loader for each pass of one learner, and keeps a `LoaderState` for each stock loader that it meets."""
 
-    def __init__(self, learn: Learner, adjustments: Callable[[], Sequence[Adjustment]]) -> None:
-        self.learn, self.adjustments = learn, adjustments
-        self.adopted: dict[int, tuple[Any, LoaderState]] = {}
-        self._settings: dict[int, list[Any]] = {}  # of adopted torch loaders, as they were when last wrapped
+    def __init__(self, learn: Learner, adjusting: Callable[[], Sequence[Wrapper]]) -> None:
+        self.learn = learn
+        self.adjusting = adjusting  # returns the wrappers that adjust loaders, in the order in which they do
+        self.open_passes: list[OpenPass] = []  # more than one if a callback validates in mid-pass
+        # These three go by `id`. An entry also holds its object, so that the id cannot be reused.
+        self.stock_states: dict[int, tuple[Any, LoaderState]] = {}
+        self._torch_settings: dict[int, list[Any]] = {}  # of each torch loader, when it was last wrapped
         self._fingerprints: dict[int, tuple[Any, int, dict[str, Any]]] = {}
 
     def for_pass(self, dl: Any, training: bool) -> Any:
-        """What a pass over `dl` iterates."""
-        adjustments = self.adjustments()
-        if not adjustments or (isinstance(dl, list) and not any(dl is own for own in self.learn.dls.loaders)):
+        """Return the loader that a pass over `dl` iterates: `dl` itself, or one with the wrappers' adjustments."""
+        wrappers = self.adjusting()
+        if not wrappers or (isinstance(dl, list) and not self._is_learners(dl)):
             return dl
         dl_state = self.dl_state(dl)
         dl_state = replace(dl_state, options=replace(dl_state.options, training=training))
-        for adjust in adjustments:
-            dl_state = adjust(dl_state, dl)
+        for wrapper in wrappers:
+            dl_state = wrapper.adjust_loader(dl_state, dl)
         dl_state.check()
-        view = PlannedLoader(dl_state, dl)
+        adjusted = PlannedLoader(dl_state, dl)
         if training and dl is self.learn.dls.loaders[0] and len(self.learn.dls.loaders) > 1:
-            view.next_up = self.for_pass(self.learn.dls.loaders[1], False)
-        return view
+            adjusted.next_up = self.for_pass(self.learn.dls.loaders[1], False)
+        return adjusted
+
+    def _is_learners(self, dl: Any) -> bool:
+        return any(dl is own for own in self.learn.dls.loaders)
 
     def dl_state(self, dl: Any) -> LoaderState:
-        """The feed of our loader, or of an adopted one."""
+        """Return the state of one of our loaders, or the one kept for a stock loader, with its present settings."""
         if isinstance(dl, PlannedLoader):
             return dl.dl_state
-        if id(dl) not in self.adopted:
-            source = source_for(dl)
-            source.fastai_order = True
-            # A loader passed to `get_preds` is adopted anew at each call, and must get a new seed, as torch gives it.
-            with rng.fork_rng() if any(dl is own for own in self.learn.dls.loaders) else nullcontext():
-                epoch_seed = (
-                    StockEpochSeed(dl) if source.dl is dl else EpochSeed(derive_seed(rng.draw_seed(), source.dl.n))
-                )
-            self.adopted[id(dl)] = dl, LoaderState(source, source.options(), epoch_seed)
-        dl_state = self.adopted[id(dl)][1]
+        if id(dl) not in self.stock_states:
+            self.stock_states[id(dl)] = dl, self._new_state(dl)
+        _, dl_state = self.stock_states[id(dl)]
         if isinstance(dl, data.DataLoader):
             settings = stock.torch_settings(dl)
-            if not all(map(is_, settings, self._settings.get(id(dl), settings))):
+            if not all(map(is_, settings, self._torch_settings.get(id(dl), settings))):
                 dl_state.source = dl_state.source.rewrapped(dl)
                 dl_state.source.fastai_order = True
-            self._settings[id(dl)] = settings
+            self._torch_settings[id(dl)] = settings
         dl_state.options = dl_state.source.options()
         return dl_state
 
-    def close_adopted(self) -> None:
-        """End the workers that we started for stock loaders, and forget all but the clocks that are our own."""
-        for _, dl_state in self.adopted.values():
+    def _new_state(self, dl: Any) -> LoaderState:
+        source = source_for(dl)
+        source.fastai_order = True
+        if source.dl is dl:
+            return LoaderState(source, source.options(), StockEpochSeed(dl))
+        # A loader that is passed to `get_preds` comes here at each call, and must get a new seed, as torch gives it.
+        with rng.fork_rng() if self._is_learners(dl) else nullcontext():
+            seed = derive_seed(rng.draw_seed(), source.dl.n)
+        return LoaderState(source, source.options(), EpochSeed(seed))
+
+    def close_stock_loaders(self) -> None:
+        """End the workers that we started for stock loaders. Keep only the states whose seed exists nowhere else."""
+        for key, (dl, dl_state) in list(self.stock_states.items()):
             dl_state.pool.close()
-        current = {id(dl) for dl in self.learn.dls.loaders} if self.adopted else set()
-        self.adopted = {
-            key: entry
-            for key, entry in self.adopted.items()
-            if key in current and type(entry[1].epoch_seed) is EpochSeed
-        }
-        self._settings = {key: settings for key, settings in self._settings.items() if key in self.adopted}
+            if not (self._is_learners(dl) and type(dl_state.epoch_seed) is EpochSeed):
+                del self.stock_states[key]
+                self._torch_settings.pop(key, None)
 
     def fingerprint(self, dl: Any) -> dict[str, Any]:
-        """That of the data in `dl`, as it was when first seen at its present size."""
+        """Return the fingerprint of the data in `dl`. For a learner's own dataset it is taken once for each size."""
         source = self.dl_state(dl).source
         dataset, n = source.dl.dataset, source.dl.n
         if id(dataset) not in self._fingerprints or self._fingerprints[id(dataset)][1] != n:

@@ -3,7 +3,8 @@
 # %% ../../../nbs/distributed.ipynb #api
 import math
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -14,21 +15,25 @@ from fastai.callback.core import FetchPredsCallback
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import bn_types
 
-from fastbatch.callback.ddp.passes import SharedTraining, SharedValidation
 from fastbatch.callback.ddp.rank import RankCallback
+from fastbatch.callback.ddp.shared_pass import SharedPass
+from fastbatch.callback.ddp.training import SharedFit, SharedTraining
+from fastbatch.callback.ddp.validation import SharedValidation
 from fastbatch.callback.ddp.validation_forward import on_single_rank
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import following
 from fastbatch.distributed import agreement, buffers, communicator, gradients, process_group, quiet
+from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
 from fastbatch.distributed.local import alone, is_local
 from fastbatch.distributed.metrics import values_from_one_rank
 from fastbatch.distributed.single import SingleRank
-from fastbatch.loop.hooks import Inner, in_turn
+from fastbatch.loop.wrapper import Body, OneBatch, WithEvents, chain
 from fastbatch.plan import Shard, derive_seed
-from fastbatch.step.distributed_step import holds_gradients
+from fastbatch.step.distributed_step import DistributedStep, holds_gradients
 from fastbatch.utils import checks, rng
+from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
@@ -40,7 +45,6 @@ class DDPCallback(RankCallback):
     """
 
     order = -100  # first, so that ranks have agreed before any other callback hears of a cancellation
-    depth = 0
 
     def __init__(
         self,
@@ -63,83 +67,87 @@ class DDPCallback(RankCallback):
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         self.timeout = timedelta(seconds=checks.positive_number("timeout", seconds))
         self.ddp_kwargs = ddp_kwargs
-        self._pass: SharedTraining | SharedValidation | None = None
-        self._reducer: gradients.GradientReducer | None = None
+        self._fit: SharedFit | None = None
+        self._pass: SharedPass | None = None
         given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
         self._broadcast_buffers = checks.flag(*given[0]) if given else None
-        self._synchronised = False
         if self.active:
             process_group.claim(process_group.current_rank_info())
 
     @property
     def shard(self) -> Shard:
-        """This rank's place, and how it reads `bs`."""
-        place = process_group.current_rank_info()
-        return Shard(place.rank, place.world, self.split_batches) if self.active else Shard()
+        """This process's rank, the number of ranks, and whether `bs` is the global batch size."""
+        rank_info = process_group.current_rank_info()
+        return Shard(rank_info.rank, rank_info.world, self.split_batches) if self.active else Shard()
 
     @property
     def lr_factor(self) -> float:
-        """What `scale_lr` multiplies by."""
+        """The factor by which `scale_lr` multiplies learning rates."""
         return {None: 1.0, "linear": float(self.shard.world), "sqrt": math.sqrt(self.shard.world)}[self.scale_lr]
 
-    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         options = dl_state.options
         if self.split_batches and not options.training and options.val_mult is not None:
             train = self.learn.dls.loaders[0]
             train_state = replace(self.hooks.loaders.dl_state(train))
             train_state.options = replace(train_state.options, training=True)
             for wrapper in self.hooks.wrappers:
-                train_state = wrapper.adjust(train_state, train)
+                train_state = wrapper.adjust_loader(train_state, train)
             options = following(options, train_state.options.bs, self.shard)
         return replace(dl_state, options=options, shard=self.shard)
 
-    # The loop
+    # The fit
 
     def before_fit(self) -> None:
         if self.active and self.shard.rank:
             quiet.stand_down(self.learn)
 
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name == "batch" and (training := self._training()) is not None:
-            training.batch_stage(inner, body, name, *rest)
-        elif name in ("batch", "backward", "step") or not self.active:
-            inner(body, name, *rest)
-        elif name == "fit":
-            self._fit(inner, body, *rest)
-        elif name == "epoch":
-            inner(in_turn(body, lambda: self._sync("the end of an epoch")), name, *rest)
-        elif isinstance(self.learn.dl, PlannedLoader):
-            self._shared_pass(inner, body, name, *rest)
-        else:  # a list of batches, as from `show_results`
-            with alone(), patched(self, _pass=None), patched(self.hooks, comm=None):
-                inner(body, name, *rest)
-
-    def _sync(self, where: str) -> None:
-        assert self.hooks.comm is not None
-        self.hooks.comm.sync(where).follow()
-
-    def _fit(self, inner: Inner, body: Inner, *rest: Any) -> None:
+    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+        if not self.active:
+            with_events(body)
+            return
         learn, where = self.learn, "the start of fit"
-        ranks = self.join(where)
-        sync_bn = self._wants_sync_bn(ranks.device)
-        self._agree_on_setup(ranks, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
-        agreement.align_optimizer(ranks, learn.opt)
-        buffers.align_callback_modules(ranks, where, learn)
+        comm = self.join(where)
+        sync_bn = self._wants_sync_bn(comm.device)
+        logger.debug("Rank %d of %d starts a fit on %s, with sync_bn=%s.", comm.rank, comm.world, comm.device, sync_bn)
+        self._agree_on_setup(comm, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
+        agreement.align_optimizer(comm, learn.opt)
+        buffers.align_callback_modules(comm, where, learn)
         train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).dl_state
         self._refuse_what_cannot_be_shared(train)
         with rng.fork_rng():  # one process would not draw here
             seed = derive_seed(rng.draw_seed(), train.epoch_seed.peek())
-        seed = int(ranks.sync(where, [seed]).follow().values[0][0])
+        seed = int(comm.sync(where, [seed]).follow().values[0][0])
         with ExitStack() as stack:
-            # Each rank draws its own dropout and batch augmentation. Afterwards all go on alike, as they came.
-            stack.enter_context(rng.fork_rng(derive_seed(seed, ranks.rank), cuda=True))
-            stack.enter_context(patched(self.hooks, comm=ranks))
-            reducer = gradients.GradientReducer(ranks, self.ddp_kwargs)
-            stack.enter_context(patched(self, _reducer=reducer, _synchronised=sync_bn))
-            if ranks.rank:
+            # Each rank draws its own dropout and batch augmentation. After the fit, the generators are as before it.
+            stack.enter_context(rng.fork_rng(derive_seed(seed, comm.rank), cuda=True))
+            fit = SharedFit(gradients.GradientReducer(comm, self.ddp_kwargs), sync_bn, self._broadcast_buffers)
+            stack.enter_context(self._sharing(comm, fit, self._pass))
+            if comm.rank:
                 stack.enter_context(quiet.silenced(learn))
-            steps = partial(self._localise_lone_fetchers, ranks, stack), body, partial(self._sync, "the end of fit")
-            inner(in_turn(*steps), "fit", *rest)
+            with_events(chain(partial(self._fetch_preds_alone, stack), body, partial(self._sync, "the end of fit")))
+
+    def after_fit(self) -> None:
+        if self._fit is not None and self.hooks.comm.world > 1 and self.hooks.stages == ["fit"]:
+            if holds_gradients(self.learn):
+                self._fit.reducer.flush(list(named_parameters(self.learn).values()))
+            self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
+
+    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
+        with_events(chain(body, partial(self._sync, "the end of an epoch")) if self.active else body)
+
+    def _sync(self, where: str) -> None:
+        self.hooks.comm.sync(where).follow()
+
+    @contextmanager
+    def _sharing(self, comm: Communicator, fit: SharedFit | None, shared_pass: SharedPass | None) -> Iterator[None]:
+        """Set what is under way, inside the block. Blocks nest, since a callback may validate or fit in mid-pass."""
+        outer = self.hooks.comm, self._fit, self._pass
+        self.hooks.comm, self._fit, self._pass = comm, fit, shared_pass
+        try:
+            yield
+        finally:
+            self.hooks.comm, self._fit, self._pass = outer
 
     def _refuse_what_cannot_be_shared(self, train: LoaderState) -> None:
         learn, bs = self.learn, train.layout.bs
@@ -151,10 +159,10 @@ class DDPCallback(RankCallback):
         if any(vars(module).get("sparse") is True for module in learn.model.modules()):
             raise ValueError("DDPCallback cannot average sparse gradients. Build the embeddings with sparse=False.")
 
-    def _localise_lone_fetchers(self, ranks: communicator.Communicator, stack: ExitStack) -> None:
+    def _fetch_preds_alone(self, stack: ExitStack) -> None:
         """`WandbCallback` adds a `FetchPredsCallback` on rank 0 only, which must then predict alone."""
         fetchers = [cb for cb in self.learn.cbs if isinstance(cb, FetchPredsCallback)]
-        if len({row[0] for row in ranks.sync("the first epoch", [len(fetchers)]).follow().values}) > 1:
+        if len({row[0] for row in self.hooks.comm.sync("the first epoch", [len(fetchers)]).follow().values}) > 1:
             for cb in fetchers:
                 stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
 
@@ -167,66 +175,100 @@ class DDPCallback(RankCallback):
         wanted = device.type == "cuda" and micro is None if self.sync_bn is None else self.sync_bn
         return wanted and any(isinstance(module, bn_types) for module in self.learn.model.modules())
 
-    def _shared_pass(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        learn, hooks = self.learn, self.hooks
-        predicting = "gather_preds" in vars(learn)
-        where = "the training pass" if name == "train" else "get_preds" if predicting else "validation"
-        ranks = hooks.comm or self.join(where)
-        if hooks.comm is None or predicting:
-            self._agree_on_setup(ranks, where, {"validation": learn.dl})
-        elif name == "validate":
-            ranks.broadcast_tensors(where, learn.model.buffers())
-        shared: SharedTraining | SharedValidation
-        if name == "train":
-            assert self._reducer is not None
-            shared = SharedTraining(hooks, ranks, where, self._reducer, self._synchronised, self._broadcast_buffers)
-        else:
-            shared = SharedValidation(hooks, ranks, where)
-        with ExitStack() as stack:
-            stack.enter_context(patched(hooks, comm=ranks))
-            stack.enter_context(patched(self, _pass=shared))
-            stack.enter_context(values_from_one_rank(ranks.own_group))
-            inner(lambda: shared.run(body), name, *rest)
-        shared.compare_values()
+    # A pass
 
-    def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
-        if self._pass is not None and self._pass.running and not is_local():
-            self._pass.one_batch(inner, b)
+    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
+        self._run_pass(with_events, body, training=True)
+
+    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
+        self._run_pass(with_events, body, training=False)
+
+    def _run_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
+        if not self.active:
+            with_events(body)
+        elif isinstance(self.learn.dl, PlannedLoader):
+            self._share_pass(with_events, body, training)
+        else:  # a list of batches, as from `show_results`
+            with alone(), self._sharing(SingleProcessCommunicator(), self._fit, None):
+                with_events(body)
+
+    def _share_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
+        learn, hooks = self.learn, self.hooks
+        predicting, in_fit = "gather_preds" in vars(learn), hooks.comm.world > 1
+        where = "the training pass" if training else "get_preds" if predicting else "validation"
+        comm = hooks.comm if in_fit else self.join(where)
+        if predicting or not in_fit:
+            self._agree_on_setup(comm, where, {"validation": learn.dl})
+        elif not training:
+            comm.broadcast_tensors(where, learn.model.buffers())
+        shared: SharedPass
+        if training:
+            assert self._fit is not None
+            shared = SharedTraining(hooks, comm, where, self._fit)
+        else:
+            shared = SharedValidation(hooks, comm, where)
+        with self._sharing(comm, self._fit, shared), values_from_one_rank(comm.own_group):
+            with_events(partial(shared.run, body))
+        shared.broadcast_logged_values()
+
+    def flush_metrics(self) -> None:
+        if self._pass is not None:
+            self._pass.flush_metrics()
+
+    # A step
+
+    def _running_pass(self) -> SharedPass | None:
+        """Return the pass that the present batch is part of, unless this rank is working alone."""
+        return self._pass if self._pass is not None and self._pass.running and not is_local() else None
+
+    def _shared_step(self) -> DistributedStep | None:
+        """Return the training step that the ranks are sharing, if they are."""
+        return self._pass.step if isinstance(self._pass, SharedTraining) and not is_local() else None
+
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
+        if (shared := self._running_pass()) is not None:
+            shared.one_batch(inner, b)
         else:
             inner(i, b)
         recorder = vars(self.learn).get("recorder")
         if self.scale_lr and recorder is not None and self.hooks.fitting and self.learn.training and recorder.lrs:
             recorder.lrs[-1] = self.learn.opt.hypers[-1]["lr"] * self.lr_factor  # the rate that was really used
 
-    def wrap_compute(self, inner: Inner) -> None:
-        if (training := self._training()) is not None:
-            training.compute(inner)
-        elif isinstance(self._pass, SharedValidation) and self._pass.running and not is_local():
-            self._pass.compute(inner)
-        elif (
-            is_local() and (ranks := communicator.last_joined()) is not None
-        ):  # a loss that gathers would wait for ever
-            with on_single_rank(self.learn, SingleRank(ranks.own_group)):
+    def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
+        step = self._shared_step()
+        if step is None or "before_batch" not in step.handlers.events:
+            with_events(body)
+            return
+        with ExitStack() as stack:  # a user's `before_batch` may call backward, which the ranks must share
+            stack.enter_context(step.running_users_code("before_batch"))
+            with_events(chain(stack.close, body))
+
+    def wrap_do_one_batch(self, inner: Body) -> None:
+        if (shared := self._running_pass()) is not None:
+            shared.do_one_batch(inner)
+        elif is_local() and (comm := communicator.last_joined()) is not None:  # a loss that gathers would wait for ever
+            with on_single_rank(self.learn, SingleRank(comm.own_group)):
                 inner()
         else:
             inner()
 
-    def wrap_backward(self, inner: Inner) -> None:
-        if (training := self._training()) is None or training.step.in_micro_batches or training.step.event is not None:
+    def wrap_backward(self, inner: Body) -> None:
+        step = self._shared_step()
+        if step is None or step.in_micro_batches or step.event is not None:
             inner()
         else:
-            training.step.backward(inner)
+            step.backward(inner)
 
-    def wrap_step(self, inner: Inner) -> None:
-        if (training := self._training()) is None:
+    def wrap_opt_step(self, inner: Body) -> None:
+        if (step := self._shared_step()) is None:
             self._scaled_step(inner)
             return
-        if cancel := training.step.before_optimizer():
+        if cancel := step.before_optimizer():
             raise communicator.agreed_cancel(cancel)
-        with training.step.running_users_code("the optimizer"):  # it may run a second backward pass, as SAM does
+        with step.running_users_code("the optimizer"):  # it may run a second backward pass, as SAM does
             self._scaled_step(inner)
 
-    def _scaled_step(self, inner: Inner) -> None:
+    def _scaled_step(self, inner: Body) -> None:
         if self.lr_factor == 1:
             inner()
             return
@@ -239,34 +281,20 @@ class DDPCallback(RankCallback):
         finally:
             opt.set_hyper("lr", rates)
 
-    def _training(self) -> SharedTraining | None:
-        shared = self._pass
-        return shared if isinstance(shared, SharedTraining) and self.hooks.step is not None and not is_local() else None
-
-    def settle(self) -> None:
-        if self._pass is not None:
-            self._pass.settle()
-
-    def after_fit(self) -> None:
-        if self._reducer is not None and self.hooks.comm is not None and self.hooks.stages == ["fit"]:
-            if holds_gradients(self.learn):
-                self._reducer.flush(list(named_parameters(self.learn).values()))
-            self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
-
     # Cancelling
 
     def _announce(self) -> None:
         """Tell the other ranks of a cancellation that only this one may have raised, and follow a wider one."""
         cancel = sys.exc_info()[1]
         code = communicator.cancel_code(cancel)
-        if not code or is_local() or (ranks := self.hooks.comm) is None:
+        if not code or is_local() or self.hooks.comm.world == 1:
             return
         widest = code
         if not getattr(cancel, "agreed", False):
             if self.hooks.stages[-1] not in ("batch", "backward", "step"):
-                widest = ranks.sync("a cancellation", cancel=code).cancel
-            elif (training := self._training()) is not None:
-                widest = training.step.announce(code)
+                widest = self.hooks.comm.sync("a cancellation", cancel=code).cancel
+            elif (step := self._shared_step()) is not None:
+                widest = step.announce(code)
         if widest > code:
             raise communicator.agreed_cancel(widest)
 
@@ -275,6 +303,6 @@ class DDPCallback(RankCallback):
 
     def after_cancel_train(self) -> None:
         self._announce()
-        self.settle()
+        self.flush_metrics()
 
     after_cancel_validate = after_cancel_train

@@ -16,15 +16,17 @@ from fastbatch.distributed import agreement, communicator, process_group
 from fastbatch.distributed.fastai_patches import in_distrib_ctx
 from fastbatch.distributed.local import alone, is_local
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.hooks import Inner, Wrapper
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Method, Wrapper
 from fastbatch.utils.parameters import named_parameters
 
 _COMPARED_ITEMS = 16
 
 
 class RankCallback(HookedCallback):
-    """The base of `DDPCallback`."""
+    """The half of `DDPCallback` that is not about the training loop."""
 
+    position = Position.DDP
     timeout: timedelta
     split_batches: bool
 
@@ -33,21 +35,23 @@ class RankCallback(HookedCallback):
         """Whether there are other ranks to work with."""
         return not is_local() and process_group.current_rank_info().world > 1
 
-    reshapes = active
+    @property
+    def adjusts_loaders(self) -> bool:
+        return self.active
 
     # Joining
 
     def join(self, where: str) -> communicator.Communicator:
-        """The team, with the learner on this rank's device. All ranks must call it."""
-        learn, place = self.learn, process_group.current_rank_info()
+        """Move the learner to this rank's device, and return the job's communicator. All ranks must call it."""
+        learn, rank_info = self.learn, process_group.current_rank_info()
         if in_distrib_ctx(learn):
             raise ValueError(
                 "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
                 "wrap the model. Remove the `with learn.distrib_ctx():` line."
             )
-        process_group.claim(place)
+        process_group.claim(rank_info)
         wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
-        device = process_group.gpu_of(place) if wanted.type == "cuda" else wanted
+        device = process_group.gpu_of(rank_info) if wanted.type == "cuda" else wanted
         if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
             learn.dls.to(device)  # they were built before this rank had chosen its GPU
         if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and device.type == "cuda":
@@ -57,7 +61,7 @@ class RankCallback(HookedCallback):
                 part.to(device)
         return communicator.join(where, self.timeout, device)
 
-    def _agree_on_setup(self, ranks: communicator.Communicator, where: str, loaders: dict[str, Any]) -> None:
+    def _agree_on_setup(self, comm: communicator.Communicator, where: str, loaders: dict[str, Any]) -> None:
         """Refuse ranks that differ, and give all of them rank 0's weights."""
         learn = self.learn
         parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
@@ -73,9 +77,9 @@ class RankCallback(HookedCallback):
             facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
         for role, dl in loaders.items():
             facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
-        agreement.require_same(ranks, where, facts)
-        agreement.require_same_items(ranks, where, {role: self._sample(dl) for role, dl in loaders.items()})
-        ranks.broadcast_tensors(where, [*parameters.values(), *learn.model.buffers()])
+        agreement.require_same(comm, where, facts)
+        agreement.require_same_items(comm, where, {role: self._sample(dl) for role, dl in loaders.items()})
+        comm.broadcast_tensors(where, [*parameters.values(), *learn.model.buffers()])
 
     def _sample(self, dl: Any) -> tuple[LoaderState, Sample]:
         dl_state = self.hooks.loaders.dl_state(dl)
@@ -83,18 +87,20 @@ class RankCallback(HookedCallback):
 
     # Methods of the learner
 
-    def _locally(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    def _locally(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        """Call a method on this rank alone: a script may well predict or show results on one rank only."""
         with alone():
             return inner(*args, **kwargs)
 
     wrap_predict = wrap_show_results = wrap_summary = _locally
 
-    def wrap_load(self, inner: Inner, file: Any, *args: Any, **kwargs: Any) -> Any:
-        """Only rank 0 has written the file, and other nodes may not see it."""
+    def wrap_load(self, inner: Method, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Read the file on rank 0, which is the only one that wrote it, and send it to the others."""
         learn = self.learn
         if not self.active:
             return inner(file, *args, **kwargs)
         if isinstance(file, str | Path):
             path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
-            file = io.BytesIO((self.hooks.comm or self.join("load")).broadcast_object("load", path.read_bytes))
+            comm = self.hooks.comm if self.hooks.comm.world > 1 else self.join("load")
+            file = io.BytesIO(comm.broadcast_object("load", path.read_bytes))
         return self._locally(inner, file, *args, **kwargs)

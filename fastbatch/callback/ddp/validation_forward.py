@@ -10,7 +10,8 @@ import torch.distributed as dist
 from fastbatch import compat
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.single import CollectiveError, RefuseFunctionalCollectives, SingleRank
-from fastbatch.loop.hooks import Hooks, Inner
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.wrapper import Body
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
@@ -22,7 +23,7 @@ _ADVICE = (
 
 @contextmanager
 def on_single_rank(learn: Any, single: SingleRank, others_idle: bool = False) -> Iterator[None]:
-    """The model and the loss see a job of one rank. Callbacks see the real one, and must not wait for an idle rank."""
+    """Show the model and the loss a job of one rank. Callbacks see the real job, but may not wait for an idle rank."""
     fire = compat.loop_method(learn, "event")
 
     def event(name: str) -> None:
@@ -40,9 +41,9 @@ class NeedsAllRanks:
         self.rows = rows  # None if the ranks need not have as many
 
 
-def refusal(told: list[Any]) -> ValueError:
-    """The error for a turn in which some ranks need the others, and those have no batch or one of another size."""
-    sizes = [(need.rows or "some") if isinstance(need, NeedsAllRanks) else 0 for need in told]
+def uneven_batches_error(messages: list[Any]) -> ValueError:
+    """Return the error for a step in which some ranks need the others, which have no batch or one of another size."""
+    sizes = [(need.rows or "some") if isinstance(need, NeedsAllRanks) else 0 for need in messages]
     return ValueError(
         "A callback communicates between ranks, or the model or the loss does so with a stored world size, rank or "
         f"process group. So every rank needs a validation batch of the same size, but the last ones have {sizes} "
@@ -52,7 +53,7 @@ def refusal(told: list[Any]) -> ValueError:
 
 
 class ValidationForward:
-    """Batches are dealt whole, so a loss that gathers must find only its own, and must not wait for an idle rank."""
+    """Runs a whole batch on one rank, where a loss that gathers finds only that batch and waits for no idle rank."""
 
     def __init__(self, hooks: Hooks) -> None:
         self.learn, self.warned, self.reduction = hooks.learn, hooks.warned, hooks.reduction
@@ -62,8 +63,8 @@ class ValidationForward:
             self.warned.add("validation")
             warnings.warn(f"{message} {_ADVICE}", stacklevel=2)
 
-    def run(self, compute: Inner, comm: Communicator, where: str, others_idle: bool) -> None:
-        """Run `compute` alone or, if it cannot be, with all ranks. Those that can come to the exchange `where`."""
+    def run(self, compute: Body, comm: Communicator, where: str, others_idle: bool) -> None:
+        """Run `compute` on this rank alone. If it needs the others, tell them at `where`, and run it with them."""
         learn, single = self.learn, SingleRank(comm.own_group)
         batch = learn.xb, learn.yb
         # It slows every operation, so it is only for a loss that was seen to communicate.
@@ -88,9 +89,9 @@ class ValidationForward:
     def _wait_for_all(self, comm: Communicator, where: str, single: SingleRank, error: Exception) -> None:
         any_size = single.collectives and not any("gather" in name for name in single.collectives)
         rows = None if any_size else nested.count_items((*self.learn.xb, *self.learn.yb))
-        told = comm.all_gather_object(where, NeedsAllRanks(rows))
-        if not all(isinstance(need, NeedsAllRanks) and need.rows == rows for need in told):
-            raise refusal(told) from error
+        messages = comm.all_gather_object(where, NeedsAllRanks(rows))
+        if not all(isinstance(need, NeedsAllRanks) and need.rows == rows for need in messages):
+            raise uneven_batches_error(messages) from error
         self._warn(
             "The model or the loss communicates with a stored world size, rank or process group, so its validation "
             "loss is over the batches of all ranks together, and not that of one process at val_bs."

@@ -19,7 +19,8 @@ from fastbatch.checkpoint import files, logs, streams
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.agreement import checksum
 from fastbatch.loop.callback import HookedCallback, say
-from fastbatch.loop.hooks import Inner
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents
 from fastbatch.utils import checks, rng, signals
 from fastbatch.utils.patches import patched
 
@@ -44,7 +45,8 @@ class _Fit:
 class ResumeCallback(HookedCallback):
     """Writes checkpoints, and continues from the last one when the same script is run again."""
 
-    depth, reshapes = 10, True  # inside DDPCallback, whose ranks it needs
+    position = Position.RESUME
+    adjusts_loaders = True  # only one of our loaders can start a pass in the middle
 
     def __init__(
         self,
@@ -63,31 +65,28 @@ class ResumeCallback(HookedCallback):
         if name == "learn":  # `fit(cbs=)` attaches it after the call has begun
             self._seed = rng.chosen_seed()
 
-    def wrap_fit(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    def wrap_fit_call(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         self._seed = rng.chosen_seed()  # before DDPCallback gives each rank a seed of its own
         return inner(*args, **kwargs)
 
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
+    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+        if self.hooks.fitting:
+            self._run_fit(partial(with_events, partial(self._train, body)))
+        else:
+            with_events(body)
+
+    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
         fit = self._fit
-        if name not in ("fit", "epoch", "train") or not self.hooks.fitting:
-            inner(body, name, *rest)
-        elif name == "fit":
-            self._run_fit(lambda: inner(lambda: self._train(body), name, *rest))
-        elif fit is not None and name == "train":
-            # As late as the body of the pass, so that `before_train` cannot reset what has been restored.
-            first_step = 0 if fit.restorer is None else fit.restorer.saved["step"]
-            with patched(self.hooks, first_step=first_step, before_pass=lambda: self._before_pass(fit)):
-                inner(body, name, *rest)
-        elif fit is None or fit.restorer is None:
-            inner(body, name, *rest)
+        if fit is None or fit.restorer is None or not self.hooks.fitting:
+            with_events(body)
         elif self.learn.epoch < fit.restorer.saved["epoch"]:
             fit.restorer.replay(partial(self._pass_over_epoch, fit.restorer.saved))
         else:
-            fit.restorer.replay(partial(self._resume_epoch, fit, partial(inner, body, name, *rest)))
+            fit.restorer.replay(partial(self._resume_epoch, fit, partial(with_events, body)))
 
     # Starting
 
-    def _run_fit(self, run: Inner) -> None:
+    def _run_fit(self, run: Body) -> None:
         with ExitStack() as stack:
             termination = stack.enter_context(self._catching_sigterm())
             on_first_rank(self.hooks, lambda: stack.enter_context(files.locked(self.folder)))
@@ -109,7 +108,7 @@ class ResumeCallback(HookedCallback):
         if termination.requested:  # it came too late to cut anything short
             raise signals.terminated()
 
-    def _run_or_load(self, fit: _Fit, run: Inner) -> None:
+    def _run_or_load(self, fit: _Fit, run: Body) -> None:
         if fit.restorer is not None and fit.restorer.saved["finished"]:
             fit.restorer.load_finished()
             say(f"This fit has already finished. Its result was loaded from {self.path}.")
@@ -121,7 +120,7 @@ class ResumeCallback(HookedCallback):
             raise fit.restorer.not_reached()
         self._write(fit, fit.saver.snapshot(None))
 
-    def _train(self, body: Inner) -> None:
+    def _train(self, body: Body) -> None:
         """All that lies between `before_fit` and `after_fit`."""
         assert self._fit is not None
         saver = self._fit.saver
@@ -145,12 +144,19 @@ class ResumeCallback(HookedCallback):
         with logs.not_appending(learn):
             learn.logger(row)
 
-    def _resume_epoch(self, fit: _Fit, run: Inner) -> None:
+    def _resume_epoch(self, fit: _Fit, run: Body) -> None:
         run()
         if fit.restorer is not None:
             raise fit.restorer.not_reached()
 
-    def _before_pass(self, fit: _Fit) -> None:
+    def first_step(self) -> int:
+        fit = self._fit
+        return fit.restorer.saved["step"] if fit is not None and fit.restorer is not None and self.hooks.fitting else 0
+
+    def before_planning(self) -> None:
+        # Restoring waits until now, so that `before_train` cannot reset what has been restored.
+        if (fit := self._fit) is None or not self.hooks.fitting:
+            return
         fit.saver.tracker.note_settled()
         if fit.restorer is not None:
             fit.restorer.before_planning()
@@ -167,7 +173,7 @@ class ResumeCallback(HookedCallback):
         """The fit, if the pass under way is one of its own, and not one that a callback has started."""
         return self._fit if self.hooks.stages[:-1] == ["fit", "epoch"] and self.hooks.fitting else None
 
-    def wrap_all_batches(self, inner: Inner) -> None:
+    def wrap_all_batches(self, inner: Body) -> None:
         fit = self._own_pass()
         if fit is None or self.hooks.stages[-1] != "train":
             inner()
@@ -180,13 +186,13 @@ class ResumeCallback(HookedCallback):
             inner()
         except _LOST_WORKER:
             # A scheduler's SIGTERM also ends the workers of a loader that starts its own.
-            if fit.termination.requested and fit.last_step is not None and self.hooks.comm is None:
+            if fit.termination.requested and fit.last_step is not None and self.hooks.comm.world == 1:
                 self._stop(self._write(fit, fit.saver.snapshot(fit.last_step)))
             raise
         finally:
             fit.last_step, fit.batches_to_note = None, 0
 
-    def wrap_one_batch(self, inner: Inner, i: int, b: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if (fit := self._fit) is not None:
             fit.last_step = None
             if (
@@ -199,11 +205,11 @@ class ResumeCallback(HookedCallback):
                 fit.saver.note_batch(turn, b)
         inner(i, b)
 
-    def after_turn(self, turn: EpochIterator) -> None:
+    def after_planned_batch(self, turn: EpochIterator) -> None:
         fit, comm = self._own_pass(), self.hooks.comm
         if fit is None or turn.step_info is None:
             return
-        stop, failure, saver = fit.termination.requested if comm is None else comm.stopping, None, fit.saver
+        stop, failure, saver = fit.termination.requested if comm.world == 1 else comm.stopping, None, fit.saver
         if turn.layout.training:
             fit.last_step = turn
             if saver.probe.batch is None:
@@ -240,12 +246,11 @@ class ResumeCallback(HookedCallback):
 
     @contextmanager
     def _catching_sigterm(self) -> Iterator[signals.Termination]:
-        """Note the signal, and leave it to `after_turn`, where all ranks can act on it together."""
+        """Note the signal, and leave it to `after_planned_batch`, where all ranks can act on it together."""
         comm, termination = self.hooks.comm, signals.Termination()
 
         def tell_the_others() -> None:
-            if comm is not None:
-                comm.wants_to_stop = True
+            comm.wants_to_stop = True
 
         try:
             with termination.handled(tell_the_others):
@@ -255,6 +260,5 @@ class ResumeCallback(HookedCallback):
                 raise
             self._stop(f"{type(error).__name__}: {error}")
         finally:
-            if comm is not None:
-                termination.requested = termination.requested or comm.stopping
-                comm.wants_to_stop = comm.stopping = False
+            termination.requested = termination.requested or comm.stopping
+            comm.wants_to_stop = comm.stopping = False

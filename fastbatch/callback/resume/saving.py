@@ -23,7 +23,7 @@ _BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_ep
 
 def on_first_rank(hooks: Hooks, action: Callable[[], Any]) -> Any:
     """What `action()` gives on rank 0. Only that rank touches the folder, which other nodes may not see."""
-    return action() if hooks.comm is None else hooks.comm.broadcast_object("a checkpoint", action)
+    return hooks.comm.broadcast_object("a checkpoint", action)
 
 
 def loader_states(hooks: Hooks) -> list[LoaderState]:
@@ -41,7 +41,7 @@ class Saver:
 
     def __init__(self, hooks: Hooks, slot: files.Slot, settings: dict[str, Any], data: Identity, growth: int) -> None:
         self.hooks, self.learn, self.slot = hooks, hooks.learn, slot
-        self.rank, self.world = (hooks.comm.rank, hooks.comm.world) if hooks.comm else (0, 1)
+        self.rank, self.world = hooks.comm.rank, hooks.comm.world
         self.settings, self.data = settings, data
         self.growth = growth  # the global batch, as a multiple of the loader's `bs`
         self.tracker, self.probe = tracker_of(hooks), Probe(self.learn)
@@ -97,7 +97,7 @@ class Saver:
         """All but the weights and the optimizer, after a turn of training, or between passes."""
         learn, dl_states = self.learn, loader_states(self.hooks)
         for wrapper in self.hooks.wrappers:
-            wrapper.settle()
+            wrapper.flush_metrics()
         self._note_options()
         epoch_seeds = [dl_state.epoch_seed.get_state() for dl_state in dl_states]
         own = {
@@ -140,8 +140,7 @@ class Saver:
 
     def _gathered(self, own: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
         """The state of all ranks. Tensors that rank 0 has too, such as an average of the weights, are not sent."""
-        if (comm := self.hooks.comm) is None:
-            return {"ranks": [own], "tensors": tensors}
+        comm = self.hooks.comm
         there = on_first_rank(self.hooks, lambda: set(tensors))
         everyone = comm.all_gather_object("a checkpoint", (own, {d: t for d, t in tensors.items() if d not in there}))
         for _, more in everyone:

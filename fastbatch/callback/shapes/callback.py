@@ -13,7 +13,8 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.loop.callback import HookedCallback, say
-from fastbatch.loop.hooks import Inner
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, WithEvents
 from fastbatch.step.weighted_step import items_of
 from fastbatch.utils import checks, nested
 
@@ -25,7 +26,7 @@ class ShapeLogCallback(HookedCallback):
     """Prints the sizes in effect, and then each run of equal batches with the reason why it differs."""
 
     order = ProgressCallback.order - 1  # so that the first line comes above fastai's table
-    depth = 50  # innermost, where micro-batches are seen as the model sees them
+    position = Position.SHAPE_LOG
 
     def __init__(
         self,
@@ -78,26 +79,31 @@ class ShapeLogCallback(HookedCallback):
 
     # Recording
 
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name in ("train", "validate"):
-            phase = "train" if name == "train" else "valid"
-            outer, own = self._recording, self.hooks.fitting and self.hooks.stages[:-1] == ["fit", "epoch"]
-            self._recording, self._last = self._open.setdefault(phase, Runs()) if own else None, None
-            try:
-                inner(body, name, *rest)
-            finally:
-                self._recording, self._last = outer, None
-        elif name == "epoch" and self.hooks.fitting:
-            complete = False
-            try:
-                inner(body, name, *rest)
-                complete = True
-            finally:
+    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
+        fitting, complete = self.hooks.fitting, False
+        try:
+            with_events(body)
+            complete = True
+        finally:
+            if fitting:
                 self._close_epoch(complete)
-        else:
-            inner(body, name, *rest)
 
-    def wrap_compute(self, inner: Inner) -> None:
+    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
+        self._record_pass("train", with_events, body)
+
+    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
+        self._record_pass("valid", with_events, body)
+
+    def _record_pass(self, phase: str, with_events: WithEvents, body: Body) -> None:
+        """Record a pass of the fit itself, and not one that a callback has started."""
+        outer, own = self._recording, self.hooks.fitting and self.hooks.stages[:-1] == ["fit", "epoch"]
+        self._recording, self._last = self._open.setdefault(phase, Runs()) if own else None, None
+        try:
+            with_events(body)
+        finally:
+            self._recording, self._last = outer, None
+
+    def wrap_do_one_batch(self, inner: Body) -> None:
         if (runs := self._recording) is not None:
             held = vars(self.learn)
             xb, yb = held["xb"], held["yb"]
@@ -160,14 +166,14 @@ class ShapeLogCallback(HookedCallback):
         """After an error the other ranks cannot be asked, and what this one saw is what the user needs."""
         own, self._open = {phase: list(runs) for phase, runs in self._open.items()}, {}
         comm = self.hooks.comm
-        everyone = {comm.rank if comm else 0: own}
-        if comm is not None and complete:
+        everyone = {comm.rank: own}
+        if complete:
             everyone = dict(enumerate(comm.all_gather_object("the end of an epoch's shape log", own)))
         phases = [phase for phase in ("train", "valid") if any(phase in runs for runs in everyone.values())]
         epoch = {(rank, phase): runs.get(phase, []) for phase in phases for rank, runs in everyone.items()}
         self._epochs.append((self.learn.epoch, epoch))
         for phase in phases:
-            lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, comm is not None)
+            lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, comm.world > 1)
             # Ranges of lengths shift a little with every shuffle, which is no news.
             gist = [line if "vary" not in line else "vary" for line in lines]
             if lines and gist != self._printed.get(phase):

@@ -9,7 +9,7 @@ from fastai.callback.tracker import TerminateOnNaNCallback, TrackerCallback
 from fastai.callback.training import ShortEpochCallback
 from fastai.learner import Recorder, SkipToEpoch
 
-from fastbatch.loop.hooks import Wrapper
+from fastbatch.loop.wrapper import Wrapper
 
 STEP_EVENTS = (
     "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",

@@ -8,7 +8,9 @@ from fastai.learner import Learner
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, Wrapper
 from fastbatch.step.distributed_step import DistributedStep
 from fastbatch.tune.trial.observers import STEP_EVENTS, is_users
 from fastbatch.tune.trial.stopwatch import Stopwatch
@@ -21,36 +23,34 @@ OWN_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks
 class PhaseTimer(Wrapper):
     """Inside all other wrappers, where each part of the loop is only itself."""
 
-    depth = 210
+    position = Position.TRIAL_PHASES
 
     def __init__(self, learn: Learner, watch: Stopwatch) -> None:
         self.learn, self.watch = learn, watch
         self._trainable = self._pending = 0  # parameters, and those that still lack their gradient
 
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name == "batch":
-            self.watch.switch("callbacks")
-            inner(body, name, *rest)
-        elif name == "train":
-            inner(partial(self._instrumented, body), name, *rest)
-        else:
-            inner(body, name, *rest)
+    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
+        with_events(partial(self._instrumented, body))
 
-    def _instrumented(self, body: Inner) -> None:
+    def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
+        self.watch.switch("callbacks")
+        with_events(body)
+
+    def _instrumented(self, body: Body) -> None:
         learn, comm = self.learn, Hooks.of(self.learn).comm
         with ExitStack() as stack:
             for cb in learn.cbs:
                 stack.enter_context(patched(cb, **self._named_handlers(cb)))
-            if comm is not None:
+            if comm.world > 1:
                 stack.enter_context(patched(comm, sync=partial(self.watch.run, "meet", comm.sync)))
-            if comm is not None or isinstance(learn.model, DistributedDataParallel):
+            if comm.world > 1 or isinstance(learn.model, DistributedDataParallel):
                 trainable = [p for p in learn.model.parameters() if p.requires_grad]
                 self._trainable = len(trainable)
                 for p in trainable:
                     stack.callback(p.register_post_accumulate_grad_hook(self._has_gradient).remove)
             body()
 
-    def _named_handlers(self, cb: Any) -> dict[str, Inner]:
+    def _named_handlers(self, cb: Any) -> dict[str, Method]:
         """Those of a callback of the user's, timed under its name."""
         if not is_users(cb):
             return {}
@@ -64,26 +64,26 @@ class PhaseTimer(Wrapper):
         if self._pending == 0:
             self.watch.switch("sync")
 
-    def wrap_one_batch(self, inner: Inner, *args: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         step = Hooks.of(self.learn).step
         with ExitStack() as stack:
             if isinstance(step, DistributedStep):
                 averaging = partial(self.watch.run, "sync", step.reducer.backward)
                 stack.enter_context(patched(step.reducer, backward=averaging))
-            inner(*args)
+            inner(i, b)
 
-    def wrap_compute(self, inner: Inner) -> None:
+    def wrap_do_one_batch(self, inner: Body) -> None:
         self.watch.run("forward", inner)
 
-    def wrap_update(self, inner: Inner) -> None:
+    def wrap_do_grad_opt(self, inner: Body) -> None:
         self.watch.run("optimizer", inner)
 
-    def wrap_backward(self, inner: Inner) -> None:
+    def wrap_backward(self, inner: Body) -> None:
         self._pending = self._trainable
         self.watch.run("backward", inner)
 
-    def wrap_step(self, inner: Inner) -> None:
+    def wrap_opt_step(self, inner: Body) -> None:
         self.watch.run("optimizer", inner)
 
-    def wrap_event(self, inner: Inner, name: str) -> None:
+    def wrap_event(self, inner: Method, name: str) -> None:
         self.watch.run("callbacks", inner, name)

@@ -16,7 +16,9 @@ from fastbatch import resources
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.communicator import Communicator
-from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, Wrapper
 from fastbatch.tune.trial.overlap import row_digests
 from fastbatch.tune.trial.phases import PhaseTimer
 from fastbatch.tune.trial.result import Run
@@ -83,12 +85,16 @@ def _no_full_collections() -> Iterator[None]:
 
 
 class _Options(Wrapper):
-    depth = -10  # the last word, after the learner's own callbacks
+    position = Position.TRIAL_OPTIONS
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.options, self.reshapes = options, bool(options)
+        self.options = options
 
-    def adjust(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+    @property
+    def adjusts_loaders(self) -> bool:
+        return bool(self.options)
+
+    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         return (
             replace(dl_state, options=replace(dl_state.options, **self.options))
             if dl_state.options.training
@@ -99,7 +105,7 @@ class _Options(Wrapper):
 class _Pacer(Wrapper):
     """Around each step: takes its lap, and ends the trial on all ranks at once."""
 
-    depth = -200
+    position = Position.TRIAL_LENGTH
 
     def __init__(
         self, learn: Learner, watch: Stopwatch, length: Length, comm: Communicator | None, training: bool
@@ -120,7 +126,7 @@ class _Pacer(Wrapper):
             run.digests.append(digests)
         watch.switch("transfer")
 
-    def wrap_one_batch(self, inner: Inner, i: int, batch: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, batch: Any) -> None:
         if self.learn.training != self.training:
             inner(i, batch)
             self.watch.lap()
@@ -156,21 +162,27 @@ class _Pacer(Wrapper):
 class _Driver(Wrapper):
     """Makes one pass last for ever, by repeating the loader's or by replaying batches."""
 
-    depth = 200
+    position = Position.TRIAL_BATCHES
 
     def __init__(self, learn: Learner, pacer: _Pacer, replay: Replay | None) -> None:
         self.learn, self.pacer, self.watch, self.replay = learn, pacer, pacer.watch, replay
         self._has_stepped = replay is None
 
-    def wrap_stage(self, inner: Inner, body: Inner, name: str, *rest: Any) -> None:
-        if name not in ("train", "validate") or Hooks.of(self.learn).stages[:-1] != ["fit", "epoch"]:
-            inner(body, name, *rest)
+    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
+        self._run_pass(with_events, body)
+
+    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
+        self._run_pass(with_events, body)
+
+    def _run_pass(self, with_events: WithEvents, body: Body) -> None:
+        if Hooks.of(self.learn).stages[:-1] != ["fit", "epoch"]:
+            with_events(body)
             return
-        inner(partial(self._repeat, body) if self.replay is None else partial(self._replay, self.replay), name, *rest)
+        with_events(partial(self._repeat, body) if self.replay is None else partial(self._replay, self.replay))
         if self.learn.training == self.pacer.training:  # a callback has cancelled the pass
             raise _FinishedError
 
-    def _repeat(self, one_pass: Inner) -> None:
+    def _repeat(self, one_pass: Body) -> None:
         with self._arrivals(self.learn.dl):
             while True:
                 before, self.learn.pct_train = len(self.pacer.run.laps), 0.0
@@ -189,7 +201,7 @@ class _Driver(Wrapper):
             for i in range(learn.n_iter):
                 learn.one_batch(i, (replay.valid or replay.train)(self.watch))
 
-    def wrap_backward(self, inner: Inner) -> None:
+    def wrap_backward(self, inner: Body) -> None:
         inner()
         if not self._has_stepped:  # the optimizer's state must take up memory, though accumulation may put it off
             self._has_stepped = True
@@ -202,7 +214,7 @@ class _Driver(Wrapper):
     def _arrivals(self, dl: Any) -> Iterator[None]:
         """Tell the pacer when the loader has a batch, and begins to move and transform it."""
 
-        def announcing(f: Inner, wanted: Callable[..., bool] = lambda **_: True) -> Inner:
+        def announcing(f: Method, wanted: Callable[..., bool] = lambda **_: True) -> Method:
             def call(batch: Any, *args: Any, **kwargs: Any) -> Any:
                 if wanted(**kwargs):
                     self.pacer.arrived(batch)

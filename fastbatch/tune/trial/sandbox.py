@@ -27,7 +27,9 @@ from fastbatch.data.sources.base import Source
 from fastbatch.distributed.fastai_patches import no_gathers
 from fastbatch.distributed.local import alone
 from fastbatch.distributed.sync_bn import converted_layers
-from fastbatch.loop.hooks import Hooks, Inner, Wrapper
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Method, Wrapper
 from fastbatch.tune.trial.observers import is_observer
 from fastbatch.tune.trial.snapshot import Snapshot
 from fastbatch.utils import rng
@@ -39,13 +41,13 @@ _LR = 1e-7  # the steps are real, and the weights stay clear of overflow, which 
 class _Unfinished(Wrapper):
     """Callbacks save and report when something ends, so here nothing ends. The snapshot clears up in their place."""
 
-    depth = -300
+    position = Position.TRIAL_NO_SAVING
 
-    def wrap_event(self, inner: Inner, name: str) -> None:
+    def wrap_event(self, inner: Method, name: str) -> None:
         if name not in ("after_train", "after_validate", "after_epoch", "after_fit"):
             inner(name)
 
-    def wrap_save(self, inner: Inner, *args: Any, **kwargs: Any) -> None:
+    def wrap_save(self, inner: Method, *args: Any, **kwargs: Any) -> None:
         """Nothing is written."""
 
     wrap_export = wrap_save
@@ -95,7 +97,7 @@ class Sandbox:
                 stack.enter_context(alone())
                 _drop_collectives(learn)
             hooks = Hooks.of(learn)
-            stack.callback(hooks.loaders.close_adopted)
+            stack.callback(hooks.loaders.close_stock_loaders)
             left_out = [cb for cb in learn.cbs if cb in self.observers or isinstance(cb, without)]
             for cb in left_out:
                 hooks.detach(cb)
