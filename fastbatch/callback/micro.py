@@ -18,13 +18,13 @@ from fastbatch.utils.parameters import named_parameters
 
 
 class MicroBatchCallback(HookedCallback):
-    """Runs each batch in pieces that fit in memory. The update, schedule, metrics and predictions stay the same."""
+    """Divides each batch into micro-batches that fit in memory, with the same update, metrics and predictions."""
 
     position = Position.MICRO_BATCH
 
     def __init__(
         self,
-        micro_bs: int | Literal["auto"] = "auto",  # The most items in a piece; "auto" halves it when memory runs out
+        micro_bs: int | Literal["auto"] = "auto",  # Items in a micro-batch; "auto" halves it when memory runs out
         **unknown: Any,
     ) -> None:
         checks.known_options("MicroBatchCallback", unknown, ["micro_bs"])
@@ -44,7 +44,7 @@ class MicroBatchCallback(HookedCallback):
         if self.micro_bs == "auto" and (synchronised or converted_layers(self.learn.model)):
             raise ValueError(
                 'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different '
-                "numbers of pieces would hang. Give micro_bs a number, or use sync_bn=False."
+                "numbers of micro-batches would hang. Give micro_bs a number, or use sync_bn=False."
             )
 
     def wrap_do_one_batch(self, inner: Body) -> None:
@@ -67,8 +67,8 @@ class MicroBatchCallback(HookedCallback):
             held, self._gradients_held = self._gradients_held, self._gradients_held or runner.training
             runner.run(size, self._smaller, held or (runner.training and self._left_by_callbacks(step)))
             if (self.sizes[phase] or rows) < size:
-                pieces = f"{phase} batches now run in pieces of at most {self.sizes[phase]}"
-                say(f"Out of memory with {size} items: {pieces}.", mid_pass=True)
+                outcome = f"{phase} batches now run in micro-batches of at most {self.sizes[phase]}"
+                say(f"Out of memory with {size} items: {outcome}.", mid_pass=True)
             if runner.training and len(learn.yb):
                 runner.update()
                 self._gradients_held = False
@@ -95,6 +95,7 @@ class MicroBatchCallback(HookedCallback):
             self._runner.backward()
 
     def _smaller(self, size: int, error: BaseException) -> int:
+        """Return the size to try after `size` has run out of memory, or explain why there is none."""
         phase = "train" if self.learn.training else "valid"
         if size == 1:
             raise torch.OutOfMemoryError(

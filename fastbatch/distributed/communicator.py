@@ -18,9 +18,10 @@ import torch.distributed as dist
 from fastai.callback import core as events
 from torch import Tensor
 
-from fastbatch.distributed import copies, fastai_patches, process_group
+from fastbatch import fastai_patches
+from fastbatch.distributed import copies, process_group
+from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
-from fastbatch.resources import RankInfo
 from fastbatch.utils import pickling
 
 T = TypeVar("T")

@@ -6,10 +6,11 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastcore.imports import IN_NOTEBOOK
 
+from fastbatch import fastai_patches
 from fastbatch.distributed.local import is_local
+from fastbatch.environment import find_rank_info
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Wrapper
-from fastbatch.resources import find_rank_info
 
 
 class HookedCallback(Wrapper, Callback):
@@ -23,6 +24,7 @@ class HookedCallback(Wrapper, Callback):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and value is not None:
+            fastai_patches.patch_lr_find_on_ranks()
             Hooks.of(value).refuse_duplicates([self])
             self.hooks = Hooks.of(value)
             self.hooks.attach(self)

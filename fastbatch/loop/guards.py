@@ -1,4 +1,4 @@
-"""Guarding a learner's pass over one of our loaders, whether or not it has any of our callbacks."""
+"""Wrappers that guard a learner's pass over one of our loaders, even if the learner has none of our callbacks."""
 
 import warnings
 from collections.abc import Iterator
@@ -85,21 +85,22 @@ class _ValidationGuard(Wrapper):
             self.probed.fits = min(half, self.probed.fits or half)
             warnings.warn(
                 f"The model or loss failed on a validation batch of twice the training size ({type(error).__name__}), "
-                f"so batches now run in pieces of {half}. Set val_bs={half} to avoid this warning.",
+                f"so batches now run in micro-batches of {half}. Set val_bs={half} to avoid this warning.",
                 stacklevel=2,
             )
 
     def _smaller(self, size: int, error: BaseException) -> int:
+        """Return the size to try after `size` has run out of memory, or explain why there is none."""
         cause = f"Validation ran out of memory at val_bs={self.dl.bs}, which fastbatch derived from bs."
         if size == 1 or self.stateful:
             why = "Not even one item fits" if size == 1 else "The model carries state from batch to batch"
             raise torch.OutOfMemoryError(
-                f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can run the batch in pieces. "
+                f"{cause} {why}, so neither fastbatch nor MicroBatchCallback can divide the batch. "
                 f"{'Use smaller inputs' if size == 1 else 'Set a smaller val_bs'}."
             ) from error
         if self.probed.fits is None:
             warnings.warn(
-                f"{cause} Its batches now run in smaller pieces, with the same results. Set val_bs, or add "
+                f"{cause} Its batches now run in micro-batches, with the same results. Set val_bs, or add "
                 "MicroBatchCallback, to avoid this warning.",
                 stacklevel=2,
             )
@@ -137,4 +138,5 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
         )
 
 
+# The data layer knows nothing of learners, so it is handed this function from above.
 PlannedLoader.around_pass = guard_pass

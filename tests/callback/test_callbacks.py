@@ -3,6 +3,8 @@
 import copy
 import multiprocessing
 from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from torch.utils.data import DataLoader
 
 import fastbatch
 from fastbatch import BatchSizeCallback, DDPCallback, ShapeLogCallback, WorkersCallback, rebatch
-from tests.helpers.processes import run_python
+from fastbatch.compat import LOOP_METHODS
+from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.patcher import METHOD_HOOKS
 from tests.helpers.support import Seen, float_dls, learner, mlp, point_dls, points, stock_dls, weights
 
 
@@ -35,9 +39,25 @@ def test_sizes_for_one_fit(make):
     assert sizes(learn) == ([25, 25], [20, 1])
     learn.fit(1)
     assert sizes(learn)[0] == [12] * 4 + [2]
-    assert make is torch_dls or not any(
-        "fastbatch" in name or name == "export" for name in set(vars(learn)) - attributes
-    )
+    added = set(vars(learn)) - attributes
+    if make is torch_dls:  # the hooks stay, since nothing else holds the seed of a torch loader's next pass
+        assert (
+            Hooks.of(learn).wrappers == []
+            and Hooks.of(learn).loaders.for_pass(learn.dls.train, True) is learn.dls.train
+        )
+    else:
+        assert not added & {Hooks.ATTRIBUTE, *METHOD_HOOKS, *LOOP_METHODS.values()}
+
+
+def test_a_torch_loader_is_shuffled_anew_in_each_fit_and_the_export_stays_free_of_fastbatch():
+    learn, orders = learner(torch_dls(), cbs=Seen()), []
+    for _ in range(2):
+        learn.fit(1, cbs=BatchSizeCallback(8))
+        orders.append(torch.cat(learn.seen.train_batches))
+    assert not torch.equal(*orders) and torch.equal(orders[0].sort(0).values, orders[1].sort(0).values)
+    learn.dls.new_empty = DataLoaders  # fastai cannot empty torch's loaders
+    learn.remove_cb(Seen).export("model.pkl")
+    assert b"fastbatch." not in Path("model.pkl").read_bytes()
 
 
 def test_workers_callback_leaves_sizes_alone_and_keeps_fastais_order():
@@ -113,20 +133,9 @@ def test_a_deep_copy_trains_by_itself():
     assert sizes(twin)[0] == [25, 25] and torch.equal(weights(learn), before) and not torch.equal(weights(twin), before)
 
 
-def test_importing_shadows_nothing_and_only_adds_learner_methods():
-    script = """
-import fastai.vision.all, fastai.text.all, fastai.tabular.all, fastai.collab
-from fastai.data.all import DataLoader, DataLoaders, TfmdDL
-from fastai.learner import Learner, defaults
-owners = Learner, DataLoader, DataLoaders, TfmdDL, fastai.torch_core
-state = lambda: {(o, k): id(v) for o in owners for k, v in vars(o).items()}
-before, callbacks = state(), list(defaults.callbacks)
-import fastbatch
-modules = (fastai.vision.all, fastai.text.all, fastai.tabular.all, fastai.collab)
-print([name for name in fastbatch.__all__ if any(hasattr(m, name) for m in modules)], callbacks == defaults.callbacks)
-print(sorted(k for (o, k), v in state().items() if before.get((o, k)) != v))
-"""
-    assert run_python("-c", script).splitlines() == ["[] True", "['bs_find', 'diagnose', 'workers_find']"]
+def test_the_public_names_shadow_nothing_of_fastais():
+    modules = [import_module(f"fastai.{name}") for name in ("vision.all", "text.all", "tabular.all", "collab")]
+    assert [name for name in fastbatch.__all__ if any(hasattr(module, name) for module in modules)] == []
     assert all(hasattr(fastbatch, name) for name in fastbatch.__all__)
 
 

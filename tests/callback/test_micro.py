@@ -55,7 +55,7 @@ def test_a_model_that_holds_13_of_48_items(where, capsys):
     assert_close(results(mlp(Holds(13, 25, where)), [micro], opt_func=Adam), results(mlp(), opt_func=Adam), 1e-5)
     assert micro.sizes == {"train": 12, "valid": 20}
     said = [line for line in capsys.readouterr().out.replace("\r", "\n").splitlines() if "Out of memory" in line]
-    assert len(said) == 2 and "train batches now run in pieces of at most 12" in said[0]
+    assert len(said) == 2 and "train batches now run in micro-batches of at most 12" in said[0]
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -83,7 +83,7 @@ def test_with_accumulation_clipping_mixup_and_mixed_precision(where):
     assert torch.autocast_increment_nesting() == 1 and torch.autocast_decrement_nesting() == 0
 
 
-def test_autocast_covers_every_piece():
+def test_autocast_covers_every_micro_batch():
     class CpuPrecision(MixedPrecision):
         def before_fit(self):
             super().before_fit()
@@ -167,10 +167,10 @@ def test_a_text_classifier_can_be_split(images):
     assert_close(run(MicroBatchCallback(3)), run(), 1e-5)
 
 
-def test_the_shape_log_shows_the_pieces():
+def test_the_shape_log_shows_the_micro_batches():
     log = ShapeLogCallback()
     learner(point_dls(48, 0, bs=24), cbs=[log, MicroBatchCallback(8)]).fit(1)
-    assert log.to_df()[["batches", "bs", "note"]].values.tolist() == [[6, 8, "a piece of a batch of 24"]]
+    assert log.to_df()[["batches", "bs", "note"]].values.tolist() == [[6, 8, "micro-batches of a batch of 24"]]
 
 
 class Hungry(nn.Module):
@@ -218,7 +218,7 @@ def test_the_doubled_validation_size_under_ddp():
 
 
 def test_the_doubled_validation_size_of_a_stateful_model_is_an_error_that_names_the_way_out():
-    model = mlp(Holds(24, 20))  # it validates in pieces of the training size, and those do not fit
+    model = mlp(Holds(24, 20))  # it validates at the training size, and those micro-batches do not fit
     model.reset = lambda: None
     with pytest.raises(torch.OutOfMemoryError, match=r"val_bs=48.*MicroBatchCallback.*Set a smaller val_bs"):
         results(model, dls=doubled_dls())
@@ -241,4 +241,4 @@ def test_a_step_leaves_no_batch_to_the_garbage_collector():
         learner(point_dls(96, 8), cbs=[MicroBatchCallback(4), GradientAccumulation(24), Notes()]).fit(1)
     finally:
         gc.enable()
-    assert max(alive) <= 4  # the three pieces of a batch, and the last one of the batch before
+    assert max(alive) <= 4  # the three micro-batches of a batch, and the last one of the batch before

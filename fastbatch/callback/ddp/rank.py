@@ -13,8 +13,8 @@ from fastcore.xtras import join_path_file
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, load_sample
 from fastbatch.distributed import agreement, communicator, process_group
-from fastbatch.distributed.fastai_patches import in_distrib_ctx
 from fastbatch.distributed.local import alone, is_local
+from fastbatch.fastai_patches import in_distrib_ctx
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Method, Wrapper

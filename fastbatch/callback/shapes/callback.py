@@ -108,12 +108,12 @@ class ShapeLogCallback(HookedCallback):
             held = vars(self.learn)
             xb, yb = held["xb"], held["yb"]
             idle = self.hooks.step is not None and self.hooks.step.idle
-            # A glance settles the usual case, of plain tensors in the shapes of the batch before.
-            glance = [t.shape if type(t) is Tensor else object() for t in (*xb, *yb)], idle
-            if glance == self._last and not self.every_batch:
+            # The usual case, plain tensors in the shapes of the batch before, is counted without being described.
+            signature = [t.shape if type(t) is Tensor else object() for t in (*xb, *yb)], idle
+            if signature == self._last and not self.every_batch:
                 runs.runs[-1].batches += 1
             else:
-                self._last = glance
+                self._last = signature
                 self._record(xb, yb, idle, runs)
         inner()
 
@@ -133,7 +133,7 @@ class ShapeLogCallback(HookedCallback):
         return Run(form, ranges, (rows, rows), self._reason(rows, runs))
 
     def _reason(self, rows: int, runs: Runs) -> str:
-        """Why a batch of `rows` differs from the one before."""
+        """Return why a batch of `rows` differs from the one before."""
         learn, current = self.learn, self.hooks.current_iterator
         dl, step_info = learn.dl, current and current.step_info
         bs = getattr(dl, "bs", getattr(dl, "batch_size", None))
@@ -144,9 +144,9 @@ class ShapeLogCallback(HookedCallback):
         if bs is None or full is None:
             return "as the loader makes them"
         if rows != loaded and (self.hooks.step is not None or not learn.training or "micro_batch" in vars(learn)):
-            return (
-                f"a piece of a batch of {loaded}" if rows < loaded else "changed by a callback or the collate function"
-            )
+            if rows < loaded:
+                return f"micro-batches of a batch of {loaded}"
+            return "changed by a callback or the collate function"
         if learn.iter >= learn.n_iter - 1 and whole < full:
             return f"short last batch: {whole} item{'s' * (whole != 1)} left"
         if learn.iter >= learn.n_iter - 1 and whole == full + 1:
@@ -163,7 +163,7 @@ class ShapeLogCallback(HookedCallback):
     # Reporting
 
     def _close_epoch(self, complete: bool) -> None:
-        """After an error the other ranks cannot be asked, and what this one saw is what the user needs."""
+        """Store and print the runs of all ranks. After an error the others cannot be asked, so only this rank's."""
         own, self._open = {phase: list(runs) for phase, runs in self._open.items()}, {}
         comm = self.hooks.comm
         everyone = {comm.rank: own}
@@ -175,14 +175,14 @@ class ShapeLogCallback(HookedCallback):
         for phase in phases:
             lines = _lines(phase, {rank: runs for (rank, p), runs in epoch.items() if p == phase}, comm.world > 1)
             # Ranges of lengths shift a little with every shuffle, which is no news.
-            gist = [line if "vary" not in line else "vary" for line in lines]
-            if lines and gist != self._printed.get(phase):
-                self._printed[phase] = gist
+            compared = [line if "vary" not in line else "vary" for line in lines]
+            if lines and compared != self._printed.get(phase):
+                self._printed[phase] = compared
                 say("\n".join(lines), mid_pass=not complete)
 
 
 def _lines(phase: str, by_rank: dict[int, list[Run]], name_ranks: bool) -> list[str]:
-    """A line for each run. One that several ranks have is printed once."""
+    """Return a line for each run. A run that several ranks have is printed once."""
     ranks: dict[tuple[int, str], list[int]] = {}
     for rank, runs in by_rank.items():
         for place, run in enumerate(runs):

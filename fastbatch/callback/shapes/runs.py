@@ -1,4 +1,4 @@
-"""The shapes of a pass as a few runs of batches, however many batches and shapes there are."""
+"""Summing up the shapes of a pass as a few runs of equal batches, however many batches and shapes it has."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ Ranges = tuple[tuple[tuple[int, int], ...], ...]
 
 
 def describe(x: Any, shapes: list[tuple[int, ...]]) -> str:
-    """The structure of `x` as a format string, with a `{}` for each shape that is appended to `shapes`.
+    """Return the structure of `x` as a format string, with a `{}` for each shape that is appended to `shapes`.
 
-    Only `.shape` is read, so a device never has to catch up.
+    Only `.shape` is read, so nothing waits for a GPU.
     """
     shape = getattr(x, "shape", None)
     if isinstance(shape, tuple):
@@ -48,16 +48,16 @@ class Run:
 
     @property
     def shapes(self) -> str:
-        """As in "[64, 3, 32, 32] -> [64]", or "[64, 20..72]"."""
+        """The shapes as text, such as "[64, 3, 32, 32] -> [64]", or "[64, 20..72]"."""
         return self.form.format(*("[" + ", ".join(_span(*dim) for dim in shape) + "]" for shape in self.ranges))
 
     @property
     def size(self) -> str:
-        """The items in a batch."""
+        """The number of items in a batch, or its range, as text."""
         return _span(*self.sizes)
 
     def joined(self, other: "Run", level: int) -> "Run | None":
-        """One run for both, if they may merge: at level 1 lengths may differ, at 2 sizes, and at 3 anything."""
+        """Return one run for both, or None. At level 1 lengths may differ, at 2 sizes, and at 3 anything."""
         batches = self.batches + other.batches
         sizes = min(self.sizes[0], other.sizes[0]), max(self.sizes[1], other.sizes[1])
         alike = self.form == other.form and list(map(len, self.ranges)) == list(map(len, other.ranges))
@@ -76,7 +76,7 @@ class Run:
 
 
 class Runs:
-    """At most `MOST_RUNS` runs. They are exact until there would be more, and then merge ever more freely."""
+    """A list of at most `MOST_RUNS` runs. They are exact until there would be more, and then similar ones merge."""
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
