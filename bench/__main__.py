@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from bench import gpu, loading, report, training
-from bench.race import Row
+from bench.timing import Row
 
 CASES: dict[str, Callable[[Path], list[Row]]] = {
     "photos": loading.photos,
@@ -39,7 +39,7 @@ CASES: dict[str, Callable[[Path], list[Row]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all that can run unless given"
+        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all that can run here"
     )
     parser.add_argument("--no-write", action="store_true", help="only print the figures")
     arguments = parser.parse_args()
@@ -55,6 +55,9 @@ def main() -> None:
             with mock.patch.dict(os.environ, {} if report.needs_gpu(name) else {"CUDA_VISIBLE_DEVICES": ""}):
                 rows = CASES[name](Path(folder))
             print(f"\n{name} ({time.monotonic() - start:.0f} s)\n{report.table(rows)}", flush=True)
+            for row in rows:
+                if not row.met:
+                    print(f"Missed a target: {row.name} should be {row.target}.", flush=True)
             if not arguments.no_write:
                 report.record(name, rows, order=list(CASES))
 

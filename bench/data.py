@@ -20,17 +20,17 @@ BS, WORKERS, SIDE = 64, 2, 224
 
 
 def photos(folder: Path, n: int) -> list[Path]:
-    """500×375 JPEGs."""
+    """Return the paths of `n` JPEGs of 500×375 pixels."""
     return _crops(folder / "photos", n, (500, 375), "jpg")
 
 
 def small(folder: Path, n: int) -> list[Path]:
-    """32×32 PNGs."""
+    """Return the paths of `n` PNGs of 32×32 pixels."""
     return _crops(folder / "small", n, (32, 32), "png")
 
 
 def _crops(folder: Path, n: int, size: tuple[int, int], suffix: str) -> list[Path]:
-    """`n` files at Pillow's default settings, in a class folder for each photograph."""
+    """Write `n` random crops at Pillow's default settings, in a class folder for each photograph."""
     originals = [Image.fromarray(pixels) for pixels in load_sample_images().images]
     files = [folder / str(i % 2) / f"{i}.{suffix}" for i in range(n)]
     for i, file in enumerate(files):
@@ -43,7 +43,7 @@ def _crops(folder: Path, n: int, size: tuple[int, int], suffix: str) -> list[Pat
 
 
 def image_dls(files: list[Path], n_valid: int = 2, **options: Any) -> Any:
-    """Stock loaders, with `Resize(224)` for photos. The last files are for validation."""
+    """Return stock loaders, with `Resize(224)` for photos. The last files are for validation."""
     block = DataBlock(
         (ImageBlock, CategoryBlock),
         get_y=parent_label,
@@ -54,7 +54,7 @@ def image_dls(files: list[Path], n_valid: int = 2, **options: Any) -> Any:
 
 
 def tabular_dls(n: int, device: str = "cpu") -> Any:
-    """Stock loaders of `n` training rows, with 6 categories and 8 numbers each, and a quarter as many to validate."""
+    """Return stock loaders of `n` training and `n / 4` validation rows, with 6 categorical and 8 float columns."""
     generator, total = np.random.default_rng(0), n + n // 4
     cats = {f"cat{i}": generator.integers(20, size=total) for i in range(6)}
     conts = {f"cont{i}": generator.normal(size=total) for i in range(8)}
@@ -66,7 +66,7 @@ def tabular_dls(n: int, device: str = "cpu") -> Any:
 
 
 def language_dls(documents: int) -> Any:
-    """Stock loaders of tokenised documents, 300 words long on average."""
+    """Return stock loaders of tokenised documents, 300 words long on average."""
     generator, words = np.random.default_rng(0), np.array([f"word{i}" for i in range(5000)], object)
     texts = [generator.choice(words, generator.integers(50, 550)).tolist() for _ in range(documents + 10)]
     splits = [list(range(documents)), list(range(documents, len(texts)))]

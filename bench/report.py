@@ -1,4 +1,4 @@
-"""Writing the figures into the manual. results.json keeps those of the cases that were not run again."""
+"""Write the figures into the manual. results.json stores them by case, so that a run may cover only some cases."""
 
 import json
 import platform
@@ -12,7 +12,7 @@ from typing import Any
 import nbformat
 from matplotlib.figure import Figure
 
-from bench.race import Row, Spread
+from bench.timing import Row, Spread
 from fastbatch import resources
 
 ROOT = Path(__file__).parent.parent
@@ -32,32 +32,32 @@ def _spread(spread: Spread, unit: str) -> str:
 
 
 def needs_gpu(case: str) -> bool:
-    """Such cases have a page of their own."""
+    """Whether a case runs on a GPU. Those cases have their own page in the manual."""
     return case.startswith("gpu-")
 
 
 def table(rows: list[Row]) -> str:
-    """In Markdown, without the columns that are empty."""
-    head = ["Case", "", "Median (range)", "Against the first row", "Peak MB", "Target"]
+    """Return the rows as a Markdown table, without the columns that are empty."""
+    head = ["Case", "Variant", "Median (range)", "Against the first row", "Against torch", "Peak MB"]
     body = [
         [
             "" if i else case,
             row.name,
             _spread(row.value, row.unit),
             _spread(row.ratio, "×") if row.ratio else "",
+            "" if row.torch_ratio is None else f"{_number(row.torch_ratio)} ×",
             "" if row.peak_mb is None else f"{row.peak_mb:,.0f}",
-            row.target and f"{'met' if row.met else '**missed**'} ({row.target})",
         ]
         for case, group in groupby(rows, lambda row: row.case)
         for i, row in enumerate(group)
     ]
-    rule = ["--:" if name == "Peak MB" else "---" for name in head]
+    rule = ["-" * 6, "-" * 9, "-" * 9, "-" * 7, "--:", "--:"]  # Quarto takes the columns' widths from these
     filled = [any(column) for column in zip(*body, strict=True)]
     return "\n".join(f"| {' | '.join(compress(cells, filled))} |" for cells in (head, rule, *body))
 
 
 def machine(with_gpu: bool) -> str:
-    """What the figures were measured on."""
+    """Return a description of the hardware and the versions that the figures are measured on."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     model = next(
@@ -65,7 +65,7 @@ def machine(with_gpu: bool) -> str:
     )
     packages = ", ".join(map(_installed, ("fastai", "torch", "pillow", "simplejpeg")))
     hardware = f"{resources.cpu_count()} cores of {model}"
-    if with_gpu:  # torch would initialise CUDA to tell
+    if with_gpu:  # asking torch for the name would initialise CUDA
         names = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
         hardware = f"one {names.splitlines()[0]}, {hardware}"
     return f"{hardware}, {platform.system()}, Python {platform.python_version()}, {packages}"
@@ -79,7 +79,7 @@ def _installed(package: str) -> str:
 
 
 def chart(rows: list[Row]) -> Figure:
-    """A bar for each loader, as a multiple of stock fastai."""
+    """Return a chart with a bar for each row's speed, as a multiple of stock fastai's."""
     figure = Figure(figsize=(9, 0.9 + 0.24 * (len(rows) + len({row.case for row in rows}) / 2)), layout="constrained")
     axes, y, ticks = figure.subplots(), 0.0, {}
     for row in rows:
@@ -120,7 +120,7 @@ def record(case: str, rows: list[Row], order: list[str]) -> None:
 
 
 def publish() -> None:
-    """Write the table and the chart from the results."""
+    """Write the tables and the chart from results.json."""
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     rows = {name: [_row(fields) for fields in result["rows"]] for name, result in results.items()}
     if charted := [row for name in _CHARTED for row in rows.get(name, ())]:

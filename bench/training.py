@@ -26,10 +26,10 @@ from torchvision.models import resnet18
 
 from bench import data
 from bench.loading import CACHED, DEFAULT, STOCK
-from bench.race import Row, Spread, race, rate, rows
+from bench.timing import Row, Spread, measure, rate, rows
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch, rebatch
 
-_STEPS = 16  # of each rank
+_STEPS = 16  # steps in a timed DDP fit
 
 
 def learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
@@ -47,21 +47,21 @@ def _random_items(n: int, *shape: int) -> TensorDataset:
 
 
 def _convnet(*layers: tuple[int, int, int]) -> nn.Module:
-    """Each layer is its channels, kernel size and stride."""
+    """Return a network with one convolution for each `(channels, kernel size, stride)`."""
     widths = [3, *(width for width, _, _ in layers)]
     blocks = [nn.Sequential(nn.Conv2d(n, *layer), nn.ReLU()) for n, layer in zip(widths, layers, strict=False)]
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 2))
 
 
 def tabular_fit(folder: Path) -> list[Row]:
-    def contender(wrap: Callable[[Any], Any], n: int = 12_800) -> Iterator[float]:
+    def variant(wrap: Callable[[Any], Any], n: int = 12_800) -> Iterator[float]:
         learn = tabular_learner(wrap(data.tabular_dls(n)))
         while True:
             yield rate(n, partial(fit, learn))
 
-    results = race({STOCK: partial(contender, lambda dls: dls), DEFAULT: partial(contender, rebatch)})
+    results = measure({STOCK: partial(variant, lambda dls: dls), DEFAULT: partial(variant, rebatch)})
     table = rows("tabular `fit`", results, unit="rows/s")
-    return [table[STOCK], table[DEFAULT].wants(1.3)]
+    return [table[STOCK], table[DEFAULT].with_min_ratio(1.3)]
 
 
 def photos_fit(folder: Path) -> list[Row]:
@@ -74,7 +74,7 @@ def photos_fit(folder: Path) -> list[Row]:
         for dl in learn.dls.loaders:
             getattr(dl, "close", lambda: None)()
 
-    def contender(wrap: Callable[[Any], Any]) -> Iterator[float]:
+    def variant(wrap: Callable[[Any], Any]) -> Iterator[float]:
         """Every fit starts with no workers and an empty cache."""
         dls = data.image_dls(files, n_valid)
         yield rate(n, partial(cold_fit, wrap, dls, 1))
@@ -83,9 +83,9 @@ def photos_fit(folder: Path) -> list[Row]:
             yield rate(n * epochs, partial(cold_fit, wrap, dls, epochs))
 
     ours = partial(rebatch, num_workers=data.WORKERS, fast_images=True, cache=True)
-    results = race({STOCK: partial(contender, lambda dls: dls), CACHED: partial(contender, ours)}, rounds=3)
+    results = measure({STOCK: partial(variant, lambda dls: dls), CACHED: partial(variant, ours)}, rounds=3)
     table = rows("photos, 5-epoch `fit`", results)
-    return [table[STOCK], table[CACHED].wants(2)]
+    return [table[STOCK], table[CACHED].with_min_ratio(2)]
 
 
 def _by_hand(model: nn.Module, items: TensorDataset, world: int) -> Callable[[], None]:
@@ -116,26 +116,26 @@ def ddp(folder: Path) -> list[Row]:
         items = _random_items(_STEPS * data.BS * world, 3, 32, 32)
         return rate(len(items), prepare(model, items, world))
 
-    def contender(prepare: Callable[..., Callable[[], None]], world: int) -> Iterator[float]:
+    def variant(prepare: Callable[..., Callable[[], None]], world: int) -> Iterator[float]:
         yield 0  # every round has fresh ranks, which warm up by themselves
         while True:
             yield launch(on_a_rank, prepare, world, nprocs=world)
 
     by_hand, ours = "hand-written DDP, 2 ranks", "`DDPCallback`, 2 ranks"
-    results = race(
+    results = measure(
         {
-            "hand-written loop, 1 process": partial(contender, _by_hand, 1),
-            by_hand: partial(contender, _by_hand, 2),
-            ours: partial(contender, _by_callback, 2),
+            "hand-written loop, 1 process": partial(variant, _by_hand, 1),
+            by_hand: partial(variant, _by_hand, 2),
+            ours: partial(variant, _by_callback, 2),
         }
     )
     table = rows("DDP, one thread each", results)
-    table[ours] = table[ours].wants(0.95, results[ours].over(results[by_hand]), of="by hand")
+    table[ours] = table[ours].with_torch_ratio(results[ours].over(results[by_hand]), least=0.95)
     return list(table.values())
 
 
-class StepClock(Callback):
-    """Notes when each step ends."""
+class StepTimer(Callback):
+    """Record the time at which each step ends."""
 
     def before_fit(self) -> None:
         self.ends: list[float] = []
@@ -146,30 +146,30 @@ class StepClock(Callback):
 
 def _step_microseconds(learn: Any) -> float:
     fit(learn)
-    return 1e6 * median(later - earlier for earlier, later in pairwise(learn.step_clock.ends))
+    return 1e6 * median(later - earlier for earlier, later in pairwise(learn.step_timer.ends))
 
 
 def shape_log(folder: Path) -> list[Row]:
     case = "`ShapeLogCallback`"
 
-    def contender() -> Iterator[tuple[float, float]]:
-        """Many short fits in turn, in one process: the difference is far smaller than the machine's drift."""
+    def variant() -> Iterator[tuple[float, float]]:
+        """Alternate many short fits in one process, since the difference is far smaller than the machine's drift."""
         torch.set_num_threads(1)
         dls = dls_from_dsets(_random_items(24, 4), bs=2, device="cpu")
-        learners = [learner(dls, nn.Linear(4, 2), cbs=[cb, StepClock()]) for cb in (Callback(), ShapeLogCallback())]
+        learners = [learner(dls, nn.Linear(4, 2), cbs=[cb, StepTimer()]) for cb in (Callback(), ShapeLogCallback())]
         while True:
             pairs = [[_step_microseconds(learn) for learn in learners] for _ in range(40)]
             yield median(empty for empty, _ in pairs), median(logged - empty for empty, logged in pairs)
 
-    step, extra = map(Spread.of, zip(*race({case: contender})[case].values, strict=True))
+    step, extra = map(Spread.of, zip(*measure({case: variant})[case].values, strict=True))
     return [
         Row(case, "a step with an empty callback", step, "µs"),
-        Row(case, "more with the log", extra, "µs").judged("< 50 µs", extra.median < 50),
+        Row(case, "more with the log", extra, "µs").with_target("< 50 µs", extra.median < 50),
     ]
 
 
 def doubling(folder: Path) -> list[Row]:
-    def contender(side: int, n: int, bs: int, val_mult: int) -> Iterator[float]:
+    def variant(side: int, n: int, bs: int, val_mult: int) -> Iterator[float]:
         items = _random_items(n, 3, side, side)
         learn = learner(dls_from_dsets(items, items, bs=bs, val_mult=val_mult), resnet18(num_classes=2))
         while True:
@@ -178,6 +178,6 @@ def doubling(folder: Path) -> list[Row]:
 
     table: list[Row] = []
     for side, n, bs, rounds in ((32, 512, 64, 5), (224, 32, 16, 3)):
-        results = race({f"`val_bs={mult * bs}`": partial(contender, side, n, bs, mult) for mult in (1, 2)}, rounds)
+        results = measure({f"`val_bs={mult * bs}`": partial(variant, side, n, bs, mult) for mult in (1, 2)}, rounds)
         table += rows(f"validating ResNet-18 at {side} px", results).values()
     return table

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import nbformat
 import numpy as np
@@ -40,30 +41,30 @@ from fastbatch.distributed import gradients
 
 NOTEBOOK = Path(__file__).parent.parent / "nbs" / "tuning.ipynb"
 MARK = "<!-- bench.tune -->"
-LINK = 100e6 / 8  # bytes a second
+LINK = 100e6 / 8  # 100 Mbit/s
 SIZES = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-SWEEPS, DUELS = 2, 3
+SWEEPS, RETIMINGS = 2, 3
 
 
 # Learners
 
 
 class Remote:
-    """Each item takes a wait of 4 ms."""
+    """A dataset that waits 4 ms for each item."""
 
     def __init__(self, items: list[Any]) -> None:
-        self.held = items
+        self.items = items
 
     def __len__(self) -> int:
-        return len(self.held)
+        return len(self.items)
 
     def __getitem__(self, i: int) -> Any:
         time.sleep(0.004)
-        return self.held[i]
+        return self.items[i]
 
 
-class Distant(DistributedDataParallel):
-    """Gradients take as long as they would over `LINK`."""
+class SlowLinkDDP(DistributedDataParallel):
+    """DDP whose gradients take as long as they would over a link of `LINK` bytes a second."""
 
     wire = threading.Lock()
 
@@ -75,8 +76,8 @@ class Distant(DistributedDataParallel):
     def delayed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         seconds = bucket.buffer().nbytes / LINK
 
-        def arrive(done: torch.futures.Future[torch.Tensor]) -> torch.Tensor:  # beside backward, as a transfer is
-            with Distant.wire:
+        def arrive(done: torch.futures.Future[torch.Tensor]) -> torch.Tensor:  # overlaps the backward pass
+            with SlowLinkDDP.wire:
                 time.sleep(seconds)
             return done.value()
 
@@ -98,7 +99,7 @@ def convnet(width: int) -> nn.Module:
 
 
 def learner(dls: Any, model: nn.Module, *cbs: Callback) -> Learner:
-    torch.set_num_threads(1)  # more stall each other whenever anything else takes a core
+    torch.set_num_threads(1)  # several threads stall each other whenever another process takes a core
     return Learner(dls, model, loss_func=CrossEntropyLossFlat(), cbs=list(cbs)).remove_cb(ProgressCallback)
 
 
@@ -127,15 +128,15 @@ def write_photos(folder: Path) -> None:
 
 
 def slow_link() -> Learner:
-    gradients.DistributedDataParallel = Distant  # in this rank's process only
+    mock.patch.object(gradients, "DistributedDataParallel", SlowLinkDDP).start()  # ends with this rank's process
     return in_memory(noise(64), 64, mlp(512), DDPCallback())
 
 
 # Measuring
 
 
-class Speedometer(Callback):
-    """Counts the items of one phase for `seconds`, after a warm-up."""
+class ThroughputMeter(Callback):
+    """Measure the items a second of training or of validation for `seconds`, after a warm-up, and end the fit."""
 
     def __init__(self, train: bool, seconds: float, warm_up: float) -> None:
         self.train, self.seconds, self.warm_up = train, seconds, warm_up
@@ -162,8 +163,8 @@ class Speedometer(Callback):
 
 
 def speed(learn: Learner, seconds: float, warm_up: float, train: bool = True) -> float:
-    """Items a second in this process."""
-    meter = Speedometer(train, seconds, warm_up)
+    """Return the items a second of a fit in this process."""
+    meter = ThroughputMeter(train, seconds, warm_up)
     with learn.no_logging():
         learn.fit(100_000, lr=1e-5, cbs=meter)
     learn.dls.train.close()
@@ -171,14 +172,14 @@ def speed(learn: Learner, seconds: float, warm_up: float, train: bool = True) ->
 
 
 def job_speed(learn: Learner) -> float:
-    """Distinct items a second. Ranks without the callback all do the same epoch, so one of them counts."""
+    """Return the distinct items a second. Ranks without `DDPCallback` all do the same epoch, so only one counts."""
     shared = any(isinstance(cb, DDPCallback) for cb in learn.cbs)
     with nullcontext() if shared else local_only():
         return speed(learn, 2, 0.5) * (dist.get_world_size() if shared else 1)
 
 
 def ten_epochs(learn: Learner) -> float:
-    """Items a second, with the epoch that fills a cache."""
+    """Return the items a second over ten epochs, including the first, which fills a cache."""
     began = time.perf_counter()
     with learn.no_logging():
         learn.fit(10, lr=1e-5)
@@ -198,7 +199,7 @@ def advice_row(name: str, make: Callable[[], Learner]) -> str:
 
 
 def sweep_row(name: str, learn: Learner, option: str, found: int, values: Iterable[int], seconds: float) -> str:
-    """The sweep picks the best value. That was partly lucky, so it then meets the suggestion afresh, turn about."""
+    """Compare `found` with the best value of a sweep. The best was partly lucky, so both are timed again."""
     dls, values = learn.dls, list(values)
 
     def rate(value: int, seconds: float) -> float:
@@ -207,7 +208,9 @@ def sweep_row(name: str, learn: Learner, option: str, found: int, values: Iterab
 
     rounds = [{value: rate(value, seconds) for value in values} for _ in range(SWEEPS)]
     best = max(values, key=lambda value: max(rates[value] for rates in rounds))
-    share = 1.0 if best == found else median(rate(found, 2 * seconds) / rate(best, 2 * seconds) for _ in range(DUELS))
+    share = (
+        1.0 if best == found else median(rate(found, 2 * seconds) / rate(best, 2 * seconds) for _ in range(RETIMINGS))
+    )
     learn.dls = dls
     return f"| {name} | `{option}` | {found} | {best} of {values[0]} to {values[-1]} | {share:.0%} |"
 
@@ -246,14 +249,13 @@ def lines(photos: Path) -> Iterable[str]:
 
 def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has cases of its own, in gpu.py
-    began, table = time.perf_counter(), []
+    table = []
     with tempfile.TemporaryDirectory() as folder:
         write_photos(Path(folder))
         for line in lines(Path(folder)):
             print(line, flush=True)
             table.append(line)
-    machine = f"{resources.cpu_count()} {platform.machine()} cores, no GPU, torch {torch.__version__}"
-    footer = f"Measured on {machine}, in {time.perf_counter() - began:.0f} s."
+    footer = f"Measured on {resources.cpu_count()} {platform.machine()} cores, no GPU, torch {torch.__version__}."
     print(footer)
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     cell = next(cell for cell in notebook.cells if cell.source.startswith(MARK))

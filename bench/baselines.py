@@ -29,13 +29,13 @@ class _Files(Dataset[tuple[Tensor, int]]):
 
 
 def _square(width: int, height: int) -> tuple[int, int, int]:
-    """The left, top and side of a random one of the largest squares."""
+    """Return the left, top and side of a square crop that is as large as possible, at a random position."""
     side = min(width, height)
     return random.randint(0, width - side), random.randint(0, height - side), side
 
 
 class PillowFiles(_Files):
-    """Decodes and resizes with Pillow."""
+    """A dataset that decodes and resizes with Pillow."""
 
     def __getitem__(self, i: int) -> tuple[Tensor, int]:
         image = Image.open(self.files[i]).convert("RGB")
@@ -46,7 +46,7 @@ class PillowFiles(_Files):
 
 
 class TensorFiles(_Files):
-    """Decodes with torchvision and resizes bytes with torch."""
+    """A dataset that decodes with torchvision and resizes the bytes with torch."""
 
     def __init__(self, files: list[Path]) -> None:
         super().__init__(files)
@@ -63,7 +63,7 @@ class TensorFiles(_Files):
 
 
 def decoders() -> dict[str, Callable[[bytes], Any]]:
-    """The installed ways from a JPEG's bytes to an array."""
+    """Return the installed JPEG decoders by name. Each takes a file's bytes and returns an array."""
     found: dict[str, Callable[[bytes], Any]] = {
         "Pillow": lambda content: np.asarray(Image.open(io.BytesIO(content))),
         "torchvision": lambda content: decode_image(torch.frombuffer(bytearray(content), dtype=torch.uint8)),
@@ -76,6 +76,6 @@ def decoders() -> dict[str, Callable[[bytes], Any]]:
 
 
 def torch_loader(dataset: Dataset[Any]) -> DataLoader[Any]:
-    """With workers that persist, and with no threads in this process to spin on their cores."""
+    """Return a loader with persistent workers. This process gets one thread, so that it leaves them the cores."""
     torch.set_num_threads(1)
     return DataLoader(dataset, BS, shuffle=True, drop_last=True, num_workers=WORKERS, persistent_workers=True)

@@ -1,4 +1,4 @@
-"""Timing contenders in turn, each in a process of its own, so that all meet the same state of the machine."""
+"""Time variants of a case alternately, each in its own process, so that drift in the machine affects all alike."""
 
 import multiprocessing
 import statistics
@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-#: Sets itself up, and then yields one measurement whenever it is resumed.
-Contender = Callable[[], Iterator[Any]]
+#: A generator function that sets up what is to be timed, and then yields one measurement for each round.
+Variant = Callable[[], Iterator[Any]]
 _MEMINFO = Path("/proc/meminfo")
-_PATIENCE = 300  # seconds for one round
+_ROUND_TIMEOUT = 300  # seconds for one round
 
 
 class Spread(NamedTuple):
-    """The median of some rounds, and their extremes."""
+    """The median, minimum and maximum over the rounds."""
 
     median: float
     low: float
@@ -33,13 +33,13 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """What one contender measured."""
+    """The measurements of one variant."""
 
     values: list[Any]  # one for each round
     peak_mb: float
 
     def over(self, other: "Result") -> Spread:
-        """The ratio, taken round by round."""
+        """Return the ratio of this result to `other`, computed within each round."""
         return Spread.of([a / b for a, b in zip(self.values, other.values, strict=True)])
 
 
@@ -53,23 +53,26 @@ class Row:
     unit: str = "items/s"
     peak_mb: float | None = None
     ratio: Spread | None = None  # to the first row of the case
-    target: str = ""
+    torch_ratio: float | None = None  # the median ratio to the matching hand-written torch code
+    target: str = ""  # printed after a run, to show regressions; the manual leaves it out
     met: bool = True
 
-    def wants(self, least: float, ratio: Spread | None = None, of: str = "") -> "Row":
-        """With a target for its ratio, or for a `ratio` to another row."""
-        reached = ratio or self.ratio
-        assert reached is not None
-        text = f"≥ {least:g} × {of}: {reached.median:.2f}" if of else f"≥ {least:g} ×"
-        return self.judged(text, reached.median >= least)
+    def with_min_ratio(self, least: float) -> "Row":
+        """Return a copy whose target is to be at least `least` times as fast as the first row."""
+        assert self.ratio is not None
+        return self.with_target(f"≥ {least:g} ×", self.ratio.median >= least)
 
-    def judged(self, target: str, met: bool) -> "Row":
-        """With a further target."""
+    def with_torch_ratio(self, ratio: Spread, least: float) -> "Row":
+        """Return a copy with its ratio to hand-written torch code, and the target that this be at least `least`."""
+        return replace(self, torch_ratio=ratio.median).with_target(f"≥ {least:g} × torch", ratio.median >= least)
+
+    def with_target(self, target: str, met: bool) -> "Row":
+        """Return a copy with one more target."""
         return replace(self, target="; ".join(filter(None, [self.target, target])), met=self.met and met)
 
 
 def rows(case: str, results: dict[str, Result], unit: str = "items/s") -> dict[str, Row]:
-    """A row for each result, with its ratio to the first."""
+    """Return a row for each result, with its ratio to the first."""
     first = next(iter(results.values()))
     return {
         name: Row(case, name, Spread.of(r.values), unit, r.peak_mb, None if r is first else r.over(first))
@@ -78,29 +81,29 @@ def rows(case: str, results: dict[str, Result], unit: str = "items/s") -> dict[s
 
 
 def rate(items: int, work: Callable[[], Any]) -> float:
-    """Items a second."""
+    """Run `work`, which handles `items` items, and return the items a second."""
     start = time.perf_counter()
     work()
     return items / (time.perf_counter() - start)
 
 
-def race(contenders: dict[str, Contender], rounds: int = 5) -> dict[str, Result]:
-    """Each contender's measurements, after a round that does not count. The order is reversed every other round."""
+def measure(variants: dict[str, Variant], rounds: int = 5) -> dict[str, Result]:
+    """Return each variant's measurements, after a warm-up round. The order is reversed every other round."""
     with ExitStack() as stack:
         runners = {}
-        for name, contender in contenders.items():
-            runners[name] = runner = _Runner(contender)
+        for name, variant in variants.items():
+            runners[name] = runner = _Runner(variant)
             stack.callback(runner.stop)
             runner.round()
         values: dict[str, list[Any]] = {name: [] for name in runners}
-        for turn in range(rounds):
-            for name in list(runners)[:: -1 if turn % 2 else 1]:
+        for i in range(rounds):
+            for name in list(runners)[:: -1 if i % 2 else 1]:
                 values[name].append(runners[name].round())
         return {name: Result(values[name], runner.peak / 1e6) for name, runner in runners.items()}
 
 
 def _memory_in_use() -> int:
-    """Of the whole machine: no process's own figure counts shared pages once, or a cache that it has not yet read."""
+    """Return the bytes in use on the whole machine. Per-process figures miscount shared pages, such as the cache's."""
     if not _MEMINFO.exists():
         return int(psutil.virtual_memory().used)
     kilobytes = {line.split(":")[0]: int(line.split()[1]) for line in _MEMINFO.read_text().splitlines()}
@@ -108,24 +111,24 @@ def _memory_in_use() -> int:
 
 
 class _Runner:
-    """A contender in a forked process, and the memory that its rounds have added to the machine's."""
+    """A variant in a forked process, and the memory that its rounds have added to the machine's."""
 
-    def __init__(self, contender: Contender) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(contender, theirs))
+    def __init__(self, variant: Variant) -> None:
+        self.pipe, child_pipe = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(variant, child_pipe))
         self.process.start()
         self.held = self.peak = 0
 
     def round(self) -> Any:
-        before, deadline = _memory_in_use() - self.held, time.monotonic() + _PATIENCE
+        before, deadline = _memory_in_use() - self.held, time.monotonic() + _ROUND_TIMEOUT
         self.pipe.send(True)
         while not self.pipe.poll(0.02):
             self.peak = max(self.peak, _memory_in_use() - before)
             if not self.process.is_alive() or time.monotonic() > deadline:
-                raise RuntimeError("A contender died, or gave no result in time.")
+                raise RuntimeError("A variant died, or gave no result in time.")
         value, error = self.pipe.recv()
         if error:
-            raise RuntimeError(f"A contender failed:\n{error}")
+            raise RuntimeError(f"A variant failed:\n{error}")
         self.held = _memory_in_use() - before
         self.peak = max(self.peak, self.held)
         return value
@@ -137,20 +140,20 @@ class _Runner:
         self.process.kill()
 
 
-def _serve(contender: Contender, pipe: Connection) -> None:
+def _serve(variant: Variant, pipe: Connection) -> None:
     multiprocessing.set_start_method("fork", force=True)
-    measurements = contender()
+    measurements = variant()
     try:
         while pipe.recv():
             value = next(measurements)
             _wait_for_workers()
             pipe.send((value, None))
-    except Exception:
+    except Exception:  # the parent raises it
         pipe.send((None, traceback.format_exc()))
 
 
 def _wait_for_workers() -> None:
-    """Workers that build ahead must not take cores from the next contender."""
+    """Wait until prefetching workers are idle, or they would take cores from the next variant."""
     quiet = 0
     while quiet < 3:
         time.sleep(0.01)
