@@ -25,13 +25,13 @@ SMALL = {"emb_sz": 32, "n_hid": 32, "n_layers": 2}
 
 
 def made_up_reviews(n: int) -> pd.DataFrame:
-    """Stands in for your own table of texts and labels."""
-    dice = random.Random(0)
+    """Return `n` invented reviews with labels. Use your own table of texts instead."""
+    rng = random.Random(0)
     verdicts = {"praise": ["fine", "moving", "clever"], "blame": ["dull", "slow", "clumsy"]}
     parts = ["plot", "cast", "music", "ending"]
-    labels = dice.choices(list(verdicts), k=n)
+    labels = rng.choices(list(verdicts), k=n)
     texts = [
-        " and ".join(f"the {dice.choice(parts)} was {dice.choice(verdicts[label])}" for _ in range(dice.randint(1, 6)))
+        " and ".join(f"the {rng.choice(parts)} was {rng.choice(verdicts[label])}" for _ in range(rng.randint(1, 6)))
         for label in labels
     ]
     return pd.DataFrame({"text": texts, "label": labels})
