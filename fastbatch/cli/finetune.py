@@ -23,8 +23,8 @@ from fastbatch.cli import images, models
 from fastbatch.cli.images import InputError, Split
 from fastbatch.data.factories import dls_from_dblock
 from fastbatch.distributed.launch import launch
+from fastbatch.environment import find_rank_info
 from fastbatch.loop.callback import say
-from fastbatch.resources import find_rank_info
 
 CHECKPOINT_EVERY = 100
 
@@ -42,7 +42,7 @@ class _Speed(Callback):
             self.items += self.dl.current.step_info.planned
 
     def state_dict(self) -> dict[str, Any]:
-        return {}  # the speed is that of this process
+        return {}  # a resumed run reports its own speed, so a checkpoint holds none of this
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
@@ -52,10 +52,10 @@ class _Speed(Callback):
 
 
 def finetune(options: Namespace) -> None:
-    """Check all that can be checked in this process, and then train on `--nprocs` of them."""
-    place = find_rank_info()
-    if place.world > 1 and options.nprocs not in (None, place.world):
-        raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {place.world} processes. Leave it out.")
+    """Check the input in this process, so that errors come early, and then train on `--nprocs` processes."""
+    world = find_rank_info().world
+    if world > 1 and options.nprocs not in (None, world):
+        raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {world} processes. Leave it out.")
     if options.folder is None:
         split = images.digits(options.seed, colour=options.arch is not None)
     else:
@@ -63,21 +63,23 @@ def finetune(options: Namespace) -> None:
     if options.arch is not None:
         models.resolve(options.arch)
     options.bs = options.bs or min(64, len(split.train))
-    if not (nprocs := max(2 * bool(options.arch), options.nprocs or place.world)) <= options.bs <= len(split.train):
+    nprocs = options.nprocs or world
+    min_bs = max(2, nprocs) if options.arch else nprocs  # BatchNorm cannot train on one item
+    if not min_bs <= options.bs <= len(split.train):
         raise InputError(
-            f"--bs {options.bs} does not suit {len(split.train)} training images on {options.nprocs or place.world} "
-            f"processes. It must be at least {nprocs}, and at most the number of images."
+            f"--bs {options.bs} does not suit {len(split.train)} training images on {nprocs} processes. "
+            f"It must be at least {min_bs}, and at most the number of images."
         )
     options.out = _writable(options.out)
     say(f"{len(split.train)} training and {len(split.valid)} validation images in {len(split.classes)} classes")
-    if place.world > 1:
+    if world > 1:
         _train(options, split)
     else:
         launch(_train, options, split, nprocs=options.nprocs)
 
 
 def _writable(out: Path) -> Path:
-    """The file to export to. It is tried now, and not after hours of training."""
+    """Return the file to export to, after checking that it can be written: now, and not after hours of training."""
     out = (out / "export.pkl" if out.is_dir() else out).absolute()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +125,7 @@ def _train(options: Namespace, split: Split) -> None:
     if speed.items:
         say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
     if find_rank_info().rank == 0:
-        partial = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
-        learn.export(partial)
-        os.replace(partial, options.out)
+        temporary = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
+        learn.export(temporary)
+        os.replace(temporary, options.out)
     say(f"Validation accuracy {learn.final_record[-1]:.2%}. Exported to {options.out}")

@@ -25,7 +25,7 @@ Item = tuple[Any, str]
 
 
 class InputError(Exception):
-    """Something that the user gave cannot be used."""
+    """An argument or a file that the command cannot use. Its message is shown without a traceback."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Split:
 
 
 def digits(seed: int, colour: bool) -> Split:
-    """scikit-learn's 1,797 handwritten digits, as 8×8 images: grey, or in `colour` for a pretrained model."""
+    """Return scikit-learn's 1,797 handwritten digits as 8×8 images: grey, or in `colour` for a pretrained model."""
     data = load_digits()
     pixels = np.round(data.images * 255 / 16).astype(np.uint8)
     pixels = pixels[..., None].repeat(3, axis=-1) if colour else pixels
@@ -50,7 +50,7 @@ def digits(seed: int, colour: bool) -> Split:
 
 
 def from_folder(folder: Path, seed: int) -> Split:
-    """The images in the class subfolders of `folder`, or of its train/ and valid/."""
+    """Return the images in the class subfolders of `folder`, or of its train/ and valid/."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder." if folder.exists() else f"The folder {folder} does not exist.")
     named = {path.name.lower(): path for path in _subfolders(folder)}
@@ -101,7 +101,7 @@ def _labelled(folder: Path) -> list[Item]:
 
 
 def _hold_out(items: list[Item], seed: int) -> Split:
-    """A fifth of each class, so that no class is missing from training."""
+    """Hold out a fifth of each class for validation, so that no class is missing from training."""
     by_class: dict[str, list[Item]] = {}
     for item in items:
         by_class.setdefault(item[1], []).append(item)
@@ -115,12 +115,12 @@ def _hold_out(items: list[Item], seed: int) -> Split:
 
 
 def _fault(path: Path) -> str | None:
-    """What is wrong with an image, if its header shows it. Damage further in is reported when the image is loaded."""
+    """Return what is wrong with an image's header, if anything. Other damage is reported when the image is loaded."""
     try:
         with Image.open(path):
             return None
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        reason = str(error)
+    except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is not in a known image format"
-        return (
-            f"The image {path} is unreadable: {error if isinstance(error, Image.DecompressionBombError) else reason}."
-        )
+    return f"The image {path} is unreadable: {reason}."

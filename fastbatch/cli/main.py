@@ -1,4 +1,4 @@
-"""Arguments, and errors as single lines."""
+"""The entry point of the command: it parses the arguments, and prints each expected error as one line."""
 
 import argparse
 import sys
@@ -29,7 +29,7 @@ def _workers(text: str) -> int | str:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """The parser of the whole command."""
+    """Return the parser of the command's arguments."""
     parser = _Parser(prog="fastbatch", description="Batch sizes, workers and exact multi-GPU training for fastai.")
     about = "Fine-tune an image classifier and export it."
     command = parser.add_subparsers(dest="command", required=True).add_parser("finetune", help=about, description=about)
@@ -62,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
         type=_positive,
         help="side of the square that images are resized to (default: 224; digits: 8, or 32 with --arch)",
     )
-    add("--seed", type=int, default=42, help="of the split, the order and the new layers (default: 42)")
+    add("--seed", type=int, default=42, help="seeds the split, the order and the new layers (default: 42)")
     add("--resume", action="store_true", help="keep checkpoints beside the model, and go on from them when run again")
     add("--diagnose", action="store_true", help="report what limits the speed of training, and do not train")
     return parser
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         finetune(options)
     except (InputError, ItemError, RankError, ValueError, OSError) as error:
-        print(f"fastbatch: error: {' '.join(str(error).split(chr(10)))}", file=sys.stderr)
+        print("fastbatch: error:", str(error).replace("\n", " "), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("fastbatch: interrupted", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The learner for an `--arch`."""
+"""Building the learner for an `--arch`."""
 
 import difflib
 import importlib
@@ -13,7 +13,7 @@ from fastbatch.cli.images import InputError
 
 
 def resolve(arch: str) -> Any:
-    """What `vision_learner` takes for `arch`: one of the torchvision models that fastai can cut, or a name for timm."""
+    """Return what `vision_learner` takes for `arch`: a torchvision model that fastai can cut, or a name for timm."""
     torchvision = {f.__name__: f for f in model_meta if f.__module__.startswith("torchvision")}
     if arch in torchvision:
         return torchvision[arch]
@@ -33,7 +33,7 @@ def resolve(arch: str) -> Any:
 
 
 def pretrained_learner(dls: Any, arch: str) -> Learner:
-    """A learner with a pretrained body, which is downloaded if need be, and a new head."""
+    """Return a learner with a pretrained body, which is downloaded if need be, and a new head."""
     model = resolve(arch)
     try:
         return vision_learner(dls, model, metrics=accuracy)
@@ -46,7 +46,7 @@ def pretrained_learner(dls: Any, arch: str) -> Learner:
 
 
 def small_learner(dls: Any) -> Learner:
-    """A network for the digits. It has no BatchNorm or dropout, so it learns the same on any number of processes."""
+    """Return a learner for the digits. With no BatchNorm or dropout, it learns the same on any number of processes."""
 
     def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.GELU()]
