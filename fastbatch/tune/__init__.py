@@ -1,3 +1,3 @@
-"""Measuring a learner, and saying what to set. Importing this adds three methods to `Learner`."""
+"""Tools that time a learner and suggest settings. Importing this adds their three methods to `Learner`."""
 
 from fastbatch.tune import bs_find, diagnose, workers_find  # noqa: F401

@@ -1,4 +1,4 @@
-"""Finding batch sizes that are fast and that fit."""
+"""`Learner.bs_find`, which looks for batch sizes that are fast and that fit in memory."""
 
 # %% ../../nbs/tuning.ipynb #api
 from statistics import median
@@ -15,26 +15,25 @@ from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.communicator import waiting
 from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR, TuningSession, open_session
-from fastbatch.tune.size_search import HEADROOM, BatchSizeSearch, SizeTrial
-from fastbatch.tune.trial.samples import Samples
+from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
+from fastbatch.tune.size_search import HEADROOM, BatchSizeSearch
 from fastbatch.tune.trial.stopwatch import device_wait
 from fastbatch.utils import checks
 
-_CONTENDING = 0.75  # sizes with this share of the best speed are timed again
-_STEEP = 1.7  # after such a gain from one size to the next, the speed is far from its best
+_RETIME_SHARE = 0.75  # sizes with this share of the best speed are timed again
 _RETIMINGS = 3
-_LONGEST_TIMING = 0.5  # seconds for one size
-_ENDINGS = {
-    "memory": "the largest that fits",
-    "time": "the largest for which there was time; raise time_limit to go on",
-    "max_bs": "the largest that max_bs allows",
-    "data": "the largest that the data allows",
+_STEEP_GAIN = 1.7  # after such a gain from one size to the next, the speed is far from its best
+_MAX_TRIAL_SECONDS = 0.5
+_LIMIT_TEXTS = {
+    Limit.MEMORY: "the largest that fits",
+    Limit.TIME: "the largest for which there was time; raise time_limit to go on",
+    Limit.ARGUMENT: "the largest that max_bs allows",
+    Limit.DATA: "the largest that the data allows",
 }
 
 
 class SuggestedSizes(NamedTuple):
-    """The validation sizes are None if there is no validation data."""
+    """The result of `bs_find`. The validation sizes are None if there is no validation data."""
 
     bs: int
     val_bs: int | None
@@ -65,160 +64,140 @@ def bs_find(
                 "are made, or give the dataset to dls_from_dsets."
             )
         valid_state = _validation_state(session)
-        train = _Search(session, train_state)
-        train.run(min_bs, max_bs, until=0.0 if valid_state is None else 0.4 * session.left())
-        valid = None if valid_state is None else _Search(session, valid_state, train)
-        if valid is not None:
-            valid.run(min_bs, max_bs, until=0.0)
-    searches = [search for search in (train, valid) if search is not None]
-    for line in (line for search in searches for line in search.summary()):
-        say(line)
+        train, valid = _SizeFinder(session, train_state), None
+        train.find(min_bs, max_bs, reserve=0.0 if valid_state is None else 0.4 * session.time_left())
+        if valid_state is not None:
+            valid = _SizeFinder(session, valid_state, train)
+            valid.find(min_bs, max_bs, reserve=0.0)
+    finders = [train] if valid is None else [train, valid]
+    for finder in finders:
+        finder.print_summary()
     if any(not p.requires_grad for p in self.model.parameters()):
         say("Part of the model is frozen, and will need more memory once it is not. Run bs_find after unfreeze().")
-    if show_plot and session.peers.rank == 0:
-        plots.plot_curves([search.curve() for search in searches])
+    if show_plot and session.comm.rank == 0:
+        plots.plot_curves([finder.curve() for finder in finders])
     val_bs, max_val_bs = (None, None) if valid is None else (valid.suggested, valid.largest)
     return SuggestedSizes(train.suggested, val_bs, train.largest, max_val_bs)
 
 
 def _validation_state(session: TuningSession) -> LoaderState | None:
-    """None unless there is validation data whose batch size can be set."""
+    """Return the validation loader's state, or None unless every rank has one with items and a batch size to set."""
     dl_state = session.sandbox.dl_state(1) if len(session.sandbox.loaders) > 1 else None
-    return (
-        dl_state
-        if all(session.peers.gather(dl_state is not None and dl_state.options.bs is not None and len(dl_state) > 0))
-        else None
-    )
+    usable = dl_state is not None and dl_state.options.bs is not None and len(dl_state) > 0
+    return dl_state if all(session.gather(usable)) else None
 
 
-class _Search:
-    """Doubles the size, closes in on the edge of memory if it meets one, and times the best sizes again."""
+class _SizeFinder(BatchSizeSearch):
+    """Doubles the size, bisects if it runs out of memory, and times the best sizes again.
 
-    def __init__(self, session: TuningSession, dl_state: LoaderState, after: "_Search | None" = None) -> None:
-        self.session, self.dl_state, self.name = session, dl_state, "bs" if after is None else "val_bs"
-        # Sizes are per process, but with split_batches=True `bs` counts the items of all.
-        self.factor = dl_state.shard.world if after is None and dl_state.shard.split else 1
-        with session.sandbox.entered(solo=True):
-            self.samples = session.peers.own(lambda: Samples(dl_state, 0.05 * session.limit, session.peers.rank))
-        self.unread = any(session.peers.gather(self.samples.unread_lengths))
-        self.search: BatchSizeSearch = BatchSizeSearch(
+    With `train`, the finished search for the training loader, it looks for a validation size.
+    """
+
+    def __init__(self, session: TuningSession, dl_state: LoaderState, train: "_SizeFinder | None" = None) -> None:
+        super().__init__(
             session,
-            self.samples,
-            seconds=min(_LONGEST_TIMING, session.limit / 100),
-            sync=_averaging_time(session) if after is None else 0.0,
-            training_batch=None if after is None else after.samples.batches(after.search.rungs[0].size),
+            dl_state,
+            scan_seconds=0.05 * session.time_limit,
+            trial_seconds=min(_MAX_TRIAL_SECONDS, session.time_limit / 100),
+            sync_seconds=_averaging_seconds(session) if train is None else 0.0,
+            training_batch=None if train is None else train.samples.batch_maker(train.trials[0].size),
             without=(MicroBatchCallback,),  # it would hide running out of memory
         )
-        self.ending = "max_bs"
+        self.dl_state, self.limit = dl_state, Limit.ARGUMENT  # what has ended the search
+        # Sizes are tried per process, but with split_batches=True `bs` counts the items of all processes.
+        self.factor = dl_state.shard.world if train is None and dl_state.shard.split else 1
+        self.may_miss_longest = any(session.gather(self.samples.may_miss_longest))
 
-    def run(self, least: int, most: int, until: float) -> None:
-        """Search until `until` seconds of the lab's time are left."""
-        search, layout = self.search, self.dl_state.layout
-        items = min(self.session.peers.gather(self.dl_state.source.size(layout))) // (
-            layout.shard.world if layout.sliced else 1
-        )
-        if items < most:
-            most, self.ending = max(1, items), "data"
-        least = min(least, most)
-        obstacle = self._climb(least, most, until)
-        if not search.rungs:
-            ways = "min_bs=1, " * (least > 1)
-            raise torch.OutOfMemoryError(
-                f"Not even {self.name}={least} fits in memory. Use {ways}smaller inputs, a smaller model or mixed "
-                "precision."
-            )
-        self.ending = obstacle or self.ending
-        if search.too_large is not None:
-            self._close_in(least, until)
+    def find(self, min_bs: int, max_bs: int, reserve: float) -> None:
+        """Search, and leave `reserve` seconds of the session's time."""
+        layout = self.dl_state.layout
+        items = min(self.session.gather(self.dl_state.source.size(layout)))
+        items_per_rank = items // layout.shard.world if layout.sliced else items
+        if items_per_rank < max_bs:
+            max_bs, self.limit = max(1, items_per_rank), Limit.DATA
+        min_bs = min(min_bs, max_bs)
+        self.limit = self._grow(min_bs, max_bs, reserve) or self.limit
+        if not self.trials:
+            remedies = ("min_bs=1, " if min_bs > 1 else "") + "smaller inputs, a smaller model or mixed precision"
+            raise torch.OutOfMemoryError(f"Not even {self.setting}={min_bs} fits in memory. Use {remedies}.")
+        if self.too_large is not None:
+            self._bisect(min_bs, reserve)
         for _ in range(_RETIMINGS):
-            best = max(map(search.rate, search.roomy()))
-            contenders = [rung for rung in search.roomy() if search.rate(rung) >= _CONTENDING * best]
-            if len(contenders) > 1:
-                search.retime(contenders, until)
+            self.time_again(self.near_best(_RETIME_SHARE), reserve)
 
-    def _climb(self, least: int, most: int, until: float) -> str | None:
-        """Go up by doublings, and return what stood in the way. Those that promise little are left for last."""
-        search, skipped = self.search, list[int]()
-        kept = 0.25 * (self.session.left() - until)  # for timing the best sizes again, once the speed has levelled off
-        size, obstacle = least, search.attempt(least)
-        while obstacle is None and size < most:
-            leap = search.gain() > _STEEP and 4 * size <= most and search.may_leap(4 * size)
-            if leap and search.attempt(4 * size, until) is None:
+    def _grow(self, min_bs: int, max_bs: int, reserve: float) -> Limit | None:
+        """Double the size, and return the limit that stops it. While gains are steep, skip sizes and try them last."""
+        retiming = 0.25 * (self.session.time_left() - reserve)  # seconds set aside once the speed has levelled off
+        size, limit, skipped = min_bs, self.try_size(min_bs), []
+        while limit is None and size < max_bs:
+            skip = self.last_gain() > _STEEP_GAIN and 4 * size <= max_bs and self.can_skip_to(4 * size)
+            if skip and self.try_size(4 * size, reserve) is None:
                 skipped.append(2 * size)
             else:
-                obstacle = search.attempt(min(2 * size, most), until + kept * (search.gain() < 1 / NEAR))
-            size = search.rungs[-1].size
+                levelled_off = self.last_gain() < 1 / NEAR_BEST
+                limit = self.try_size(min(2 * size, max_bs), reserve + retiming if levelled_off else reserve)
+            size = self.trials[-1].size
         for size in reversed(skipped):
-            search.attempt(size, until + kept / 2)
-        return obstacle
+            self.try_size(size, reserve + retiming / 2)
+        return limit
 
-    def _close_in(self, least: int, until: float) -> None:
-        """Find the largest size to within an eighth, and try the largest that leaves headroom."""
-        search = self.search
-        while search.too_large and search.too_large - (fits := search.rungs[-1].size) > max(1, fits // 8):
-            if search.attempt((fits + search.too_large) // 2, until) == "time":
-                self.ending = "time"
+    def _bisect(self, min_bs: int, reserve: float) -> None:
+        """Find the largest size that fits, to within an eighth, and try the largest that leaves headroom."""
+        while self.too_large and self.too_large - (fits := self.trials[-1].size) > max(1, fits // 8):
+            if self.try_size((fits + self.too_large) // 2, reserve) is Limit.TIME:
+                self.limit = Limit.TIME
                 return
-        roomy = int((1 - HEADROOM) * search.rungs[-1].size)
-        roomy -= roomy % 8 if roomy >= 32 else 0
-        if roomy >= least and all(rung.size != roomy for rung in search.rungs):
-            search.attempt(roomy, until)
-
-    def _chosen(self) -> SizeTrial:
-        search = self.search
-        best = max(map(search.rate, search.roomy()))
-        return next(rung for rung in search.roomy() if search.rate(rung) >= NEAR * best)
+        size = int((1 - HEADROOM) * self.trials[-1].size)
+        size -= size % 8 if size >= 32 else 0
+        if size >= min_bs and all(trial.size != size for trial in self.trials):
+            self.try_size(size, reserve)
 
     @property
     def suggested(self) -> int:
         """The smallest size near the best speed, among those with headroom."""
-        return self.factor * self._chosen().size
+        return self.factor * self.near_best(NEAR_BEST)[0].size
 
     @property
     def largest(self) -> int:
         """The largest size that has run."""
-        return self.factor * self.search.rungs[-1].size
+        return self.factor * self.trials[-1].size
 
-    def summary(self) -> list[str]:
-        """What the numbers alone do not say."""
-        lines = [f"{self.name}: {self.largest} is {_ENDINGS[self.ending]}."]
-        if self.ending == "time" and self.suggested == self.largest:
-            lines.append(f"{self.name}: the speed had not levelled off, so {self.suggested} may be much too small.")
-        if self.unread:
-            lines.append(
-                f"{self.name}: items differ in length and there was time to read only {self.samples.read}, so a longer "
-                "one may need more memory. Raise time_limit, or add MicroBatchCallback."
+    def print_summary(self) -> None:
+        """Say what ended the search, and why its result may be wrong."""
+        say(f"{self.setting}: {self.largest} is {_LIMIT_TEXTS[self.limit]}.")
+        if self.limit is Limit.TIME and self.suggested == self.largest:
+            say(f"{self.setting}: the speed had not levelled off, so {self.suggested} may be much too small.")
+        if self.may_miss_longest:
+            say(
+                f"{self.setting}: items differ in length and there was time to read only {self.samples.items_read}, "
+                "so a longer one may need more memory. Raise time_limit, or add MicroBatchCallback."
             )
-        return lines
 
     def curve(self) -> plots.Curve:
-        """Speed and memory at each size."""
-        rungs, ranks = self.search.rungs, self.session.peers.world
+        """Return the speed and memory at each size, for the plot."""
         return plots.Curve(
-            title="Training" if self.name == "bs" else "Validation",
-            setting=self.name,
-            values=[self.factor * rung.size for rung in rungs],
-            rates=[ranks * self.search.rate(rung) for rung in rungs],
+            title="Training" if self.training_batch is None else "Validation",
+            setting=self.setting,
+            values=[self.factor * trial.size for trial in self.trials],
+            rates=[self.session.comm.world * self.rate(trial) for trial in self.trials],
             suggested=self.suggested,
             second_name="Peak memory (MiB)",
-            second=[rung.peak / 2**20 for rung in rungs],
-            edge=(self.largest, f"largest that fits: {self.largest}") if self.ending == "memory" else None,
+            second=[max(trial.peaks) / 2**20 for trial in self.trials],
+            marker=(self.largest, f"largest that fits: {self.largest}") if self.limit is Limit.MEMORY else None,
         )
 
 
-def _averaging_time(session: TuningSession) -> float:
-    """The seconds that averaging the gradients takes. It is the same at any size, and so favours larger ones."""
-    comm, model = session.peers.comm, session.sandbox.learn.model
-    if comm is None or session.peers.ddp is None:
+def _averaging_seconds(session: TuningSession) -> float:
+    """Time the averaging of the gradients. It takes as long at any batch size, and so favours larger ones."""
+    if session.ddp is None:
         return 0.0
-    total = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    group: Any = comm.data_group
+    comm, total = session.comm, session.averaged_bytes()
     sample = torch.zeros(min(total, 2**25) // 4 + 1, device=comm.device)  # about one of DDP's buckets
     wait, seconds = device_wait(comm.device), []
     with waiting("bs_find", comm.rank, comm.timeout):
         for _ in range(5):
             began = perf_counter()
-            dist.all_reduce(sample, group=group)
+            dist.all_reduce(sample, group=comm.data_group)
             wait()
             seconds.append(perf_counter() - began)
-    return min(session.peers.gather(median(seconds))) * max(1.0, total / sample.nbytes)
+    return min(session.gather(median(seconds))) * max(1.0, total / sample.nbytes)

@@ -1,62 +1,113 @@
-"""What `diagnose` and the finders all need: a sandbox, the other ranks, a time limit and a progress bar."""
+"""What a call of `diagnose` or a finder works with: a sandbox, the other ranks, a time limit and a progress bar."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from enum import Enum, auto
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastprogress.fastprogress import progress_bar
 
-from fastbatch.tune.peers import Peers
+from fastbatch import fastai_patches
+from fastbatch.callback.ddp import DDPCallback
+from fastbatch.distributed import communicator, process_group
+from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
+from fastbatch.distributed.local import is_local
 from fastbatch.tune.trial.sandbox import Sandbox
 from fastbatch.utils import checks, rng
 
-NEAR = 0.95  # the finders count a setting with this share of the best speed as just as good
-_RESERVE = 0.1  # of the time limit, for ending workers and putting the learner back
+T = TypeVar("T")
+NEAR_BEST = 0.95  # the finders count a setting with this share of the best speed as just as good
+_CLEANUP_SHARE = 0.1  # of the time limit is kept for ending workers and restoring the learner
+_TIMEOUT = timedelta(minutes=5)  # for a job that has no DDPCallback to set one
 
 
-@dataclass
+class Limit(Enum):
+    """What has kept a search from trying a larger value."""
+
+    MEMORY = auto()
+    TIME = auto()
+    DATA = auto()
+    ARGUMENT = auto()  # `max_bs` or `max_workers`
+
+
 class TuningSession:
-    """One call's measurements."""
+    """The state of one call. All ranks of the job take part, with or without a `DDPCallback`.
 
-    sandbox: Sandbox
-    peers: Peers
-    limit: float
-    began: float
-    bar: Any = None
-    notes: list[str] = field(default_factory=list)  # what the user should know about the result
+    Ranks must run the same trials in the same order, so any value that decides what to try next is gathered first.
+    """
 
-    def left(self) -> float:
-        """The seconds that remain, the same on all ranks. All must call it."""
-        return min(self.peers.gather((1 - _RESERVE) * self.limit - (perf_counter() - self.began)))
+    def __init__(
+        self, learn: Learner, caller: str, time_limit: float, comm: Communicator, ddp: DDPCallback | None
+    ) -> None:
+        self.caller, self.comm, self.ddp, self.began = caller, comm, ddp, perf_counter()
+        self.time_limit = min(self.gather(time_limit))
+        self.sandbox = self.run(lambda: Sandbox(learn))
+        self.bar: Any = None
+        self.notes: list[str] = []  # what the user should know about the result
 
-    def show(self, activity: str) -> None:
+    def gather(self, value: T) -> list[T]:
+        """Return the `value` of each rank."""
+        return self.comm.all_gather_object(self.caller, value)
+
+    def run_and_gather(self, work: Callable[[], T]) -> list[T]:
+        """Return each rank's result of `work()`. If it raises on any rank, raise on all, so that none waits."""
+        return self.comm.all_gather_result(self.caller, work)
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Return this rank's result of `work()`, which need not pickle. If it raises on any rank, raise on all."""
+        results: list[T] = []
+        self.run_and_gather(lambda: results.append(work()))
+        return results[0]
+
+    def time_left(self) -> float:
+        """Return the seconds that remain, the same on all ranks. All must call it."""
+        return min(self.gather((1 - _CLEANUP_SHARE) * self.time_limit - (perf_counter() - self.began)))
+
+    def averaged_bytes(self) -> int:
+        """Return the size of the gradients that `DDPCallback` averages, or 0 if it is not at work."""
+        trainable = (p for p in self.sandbox.learn.model.parameters() if p.requires_grad)
+        return 0 if self.ddp is None else sum(p.nbytes for p in trainable)
+
+    def show_progress(self, activity: str) -> None:
         """Move the progress bar to the share of the time limit that has passed."""
         if self.bar is not None:
             self.bar.comment, self.bar.wait_for = activity, 0
-            self.bar.update(min(99, 1 + int(100 * (perf_counter() - self.began) / self.limit)))
+            self.bar.update(min(99, 1 + int(100 * (perf_counter() - self.began) / self.time_limit)))
 
 
 @contextmanager
 def open_session(learn: Learner, caller: str, time_limit: float) -> Iterator[TuningSession]:
-    """A lab for `learn`. All ranks must call it."""
-    limit = checks.positive_number("time_limit", time_limit)
+    """Open a session for the method named `caller`, and restore `learn` afterwards. All ranks must call it."""
+    fastai_patches.patch_lr_find_on_ranks()
+    time_limit = checks.positive_number("time_limit", time_limit)
     if not learn.dls.loaders:
         raise ValueError(f"{caller} needs a training loader, and this learner has none. Give it `dls`.")
-    peers = Peers(learn, caller)
-    began = perf_counter()
-    with rng.fork_rng(), closing(peers.own(lambda: Sandbox(learn))) as sandbox:
-        session = TuningSession(sandbox, peers, min(peers.gather(limit)), began)
-        if not all(peers.each(lambda: len(sandbox.dl_state(0)))):
+    comm, ddp = _join(learn, caller)
+    with rng.fork_rng(), ExitStack() as stack:
+        session = TuningSession(learn, caller, time_limit, comm, ddp)
+        stack.callback(session.sandbox.close)
+        if not all(session.run_and_gather(lambda: len(session.sandbox.dl_state(0)))):
             raise ValueError(f"The training loader has no batches for {caller} to run. Check bs and the data.")
-        if peers.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
+        if comm.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
             session.bar = progress_bar(range(100), leave=False)
             session.bar.update(0)
-        try:
-            yield session
-        finally:
-            if session.bar is not None:
-                session.bar.update(100)
+            stack.callback(session.bar.update, 100)
+        yield session
+
+
+def _join(learn: Learner, caller: str) -> tuple[Communicator, DDPCallback | None]:
+    """Return the communicator of the job, and the learner's `DDPCallback` if it has other ranks to work with."""
+    if is_local() or process_group.current_rank_info().world == 1:
+        return SingleProcessCommunicator(), None
+    if fastai_patches.in_distrib_ctx(learn):
+        raise ValueError(
+            f"{caller} cannot run inside fastai's distrib_ctx or to_distributed, whose steps it can neither time nor "
+            "undo. Use DDPCallback in their place."
+        )
+    ddp = next((cb for cb in learn.cbs if isinstance(cb, DDPCallback)), None)
+    return communicator.join(caller, _TIMEOUT, torch.device("cpu")) if ddp is None else ddp.join(caller), ddp

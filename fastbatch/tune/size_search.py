@@ -1,7 +1,7 @@
-"""Trying batch sizes, from small to large, without running out of memory or time.
+"""Trying batch sizes, from small to large, without running out of memory or time. `bs_find` and `diagnose` share it.
 
-Each rank takes these steps alone, since one that ran out of memory in a shared step would leave the others waiting.
-They compare results after each size.
+Each rank runs these trials alone, since one that ran out of memory in a shared step would leave the others waiting.
+The ranks compare their results after each size.
 """
 
 import math
@@ -9,175 +9,186 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.step.out_of_memory import is_out_of_memory
-from fastbatch.tune.session import TuningSession
+from fastbatch.tune.session import Limit, TuningSession
 from fastbatch.tune.trial.memory import memory_of
-from fastbatch.tune.trial.result import Run
-from fastbatch.tune.trial.runner import Length, Replay, run_trial
-from fastbatch.tune.trial.samples import Samples
+from fastbatch.tune.trial.result import TrialResult
+from fastbatch.tune.trial.runner import Replay, TrialLength, run_trial
+from fastbatch.tune.trial.sample_batches import BatchMaker, SampleBatches
 from fastbatch.tune.trial.stopwatch import Stopwatch
 from fastbatch.utils import nested
+from fastbatch.utils.log import logger
 
 T = TypeVar("T")
-HEADROOM = 0.15  # of the memory, and of the largest size that fits in it
-_STRETCHES = 4  # into which the steps of a trial are cut, so that a hiccup spoils only one
+HEADROOM = 0.15  # a suggested size stays this far below the memory's capacity, and below the largest size that fits
+_SEGMENTS = 4  # a trial's steps are cut into this many parts, so that a pause of the machine spoils only one
 
 
 @dataclass
 class SizeTrial:
-    """A batch size that has run on every rank."""
+    """The measurements of a batch size that has run on every rank."""
 
     size: int
-    peak: int  # bytes, on the rank that took most
-    roomy: bool  # it leaves headroom on every rank
-    own_peak: int
-    stretches: list[Run] = field(default_factory=list)  # of the slowest rank
+    peaks: list[int]  # bytes of memory, by rank
+    has_headroom: bool  # on every rank
+    segments: list[TrialResult] = field(default_factory=list)  # timed on the slowest rank
 
     @property
-    def run(self) -> Run:
-        """The stretch of median speed."""
-        return sorted(self.stretches, key=Run.seconds)[(len(self.stretches) - 1) // 2]
+    def median(self) -> TrialResult:
+        """The segment of median speed."""
+        return sorted(self.segments, key=TrialResult.seconds)[(len(self.segments) - 1) // 2]
 
 
 class BatchSizeSearch:
-    """The sizes tried for training or for validation. All ranks must make the same calls, and get the same answers."""
+    """The sizes tried for one loader. All ranks must make the same calls on it, and all get the same answers."""
 
     def __init__(
         self,
         session: TuningSession,
-        samples: Samples,
+        dl_state: LoaderState,
         *,
-        seconds: float,  # For timing one size
-        sync: float = 0.0,  # Seconds that averaging gradients adds to a step
-        training_batch: Callable[[Stopwatch], Any] | None = None,  # Makes this a ladder for validation
+        scan_seconds: float,  # For reading items, to find the longest
+        trial_seconds: float,  # For timing one size
+        sync_seconds: float = 0.0,  # What averaging the gradients adds to a step
+        training_batch: BatchMaker | None = None,  # If given, validation steps are timed, after one training step on it
         without: tuple[type, ...] = (),  # Callbacks to leave out
     ) -> None:
-        self.session, self.samples, self.seconds, self.sync = session, samples, seconds, sync
+        self.session, self.trial_seconds, self.sync_seconds = session, trial_seconds, sync_seconds
         self.training_batch, self.without = training_batch, without
+        self.setting = "bs" if training_batch is None else "val_bs"
+        with session.sandbox.entered(solo=True):
+            self.samples = session.run(lambda: SampleBatches(dl_state, scan_seconds, seed=session.comm.rank))
         self.memory = memory_of(session.sandbox.device)
-        self.rungs: list[SizeTrial] = []  # by size
+        self.trials: list[SizeTrial] = []  # sorted by size
         self.too_large: int | None = None  # the smallest size that memory has ruled out
-        self._workers = samples.dl_state.worker_count()
-        self._overhead = 0.0  # seconds that a size takes besides its steps
+        self._workers = self.samples.dl_state.worker_count()
+        self._setup_seconds = 0.0  # what the last size took besides its steps
 
-    def rate(self, rung: SizeTrial) -> float:
-        """Items a second in one process."""
-        return rung.size / (rung.run.seconds() + self.sync)
+    def rate(self, trial: SizeTrial) -> float:
+        """Return the items a second of one process."""
+        return trial.size / (trial.median.seconds() + self.sync_seconds)
 
-    def gain(self) -> float:
-        """The speed of the largest size as a multiple of that of the one before it."""
-        return self.rate(self.rungs[-1]) / self.rate(self.rungs[-2]) if len(self.rungs) > 1 else math.inf
+    def last_gain(self) -> float:
+        """Return the speed of the largest size as a multiple of the speed of the size before it."""
+        return self.rate(self.trials[-1]) / self.rate(self.trials[-2]) if len(self.trials) > 1 else math.inf
 
-    def roomy(self) -> list[SizeTrial]:
-        """The sizes that fit with headroom, or else the smallest."""
-        most = math.inf if self.too_large is None or not self.rungs else (1 - HEADROOM) * self.rungs[-1].size
-        return [rung for rung in self.rungs if rung.roomy and rung.size <= most] or self.rungs[:1]
+    def with_headroom(self) -> list[SizeTrial]:
+        """Return the trials whose sizes fit with headroom, or the smallest if none does."""
+        largest = math.inf if self.too_large is None or not self.trials else (1 - HEADROOM) * self.trials[-1].size
+        return [trial for trial in self.trials if trial.has_headroom and trial.size <= largest] or self.trials[:1]
 
-    def attempt(self, size: int, until: float = 0.0) -> Literal["memory", "time"] | None:
-        """Add a rung, or return what stands in its way. `until` seconds of the lab's time must remain afterwards."""
-        peers = self.session.peers
+    def near_best(self, share: float) -> list[SizeTrial]:
+        """Return the trials with headroom that reach `share` of the best speed among them."""
+        best = max(map(self.rate, self.with_headroom()))
+        return [trial for trial in self.with_headroom() if self.rate(trial) >= share * best]
+
+    def try_size(self, size: int, reserve: float = 0.0) -> Limit | None:
+        """Add `size` to `trials`, or return the limit that prevents it. `reserve` seconds must be left afterwards."""
+        session, memory = self.session, self.memory
         if size >= (self.too_large or math.inf):
-            return "memory"
-        if self.rungs and self._duration(size) > self.session.left() - until:
-            return "time"
-        self.session.show(f"{'bs' if self.training_batch is None else 'val_bs'}={size}")
+            return Limit.MEMORY
+        if self.trials and self._expected_seconds(size) > session.time_left() - reserve:
+            logger.debug("%s=%d is not tried: it would overrun the time limit.", self.setting, size)
+            return Limit.TIME
+        session.show_progress(f"{self.setting}={size}")
         began = perf_counter()
-        safe = all(peers.gather(self.memory.allows(self._forecast(size))))
-        peaks = self._on_all(lambda: self._probe(size)) if safe else None
+        safe = self._is_safe(size)
+        peaks = self._gather_if_it_fits(lambda: self._measure_peak(size)) if safe else None
         if peaks is not None:
-            memory = self.memory
-            roomy = peaks[peers.rank] - memory.base <= (1 - HEADROOM) * (memory.capacity - memory.base)
-            rung = SizeTrial(size, max(peaks), all(peers.gather(roomy)), peaks[peers.rank])
-            if self.time(rung):
-                self.rungs = sorted([*self.rungs, rung], key=lambda rung: rung.size)
-                spent = max(peers.gather(perf_counter() - began))
-                self._overhead = max(0.0, spent - self._in_steps(rung.run.seconds()))
+            used, usable = peaks[session.comm.rank] - memory.baseline, memory.capacity - memory.baseline
+            trial = SizeTrial(size, peaks, has_headroom=all(session.gather(used <= (1 - HEADROOM) * usable)))
+            if self._time(trial):
+                self.trials = sorted([*self.trials, trial], key=lambda trial: trial.size)
+                spent = max(session.gather(perf_counter() - began))
+                self._setup_seconds = max(0.0, spent - self._seconds_in_steps(trial.median.seconds()))
                 return None
+        logger.debug("%s=%d %s out of memory.", self.setting, size, "ran" if safe else "is forecast to run")
         self.too_large = size
-        return "memory"
+        return Limit.MEMORY
 
-    def time(self, rung: SizeTrial) -> bool:
-        """Time a size, or time it once more. Returns whether it still fitted."""
-        length = Length(2, self.seconds, math.inf)
-        runs = self._on_all(lambda: self._trial(self.samples.batches(rung.size), length).warm())
-        if runs is not None:
-            run = max(runs, key=Run.seconds)
-            count = max(1, len(run.laps) // _STRETCHES)
-            rung.stretches += [run.part(slice(i, i + count)) for i in range(0, len(run.laps) - count + 1, count)]
-        return runs is not None
+    def can_skip_to(self, size: int) -> bool:
+        """Whether memory allows a jump to `size`, four times the last, with a wide margin for the forecast's error.
 
-    def retime(self, rungs: list[SizeTrial], until: float = 0.0) -> None:
-        """Time `rungs` once more if there is time for all, since a machine's speed drifts."""
-        if sum(self._duration(rung.size) for rung in rungs) <= self.session.left() - until:
-            for rung in rungs:
-                self.session.show(f"size {rung.size} again")
-                self.time(rung)
+        Skipping a doubling lets a search reach the fast sizes when the time limit is short.
+        """
+        return self._is_safe(4 * size)
 
-    def _in_steps(self, step: float) -> float:
-        """Two steps for memory, one to warm up, and those that are timed."""
-        return 3 * step + max(step, self.seconds)
+    def time_again(self, trials: list[SizeTrial], reserve: float = 0.0) -> None:
+        """Time `trials` once more, since a machine's speed drifts, if there are several and there is time for all."""
+        seconds = sum(self._expected_seconds(trial.size) for trial in trials)
+        if len(trials) > 1 and seconds <= self.session.time_left() - reserve:
+            for trial in trials:
+                self.session.show_progress(f"size {trial.size} again")
+                self._time(trial)
 
-    def _duration(self, size: int) -> float:
-        """About how long `attempt` takes. A step's time is taken to go on growing as it has."""
-        known = next((rung for rung in self.rungs if rung.size >= size), self.rungs[-1])
-        step = known.run.seconds()
-        if size > known.size:
-            earlier = [rung for rung in self.rungs if 2 * rung.size <= known.size]
-            fixed = 2 * earlier[-1].run.seconds() - step if earlier else step / 2
-            step += (step - min(max(0.0, fixed), 0.75 * step)) * (size / known.size - 1)
-        return self._in_steps(step) + self._overhead
+    def _time(self, trial: SizeTrial) -> bool:
+        """Add timed segments to `trial`, and return whether its size still fitted in memory."""
+        length = TrialLength(min_steps=2, min_seconds=self.trial_seconds, max_seconds=math.inf)
+        results = self._gather_if_it_fits(lambda: self._run(self.samples.batch_maker(trial.size), length))
+        if results is not None:
+            slowest = max((result.after_warmup() for result in results), key=TrialResult.seconds)
+            n = max(1, len(slowest.steps) // _SEGMENTS)
+            trial.segments += [slowest.select(slice(i, i + n)) for i in range(0, len(slowest.steps) - n + 1, n)]
+        return results is not None
 
-    def _forecast(self, size: int) -> float:
-        """The peak of `size` on this rank, from how it has grown so far. It may grow as the square of the size."""
-        known = [(0, self.memory.base), *((rung.size, rung.own_peak) for rung in self.rungs)]
-        if len(known) == 1 or size <= known[-1][0]:
-            return 0.0
+    def _seconds_in_steps(self, step: float) -> float:
+        return 3 * step + max(step, self.trial_seconds)  # two steps for memory, one to warm up, and the timed ones
+
+    def _expected_seconds(self, size: int) -> float:
+        """Estimate how long `size` takes to try. A trial cannot be cut short, so only this keeps the time limit."""
+        known = next((trial for trial in self.trials if trial.size >= size), self.trials[-1])
+        return self._seconds_in_steps(known.median.seconds() * max(1, size / known.size)) + self._setup_seconds
+
+    def _is_safe(self, size: int) -> bool:
+        return all(self.session.gather(self.memory.allows(self._forecast_peak(size))))
+
+    def _forecast_peak(self, size: int) -> float:
+        """Extrapolate this rank's peak memory to `size`. Without this guard, a trial on the CPU could get us killed.
+
+        The curve is a parabola, since the memory of a pairwise loss grows as the square of the batch size.
+        """
+        known = [(0, self.memory.baseline), *((t.size, t.peaks[self.session.comm.rank]) for t in self.trials)]
         last, peak = known[-1]
-        # Over at least half of the sizes so far, so that noise in a peak is not magnified.
-        start, start_peak = next(point for point in reversed(known) if 2 * point[0] <= last)
-        first, first_peak = next(point for point in reversed(known) if 2 * point[0] <= start)
-        slope = max(0.0, (peak - start_peak) / (last - start))
-        earlier = (start_peak - first_peak) / (start - first) if start else slope
-        curvature = min(max(0.0, slope - earlier) / (last - first), slope / (last + start))
-        return peak + (size - last) * (slope + curvature * (size - start))
+        if not self.trials or size <= last:
+            return 0.0
+        # Each point is at most half the size of the next, so that noise in a peak is not magnified.
+        middle, middle_peak = next(point for point in reversed(known) if 2 * point[0] <= last)
+        first, first_peak = next(point for point in reversed(known) if 2 * point[0] <= middle)
+        slope = max(0.0, (peak - middle_peak) / (last - middle))
+        earlier_slope = (middle_peak - first_peak) / (middle - first) if middle else slope
+        curvature = min(max(0.0, slope - earlier_slope) / (last - first), slope / (last + middle))
+        return peak + (size - last) * (slope + curvature * (size - middle))
 
-    def may_leap(self, size: int) -> bool:
-        """Whether `size` is safe to try though it is far above the last, where the forecast is less sure."""
-        return all(self.session.peers.gather(self.memory.allows(self._forecast(4 * size))))
+    def _measure_peak(self, size: int) -> int:
+        """Return the peak memory of two steps on the longest items: the second adds to what the first has kept."""
+        make_batch, padding = self.samples.batch_maker(size, longest=True), list[torch.Tensor]()
+        device = self.session.sandbox.device
 
-    def _probe(self, size: int) -> int:
-        """The peak of two steps on the longest items. The second meets what the first has left behind."""
-        batches, ballast = self.samples.batches(size, longest=True), list[torch.Tensor]()
+        def padded(watch: Stopwatch) -> Any:
+            batch = make_batch(watch)
+            if not padding:
+                padding.append(torch.ones(self._extra_bytes(batch), dtype=torch.uint8, device=device))
+            return batch
 
-        def batch(watch: Stopwatch) -> Any:
-            made = batches(watch)
-            if not ballast:
-                ballast.append(
-                    torch.ones(self._unseen_bytes(made), dtype=torch.uint8, device=self.session.sandbox.device)
-                )
-            return made
+        return self.memory.peak(lambda: self._run(padded, TrialLength(min_steps=2, min_seconds=0, max_seconds=0)))
 
-        return self.memory.peak(lambda: self._trial(batch, Length(2, 0, 0)))
+    def _extra_bytes(self, batch: Any) -> int:
+        """Return what a real fit holds and these trials do not: DDP's copy of the gradients, and prefetched batches."""
+        sandbox, options = self.session.sandbox, self.samples.dl_state.options
+        prefetched = 0 if sandbox.device.type == "cuda" else self._workers * options.prefetch_factor
+        return self.session.averaged_bytes() + prefetched * sum(t.nbytes for t in nested.tensors(batch))
 
-    def _unseen_bytes(self, batch: Any) -> int:
-        """What a real fit holds and these steps do not: DDP's copy of the gradients, and the workers' batches."""
-        sandbox = self.session.sandbox
-        gradients = sum(p.nbytes for p in sandbox.learn.model.parameters() if p.requires_grad)
-        queued = self._workers * self.samples.dl_state.options.prefetch_factor * (sandbox.device.type != "cuda")
-        return int(
-            gradients * (self.session.peers.ddp is not None) + queued * sum(t.nbytes for t in nested.tensors(batch))
-        )
-
-    def _trial(self, batch: Callable[[Stopwatch], Any], length: Length) -> Run:
-        replay = Replay(batch) if self.training_batch is None else Replay(self.training_batch, batch)
+    def _run(self, batch: BatchMaker, length: TrialLength) -> TrialResult:
+        replay = Replay(batch) if self.training_batch is None else Replay(self.training_batch, valid=batch)
         return run_trial(self.session.sandbox, length, replay=replay, without=self.without)
 
-    def _on_all(self, work: Callable[[], T]) -> list[T] | None:
-        """What `work()` gives on each rank, or None if it runs out of memory on any."""
+    def _gather_if_it_fits(self, work: Callable[[], T]) -> list[T] | None:
+        """Return the result of `work()` on each rank, or None if it runs out of memory on any."""
 
         def guarded() -> T | None:
             try:
@@ -188,5 +199,5 @@ class BatchSizeSearch:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed step
                 return None
 
-        results = self.session.peers.each(guarded)
+        results = self.session.run_and_gather(guarded)
         return None if None in results else [result for result in results if result is not None]

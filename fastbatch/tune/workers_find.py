@@ -1,35 +1,36 @@
-"""Finding the number of workers that keeps the model fed."""
+"""`Learner.workers_find`, which looks for the fewest workers with which the model does not wait for data."""
 
 # %% ../../nbs/tuning.ipynb #api
 from statistics import fmean
 from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from fastai.learner import Learner
 from fastcore.basics import patch
 
 from fastbatch import resources
 from fastbatch.data.workers import starting
+from fastbatch.environment import find_rank_info
 from fastbatch.loop.callback import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR, TuningSession, open_session
-from fastbatch.tune.trial.result import Run
-from fastbatch.tune.trial.runner import Length, run_trial
+from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
+from fastbatch.tune.trial.result import TrialResult
+from fastbatch.tune.trial.runner import TrialLength, run_trial
 from fastbatch.utils import checks
+from fastbatch.utils.log import logger
 
-_FEWEST_MOST = 32  # the least that `max_workers` comes to unless it is given
-_CONTENDING = 0.8  # counts with this share of the best speed are timed again
+_RETIME_SHARE = 0.8  # counts with this share of the best speed are timed again
 _RETIMINGS = 2
-_LONGEST_TIMING = 2.0  # seconds for one count, if it has had its steps by then
-_ENDINGS = {
-    "time": "there was no time to try more. Raise time_limit",
-    "memory": "more might not fit in memory or shared memory. Lower prefetch_factor or bs, or enlarge /dev/shm",
-    "max_workers": "max_workers allows no more",
+_MAX_TRIAL_SECONDS = 2.0  # unless the trial has not had its steps by then
+_LIMIT_TEXTS = {
+    Limit.TIME: "there was no time to try more. Raise time_limit",
+    Limit.MEMORY: "more might not fit in memory or shared memory. Lower prefetch_factor or bs, or enlarge /dev/shm",
+    Limit.ARGUMENT: "max_workers allows no more",
 }
 
 
 class SuggestedWorkers(NamedTuple):
-    """For each process."""
+    """The result of `workers_find`: the number of workers for each process."""
 
     num_workers: int
 
@@ -45,116 +46,125 @@ def workers_find(
 ) -> SuggestedWorkers:
     """Suggest the fewest workers with which real training steps run near their best. The learner is not changed."""
     checks.known_options("workers_find", unknown, ["max_workers", "time_limit", "show_plot"])
-    default = max(_FEWEST_MOST, 2 * resources.cores_per_rank())
-    most = default if max_workers is None else checks.whole_number("max_workers", max_workers)
+    default = max(32, 2 * resources.cores_per_rank())
+    max_workers = default if max_workers is None else checks.whole_number("max_workers", max_workers)
     show_plot = checks.flag("show_plot", show_plot)
     with open_session(self, "workers_find", time_limit) as session:
-        search = _Search(session)
-        ending = search.run(most)
-    if ending is not None:
-        say(f"num_workers: {max(search.runs)} did not keep the model fed, and {_ENDINGS[ending]}.")
-    if show_plot and session.peers.rank == 0:
-        plots.plot_curves([search.curve()])
-    return SuggestedWorkers(search.suggested)
+        finder = _WorkerFinder(session)
+        limit = finder.find(max_workers)
+    if limit is not None:
+        say(f"num_workers: with {max(finder.results)} the model still waited for data, and {_LIMIT_TEXTS[limit]}.")
+    if show_plot and session.comm.rank == 0:
+        plots.plot_curves([finder.curve()])
+    return SuggestedWorkers(finder.suggested)
 
 
-class _Search:
-    """Doubles the count while that pays, closes in on the fewest that do as well, and times the best again."""
+class _WorkerFinder:
+    """Doubles the number of workers while that pays, bisects down to the fewest, and times the best counts again."""
 
     def __init__(self, session: TuningSession) -> None:
         self.session, self.dl_state = session, session.sandbox.dl_state(0)
-        self.runs: dict[int, list[list[Run]]] = {}  # by count, then by trial, then by rank
-        self._memory = resources.available_memory()
-        self._starting = 0.0  # the seconds of the last trial that were not steps
-        if reason := next(filter(None, session.peers.each(lambda: starting.obstacle(self.dl_state.builder()))), None):
-            raise ValueError(f"No workers can be started: {reason}. Use num_workers=0.")
+        self.results: dict[int, list[list[TrialResult]]] = {}  # by number of workers, then by trial, then by rank
+        self._available_memory = resources.available_memory()  # before any worker has started
+        self._startup_seconds = 0.0  # what the last trial took besides its steps
+        for reason in session.run_and_gather(lambda: starting.obstacle(self.dl_state.builder())):
+            if reason:
+                raise ValueError(f"No workers can be started: {reason}. Use num_workers=0.")
 
     def rate(self, count: int) -> float:
-        """Items a second, of all ranks."""
-        return fmean(sum(run.rate for run in trial) for trial in self.runs[count])
+        """Return the items a second of all ranks together, with `count` workers each."""
+        return fmean(sum(result.items_per_second for result in trial) for trial in self.results[count])
 
-    def waiting(self, count: int) -> float:
-        """The share of a step in which the model waits for data, on the rank that waits most."""
-        return fmean(max(run.seconds("data") / run.seconds() for run in trial) for trial in self.runs[count])
+    def waiting_share(self, count: int) -> float:
+        """Return the share of a step in which the model waits for data, on the rank that waits most."""
+        return fmean(max(r.seconds("data") / r.seconds() for r in trial) for trial in self.results[count])
+
+    def near_best(self, share: float) -> list[int]:
+        """Return the counts that reach `share` of the best speed, the smallest first."""
+        best = max(map(self.rate, self.results))
+        return [count for count in sorted(self.results) if self.rate(count) >= share * best]
 
     @property
     def suggested(self) -> int:
         """The fewest workers near the best speed."""
-        best = max(map(self.rate, self.runs))
-        return min(count for count in self.runs if self.rate(count) >= NEAR * best)
+        return self.near_best(NEAR_BEST)[0]
 
-    def run(self, most: int) -> str | None:
-        """Search, and return what ended that while more workers were still of use."""
-        peers = self.session.peers
-        most, batches = min(peers.gather(most)), min(peers.gather(len(self.dl_state)))
-        top, count, obstacle = min(most, batches), 0, self._attempt(0)
-        while obstacle is None and count < top and not self._levelled():
+    def find(self, max_workers: int) -> Limit | None:
+        """Search. If more workers would still have helped, return the limit that ended the search."""
+        max_workers, batches = min(self.session.gather(max_workers)), min(self.session.gather(len(self.dl_state)))
+        top, count, limit = min(max_workers, batches), 0, self._try_count(0)
+        while limit is None and count < top and not self._levelled_off():
             count = min(max(1, 2 * count), top)
-            obstacle = self._attempt(count)
-        hungry = self.suggested == max(self.runs) and self.waiting(self.suggested) > 1 - NEAR
-        while (gap := self._gap()) is not None and self._attempt(gap) is None:
-            pass
+            limit = self._try_count(count)
+        if limit is None and max_workers < batches:
+            limit = Limit.ARGUMENT
+        still_waits = self.suggested == max(self.results) and self.waiting_share(self.suggested) > 1 - NEAR_BEST
+        self._bisect()
         for _ in range(_RETIMINGS):
-            best = max(map(self.rate, self.runs))
-            contenders = [count for count in sorted(self.runs) if self.rate(count) >= _CONTENDING * best]
-            if len(contenders) > 1 and sum(map(self._duration, contenders)) < self.session.left():
-                for count in contenders:
-                    self._attempt(count)
-        return (obstacle or ("max_workers" if most < batches else None)) if hungry and not self._levelled() else None
+            best = self.near_best(_RETIME_SHARE)
+            if len(best) > 1 and sum(map(self._expected_seconds, best)) < self.session.time_left():
+                for count in best:
+                    self._try_count(count)
+        return limit if still_waits and not self._levelled_off() else None
 
-    def _levelled(self) -> bool:
-        """Whether the model is fed, or two doublings have brought nothing. One worker alone often does not."""
-        counts = sorted(self.runs)
+    def _levelled_off(self) -> bool:
+        """Whether the model no longer waits, or two doublings have gained nothing. A single worker often gains none."""
+        counts = sorted(self.results)
         if len(counts) < 3:
             return False
-        stalled = max(map(self.rate, counts[:-2])) >= NEAR * max(map(self.rate, counts[-2:]))
-        return stalled or self.waiting(counts[-1]) < 0.02
+        stalled = max(map(self.rate, counts[:-2])) >= NEAR_BEST * max(map(self.rate, counts[-2:]))
+        return stalled or self.waiting_share(counts[-1]) < 0.02
 
-    def _gap(self) -> int | None:
-        """An untried count a little below the suggestion, which may do as well."""
-        enough = self.suggested
-        short = max((count for count in self.runs if count < enough), default=enough)
-        return (short + enough) // 2 if enough - short > max(1, enough // 8) else None
+    def _bisect(self) -> None:
+        """Try counts between the suggestion and the next smaller count, until those are within an eighth."""
+        while True:
+            enough = self.suggested
+            too_few = max((count for count in self.results if count < enough), default=enough)
+            if enough - too_few <= max(1, enough // 8) or self._try_count((too_few + enough) // 2) is not None:
+                return
 
-    def _length(self, count: int) -> Length:
-        """Long enough to use up what the workers build ahead, and then to see each deliver several batches."""
-        return Length(6 * max(1, count), min(_LONGEST_TIMING, self.session.limit / 25), self.session.limit / 4)
+    def _length(self, count: int) -> TrialLength:
+        """Return a length that uses up the prefetched batches, and then sees each worker deliver several more."""
+        limit = self.session.time_limit
+        return TrialLength(6 * max(1, count), min_seconds=min(_MAX_TRIAL_SECONDS, limit / 25), max_seconds=limit / 4)
 
-    def _duration(self, count: int) -> float:
-        """About how long a trial takes."""
-        nearest = max(known for known in self.runs if known <= count)
-        length, step = self._length(count), max(run.seconds() for run in self.runs[nearest][-1])
-        return self._starting + min(length.limit, max(length.seconds, length.steps * step))
+    def _expected_seconds(self, count: int) -> float:
+        nearest = max(known for known in self.results if known <= count)
+        length, step = self._length(count), max(result.seconds() for result in self.results[nearest][-1])
+        return self._startup_seconds + min(length.max_seconds, max(length.min_seconds, length.min_steps * step))
 
-    def _fits(self, count: int) -> bool:
-        """Whether so many workers, and the batches that they hold, would take at most half of what is free."""
-        most = max(self.runs)
-        run, ranks = self.runs[most][0][self.session.peers.rank], resources.find_rank_info().local_world
-        queued = ranks * count * (self.dl_state.options.prefetch_factor + 1) * run.batch_bytes
-        taken = (self._memory - run.spare_memory) * count / most if most else 0
-        return queued <= resources.free_shared_memory() / 2 and taken <= self._memory / 2
+    def _fits_in_memory(self, count: int) -> bool:
+        """Whether `count` workers, and the batches that they hold, would take at most half of the free memory."""
+        known = max(self.results)
+        result, ranks = self.results[known][0][self.session.comm.rank], find_rank_info().local_world
+        queued = ranks * count * (self.dl_state.options.prefetch_factor + 1) * result.batch_bytes
+        taken = (self._available_memory - result.available_memory) * count / known if known else 0
+        return queued <= resources.free_shared_memory() / 2 and taken <= self._available_memory / 2
 
-    def _attempt(self, count: int) -> Literal["memory", "time"] | None:
-        """Time real steps with `count` workers, or return what stands in the way."""
+    def _try_count(self, count: int) -> Limit | None:
+        """Time real steps with `count` workers, or return the limit that prevents it."""
         session = self.session
-        if self.runs and self._duration(count) > session.left():
-            return "time"
-        if self.runs and count > max(self.runs) and not all(session.peers.gather(self._fits(count))):
-            return "memory"
-        session.show(f"num_workers={count}")
+        if self.results and self._expected_seconds(count) > session.time_left():
+            logger.debug("num_workers=%d is not tried: it would overrun the time limit.", count)
+            return Limit.TIME
+        if self.results and count > max(self.results) and not all(session.gather(self._fits_in_memory(count))):
+            logger.debug("num_workers=%d is not tried: it might not fit in memory or shared memory.", count)
+            return Limit.MEMORY
+        session.show_progress(f"num_workers={count}")
         began = perf_counter()
-        run = run_trial(session.sandbox, self._length(count), comm=session.peers.comm, options={"num_workers": count})
+        result = run_trial(session.sandbox, self._length(count), comm=session.comm, options={"num_workers": count})
         session.sandbox.close()
         if count:  # the first trial also pays for imports and caches, which no later one does
-            self._starting = max(session.peers.gather(perf_counter() - began - len(run.laps) * run.warm().seconds()))
-        if len(run.laps) < 3 * count:  # they may all have come from what the workers had built ahead
-            return "time"
-        self.runs.setdefault(count, []).append(session.peers.gather(run.warm(count)))
+            in_steps = len(result.steps) * result.after_warmup().seconds()
+            self._startup_seconds = max(session.gather(perf_counter() - began - in_steps))
+        if len(result.steps) < 3 * count:  # these batches may all have been prefetched
+            return Limit.TIME
+        self.results.setdefault(count, []).append(session.gather(result.after_warmup(count)))
         return None
 
     def curve(self) -> plots.Curve:
-        """Speed and waiting at each count."""
-        counts = sorted(self.runs)
+        """Return the speed and the waiting at each count, for the plot."""
+        counts = sorted(self.results)
         return plots.Curve(
             title="Training",
             setting="num_workers",
@@ -162,5 +172,5 @@ class _Search:
             rates=[self.rate(count) for count in counts],
             suggested=self.suggested,
             second_name="Waiting for data (%)",
-            second=[100 * self.waiting(count) for count in counts],
+            second=[100 * self.waiting_share(count) for count in counts],
         )

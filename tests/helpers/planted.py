@@ -19,7 +19,7 @@ from tests.helpers.support import Noisy, points
 
 
 class Holds(nn.Module):
-    """Runs out of memory above so many items: in forward, or in backward once the last layer has its gradient."""
+    """Runs out of memory above a number of items: in forward, or in backward once the last layer has its gradient."""
 
     def __init__(self, train=None, valid=None, where="forward"):
         super().__init__()
@@ -35,7 +35,7 @@ class Holds(nn.Module):
 
 
 class Waiting(Noisy):
-    """As a dataset on a slow disk."""
+    """A dataset that sleeps for each item, as one on a slow disk does."""
 
     def __init__(self, n, seconds):
         super().__init__(n)
@@ -59,6 +59,8 @@ class Busy(nn.Module):
 
 
 class Skipping(data.Dataset):
+    """A dataset that skips every seventh item."""
+
     def __len__(self):
         return 40
 
@@ -69,11 +71,11 @@ class Skipping(data.Dataset):
 
 
 class PowerCut(Exception):
-    pass
+    """The error with which a test interrupts a run."""
 
 
 class Cut(Callback):
-    """Fails in a batch of the script, counted from 1. Among ranks, only training batches count."""
+    """Raises `PowerCut` before batch `at`, counted from 1 over all fits. Among ranks, only training batches count."""
 
     def __init__(self, at):
         self.left = at
@@ -85,7 +87,7 @@ class Cut(Callback):
 
 
 class Tempered(nn.Module):
-    """Has a parameter of its own, and notes a term down for metrics."""
+    """A loss that has a parameter of its own, and stores its value in `ce` for a metric to read."""
 
     def __init__(self):
         super().__init__()
@@ -117,7 +119,7 @@ LOSSES = {
 
 @contextmanager
 def garbage_for_children(make):
-    """What `make()` gives is old garbage, and each forked child at once allocates enough to set off its collection."""
+    """Turn the result of `make()` into old garbage, and have each forked child allocate enough to collect it."""
 
     class Key:
         pass

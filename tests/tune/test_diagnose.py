@@ -1,31 +1,19 @@
-"""`diagnose` names each planted bottleneck, its advice runs as pasted, and it leaves no trace."""
+"""`diagnose` names each planted bottleneck, and its advice runs as pasted."""
 
 import itertools
 import json
-import os
-import random
 import time
-from copy import deepcopy
 from functools import partial
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch._dynamo  # DDP imports it, and would do so inside the time limit on each forked rank
 from fastai.callback.core import Callback, CancelFitException
-from fastai.callback.mixup import MixUp
-from fastai.callback.progress import CSVLogger
-from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
-from fastai.optimizer import Adam, OptimWrapper, ranger
-from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
-from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
-from fastai.torch_core import set_seed
 from fasttransform import Transform
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -36,43 +24,32 @@ from torchvision.transforms import Compose
 import fastbatch
 from fastbatch import (
     DDPCallback,
-    MicroBatchCallback,
-    ResumeCallback,
-    ShapeLogCallback,
     WorkersCallback,
-    dls_from_dblock,
     dls_from_dsets,
 )
 from fastbatch.distributed import gradients
 from fastbatch.tune.trial import runner
-from fastbatch.tune.trial.observers import is_observer
 from fastbatch.tune.trial.sandbox import Sandbox
 from tests.helpers.planted import Busy, Waiting
 from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import (
     Noisy,
     Stream,
-    assert_close,
-    convnet,
-    image_block,
-    language_dls,
     learner,
     mlp,
     point_dls,
     points,
     stock_dls,
-    table,
-    weights,
 )
 
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("fastbatch.tune.diagnose.method._STEPS", 10)
+    monkeypatch.setattr("fastbatch.tune.diagnose.method._MIN_STEPS", 10)
 
 
 def follow(advice, learn):
-    exec(advice.code, {**vars(fastbatch), **globals(), "learn": learn})
+    exec(advice.code, {**vars(fastbatch), "GradientAccumulation": GradientAccumulation, "torch": torch, "learn": learn})
 
 
 # The five bottlenecks
@@ -96,7 +73,7 @@ def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_fi
             return time.sleep(self.seconds) or self.points[i]
 
     def caching(learn):
-        return [piece for piece in learn.diagnose(time_limit=6).advice if "cache=True" in piece.code]
+        return [advice for advice in learn.diagnose(time_limit=6).advice if "cache=True" in advice.code]
 
     learn = learner(dls_from_dsets(Fixed(8, 0.005), points(2), bs=4, num_workers=0))
     assert not caching(learner(dls_from_dsets(Waiting(8, 0.005), bs=4, num_workers=0)))
@@ -121,7 +98,7 @@ def test_small_steps_are_named_and_the_advice_grows_the_batch():
     learn = learner(point_dls(4000, bs=2), mlp(Busy(step=0.01)))
     report = learn.diagnose(time_limit=4)
     assert report.bottleneck == "overhead"
-    assert [piece.gain for piece in report.advice] == sorted((piece.gain for piece in report.advice), reverse=True)
+    assert [advice.gain for advice in report.advice] == sorted((advice.gain for advice in report.advice), reverse=True)
     follow(report.advice[0], learn)
     assert learn.dls.bs >= 8
 
@@ -136,7 +113,7 @@ def test_a_slow_network_is_named():
         gradients.DistributedDataParallel = Distant
         learn = learner(point_dls(400, bs=8), cbs=DDPCallback(timeout=60))
         report = learn.diagnose(time_limit=3)
-        follow(next(piece for piece in report.advice if "GradientAccumulation" in piece.code), learn)
+        follow(next(advice for advice in report.advice if "GradientAccumulation" in advice.code), learn)
         return report.to_dict(), learn.gradient_accumulation.n_acc
 
     (report, n_acc), other = on_ranks(run, 2)
@@ -235,7 +212,7 @@ def test_transforms_and_callbacks_are_timed_by_name_in_their_own_phase():
     def slow_batch(x):
         return time.sleep(0.015) or x
 
-    class Dawdler(Callback):
+    class SlowCallback(Callback):
         def after_loss(self):
             time.sleep(0.06)
 
@@ -245,11 +222,11 @@ def test_transforms_and_callbacks_are_timed_by_name_in_their_own_phase():
 
     stock = DataLoaders(TfmdDL(points(80), bs=2, num_workers=0, after_item=slow_item, after_batch=slow_batch))
     for dls in (stock, fastbatch.rebatch(stock)):
-        report = learner(dls, cbs=Dawdler()).diagnose(time_limit=0.8)
+        report = learner(dls, cbs=SlowCallback()).diagnose(time_limit=0.8)
         times = report.phases[0]
         assert times["data"] >= 0.016 and times["transfer"] >= 0.03 and times["callbacks"] >= 0.06
         assert next(iter(report.transforms)) == "slow_item"
-        assert "learn.remove_cb(Dawdler)" in [piece.code for piece in report.advice]
+        assert "learn.remove_cb(SlowCallback)" in [advice.code for advice in report.advice]
     held = Holder(80)
     held.transform = Compose([tuple, slow_item])
     assert (
@@ -285,186 +262,11 @@ def test_the_report_prints_renders_plots_and_escapes_names():
     plt.close("all")
 
 
-# No trace
-
-MEASUREMENTS = (
-    lambda learn: learn.diagnose(time_limit=0.3),
-    lambda learn: learn.bs_find(max_bs=4, time_limit=0.2, show_plot=False),
-    lambda learn: learn.workers_find(max_workers=1, time_limit=0.3, show_plot=False),
-)
-
-
-class Averaging(Callback):
-    """Keeps state from fit to fit, in a model, a counter and a generator of its own, and trains by it."""
-
-    def __init__(self):
-        self.average, self.calls, self.chance = None, 0, random.Random(0)
-
-    def before_fit(self):
-        self.average = self.average or deepcopy(self.learn.model)
-
-    def after_step(self):
-        self.calls += 1
-        for own, p in zip(self.average.parameters(), self.learn.model.parameters(), strict=True):
-            own.data.lerp_(p.data, self.chance.random())
-            p.data.lerp_(own.data, 1 / (1 + self.calls))
-
-
-def noisy_model():
-    return mlp(nn.BatchNorm1d(8), nn.Dropout(0.3))
-
-
-def language_learner():
-    config = {**awd_lstm_lm_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1}
-    return learner(language_dls(201), get_language_model(AWD_LSTM, 201, config), cbs=rnn_cbs(2, 1), opt_func=Adam)
-
-
-def table_learner():
-    names = {"cat_names": ["kind"], "cont_names": ["size"], "y_names": "label"}
-    return tabular_learner(TabularDataLoaders.from_df(table(), procs=[Categorify, Normalize], bs=32, **names), [4])
-
-
-def torch_learner():
-    train = data.DataLoader(Noisy(40), 8, shuffle=True, generator=torch.Generator().manual_seed(0))
-    dls = DataLoaders(train, data.DataLoader(Noisy(9), 8), device="cpu")
-    return learner(dls, noisy_model(), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW))
-
-
-LEARNERS = {
-    "ours": lambda _: learner(dls_from_dsets(Noisy(40), Noisy(9), bs=8, num_workers=1), noisy_model(), opt_func=ranger),
-    "stock": lambda _: learner(stock_dls(), noisy_model(), cbs=[Averaging(), GradientAccumulation(30)], opt_func=Adam),
-    "torch": lambda _: torch_learner(),
-    "adopted": lambda _: torch_learner().add_cbs([WorkersCallback(0), MicroBatchCallback(4)]),
-    "images": lambda path: learner(image_block().dataloaders(path, bs=8, num_workers=0), convnet(), cbs=MixUp()),
-    "cached": lambda path: learner(
-        dls_from_dblock(image_block(), path, bs=8, num_workers=0, cache=True, fast_images=True), convnet()
-    ),
-    "language": lambda _: language_learner(),
-    "table": lambda _: table_learner(),
-}
-
-
-def history(learn, measurements):
-    """Two fits, with the measurements before each."""
-    recorded = []
-    for _ in range(2):
-        for measure in measurements:
-            measure(learn)
-        recorded.append([list(getattr(learn.recorder, name, [])) for name in ("losses", "lrs")])
-        learn.fit(1)
-    draws = [random.random(), np.random.rand(), torch.rand(1)]
-    return [weights(learn), list(learn.model.buffers()), recorded, learn.recorder.values, draws]
-
-
-@pytest.mark.parametrize("name", LEARNERS)
-def test_a_fit_gives_the_same_weights_with_and_without_measurements(name, images):
-    results = []
-    for measurements in ((), MEASUREMENTS):
-        set_seed(0)
-        results.append(history(LEARNERS[name](images), measurements))
-    assert_close(*results, tolerance=0)
-
-
-def test_a_shared_fit_gives_the_same_weights_with_and_without_measurements():
-    def run():
-        results = []
-        for measurements in ((), MEASUREMENTS):
-            set_seed(0)
-            learn = learner(
-                stock_dls(), noisy_model(), cbs=[DDPCallback(timeout=60), ShapeLogCallback()], opt_func=Adam
-            )
-            results.append(history(learn, measurements))
-        return results
-
-    for results in on_ranks(run, 2):
-        assert_close(*results, tolerance=0)
-
-
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
-def test_an_error_leaves_no_trace_either(error):
-    class Failing(Callback):
-        armed = False
-
-        def before_batch(self):
-            if Failing.armed:
-                torch.autocast("cpu").__enter__()  # as MixedPrecision does, to leave it after the loss
-                if self.train_iter:
-                    raise error("planted")
-
-    def fail(learn, measure):
-        Failing.armed, before, children = True, dict(vars(learn)), len(psutil.Process().children())
-        with pytest.raises(error):
-            measure(learn)
-        Failing.armed = False
-        assert vars(learn).keys() == before.keys() and all(vars(learn)[name] is before[name] for name in before)
-        assert not torch.is_autocast_enabled("cpu") and len(psutil.Process().children()) <= children
-
-    results = []
-    for measurements in ((), [partial(fail, measure=measure) for measure in MEASUREMENTS]):
-        set_seed(0)
-        learn = learner(point_dls(num_workers=1), noisy_model(), cbs=[Failing(), Averaging()], opt_func=Adam)
-        results.append(history(learn, measurements))
-    assert_close(*results, tolerance=0)
-
-
-def test_hooks_that_a_callback_would_remove_after_the_fit_are_gone():
-    class Hooking(Callback):
-        def before_fit(self):
-            self.learn.model.register_forward_hook(lambda module, args, out: 0 * out)
-            self.learn.model[0].weight.register_hook(torch.zeros_like)
-
-    learn, plain = learner(cbs=Hooking()), learner()
-    learn.diagnose(time_limit=0.1)
-    learn.remove_cb(Hooking).fit(1)
-    plain.fit(1)
-    assert_close(weights(learn), weights(plain), tolerance=0)
-
-
-def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys):
-    class StepLogger(Callback):
-        def after_batch(self):
-            Path("steps.txt").touch()
-
-    class Keeper(Callback):
-        def before_fit(self):
-            Path("epochs.txt").touch()
-
-        def after_epoch(self):
-            pass
-
-    class Shaper(Callback):
-        def before_batch(self):
-            os.environ["SHAPED"] = "yes"
-            self.learn.save("often")
-
-        def after_train(self):
-            Path("ended.txt").touch()
-
-        after_epoch = after_fit = after_train
-
-    cbs = [SaveModelCallback(every_epoch=True), CSVLogger(), ShapeLogCallback(), StepLogger(), Keeper(), Shaper()]
-    learn = learner(cbs=[*cbs, ResumeCallback("checkpoints", every=1)])
-    with learn.no_bar():
-        for measure in MEASUREMENTS:
-            measure(learn)
-            assert os.environ.pop("SHAPED") == "yes"
-    assert list(Path().iterdir()) == []
-    assert "epoch" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("name", "silenced"),
-    [("ResumeCallback", True), ("ModelCheckpoint", True), ("GradientCheckpoint", False), ("LogitAdjustment", False)],
-)
-def test_callbacks_are_told_apart_by_whole_words(name, silenced):
-    assert is_observer(type(name, (Callback,), {"after_batch": lambda self: None})()) == silenced
-
-
 # Bad input
 
 
 def test_bad_input_is_refused_with_the_way_out():
-    class Quitter(Callback):
+    class Cancelling(Callback):
         def before_batch(self):
             raise CancelFitException
 
@@ -477,11 +279,12 @@ def test_bad_input_is_refused_with_the_way_out():
     with pytest.raises(ValueError, match="no batches"):
         learner(stock_dls(5, drop_last=True)).diagnose()
     with pytest.raises(RuntimeError, match="A callback cancelled the trial"):
-        learner(cbs=Quitter()).diagnose()
+        learner(cbs=Cancelling()).diagnose()
 
 
-def test_a_model_made_for_one_batch_size_still_gets_a_report():
-    report = learner(point_dls(400, bs=8, drop_last=True), mlp(nn.Flatten(0), nn.Unflatten(0, (8, 8)))).diagnose(
-        time_limit=3
-    )
+def test_a_model_made_for_one_batch_size_still_gets_a_report(caplog):
+    learn = learner(point_dls(400, bs=8, drop_last=True), mlp(nn.Flatten(0), nn.Unflatten(0, (8, 8))))
+    with caplog.at_level("DEBUG", "fastbatch"):
+        report = learn.diagnose(time_limit=3)
     assert any("Another batch size failed" in note for note in report.notes)
+    assert any("gives up larger batches" in record.message and record.exc_info for record in caplog.records)

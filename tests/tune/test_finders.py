@@ -1,8 +1,10 @@
-"""`bs_find` and `workers_find` against planted speeds and memory limits. test_diagnose.py shows they leave no trace."""
+"""`bs_find` and `workers_find` against planted speeds and memory limits. test_sandbox.py shows they leave no trace."""
 
 import gc
 import time
 import weakref
+from dataclasses import replace
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import psutil
@@ -18,7 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 from fastbatch import DDPCallback, MicroBatchCallback, WorkersCallback, dls_from_dsets, resources
-from fastbatch.tune.trial import memory
+from fastbatch.tune import workers_find
+from fastbatch.tune.trial import memory, runner
 from tests.helpers.planted import Busy, Waiting
 from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import Noisy, learner, mlp, point_dls, points, stock_dls
@@ -27,7 +30,7 @@ MIB = 2**20
 
 
 class Limited(nn.Module):
-    """As a device with room for so many rows in training and in validation."""
+    """Runs out of memory above a number of rows, which differs between training and validation."""
 
     def __init__(self, train, valid):
         super().__init__()
@@ -46,8 +49,8 @@ def sizes(learn, **options):
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
     """Trials have their fewest steps, so that a long time limit makes a test sure to finish but not slow."""
-    monkeypatch.setattr("fastbatch.tune.workers_find._LONGEST_TIMING", 0)
-    monkeypatch.setattr("fastbatch.tune.bs_find._LONGEST_TIMING", 0)
+    monkeypatch.setattr("fastbatch.tune.workers_find._MAX_TRIAL_SECONDS", 0)
+    monkeypatch.setattr("fastbatch.tune.bs_find._MAX_TRIAL_SECONDS", 0)
 
 
 # bs_find
@@ -124,14 +127,14 @@ def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
 
     sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 480
     gc.collect()
-    ceiling = memory.HostMemory().base + 480 * MIB
+    ceiling = memory.HostMemory().baseline + 480 * MIB
     monkeypatch.setattr(resources, "available_memory", lambda: ceiling - psutil.Process().memory_info().rss)
     found = sizes(learner(point_dls(64, 0), mlp(Hungry())))
     assert max(asked) <= 480 * MIB
     assert 6 <= found.max_bs <= 15 and found.bs < found.max_bs
 
 
-def test_memory_that_grows_as_the_square_of_the_size_is_foreseen(monkeypatch):
+def test_memory_that_grows_as_the_square_of_the_size_is_foreseen(monkeypatch, caplog):
     taken = [0]
 
     class Pairwise(nn.Module):
@@ -140,9 +143,11 @@ def test_memory_that_grows_as_the_square_of_the_size_is_foreseen(monkeypatch):
             return x
 
     monkeypatch.setattr(memory.HostMemory, "used", lambda self: taken[-1])
-    monkeypatch.setattr(memory.HostMemory, "room", lambda self: 3000)
-    assert 48 <= sizes(learner(point_dls(400, 0), mlp(Pairwise()))).max_bs <= 54
+    monkeypatch.setattr(memory.HostMemory, "available", lambda self: 3000)
+    with caplog.at_level("DEBUG", "fastbatch"):
+        assert 48 <= sizes(learner(point_dls(400, 0), mlp(Pairwise()))).max_bs <= 54
     assert max(taken) <= 3000
+    assert "bs=64 is forecast to run out of memory." in caplog.messages
 
 
 def test_no_trial_holds_memory_during_the_next():
@@ -230,7 +235,7 @@ def test_a_dataset_that_waits_gets_more_workers_than_cores(monkeypatch):
     assert len(psutil.Process().children()) <= before
 
 
-def test_a_model_that_is_fed_anyway_gets_the_fewest():
+def test_a_model_that_never_waits_for_data_gets_the_fewest():
     learn = learner(stock_dls(400, bs=2), mlp(Busy(step=0.1)))
     assert learn.workers_find(time_limit=3, show_plot=False).num_workers <= 1
 
@@ -241,11 +246,28 @@ def test_no_workers_are_started_that_shared_memory_cannot_hold(monkeypatch, caps
     assert "/dev/shm" in capsys.readouterr().out
 
 
-def test_all_ranks_return_the_workers_that_the_slowest_needs():
+def test_all_ranks_return_the_workers_that_the_slowest_needs(monkeypatch):
+    """Ranks, workers and steps are real. The times follow from the workers seen to load, and not from the machine."""
+
+    class Marking(Noisy):
+        def __getitem__(self, i):
+            if (worker := data.get_worker_info()) is not None:
+                Path(f"worker-{rank()}-{worker.id}").touch()
+            return super().__getitem__(i)
+
+    def with_planted_times(*args, **kwargs):
+        for mark in Path().glob(f"worker-{rank()}-*"):
+            mark.unlink()
+        result = runner.run_trial(*args, **kwargs)
+        workers = len(list(Path().glob(f"worker-{rank()}-*")))
+        step = {"forward": 0.05, "data": 0.08 * rank() / max(1, workers)}  # by its own times, rank 0 needs none
+        return replace(result, steps=[step] * len(result.steps))
+
     def run():
-        learn = learner(dls_from_dsets(Waiting(400, 0.04 * rank()), bs=2), cbs=DDPCallback(timeout=60))
+        learn = learner(dls_from_dsets(Marking(400), bs=2), cbs=DDPCallback(timeout=60))
         return learn.workers_find(max_workers=2, time_limit=600, show_plot=False)
 
+    monkeypatch.setattr(workers_find, "run_trial", with_planted_times)
     assert on_ranks(run, 2) == [(2,), (2,)]
 
 

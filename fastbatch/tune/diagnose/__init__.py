@@ -1,5 +1,3 @@
-"""`Learner.diagnose`: its trials, findings, advice and report."""
+"""`Learner.diagnose`. method.py runs the trials, and the other modules turn their measurements into a report."""
 
-from fastbatch.tune.diagnose.method import diagnose
-
-__all__ = ["diagnose"]
+from fastbatch.tune.diagnose import method  # noqa: F401

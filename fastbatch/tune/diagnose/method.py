@@ -1,4 +1,4 @@
-"""Why training is slow, and what to set."""
+"""The `Learner.diagnose` method, and the trials that it runs."""
 
 # %% ../../../nbs/tuning.ipynb #api
 from typing import Any
@@ -10,20 +10,21 @@ from torch.nn.parallel import DistributedDataParallel
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.errors import RankError
 from fastbatch.tune.diagnose.advice import Adviser
-from fastbatch.tune.diagnose.findings import Findings, own_work, split_phases
 from fastbatch.tune.diagnose.loading import profile_loading
-from fastbatch.tune.diagnose.remarks import remarks
+from fastbatch.tune.diagnose.measurements import Measurements, local_seconds, phases_by_rank
+from fastbatch.tune.diagnose.notes import notes
 from fastbatch.tune.diagnose.report import Diagnosis
-from fastbatch.tune.session import TuningSession, open_session
+from fastbatch.tune.session import Limit, TuningSession, open_session
 from fastbatch.tune.size_search import BatchSizeSearch, SizeTrial
 from fastbatch.tune.trial import overlap
-from fastbatch.tune.trial.result import Run
-from fastbatch.tune.trial.runner import Length, run_trial
-from fastbatch.tune.trial.samples import Samples
+from fastbatch.tune.trial.result import TrialResult
+from fastbatch.tune.trial.runner import TrialLength, run_trial
 from fastbatch.utils import checks
+from fastbatch.utils.log import logger
 
-_STEPS = 60  # after which a trial may end early
-_MOST_GROWTH = 64  # of the batch size
+_MIN_STEPS = 60  # of a trial, unless its time runs out first
+_MAX_GROWTH = 64  # the largest batch size that is tried, as a multiple of the present one
+_NO_TIME_TO_GROW = "There was no time to try a larger batch, so overhead counts as compute. Raise time_limit."
 
 
 @patch  # type: ignore[untyped-decorator]
@@ -36,122 +37,107 @@ def diagnose(
     """Time real training steps, and report the bottleneck and what to change. The learner is left as it was."""
     checks.known_options("diagnose", unknown, ["time_limit"])
     with open_session(self, "diagnose", time_limit) as session:
-        found = _measure(session)
+        measured = _measure(session)
         report = Diagnosis(
-            bottleneck=found.bottleneck,
-            items_per_second=found.rate,
-            steps=len(found.runs[0].laps),
-            phases=found.phases,
-            transforms=found.loading.stages,
-            bs=found.bs,
-            global_bs=found.global_bs,
-            num_workers=found.workers,
-            distinct_items=found.distinct,
-            scaling_efficiency=found.efficiency,
-            straggler=found.straggler,
-            advice=Adviser(session, found).advice(),
-            notes=list(remarks(session, found)),
+            bottleneck=measured.bottleneck,
+            items_per_second=measured.items_per_second,
+            steps=len(measured.result.steps),
+            phases=measured.phases,
+            transforms=measured.loading.stages,
+            bs=measured.bs,
+            global_bs=measured.global_bs,
+            num_workers=measured.workers,
+            distinct_items=measured.distinct_share,
+            scaling_efficiency=measured.efficiency,
+            straggler=measured.straggler,
+            advice=Adviser(session, measured).advice(),
+            notes=list(notes(session, measured)),
         )
-        return session.peers.gather(report)[
-            found.slowest
-        ]  # advice draws on the cores and memory of the rank's own node
+        return session.gather(report)[measured.slowest_rank]  # advice depends on the cores and memory of a rank's node
 
 
-def _measure(session: TuningSession) -> Findings:
-    """The trials, from the one that matters most. The last takes what time is left."""
-    peers, sandbox = session.peers, session.sandbox
-    dl_state = sandbox.dl_state(0)
-    workers = max(peers.each(lambda: _workers_at_work(dl_state)))
+def _measure(session: TuningSession) -> Measurements:
+    """Run the trials, the most important first. The last takes whatever time is left."""
+    sandbox, limit, dl_state = session.sandbox, session.time_limit, session.sandbox.dl_state(0)
+    workers = max(session.run_and_gather(lambda: _workers_in_use(dl_state)))
 
-    session.show("training steps")
-    length = Length(_STEPS + 6 * workers, 0.1 * session.limit, (0.5 if peers.world == 1 else 0.4) * session.limit)
-    runs = peers.gather(run_trial(sandbox, length, comm=peers.comm).warm(workers))
+    session.show_progress("training steps")
+    length = TrialLength(_MIN_STEPS + 6 * workers, 0.1 * limit, (0.5 if session.comm.world == 1 else 0.4) * limit)
+    results = session.gather(run_trial(sandbox, length, comm=session.comm).after_warmup(workers))
 
-    session.show("item transforms")
+    session.show_progress("item transforms")
     with sandbox.entered(solo=True):
-        loadings = peers.each(lambda: profile_loading(dl_state, 0.1 * session.limit))
-        distinct = _distinct_items(session, dl_state, runs)
+        profiles = session.run_and_gather(lambda: profile_loading(dl_state, 0.1 * limit))
+        distinct = _distinct_share(session, dl_state, results) if session.comm.world > 1 else None
 
-    alone = _rate_alone(session, dl_state, workers, runs)
-    averaged = peers.ddp is not None or isinstance(sandbox.learn.model, DistributedDataParallel)
-    return Findings(
-        dl_state, workers, runs, loadings, _larger_batches(session, dl_state, runs), distinct, alone, averaged
-    )
+    phases = phases_by_rank(results)
+    rate_alone = _rate_alone(session, dl_state, workers, local_seconds(phases[0])) if session.comm.world > 1 else None
+    size_trials = _try_larger_batches(session, dl_state, phases)
+    averages = session.ddp is not None or isinstance(sandbox.learn.model, DistributedDataParallel)
+    return Measurements(dl_state, workers, results, profiles, size_trials, distinct, rate_alone, averages)
 
 
-def _workers_at_work(dl_state: LoaderState) -> int:
-    """A filled cache may leave none with anything to do."""
+def _workers_in_use(dl_state: LoaderState) -> int:
+    """Return the number of workers that a pass starts, which is 0 if a filled cache leaves them nothing to do."""
     return dl_state.workers_for(dl_state.builder()) if dl_state.source.in_workers else dl_state.worker_count()
 
 
-def _distinct_items(session: TuningSession, dl_state: LoaderState, runs: list[Run]) -> float | None:
-    """The share of what the ranks process that is not a repeat of another rank's work."""
-    if session.peers.world == 1:
-        return None
-    digests = [run.digests for run in runs]
+def _distinct_share(session: TuningSession, dl_state: LoaderState, results: list[TrialResult]) -> float | None:
+    """Return the share of the ranks' items that no other rank processes too, or None if that cannot be told."""
+    digests = [result.digests for result in results]
     in_step = overlap.distinct_in_step(digests)
-    if session.peers.ddp is not None:  # the plan is shared out exactly, but a dataset may ignore its index
+    if session.ddp is not None:  # the plan is sharded exactly, but a dataset may ignore its index
         return 1.0 if in_step is None else in_step
     # Ranks that shuffle differently see other items in each step, and yet the same ones in an epoch.
-    items = [
-        own for own in session.peers.each(lambda: overlap.epoch_items(session.sandbox.loaders[0], dl_state)) if own
-    ]
-    in_epoch = overlap.distinct_share(items) if len(items) == len(runs) else overlap.distinct_in_trial(digests)
+    items = session.run_and_gather(lambda: overlap.epoch_items(session.sandbox.loaders[0], dl_state))
+    in_epoch = overlap.distinct_share(items) if all(items) else overlap.distinct_in_trial(digests)
     return min((share for share in (in_step, in_epoch) if share is not None), default=None)
 
 
-def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, runs: list[Run]) -> float | None:
-    """The items a second of rank 0 at the same batch per process, while the others rest."""
-    peers = session.peers
-    if peers.comm is None:
-        return None
-    seconds = min(0.2 * session.limit, session.left(), peers.comm.timeout.total_seconds() / 2)
-    if seconds < 2 * own_work(split_phases(runs)[0]):
+def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, step_seconds: float) -> float | None:
+    """Return the items a second of rank 0 at the same batch size per process, while the other ranks wait."""
+    seconds = min(0.2 * session.time_limit, session.time_left(), session.comm.timeout.total_seconds() / 2)
+    if seconds < 2 * step_seconds:
         session.notes.append("There was no time to run one rank alone. Raise time_limit.")
         return None
-    session.show("one rank alone")
+    session.show_progress("one rank alone")
     bs = dl_state.options.bs and dl_state.shard.local_bs(dl_state.options.bs)
-    options = None if peers.ddp is None else {"bs": bs, "num_workers": workers}
-    length = Length(_STEPS + 6 * workers, seconds / 3, seconds)
-    first = peers.each(lambda: None if peers.rank else run_trial(session.sandbox, length, options=options))[0]
-    return None if first is None else first.warm(workers).rate
+    options = None if session.ddp is None else {"bs": bs, "num_workers": workers}
+    length, waits = TrialLength(_MIN_STEPS + 6 * workers, seconds / 3, seconds), session.comm.rank > 0
+    result = session.run_and_gather(lambda: None if waits else run_trial(session.sandbox, length, options=options))[0]
+    return None if result is None else result.after_warmup(workers).items_per_second
 
 
-def _larger_batches(session: TuningSession, dl_state: LoaderState, runs: list[Run]) -> list[SizeTrial]:
-    """The present batch size, and larger ones for as long as they pay and fit."""
+def _try_larger_batches(
+    session: TuningSession, dl_state: LoaderState, phases: list[dict[str, float]]
+) -> list[SizeTrial]:
+    """Time the present batch size, and larger ones for as long as they are faster and fit."""
+    notes, limit = session.notes, session.time_limit
     if dl_state.options.bs is None:
-        session.notes.append(
-            "The loader makes its own batches, so no other size was tried: overhead counts as compute."
-        )
+        notes.append("The loader makes its own batches, so no other size was tried: overhead counts as compute.")
         return []
-    phases = split_phases(runs)
-    step = max(own_work(own) - own["data"] for own in phases)
-    no_time = "There was no time to try a larger batch, so overhead counts as compute. Raise time_limit."
-    if session.left() < 12 * step:
-        session.notes.append(no_time)
+    step = max(local_seconds(seconds) - seconds["data"] for seconds in phases)
+    if session.time_left() < 12 * step:
+        notes.append(_NO_TIME_TO_GROW)
         return []
-    size, quick = dl_state.shard.local_bs(dl_state.options.bs), 200 * step < session.limit
-    # A loader that makes its batches itself cannot fill one with repeats.
-    most = size * (
-        _MOST_GROWTH if dl_state.source.in_workers else min(_MOST_GROWTH, *session.peers.gather(len(dl_state)))
-    )
+    size, steps_are_short = dl_state.shard.local_bs(dl_state.options.bs), 200 * step < limit
+    # A loader that makes its batches itself cannot fill one by repeating items.
+    largest = size * (_MAX_GROWTH if dl_state.source.in_workers else min(_MAX_GROWTH, *session.gather(len(dl_state))))
     try:
-        with session.sandbox.entered(solo=True):
-            samples = session.peers.own(lambda: Samples(dl_state, 0.03 * session.limit, session.peers.rank))
-        search = BatchSizeSearch(session, samples, seconds=0.015 * session.limit, sync=phases[0]["sync"])
-        obstacle = search.attempt(size)
-        while obstacle is None and 2 * size <= most and search.gain() > 1.1:
-            size = min(size * (4 if quick and search.may_leap(4 * size) else 2), most)
-            obstacle = search.attempt(size)
-        if len(search.rungs) > 1:
-            search.retime(search.rungs)
+        search = BatchSizeSearch(
+            session, dl_state, scan_seconds=0.03 * limit, trial_seconds=0.015 * limit, sync_seconds=phases[0]["sync"]
+        )
+        stopped_by = search.try_size(size)
+        while stopped_by is None and 2 * size <= largest and search.last_gain() > 1.1:
+            size = min(size * (4 if steps_are_short and search.can_skip_to(4 * size) else 2), largest)
+            stopped_by = search.try_size(size)
+        search.time_again(search.trials)
     except RankError:
         raise
     except Exception as error:  # some models are built for one batch size, and the rest of the report still holds
-        session.notes.append(
-            f"Another batch size failed, so overhead counts as compute. {type(error).__name__}: {error}"
-        )
+        logger.debug("diagnose gives up larger batches: bs=%d failed.", size, exc_info=True)
+        notes.append(f"Another batch size failed, so overhead counts as compute. {type(error).__name__}: {error}")
         return []
-    if len(search.rungs) == 1 and obstacle == "time":
-        session.notes.append(no_time)
-    return search.roomy()
+    if len(search.trials) == 1 and stopped_by is Limit.TIME:
+        notes.append(_NO_TIME_TO_GROW)
+    return search.with_headroom()

@@ -1,4 +1,4 @@
-"""What `diagnose` returns, as values, as text and as HTML."""
+"""The report that `diagnose` returns, and its rendering as text and HTML."""
 
 import textwrap
 from dataclasses import asdict, dataclass
@@ -12,6 +12,7 @@ from fastbatch.tune import plots
 Bottleneck = Literal["data", "compute", "communication", "overhead", "duplicated-data"]
 Table = list[list[str]]
 
+#: The keys of `Diagnosis.phases`, and their labels in a report.
 PHASES = {
     "data": "waiting for data",
     "transfer": "transfer and batch transforms",
@@ -33,10 +34,10 @@ _MEANINGS: dict[Bottleneck, str] = {
 
 @dataclass(frozen=True)
 class Advice:
-    """One change."""
+    """One change that would make training faster."""
 
     code: str  # a line to paste, where the learner is called `learn`
-    gain: float  # about the most by which it could multiply the items a second
+    gain: float  # an estimate of the largest speed-up that it could give, as a factor
     why: str
 
 
@@ -64,62 +65,54 @@ class Diagnosis:
         return None if self.distinct_items is None else self.bottleneck != "duplicated-data"
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything in the report, as values that JSON takes."""
+        """Return the whole report as values that `json.dumps` accepts."""
         return {**asdict(self), "data_differ": self.data_differ}
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """A bar for each rank, cut into the phases of its step."""
-        times = [{PHASES[name]: own[name] for name in self._shown()} for own in self.phases]
+        """Draw a bar for each rank, divided into the phases of its step."""
+        times = [{PHASES[name]: own[name] for name in self._shown_phases()} for own in self.phases]
         return plots.plot_phases(times, list(PHASES.values()), self._headline(), ax)
 
-    def _shown(self) -> list[str]:
+    def _shown_phases(self) -> list[str]:
         return [name for name in PHASES if name not in ("sync", "peers") or any(own[name] for own in self.phases)]
 
     def _headline(self) -> str:
         return f"Bottleneck: {self.bottleneck} ({_MEANINGS[self.bottleneck]})"
 
-    def _facts(self) -> Table:
+    def _summary_table(self) -> Table:
         world = len(self.phases)
         facts = [
-            ["items a second", f"{plots.number(self.items_per_second)}, over {self.steps} steps"],
+            ["items a second", f"{plots.format_number(self.items_per_second)}, over {self.steps} steps"],
             ["batch", f"{self.bs}" if world == 1 else f"{self.bs} per process, {self.global_bs} global"],
             ["workers", f"{self.num_workers}" + " per process" * (world > 1)],
         ]
         if world > 1:
             differ, efficiency = "differ" if self.data_differ else "repeat", self.scaling_efficiency
             scaling = f"{efficiency or 0:.0%}: {world} ranks do {world * (efficiency or 0):.2f} times the work of one"
+            data = "unknown" if self.data_differ is None else f"{differ}: {self.distinct_items:.0%} distinct"
             facts += [
-                [
-                    "ranks' data",
-                    "unknown" if self.data_differ is None else f"{differ}: {self.distinct_items:.0%} distinct",
-                ],
+                ["ranks' data", data],
                 ["scaling efficiency", "not measured" if efficiency is None else scaling],
                 ["straggler", "none" if self.straggler is None else f"rank {self.straggler}"],
             ]
         return facts
 
-    def _times(self) -> Table:
-        """With many ranks, those that wait least and most for the others stand for all."""
+    def _phase_table(self) -> Table:
+        """Return the table of phases. Of many ranks, it shows the four that wait least and the four that wait most."""
         by_wait = sorted(range(len(self.phases)), key=lambda rank: self.phases[rank]["peers"])
         ranks = sorted({*by_wait[:4], *by_wait[-4:]})
         totals = [sum(own.values()) for own in self.phases]
-        return [
-            ["ms in a step", *(f"rank {rank}" if len(totals) > 1 else "" for rank in ranks)],
-            *(
-                [
-                    PHASES[name],
-                    *(f"{1e3 * self.phases[r][name]:.2f} {self.phases[r][name] / totals[r]:4.0%}" for r in ranks),
-                ]
-                for name in self._shown()
-            ),
-            ["whole step", *(f"{1e3 * totals[rank]:.2f} 100%" for rank in ranks)],
-        ]
+        table = [["ms in a step", *(f"rank {rank}" if len(totals) > 1 else "" for rank in ranks)]]
+        for name in self._shown_phases():
+            cells = [f"{1e3 * self.phases[r][name]:.2f} {self.phases[r][name] / totals[r]:4.0%}" for r in ranks]
+            table.append([PHASES[name], *cells])
+        return [*table, ["whole step", *(f"{1e3 * totals[rank]:.2f} 100%" for rank in ranks)]]
 
-    def _slowest(self) -> Table:
+    def _loading_table(self) -> Table:
         rows = [[name, f"{1e3 * seconds:.3f}"] for name, seconds in list(self.transforms.items())[:5]]
         return [["slowest in loading", "ms an item"], *rows]
 
-    def _verdict(self) -> str:
+    def _advice_heading(self) -> str:
         if self.advice:
             return "Advice, the best first:"
         if self.bottleneck == "duplicated-data" or self.straggler is not None:
@@ -128,21 +121,23 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         advice = [
-            f"{_wrapped(f'{i}. Up to {piece.gain:.1f}× as fast. {piece.why}')}\n       {piece.code}"
-            for i, piece in enumerate(self.advice, 1)
+            f"{_wrapped(f'{i}. Up to {change.gain:.1f}× as fast. {change.why}')}\n       {change.code}"
+            for i, change in enumerate(self.advice, 1)
         ]
-        tables = [_text(self._facts(), "<"), _text(self._times(), ">"), _text(self._slowest(), ">")]
+        tables = [_text(self._summary_table(), "<"), _text(self._phase_table(), ">"), _text(self._loading_table(), ">")]
         notes = "\n".join(_wrapped(f"Note: {note}") for note in self.notes)
-        return "\n\n".join(filter(None, [self._headline(), *tables, "\n".join([self._verdict(), *advice]), notes]))
+        return "\n\n".join(
+            filter(None, [self._headline(), *tables, "\n".join([self._advice_heading(), *advice]), notes])
+        )
 
     def _repr_html_(self) -> str:
         advice = "".join(
-            f"<li><b>Up to {piece.gain:.1f}× as fast.</b> {escape(piece.why)}<pre>{escape(piece.code)}</pre></li>"
-            for piece in self.advice
+            f"<li><b>Up to {change.gain:.1f}× as fast.</b> {escape(change.why)}<pre>{escape(change.code)}</pre></li>"
+            for change in self.advice
         )
-        tables = _html(self._facts(), head=False) + _html(self._times()) + _html(self._slowest())
+        tables = _html(self._summary_table(), head=False) + _html(self._phase_table()) + _html(self._loading_table())
         notes = "".join(f"<p><i>Note:</i> {escape(note)}</p>" for note in self.notes)
-        verdict = f"<p>{self._verdict()}</p>" + (advice and f"<ol>{advice}</ol>")
+        verdict = f"<p>{self._advice_heading()}</p>" + (advice and f"<ol>{advice}</ol>")
         return f"<div><p><b>{escape(self._headline())}</b></p>{tables}{verdict}{notes}</div>"
 
 
@@ -164,6 +159,5 @@ def _html(table: Table, head: bool = True) -> str:
         opening = (f'<{tag} style="text-align:{side};white-space:pre">' for side in styles)
         return "<tr>" + "".join(f"{o}{escape(cell)}</{tag}>" for o, cell in zip(opening, cells, strict=True)) + "</tr>"
 
-    return (
-        "<table>" + "".join(row(cells, "th" if head and not i else "td") for i, cells in enumerate(table)) + "</table>"
-    )
+    rows = "".join(row(cells, "th" if head and i == 0 else "td") for i, cells in enumerate(table))
+    return f"<table>{rows}</table>"

@@ -1,1 +1,1 @@
-"""Timed runs of a learner's own loop that leave the learner as it was."""
+"""Trials: short, timed runs of a learner's own training loop, which are undone afterwards."""

@@ -1,4 +1,4 @@
-"""How much memory a device has left, and the most that a piece of work takes."""
+"""Measuring how much memory a device has left, and the peak that a trial reaches."""
 
 import ctypes
 import threading
@@ -10,8 +10,9 @@ import psutil
 import torch
 
 from fastbatch import resources
+from fastbatch.environment import find_rank_info
 
-_SAFE_SHARE = 0.8  # of the available host memory: beyond all of it there is no error, only the kernel's killer
+_SAFE_SHARE = 0.8  # of the available host memory: a process that runs out of it gets no error, and is killed
 
 
 class HostMemory:
@@ -19,29 +20,29 @@ class HostMemory:
 
     def __init__(self) -> None:
         self.release()
-        self.base = self.used()
-        self.capacity = self.base + self.room()
+        self.baseline = self.used()
+        self.capacity = self.baseline + self.available()
 
     def used(self) -> int:
-        """Bytes in use now."""
+        """Return the bytes in use now."""
         return int(psutil.Process().memory_info().rss)
 
-    def room(self) -> int:
-        """Bytes that may still be taken."""
-        return int(_SAFE_SHARE * resources.available_memory()) // resources.find_rank_info().local_world
+    def available(self) -> int:
+        """Return the bytes that this rank may still allocate."""
+        return int(_SAFE_SHARE * resources.available_memory()) // find_rank_info().local_world
 
     def release(self) -> None:
-        """Hand back what has been freed. glibc keeps it, which would hide how much the next piece of work takes."""
+        """Give freed memory back to the system. glibc keeps it, which would hide what the next trial allocates."""
         with suppress(AttributeError, OSError, TypeError):  # any other C library
             ctypes.CDLL(None).malloc_trim(0)
 
     def allows(self, peak: float) -> bool:
-        """Whether it is safe to try work that is expected to reach `peak`."""
+        """Whether it is safe to run a trial that is expected to reach `peak` bytes."""
         self.release()
-        return peak <= min(self.capacity, self.used() + self.room())
+        return peak <= min(self.capacity, self.used() + self.available())
 
     def peak(self, work: Callable[[], Any]) -> int:
-        """The most bytes in use during `work()`."""
+        """Call `work`, and return the most bytes that were in use meanwhile."""
         most, done = self.used(), threading.Event()
 
         def watch() -> None:
@@ -60,7 +61,7 @@ class HostMemory:
 
 
 class MpsMemory(HostMemory):
-    """Apple's GPUs take from the host's memory, but outside the process's own count."""
+    """The memory of this process and of an Apple GPU, which allocates host memory that RSS does not count."""
 
     def used(self) -> int:
         return super().used() + int(torch.mps.driver_allocated_memory())
@@ -79,7 +80,7 @@ class CudaMemory(HostMemory):
     def used(self) -> int:
         return torch.cuda.memory_allocated(self.device)
 
-    def room(self) -> int:
+    def available(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device) - self.used()
 
     def release(self) -> None:
@@ -87,7 +88,7 @@ class CudaMemory(HostMemory):
 
     def allows(self, peak: float) -> bool:
         self.release()
-        return True  # asking for too much is only an error, and that is the surest way to find the limit
+        return True  # running out raises an error that can be caught, which is the surest way to find the limit
 
     def peak(self, work: Callable[[], Any]) -> int:
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -96,5 +97,7 @@ class CudaMemory(HostMemory):
 
 
 def memory_of(device: torch.device) -> HostMemory:
-    """The memory that tensors on `device` take."""
-    return CudaMemory(device) if device.type == "cuda" else MpsMemory() if device.type == "mps" else HostMemory()
+    """Return the memory in which tensors on `device` are allocated."""
+    if device.type == "cuda":
+        return CudaMemory(device)
+    return MpsMemory() if device.type == "mps" else HostMemory()

@@ -1,4 +1,4 @@
-"""Telling the callbacks that shape a step from those that only watch it."""
+"""Recognising observers: callbacks that log, save or stop a fit, and that trials therefore leave out."""
 
 import re
 from typing import Any
@@ -15,33 +15,29 @@ STEP_EVENTS = (
     "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
     "after_batch",
 )  # fmt: skip
-
-
-_ONLOOKERS = (
+_OBSERVER_CLASSES = (
     ProgressCallback, ShowGraphCallback, TrackerCallback, TerminateOnNaNCallback, ActivationStats, ShortEpochCallback,
     SkipToEpoch,
 )  # fmt: skip
-
-
-_ONLOOKER_NAME = re.compile(
+_OBSERVER_NAME = re.compile(
     r"(Log|Logger|Logging|Save|Saver|(?<!Gradient)(?<!Activation)Checkpoint(er)?|Resume|Tracker|CollectData"
     r"|TensorBoard|Wandb|Comet|AzureML|Neptune|ML[Ff]low)(?![a-z])"
 )
 
 
 def is_observer(cb: Any) -> bool:
-    """Whether a callback checkpoints, logs, tracks or cuts a fit short, as opposed to shaping its steps."""
+    """Whether `cb` is an observer, judged by its class, its name and the events that it handles."""
     if isinstance(cb, Recorder):  # its work is part of every step, and other callbacks read it
         return False
-    own = vars(cb).keys() | set(dir(type(cb)))
+    attributes = {*vars(cb), *dir(type(cb))}
     return (
-        isinstance(cb, _ONLOOKERS)
-        or ("remove_on_fetch" in own and bool(cb.remove_on_fetch))
-        or any(_ONLOOKER_NAME.search(kind.__name__) for kind in type(cb).__mro__)
-        or ("after_epoch" in own and own.isdisjoint(STEP_EVENTS) and not isinstance(cb, Wrapper))
-    )  # fmt: skip
+        isinstance(cb, _OBSERVER_CLASSES)
+        or ("remove_on_fetch" in attributes and bool(cb.remove_on_fetch))
+        or any(_OBSERVER_NAME.search(cls.__name__) for cls in type(cb).__mro__)
+        or ("after_epoch" in attributes and attributes.isdisjoint(STEP_EVENTS) and not isinstance(cb, Wrapper))
+    )
 
 
-def is_users(cb: Any) -> bool:
-    """Whether a callback is neither fastai's nor ours."""
+def is_user_callback(cb: Any) -> bool:
+    """Whether `cb` comes from neither fastai nor fastbatch."""
     return type(cb).__module__.partition(".")[0] not in ("fastai", "fastbatch")

@@ -1,4 +1,7 @@
-"""Whether ranks process the same items."""
+"""Detecting ranks that process the same items.
+
+Such a job runs at a normal speed, so no timing shows that it repeats its work: only comparing the items does.
+"""
 
 import zlib
 from collections import Counter
@@ -21,54 +24,52 @@ from fastbatch.data.sources.stream import StreamSource
 from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import nested
 
-_MOST_INDICES = 200_000  # of a larger dataset, the first so many are compared
-_MOST_ROWS = 256  # of a batch
-_BEYOND_CHANCE = 0.7
+_MAX_INDEX = 200_000  # only items below this index are compared
+_MAX_ROWS = 256  # that are compared in a batch
+_BEYOND_CHANCE = 0.7  # ranks repeat each other if their distinct share is below this part of what chance gives
 
 
 def row_digests(batch: Any) -> list[int]:
-    """A number for the content of each item in a batch; none if it has no tensors."""
+    """Return a checksum of each item in a batch, or an empty list if the batch has no tensors."""
     rows = nested.count_rows(batch) or 0
-    columns = [t.as_subclass(Tensor)[:_MOST_ROWS] for t in nested.tensors(batch) if t.ndim and len(t) == rows]
+    columns = [t.as_subclass(Tensor)[:_MAX_ROWS] for t in nested.tensors(batch) if t.ndim and len(t) == rows]
     raw = [t.detach().to_dense().cpu().reshape(len(t), -1).contiguous().view(torch.uint8) for t in columns if t.numel()]
     return [zlib.crc32(row.numpy().data) for row in torch.cat(raw, 1)] if raw else []
 
 
-def epoch_items(dl: Any, dl_state: LoaderState) -> set[Any] | None:
-    """Names, alike on all ranks, for the items in a pass over `dl` that nothing shards. None if it has no indices."""
+def epoch_items(dl: Any, dl_state: LoaderState) -> set[Any]:
+    """Return identifiers, comparable between ranks, of the items in one pass over `dl`; none if it has no indices."""
     source = dl_state.source
     if not source.in_workers or isinstance(source, StreamSource):
-        return None
+        return set()
     if isinstance(dl, data.DataLoader) and not isinstance(dl, PlannedLoader):  # its sampler may do the sharding
         keys = [key for batch in dl.batch_sampler or () for key in batch]
     else:
         keys = source.order(dl_state.layout, dl_state.epoch_seed.peek()).tolist()
     if not keys or not isinstance(keys[0], int):
-        return None
+        return set()
     dataset: Any = source.dl.dataset
     indices = np.asarray(keys)
     while isinstance(dataset, data.Subset):
         indices, dataset = np.asarray(dataset.indices)[indices], dataset.dataset
-    indices = indices[indices < _MOST_INDICES]
-    items = getattr(dataset, "items", None) if not source.by_row else None
+    indices = indices[indices < _MAX_INDEX]
+    items: Any = None if source.by_row else getattr(dataset, "items", None)
     if isinstance(items, pd.DataFrame):  # a random split is another selection on each rank, from the same rows
-        return set(items.index[indices]) if not items.index.equals(pd.RangeIndex(len(items))) else _rows(items, indices)
-    if hasattr(items, "__getitem__") and isinstance(items[0], str | PathLike | int):  # type: ignore[index]
-        return {_name(items[i]) for i in indices.tolist()}  # type: ignore[index]
-    whose = _identity(dl_state) if dataset is source.dl.dataset else len(dataset)
-    return {(whose, i) for i in indices.tolist()}
+        if items.index.equals(pd.RangeIndex(len(items))):  # renumbered, so the index does not identify a row
+            return set(pd.util.hash_pandas_object(items.iloc[indices].astype(str)))
+        return set(items.index[indices])
+    if hasattr(items, "__getitem__") and isinstance(items[0], str | PathLike | int):
+        return {_item_id(items[i]) for i in indices.tolist()}
+    dataset_id = _dataset_id(dl_state) if dataset is source.dl.dataset else len(dataset)
+    return {(dataset_id, i) for i in indices.tolist()}
 
 
-def _name(item: Any) -> Any:
+def _item_id(item: Any) -> Any:
     return PurePath(item).parts[-2:] if isinstance(item, PathLike) else item  # mount points may differ
 
 
-def _rows(frame: pd.DataFrame, indices: Any) -> set[Any]:
-    return set(pd.util.hash_pandas_object(frame.iloc[indices].astype(str)))
-
-
-def _identity(dl_state: LoaderState) -> Any:
-    """Of a dataset: its first and last item from a fixed seed, or what it holds if that does not fix them."""
+def _dataset_id(dl_state: LoaderState) -> Any:
+    """Identify a dataset by its first and last item, or by its fingerprint if a fixed seed does not reproduce them."""
     builder, layout = dl_state.builder(), dl_state.layout
     request = BatchRequest([0, dl_state.source.size(layout) - 1], 0, 0, layout.bs, False)
     once, again = (tuple(row_digests(builder(request).batch)) for _ in range(2))
@@ -76,12 +77,12 @@ def _identity(dl_state: LoaderState) -> Any:
 
 
 def distinct_share(items: Sequence[set[Any]]) -> float:
-    """How many different items the ranks process, as a share of all that they process."""
+    """Return the number of different items that the ranks process, divided by the number that they process in all."""
     return len(set().union(*items)) / sum(map(len, items)) if any(items) else 1.0
 
 
 def distinct_in_step(digests: Sequence[list[list[int]]]) -> float | None:
-    """`distinct_share` within a step, from each rank's digests. None if there are too few to tell.
+    """Return the mean `distinct_share` of a step, from each rank's digests; None if there are too few steps.
 
     Data may repeat itself, as a table of a few categories does. So ranks count as repeating each other only if they
     have far more in common in the same step than in different ones.
@@ -101,7 +102,7 @@ def distinct_in_step(digests: Sequence[list[list[int]]]) -> float | None:
 
 
 def distinct_in_trial(digests: Sequence[list[list[int]]]) -> float | None:
-    """`distinct_share` of the items that came just once to a rank, in any step. None if there are none."""
+    """Return the `distinct_share` of the items that a rank saw only once in the trial; None if there are none."""
     counts = [Counter(digest for step in own for digest in step) for own in digests]
     once = [{digest for digest, count in own.items() if count == 1} for own in counts]
     return distinct_share(once) if any(once) else None

@@ -1,32 +1,34 @@
-"""What a trial has measured."""
+"""The measurements of one trial on one rank."""
 
 from dataclasses import dataclass, field, replace
 
 
 @dataclass
-class Run:
-    """The steps of a trial."""
+class TrialResult:
+    """The time and the number of items of each step in a trial."""
 
-    laps: list[dict[str, float]] = field(default_factory=list)  # "callbacks/Name" is the part of one callback
-    rows: list[int] = field(default_factory=list)
-    digests: list[list[int]] = field(default_factory=list)  # of the items in the first few steps
+    steps: list[dict[str, float]] = field(default_factory=list)  # seconds by phase; "callbacks/Name" is one callback's
+    items: list[int] = field(default_factory=list)  # in each step
+    digests: list[list[int]] = field(default_factory=list)  # a checksum of each item in the first few steps
     batch_bytes: int = 0
-    spare_memory: int = 0  # at the end, while the workers were still running
+    available_memory: int = 0  # bytes at the end of the trial, while the workers were still running
 
-    def part(self, steps: slice) -> "Run":
-        """Some of the steps."""
-        return replace(self, laps=self.laps[steps], rows=self.rows[steps])
+    def select(self, steps: slice) -> "TrialResult":
+        """Return a copy that holds only some of the steps."""
+        return replace(self, steps=self.steps[steps], items=self.items[steps])
 
-    def warm(self, workers: int = 0) -> "Run":
-        """Without the warm-up, in which workers also get ahead. They deliver in bursts, so whole rounds are kept."""
-        kept = len(self.laps) - max(1, len(self.laps) // 3, min(2 * workers, len(self.laps) // 2))
-        return self.part(slice(-(kept - kept % workers if 0 < workers <= kept else kept), None))
+    def after_warmup(self, workers: int = 0) -> "TrialResult":
+        """Return a copy without the first steps, which fill caches or use batches that workers had built ahead."""
+        kept = len(self.steps) - max(1, len(self.steps) // 3, min(2 * workers, len(self.steps) // 2))
+        if 0 < workers <= kept:
+            kept -= kept % workers  # workers deliver in bursts, so count the same number of batches from each
+        return self.select(slice(-kept, None))
 
     def seconds(self, phase: str = "") -> float:
-        """The mean time in a step of `phase` and its parts, or of the whole step."""
-        return sum(s for lap in self.laps for name, s in lap.items() if name.startswith(phase)) / len(self.laps)
+        """Return the mean seconds a step spends in phases whose names start with `phase`: by default, in all."""
+        return sum(s for step in self.steps for name, s in step.items() if name.startswith(phase)) / len(self.steps)
 
     @property
-    def rate(self) -> float:
-        """Items a second."""
-        return sum(self.rows) / len(self.rows) / self.seconds()
+    def items_per_second(self) -> float:
+        """The mean speed of this rank."""
+        return sum(self.items) / len(self.items) / self.seconds()

@@ -1,81 +1,84 @@
-"""One trial: real steps of the learner's own loop, each timed by phase, for about a set time."""
+"""Running one trial: real steps of the learner's own loop, each timed by phase, for about a set time."""
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-import fastai.data.load
-import fasttransform.transform
 from fastai.learner import Learner
 
-from fastbatch import resources
+from fastbatch import fastai_patches, resources
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.distributed.communicator import Communicator
+from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, Wrapper
 from fastbatch.tune.trial.overlap import row_digests
 from fastbatch.tune.trial.phases import PhaseTimer
-from fastbatch.tune.trial.result import Run
+from fastbatch.tune.trial.result import TrialResult
+from fastbatch.tune.trial.sample_batches import BatchMaker
 from fastbatch.tune.trial.sandbox import Sandbox
-from fastbatch.tune.trial.stopwatch import OFF, Stopwatch, device_wait
+from fastbatch.tune.trial.stopwatch import UNTIMED, Stopwatch, device_wait
 from fastbatch.utils import nested
-from fastbatch.utils.patches import patched
 
 _DIGESTED_STEPS = 8
 
 
-@dataclass(frozen=True)
-class Length:
-    """A trial ends once it has run `steps` and `seconds`, or else after `limit` seconds. It has at least two steps."""
+class TrialLength(NamedTuple):
+    """A trial ends when it has reached both minimums, or else at `max_seconds`. It always has two steps."""
 
-    steps: int
-    seconds: float
-    limit: float
-
-
-@dataclass(frozen=True)
-class Replay:
-    """Batches to run again and again in place of the loader's. Each function is given the trial's stopwatch."""
-
-    train: Callable[[Stopwatch], Any]
-    valid: Callable[[Stopwatch], Any] | None = None  # if given, this is timed, after one training step
+    min_steps: int
+    min_seconds: float
+    max_seconds: float
 
 
-class _FinishedError(Exception):
-    """Ends the fit of a trial, past all of fastai's events."""
+class Replay(NamedTuple):
+    """Batches to run again and again in place of the loader's."""
+
+    train: BatchMaker
+    valid: BatchMaker | None = None  # if given, validation steps are timed, after one training step
+
+
+class _TrialOverError(Exception):
+    """Ends a trial's fit. Unlike `CancelFitException`, it fires no event."""
 
 
 def run_trial(
     sandbox: Sandbox,
-    length: Length,
+    length: TrialLength,
     *,
-    comm: Communicator | None = None,  # The ranks that take these steps together; without any, this one works alone
-    options: dict[str, Any] | None = None,  # Loader options that differ from the learner's
+    comm: Communicator | None = None,  # The ranks that take these steps together; by default this one works alone
+    options: dict[str, Any] | None = None,  # Options of the training loader that differ from the learner's
     replay: Replay | None = None,
     without: tuple[type, ...] = (),  # Callbacks to leave out
-) -> Run:
-    """Run a trial, and undo it."""
-    learn, watch = sandbox.learn, Stopwatch(device_wait(sandbox.device))
-    pacer = _Pacer(learn, watch, length, comm, training=replay is None or replay.valid is None)
-    with sandbox.entered(solo=comm is None, without=without), _no_full_collections(), suppress(_FinishedError):
-        sandbox.fit([pacer, _Driver(learn, pacer, replay), PhaseTimer(learn, watch), _Options(options or {})])
-    if len(pacer.run.laps) < 2:
+) -> TrialResult:
+    """Run a trial, undo its effects on the learner, and return its measurements."""
+    learn, watch, comm = sandbox.learn, Stopwatch(device_wait(sandbox.device)), comm or SingleProcessCommunicator()
+    timer = _StepTimer(learn, watch, length, comm, training=replay is None or replay.valid is None)
+    with sandbox.entered(solo=comm.world == 1, without=without), _no_full_collections(), suppress(_TrialOverError):
+        wrappers = [timer, _EndlessPass(learn, timer, replay), PhaseTimer(learn, watch)]
+        if options or (replay is None and _iterates_our_loader(learn)):
+            wrappers.append(_TrialLoader(options or {}, timer))
+        sandbox.fit(wrappers)
+    if len(timer.result.steps) < 2:
         raise RuntimeError(
-            "A callback cancelled the trial before its second step. Remove it for the measurement, or let it stand "
-            'down as it would for lr_find, when hasattr(self.learn, "lr_finder").'
+            "A callback cancelled the trial before its second step. Remove it for the measurement, or have it do "
+            'nothing when hasattr(self.learn, "lr_finder"), as it would for lr_find.'
         )
-    return pacer.run
+    return timer.result
+
+
+def _iterates_our_loader(learn: Learner) -> bool:
+    return isinstance(learn.dls.loaders[0], PlannedLoader) or any(w.adjusts_loaders for w in Hooks.of(learn).wrappers)
 
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """One takes tenths of a second with fastai loaded: nothing in a real fit, and much of a short trial."""
+    """Put off full garbage collections. With fastai loaded one takes tenths of a second, much of a short trial."""
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], 2**30)
     try:
@@ -84,151 +87,150 @@ def _no_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-class _Options(Wrapper):
-    position = Position.TRIAL_OPTIONS
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
-
-    @property
-    def adjusts_loaders(self) -> bool:
-        return bool(self.options)
-
-    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
-        return (
-            replace(dl_state, options=replace(dl_state.options, **self.options))
-            if dl_state.options.training
-            else dl_state
-        )
-
-
-class _Pacer(Wrapper):
-    """Around each step: takes its lap, and ends the trial on all ranks at once."""
+class _StepTimer(Wrapper):
+    """Records each step of the kind that is measured, training or validation, and ends the trial on all ranks."""
 
     position = Position.TRIAL_LENGTH
 
     def __init__(
-        self, learn: Learner, watch: Stopwatch, length: Length, comm: Communicator | None, training: bool
+        self, learn: Learner, watch: Stopwatch, length: TrialLength, comm: Communicator, training: bool
     ) -> None:
         self.learn, self.watch, self.length, self.comm, self.training = learn, watch, length, comm, training
-        self.run = Run()
-        self._began = self._warm = perf_counter()
-        self._next_check = 2
-        self._digesting = comm is not None
+        self.result = TrialResult()
+        self._began = self._first_step_ended = perf_counter()
+        self._next_check = 2  # the number of steps at which to ask whether the trial is over
 
-    def arrived(self, batch: Any) -> None:
-        """The wait for a batch is over. It is noted as it comes, before any random batch transform."""
-        run, watch = self.run, self.watch
-        if not run.batch_bytes:
-            run.batch_bytes = sum(t.numel() * t.element_size() for t in nested.tensors(batch))
-        due = self._digesting and len(run.digests) == len(run.laps) < _DIGESTED_STEPS
-        if due and (digests := watch.run(OFF, row_digests, batch)):
-            run.digests.append(digests)
-        watch.switch("transfer")
+    def batch_loaded(self, batch: Any) -> None:
+        """End the wait for data. The first call in a step sees the batch before any random batch transform."""
+        result = self.result
+        if not result.batch_bytes:
+            result.batch_bytes = sum(t.numel() * t.element_size() for t in nested.tensors(batch))
+        wants_digests = self.comm.world > 1 and len(result.digests) == len(result.steps) < _DIGESTED_STEPS
+        if wants_digests and (digests := self.watch.run(UNTIMED, row_digests, batch)):
+            result.digests.append(digests)
+        self.watch.switch("transfer")
 
-    def wrap_one_batch(self, inner: OneBatch, i: int, batch: Any) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if self.learn.training != self.training:
-            inner(i, batch)
+            inner(i, b)
             self.watch.lap()
             return
-        self.arrived(batch)
-        inner(i, batch)
-        self.run.laps.append(self.watch.lap())
-        self.run.rows.append(self._rows(batch))
-        if len(self.run.laps) == 1:
-            self._warm = perf_counter()
-        if len(self.run.laps) >= self._next_check and self._is_over():
-            self.run.spare_memory = resources.available_memory()
-            raise _FinishedError
+        self.batch_loaded(b)
+        inner(i, b)
+        self.result.steps.append(self.watch.lap())
+        self.result.items.append(self._count_items(b))
+        if len(self.result.steps) == 1:
+            self._first_step_ended = perf_counter()
+        if len(self.result.steps) >= self._next_check and self._is_over():
+            self.result.available_memory = resources.available_memory()
+            raise _TrialOverError
         self.watch.switch("data")
 
-    def _rows(self, batch: Any) -> int:
-        current = Hooks.of(self.learn).current_iterator
-        if current is None or current.step_info is None or not current.dl_state.source.in_workers:
+    def _count_items(self, batch: Any) -> int:
+        iterator = Hooks.of(self.learn).current_iterator
+        if iterator is None or iterator.step_info is None or not iterator.dl_state.source.in_workers:
             return nested.count_rows(batch) or 1
-        return current.step_info.loaded  # also where the items are not the first axis
+        return iterator.step_info.loaded  # which is right even if the items are not the first axis
 
     def _is_over(self) -> bool:
-        now, steps, length = perf_counter(), len(self.run.laps), self.length
-        pace = (now - self._warm) / (steps - 1)
-        to_enough = max(length.steps - steps, (length.seconds - (now - self._warm)) / pace)
-        left = min(to_enough, (length.limit - (now - self._began)) / pace - 1)
-        if self.comm is not None:  # seldom, since a meeting makes the ranks wait for each other
-            left = min(row[0] for row in self.comm.sync("a trial", [left]).follow().values)
-            self._next_check = steps + int(min(steps, left / 2))
-        return left <= 0
+        now, steps, length = perf_counter(), len(self.result.steps), self.length
+        elapsed = now - self._first_step_ended
+        step_seconds = elapsed / (steps - 1)
+        wanted = max(length.min_steps - steps, (length.min_seconds - elapsed) / step_seconds)
+        steps_left = min(wanted, (length.max_seconds - (now - self._began)) / step_seconds - 1)
+        if self.comm.world > 1:  # a sync makes the ranks wait for each other, so it is not done in every step
+            steps_left = min(row[0] for row in self.comm.sync("a trial", [steps_left]).follow().values)
+            self._next_check = steps + int(min(steps, steps_left / 2))
+        return steps_left <= 0
 
 
-class _Driver(Wrapper):
-    """Makes one pass last for ever, by repeating the loader's or by replaying batches."""
+@dataclass(kw_only=True)
+class _TimedLoaderState(LoaderState):
+    """A loader's state that tells `timer` when a batch has been loaded, before it is moved and transformed."""
+
+    timer: _StepTimer
+
+    def finish(self, batch: Any) -> Any:
+        self.timer.batch_loaded(batch)
+        return super().finish(batch)
+
+
+class _TrialLoader(Wrapper):
+    """Gives the training pass a loader of ours that has the trial's options and reports to its timer."""
+
+    position = Position.TRIAL_OPTIONS
+
+    def __init__(self, options: dict[str, Any], timer: _StepTimer) -> None:
+        self.options, self.timer = options, timer
+
+    def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
+        if not dl_state.options.training:
+            return dl_state
+        timed = _TimedLoaderState(**{f.name: getattr(dl_state, f.name) for f in fields(LoaderState)}, timer=self.timer)
+        return replace(timed, options=replace(timed.options, **self.options))
+
+
+class _EndlessPass(Wrapper):
+    """Makes a pass last until `_StepTimer` ends it, by iterating the loader again and again or by replaying batches."""
 
     position = Position.TRIAL_BATCHES
 
-    def __init__(self, learn: Learner, pacer: _Pacer, replay: Replay | None) -> None:
-        self.learn, self.pacer, self.watch, self.replay = learn, pacer, pacer.watch, replay
-        self._has_stepped = replay is None
+    def __init__(self, learn: Learner, timer: _StepTimer, replay: Replay | None) -> None:
+        self.learn, self.timer, self.replay = learn, timer, replay
+        self._needs_optimizer_state = replay is not None
 
     def wrap_train(self, with_events: WithEvents, body: Body) -> None:
-        self._run_pass(with_events, body)
-
-    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
-        self._run_pass(with_events, body)
-
-    def _run_pass(self, with_events: WithEvents, body: Body) -> None:
-        if Hooks.of(self.learn).stages[:-1] != ["fit", "epoch"]:
+        if Hooks.of(self.learn).stages[:-1] != ["fit", "epoch"]:  # a pass that a callback has started
             with_events(body)
             return
         with_events(partial(self._repeat, body) if self.replay is None else partial(self._replay, self.replay))
-        if self.learn.training == self.pacer.training:  # a callback has cancelled the pass
-            raise _FinishedError
+        if self.learn.training == self.timer.training:  # a callback has cancelled the pass
+            raise _TrialOverError
 
-    def _repeat(self, one_pass: Body) -> None:
-        with self._arrivals(self.learn.dl):
-            while True:
-                before, self.learn.pct_train = len(self.pacer.run.laps), 0.0
-                one_pass()
-                if len(self.pacer.run.laps) == before:
-                    raise ValueError("The training loader has no batches. Check bs, drop_last and the data.")
-
-    def _replay(self, replay: Replay) -> None:
-        learn = self.learn
-        learn.n_iter = max(1, len(learn.dl))
-        if learn.training and replay.valid is not None:
-            learn.one_batch(0, replay.train(self.watch))
-            return
-        while True:
-            learn.pct_train = 0.0
-            for i in range(learn.n_iter):
-                learn.one_batch(i, (replay.valid or replay.train)(self.watch))
+    wrap_validate = wrap_train
 
     def wrap_backward(self, inner: Body) -> None:
         inner()
-        if not self._has_stepped:  # the optimizer's state must take up memory, though accumulation may put it off
-            self._has_stepped = True
+        if self._needs_optimizer_state:  # it counts towards the peak memory, though accumulation may put it off
+            self._needs_optimizer_state = False
             for p in self.learn.model.parameters():
                 if p.grad is not None:
                     p.grad.zero_()
             self.learn.opt.step()
 
-    @contextmanager
-    def _arrivals(self, dl: Any) -> Iterator[None]:
-        """Tell the pacer when the loader has a batch, and begins to move and transform it."""
+    def _replay(self, replay: Replay) -> None:
+        learn, watch = self.learn, self.timer.watch
+        learn.n_iter = max(1, len(learn.dl))
+        if learn.training and replay.valid is not None:
+            learn.one_batch(0, replay.train(watch))
+            return
+        while True:
+            learn.pct_train = 0.0
+            for i in range(learn.n_iter):
+                learn.one_batch(i, (replay.valid or replay.train)(watch))
 
-        def announcing(f: Method, wanted: Callable[..., bool] = lambda **_: True) -> Method:
-            def call(batch: Any, *args: Any, **kwargs: Any) -> Any:
-                if wanted(**kwargs):
-                    self.pacer.arrived(batch)
-                return f(batch, *args, **kwargs)
-
-            return call
-
+    def _repeat(self, one_pass: Body) -> None:
+        dl, steps = self.learn.dl, self.timer.result.steps
         with ExitStack() as stack:
             if isinstance(dl, PlannedLoader):
-                dl.next_up = None
-                stack.enter_context(patched(dl.dl_state, finish=announcing(dl.dl_state.finish)))
-            else:  # through the modules, since the loader itself may be pickled for its workers
+                dl.next_up = None  # no validation follows, so its workers must not start
+            else:  # through fastai's modules, since the loader itself may be pickled for its workers
                 batch_tfms = getattr(getattr(dl, "after_batch", None), "fs", ())
-                compose = announcing(fasttransform.transform.compose_tfms, lambda tfms=None, **_: tfms is batch_tfms)
-                stack.enter_context(patched(fasttransform.transform, compose_tfms=compose))
-                stack.enter_context(patched(fastai.data.load, to_device=announcing(fastai.data.load.to_device)))
-            yield
+                in_after_batch = partial(self._reporting, when=lambda kwargs: kwargs.get("tfms") is batch_tfms)
+                stack.enter_context(fastai_patches.wrapping_compose_tfms(in_after_batch))
+                stack.enter_context(fastai_patches.wrapping_to_device(self._reporting))
+            while True:
+                before, self.learn.pct_train = len(steps), 0.0
+                one_pass()
+                if len(steps) == before:
+                    raise ValueError("The training loader has no batches. Check bs, drop_last and the data.")
+
+    def _reporting(self, f: Method, when: Callable[[dict[str, Any]], bool] = lambda kwargs: True) -> Method:
+        """Wrap a function that a stock loader calls on a loaded batch, so that the call ends the wait for data."""
+
+        def call(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if when(kwargs):
+                self.timer.batch_loaded(batch)
+            return f(batch, *args, **kwargs)
+
+        return call

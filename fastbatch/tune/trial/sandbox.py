@@ -1,4 +1,4 @@
-"""Fits that leave no trace: on copies of the loaders, with nothing saved or logged, and undone afterwards."""
+"""Running fits that leave no trace: they use copies of the loaders, save and log nothing, and are undone."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,12 +19,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
-from fastbatch import compat
+from fastbatch import compat, fastai_patches
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.data.sources.base import Source
-from fastbatch.distributed.fastai_patches import no_gathers
 from fastbatch.distributed.local import alone
 from fastbatch.distributed.sync_bn import converted_layers
 from fastbatch.loop.hooks import Hooks
@@ -33,13 +32,14 @@ from fastbatch.loop.wrapper import Method, Wrapper
 from fastbatch.tune.trial.observers import is_observer
 from fastbatch.tune.trial.snapshot import Snapshot
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
 _LR = 1e-7  # the steps are real, and the weights stay clear of overflow, which would change their speed
 
 
-class _Unfinished(Wrapper):
-    """Callbacks save and report when something ends, so here nothing ends. The snapshot clears up in their place."""
+class _NoSaving(Wrapper):
+    """Drops the events at the end of a pass, epoch or fit, where callbacks save and report, and any `save` itself."""
 
     position = Position.TRIAL_NO_SAVING
 
@@ -48,13 +48,13 @@ class _Unfinished(Wrapper):
             inner(name)
 
     def wrap_save(self, inner: Method, *args: Any, **kwargs: Any) -> None:
-        """Nothing is written."""
+        """Write nothing."""
 
     wrap_export = wrap_save
 
 
 class Sandbox:
-    """Runs one fit after another, each from the state that the learner has now."""
+    """Runs one fit after another, each from the state that the learner had when the sandbox was made."""
 
     def __init__(self, learn: Learner) -> None:
         if any(nn.parameter.is_lazy(p) for p in learn.model.parameters()):
@@ -66,15 +66,16 @@ class Sandbox:
         device = getattr(learn.dls, "device", default_device())
         self.device = torch.device(next(learn.model.parameters()).device if device is None else device)
         self.observers = [cb for cb in learn.cbs if is_observer(cb)]
+        logger.debug("Trials leave out these callbacks: %s.", [type(cb).__name__ for cb in self.observers])
         with rng.fork_rng():
-            self.loaders = [_twin(dl) for dl in learn.dls.loaders]
+            self.loaders = [_copy_loader(dl) for dl in learn.dls.loaders]
             self._snapshot = Snapshot(learn, map(_source, learn.dls.loaders), self.observers)
 
     @property
     def cold_cache(self) -> bool:
-        """Whether the training loader has a cache that the trials do without."""
-        own, twin = self.learn.dls.loaders[0], self.loaders[0]
-        return isinstance(own, PlannedLoader) and bool(own.dl_state.options.cache) and not twin.dl_state.options.cache
+        """Whether the training loader has a cache that is not yet filled, and that the trials therefore do without."""
+        original, copied = self.learn.dls.loaders[0], self.loaders[0]
+        return isinstance(original, PlannedLoader) and bool(original.cache) and not copied.cache
 
     def close(self) -> None:
         """End the workers of the copied loaders, and undo whatever has been done between trials."""
@@ -85,14 +86,14 @@ class Sandbox:
 
     @contextmanager
     def entered(self, *, solo: bool = False, without: tuple[type, ...] = ()) -> Iterator[Hooks]:
-        """The learner, made ready for a trial. With `solo`, it waits for no other rank."""
+        """Prepare the learner for a trial, and restore it afterwards. With `solo`, it waits for no other rank."""
         learn, device = self.learn, self.device
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
             stack.enter_context(rng.fork_rng())
             if device.type != "cpu":
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-            stack.enter_context(no_gathers())
+            stack.enter_context(fastai_patches.without_gathers())
             if solo:
                 stack.enter_context(alone())
                 _drop_collectives(learn)
@@ -103,9 +104,9 @@ class Sandbox:
                 hooks.detach(cb)
                 if isinstance(cb, ProgressCallback):  # bars that show nothing, for callbacks that write to them
                     stack.enter_context(patched(cb, mbar=MasterBar([], ProgressBar), pbar=ProgressBar([])))
-            hooks.attach(_Unfinished())
+            hooks.attach(_NoSaving())
             learn.cbs, learn.logger = L([cb for cb in learn.cbs if cb not in left_out]), noop
-            learn.lr_finder = SimpleNamespace(num_it=0)  # the sign by which callbacks know to stand down
+            learn.lr_finder = SimpleNamespace(num_it=0)  # callbacks that do nothing in lr_find look for this
             learn.dls = copy(learn.dls)
             learn.dls.loaders = list(self.loaders)
             yield hooks
@@ -117,7 +118,7 @@ class Sandbox:
         self.learn.fit(1, lr=_LR)
 
     def dl_state(self, index: int) -> LoaderState:
-        """The feed of a loader, with the sizes, workers and sharding that the learner's callbacks give it."""
+        """Return a loader's state, with the sizes, workers and sharding that the learner's callbacks give it."""
         with self.entered() as hooks:
             dl_state = hooks.loaders.dl_state(hooks.loaders.for_pass(self.loaders[index], training=not index))
         dl_state.source.set_split()
@@ -128,14 +129,15 @@ def _source(dl: Any) -> Source:
     return dl.dl_state.source if isinstance(dl, PlannedLoader) else source_for(dl)
 
 
-def _twin(dl: Any) -> Any:
-    """A loader of the same kind, with a plan and workers of its own."""
+def _copy_loader(dl: Any) -> Any:
+    """Return a copy of `dl` whose passes advance no seed and use no worker of the original."""
     source = _source(dl)
     if isinstance(dl, PlannedLoader):
         dl_state = LoaderState(source.clone(), dl.dl_state.options, deepcopy(dl.dl_state.epoch_seed), dl.dl_state.shard)
         if _has_filled_cache(dl):
             dl_state.shared = dl.dl_state.shared
-        else:  # one that filled up meanwhile would make each trial faster than the last
+        elif dl_state.options.cache:  # a cache that filled up meanwhile would make each trial faster than the last
+            logger.debug("Trials run without the cache, since it is not yet filled.")
             dl_state.options = replace(dl_state.options, cache=False)
         return PlannedLoader(dl_state)
     if source.dl is dl:

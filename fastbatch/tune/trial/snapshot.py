@@ -1,4 +1,4 @@
-"""Noting the state of a learner and of all that hangs from it, and putting that back in place."""
+"""Saving a learner's state before the trials, and restoring it in place after each."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +15,7 @@ from fastbatch.utils.rollback import COLLECTIONS, DATA, FEW, MAPPINGS, Rollback
 
 
 class Snapshot(Rollback):
-    """The model, optimizer and callbacks as they are now. Of the data only settings and generators are noted."""
+    """A copy of the state of the model, optimizer and callbacks, and of the data's settings and random generators."""
 
     def __init__(self, learn: Learner, sources: Iterable[Source], ignored: Iterable[Any]) -> None:
         super().__init__()
