@@ -17,13 +17,15 @@ from fastcore.foundation import L
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from fastbatch.utils.log import logger
+
 FORMAT, VERSION = "fastbatch checkpoint", 2
-LEAST_BYTES_APART = 2**20  # of tensors that do not change, to be worth a file of their own
+MIN_FROZEN_BYTES = 2**20  # a group of unchanging tensors gets a file of its own from this size on
 LOCK_SECONDS = 10.0  # the workers of a killed run hold the lock for a moment longer
 
 
 def plain(x: Any) -> Any:
-    """`x` in the types that `torch.load(weights_only=True)` accepts. Raises `TypeError` for what has no such form."""
+    """Return `x` in the types that `torch.load(weights_only=True)` accepts, or raise `TypeError`."""
     if isinstance(x, Tensor):
         return x.detach().as_subclass(Tensor) if x.layout == torch.strided else x.detach()
     if isinstance(x, np.generic):
@@ -43,7 +45,7 @@ def plain(x: Any) -> Any:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the only writer in `folder`."""
+    """Lock `folder` against other runs inside the block."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, and ResumeCallback keeps a folder there. Give it another path.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -58,8 +60,8 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-class Slot:
-    """The newest checkpoint of one fit of a script, and the one before it."""
+class FitFiles:
+    """The checkpoint files of one fit of a script: the newest, and the one before it."""
 
     def __init__(self, folder: Path, fit: int) -> None:
         self.folder = folder
@@ -67,24 +69,27 @@ class Slot:
             folder / f"fit-{fit}{end}" for end in (".pt", ".previous.pt", ".tmp")
         )
         self._newest_is_damaged = False
-        self._whole: set[Path] = set()  # files of frozen tensors that this process has written or checked
-        self._named: list[list[str] | None] = [None, None]  # those of the last two checkpoints that it has written
+        self._intact: set[Path] = set()  # files of frozen tensors that this process has written or checked
+        self._files_named: list[list[str] | None] = [None, None]  # by the last two checkpoints written
 
-    def write(self, content: dict[str, Any], lasting: Iterable[dict[str, Tensor]] = ()) -> str | None:
+    def write(self, content: dict[str, Any], frozen: Iterable[dict[str, Tensor]] = ()) -> str | None:
         """Store a checkpoint. If the disk refuses, warn and return why: the training is worth more than a checkpoint.
 
-        `lasting` are groups of tensors, by digest, that later checkpoints are likely to have too. A large group goes to
+        `frozen` are groups of tensors, by digest, that later checkpoints are likely to have too. A large group goes to
         a file of its own, once. `read` gives them back among `content["tensors"]`.
         """
-        tensors, apart = dict(content["tensors"]), []
+        tensors, frozen_files = dict(content["tensors"]), []
         try:
-            for group in lasting:
-                if sum(t.numel() * t.element_size() for t in group.values()) < LEAST_BYTES_APART:
+            for group in frozen:
+                if sum(t.numel() * t.element_size() for t in group.values()) < MIN_FROZEN_BYTES:
                     tensors.update(group)
                 else:
-                    apart.append(self._write_once(group))
+                    frozen_files.append(self._write_once(group))
                     tensors = {digest: t for digest, t in tensors.items() if digest not in group}
-            _save({"format": FORMAT, "version": VERSION, **content, "tensors": tensors, "files": apart}, self.partial)
+            _save(
+                {"format": FORMAT, "version": VERSION, **content, "tensors": tensors, "files": frozen_files},
+                self.partial,
+            )
             if self.newest.exists() and not self._newest_is_damaged:
                 os.replace(self.newest, self.previous)
             os.replace(self.partial, self.newest)
@@ -102,35 +107,36 @@ class Slot:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-        if self._named != [apart, apart]:
+        if self._files_named != [frozen_files, frozen_files]:
             _remove_unneeded(self.folder)
-        self._named = [self._named[1], apart]
+        self._files_named = [self._files_named[1], frozen_files]
         return None
 
     def _write_once(self, group: dict[str, Tensor]) -> str:
         digest = hashlib.sha1(" ".join(sorted(group)).encode(), usedforsecurity=False).hexdigest()
         path = self.folder / f"frozen-{digest[:16]}.pt"
-        if not (path.exists() and (path in self._whole or _is_whole(path))):
+        if not (path.exists() and (path in self._intact or _is_intact(path))):
             _save({"format": FORMAT, "version": VERSION, "tensors": group}, self.partial)
             os.replace(self.partial, path)
-        self._whole.add(path)
+        self._intact.add(path)
         return path.name
 
     def read(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is whole, or None if there has never been one."""
+        """Return the newest checkpoint that is intact, or None if there has never been one."""
         faults: list[str] = []
         for path in (path for path in (self.newest, self.previous) if path.exists()):
-            if not _is_whole(path):
+            if not _is_intact(path):
                 faults.append(f"{path} is damaged")
                 continue
             content = _load(path)
             needed = [self.folder / Path(name).name for name in content.get("files", ())]
-            if lost := next((file for file in needed if not (file.exists() and _is_whole(file))), None):
+            if lost := next((file for file in needed if not (file.exists() and _is_intact(file))), None):
                 state = "damaged" if lost.exists() else "missing"
                 faults.append(f"{path} keeps its frozen weights in {lost.name}, which is {state}")
                 continue
             for file in needed:
                 content["tensors"].update(_load(file)["tensors"])
+            logger.debug("Read the checkpoint %s%s.", path, "".join(f", since {fault}" for fault in faults))
             if faults:
                 self._newest_is_damaged = True
                 warnings.warn(f"{faults[0]}, so the run goes on from {path}.", stacklevel=2)
@@ -144,7 +150,7 @@ class Slot:
 
 
 class _File(io.BufferedWriter):
-    """Remembers why a write has failed, of which torch's own error says nothing."""
+    """A file that remembers why a write has failed, which torch's own error does not say."""
 
     error: OSError | None = None
 
@@ -176,13 +182,14 @@ def _remove_unneeded(folder: Path) -> None:
                     file.unlink()
 
 
-def _is_whole(path: Path) -> bool:
-    """torch writes a zip archive with checksums, and does not check them when it loads."""
+def _is_intact(path: Path) -> bool:
+    """Whether the checksums in a file are right. torch writes them, but does not check them when it loads."""
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 return archive.testzip() is None
         except Exception:  # damaged headers raise many kinds of error
+            logger.debug("%s is not a readable archive.", path, exc_info=True)
             return False
 
 

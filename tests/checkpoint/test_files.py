@@ -11,7 +11,6 @@ from fastai.callback.core import Callback
 from torch import nn
 
 from fastbatch import ResumeCallback
-from fastbatch.checkpoint.histories import Histories
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.support import learner, point_dls, weights
 
@@ -70,33 +69,6 @@ def test_a_missing_or_damaged_file_of_frozen_weights_is_named():
     path.unlink()
     with pytest.raises(ValueError, match=f"{path.name}, which is missing.*whole folder"):
         with_frozen_body().fit(1)
-
-
-def test_a_history_is_converted_only_where_it_is_new():
-    class Counted(float):
-        reads = 0
-
-        def __float__(self):
-            Counted.reads += 1
-            return self + 0.0
-
-    histories, values = Histories(), list(map(Counted, range(100)))
-    histories.packed(values)
-    values += map(Counted, range(100, 103))
-    assert histories.packed(values).tolist() == list(range(103)) and Counted.reads == 103
-    values[:] = [7.0] * 200
-    assert histories.packed(values).tolist() == values
-
-
-def test_histories_are_stored_as_tensors_and_restored_as_lists():
-    def fit():
-        learn = learner(cbs=ResumeCallback("run"))
-        learn.fit_one_cycle(1)
-        return learn.recorder.lrs, learn.recorder.losses, learn.recorder.hps
-
-    assert fit() == fit()
-    records = torch.load("run/fit-0.pt", weights_only=True)["recorder"]
-    assert [len(t.shape) for t in (records["lrs"], records["losses"], records["hps"]["mom"])] == [1, 1, 1]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
-from fastbatch.checkpoint import columns
+from fastbatch.checkpoint.identity import columns, probe
 from fastbatch.data.sources import source_for
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks
@@ -300,7 +301,10 @@ class Restless(nn.Module):
         return out * (1 + self.calls / 50) + self.follower + self.queue + self.noise.normal(size=3).mean() * x[:, :3]
 
 
-def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored():
+@pytest.mark.parametrize("small_model_bytes", [0, 2**26])
+def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored(small_model_bytes, monkeypatch):
+    monkeypatch.setattr(probe, "_SMALL_MODEL", small_model_bytes)
+
     def run(folder, *cbs):
         set_seed(0)
         return fit(point_dls(), *cbs, model=Restless(), folder=folder, epochs=2)
@@ -308,6 +312,28 @@ def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored():
     with pytest.raises(PowerCut):
         run("run", Cut(11))
     assert torch.equal(run("run"), run(None))
+
+
+def test_the_log_says_why_the_probe_could_not_run(caplog):
+    def needs_gradients(pred, y):
+        assert pred.requires_grad, "planted"
+        return cross_entropy(pred, y)
+
+    with caplog.at_level("DEBUG", "fastbatch"):
+        fit(ITEMS, loss_func=needs_gradients)
+    assert "The probe failed in eval mode" in caplog.text and "AssertionError: planted" in caplog.text
+
+
+def test_the_log_says_which_checkpoint_is_chosen_or_passed_over(caplog):
+    def log_of_a_run(*cbs):
+        caplog.clear()
+        with caplog.at_level("DEBUG", "fastbatch"), suppress(PowerCut):
+            fit(ITEMS, *cbs)
+        return caplog.text
+
+    assert "fit-0.pt, so the fit starts afresh" in log_of_a_run(Cut(1))
+    assert "fit-0.pt is passed over: it holds no training" in log_of_a_run()
+    assert "fit-0.pt are this run's, so it is chosen" in log_of_a_run()
 
 
 def test_another_rate_in_a_callback_that_takes_part_in_the_step_is_refused():

@@ -1,4 +1,4 @@
-"""A checkpoint has what callbacks, samplers and loaders have come to. A fit without any gives the right result."""
+"""A checkpoint holds the state of callbacks, samplers and loaders. A fit without checkpoints is the reference."""
 
 import io
 import itertools
@@ -28,8 +28,9 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Sampler
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
-from fastbatch.checkpoint.decoding import Decoder, NotRebuiltError
-from fastbatch.checkpoint.encoding import Encoder, class_name
+from fastbatch.checkpoint.state.decoding import Decoder, NotRebuiltError
+from fastbatch.checkpoint.state.encoding import Encoder, class_name
+from fastbatch.checkpoint.state.learner import Histories
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks, rank, world
 from tests.helpers.support import Noisy, Stream, assert_close, learner, mlp, point_dls, points, stock_dls, weights
@@ -266,7 +267,8 @@ def test_each_rank_gets_its_own_state_and_another_number_of_ranks_gets_rank_0s()
         assert_close(job("other")[0], results[0][1][0], 1e-6)
 
 
-def test_what_cannot_be_saved_is_named_once():
+def test_what_cannot_be_saved_is_named_once(caplog):
+    caplog.set_level("DEBUG", "fastbatch")
     seen = []
 
     class Lossy(Callback):
@@ -282,6 +284,7 @@ def test_what_cannot_be_saved_is_named_once():
         run("run", Lossy())
     said = " ".join(str(w.message).partition(". A resumed")[0] for w in caught if "cannot save" in str(w.message))
     assert [said.count(name) for name in ("Lossy.batches", "Lossy.ticks", "`seen` of Lossy", "Lossy")] == [1, 1, 1, 3]
+    assert "Lossy.batches can be neither stored nor pickled" in caplog.text and "TypeError" in caplog.text
 
 
 @pytest.mark.parametrize("cut", [3, 12])
@@ -469,6 +472,50 @@ def test_an_appended_log_repeats_no_row_and_no_header(every):
             job("run", Callback(after_batch=lambda cb, step=step: 1 / (cb.train_iter - step)))
     expected = job(None)
     assert job("run") == expected and job("run") == expected and len(expected) == 8
+
+
+def test_a_history_is_converted_only_where_it_is_new():
+    class Counted(float):
+        reads = 0
+
+        def __float__(self):
+            Counted.reads += 1
+            return self + 0.0
+
+    histories, values = Histories(), list(map(Counted, range(100)))
+    histories.packed(values)
+    values += map(Counted, range(100, 103))
+    assert histories.packed(values).tolist() == list(range(103)) and Counted.reads == 103
+    values[:] = [7.0] * 200
+    assert histories.packed(values).tolist() == values
+
+
+def test_histories_are_stored_as_tensors_and_restored_as_lists():
+    def fit():
+        learn = learner(cbs=ResumeCallback("run"))
+        learn.fit_one_cycle(1)
+        return learn.recorder.lrs, learn.recorder.losses, learn.recorder.hps
+
+    assert fit() == fit()
+    records = torch.load("run/fit-0.pt", weights_only=True)["recorder"]
+    assert [len(t.shape) for t in (records["lrs"], records["losses"], records["hps"]["mom"])] == [1, 1, 1]
+
+
+class OwnLoader(Callback):
+    def __init__(self):
+        self.extra = point_dls().train
+
+    def after_step(self):
+        first, *_ = self.extra
+        self.model[0].bias.data.add_(first[0].mean())
+
+
+def test_the_order_of_a_loader_that_a_callback_holds_is_stored_under_fixed_names():
+    goes_on_exactly(lambda: [OwnLoader()])
+    values = torch.load("run/fit-0.pt", weights_only=True)["ranks"][0]["attributes"]["values"]
+    state = {"seed": OwnLoader().extra.dl_state.epoch_seed.seed, "passes": 15}
+    _, name, attributes, _ = values["OwnLoader", "extra"][2]["feed.clock"]
+    assert name == "fastbatch.data.clock:Clock" and state.items() <= attributes.items()
 
 
 Pair = namedtuple("Pair", "a b")

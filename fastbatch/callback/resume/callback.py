@@ -1,28 +1,29 @@
-"""Carrying on where a killed run stopped."""
+"""`ResumeCallback`: when checkpoints are written and restored, and what happens on SIGTERM."""
 
 # %% ../../../nbs/survival.ipynb #api
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fastai.callback.core import CancelEpochException, CancelFitException
-from fastcore.foundation import L
+from fastai.callback.core import CancelFitException
 
 from fastbatch.callback.resume import finding
-from fastbatch.callback.resume.restoring import Restorer
+from fastbatch.callback.resume.finished import FinishedFit
+from fastbatch.callback.resume.interrupted import InterruptedFit
 from fastbatch.callback.resume.saving import Saver, on_first_rank
-from fastbatch.checkpoint import files, logs, streams
+from fastbatch.checkpoint import files
+from fastbatch.checkpoint.identity.data import STREAM_BATCHES
+from fastbatch.checkpoint.state import csv_logs
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.agreement import checksum
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents
 from fastbatch.utils import checks, rng, signals
-from fastbatch.utils.patches import patched
 
 #: What torch raises when a loader's worker has gone.
 _LOST_WORKER = (RuntimeError, ConnectionError, EOFError, FileNotFoundError)
@@ -30,14 +31,14 @@ _LOST_WORKER = (RuntimeError, ConnectionError, EOFError, FileNotFoundError)
 
 @dataclass
 class _Fit:
-    """The fit under way."""
+    """The state of `ResumeCallback` during one fit."""
 
     saver: Saver
     termination: signals.Termination
-    restorer: Restorer | None  # while there is a checkpoint to be restored
-    fresh: bool  # it has no checkpoint yet
-    logs: dict[str, Any] = field(default_factory=dict)  # where the logs began, in an attempt that left no work
-    batches_to_note: int = 0
+    restorer: InterruptedFit | None = None  # until the checkpoint has been restored
+    has_checkpoint: bool = False
+    logs: dict[str, Any] = field(default_factory=dict)  # where the CSV logs began, in an attempt that never trained
+    batches_to_note: int = STREAM_BATCHES
     last_step: EpochIterator | None = None  # while the learner is as a training step has left it
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
 
@@ -76,13 +77,13 @@ class ResumeCallback(HookedCallback):
             with_events(body)
 
     def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
-        fit = self._fit
-        if fit is None or fit.restorer is None or not self.hooks.fitting:
+        restorer = self._restorer()
+        if restorer is None:
             with_events(body)
-        elif self.learn.epoch < fit.restorer.saved["epoch"]:
-            fit.restorer.replay(partial(self._pass_over_epoch, fit.restorer.saved))
+        elif self.learn.epoch < restorer.saved["epoch"]:
+            restorer.replay(restorer.skip_epoch)
         else:
-            fit.restorer.replay(partial(self._resume_epoch, fit, partial(with_events, body)))
+            restorer.replay(partial(self._run_and_require_restored, partial(with_events, body)))
 
     # Starting
 
@@ -91,40 +92,47 @@ class ResumeCallback(HookedCallback):
             termination = stack.enter_context(self._catching_sigterm())
             on_first_rank(self.hooks, lambda: stack.enter_context(files.locked(self.folder)))
             script, saver, saved = finding.find(self.hooks, self.folder, self._seed)
-            fit = _Fit(saver, termination, None, fresh=True, batches_to_note=streams.BATCHES)
+            fit, finished = _Fit(saver, termination), None
             if saved is not None and saved.get("abandoned"):
                 fit.logs = saved.get("logs", {})
+            elif saved is not None and saved["finished"]:
+                finished = FinishedFit(saver, saved)
             elif saved is not None:
-                fit = _Fit(saver, termination, Restorer(saver, saved), fresh=False)
+                fit = _Fit(saver, termination, InterruptedFit(saver, saved), has_checkpoint=True, batches_to_note=0)
+                say(f"Resuming at epoch {saved['epoch']}, step {saved['step']}, from {self.path}.")
             del saved  # it holds a copy of the weights
-            stack.enter_context(patched(self, _fit=fit))
-            script.interrupted, script.undo = True, None
+            self._fit, script.interrupted, script.undo = fit, True, None
             try:
-                self._run_or_load(fit, run)
+                if finished is not None:
+                    finished.load()
+                    say(f"This fit has already finished. Its result was loaded from {self.path}.")
+                else:
+                    self._run_and_require_restored(run)
+                    self._write(fit, saver.snapshot(None))
             except (Exception, KeyboardInterrupt):
                 finding.note_interruption(script, saver)
                 raise
+            finally:
+                self._fit = None
             script.fit, script.interrupted = script.fit + 1, False
         if termination.requested:  # it came too late to cut anything short
             raise signals.terminated()
 
-    def _run_or_load(self, fit: _Fit, run: Body) -> None:
-        if fit.restorer is not None and fit.restorer.saved["finished"]:
-            fit.restorer.load_finished()
-            say(f"This fit has already finished. Its result was loaded from {self.path}.")
-            return
-        if fit.restorer is not None:
-            say("Resuming at epoch {epoch}, step {step}, from {0}.".format(self.path, **fit.restorer.saved))
+    def _restorer(self) -> InterruptedFit | None:
+        """Return the restorer while this fit has a checkpoint still to restore. `lr_find` and `get_preds` get None."""
+        return self._fit.restorer if self._fit is not None and self.hooks.fitting else None
+
+    def _run_and_require_restored(self, run: Body) -> None:
+        """Call `run`, and raise if the checkpoint has still not been restored by its end."""
         run()
-        if fit.restorer is not None:
-            raise fit.restorer.not_reached()
-        self._write(fit, fit.saver.snapshot(None))
+        if self._fit is not None and self._fit.restorer is not None:
+            raise self._fit.restorer.not_reached_error()
 
     def _train(self, body: Body) -> None:
-        """All that lies between `before_fit` and `after_fit`."""
+        """Run all that lies between `before_fit` and `after_fit`."""
         assert self._fit is not None
         saver = self._fit.saver
-        saver.tracker.note_ready()
+        saver.tracker.note_before_fit_done()
         try:
             body()
         except CancelFitException:
@@ -132,45 +140,29 @@ class ResumeCallback(HookedCallback):
             raise
         saver.note_end_of_training()
 
-    def _pass_over_epoch(self, saved: dict[str, Any]) -> None:
-        """Callbacks still hear that the epoch begins, as they may unfreeze or resize then. Its row is shown again."""
-        learn = self.learn
-        with suppress(CancelEpochException):
-            learn("before_epoch")
-        rows = saved["recorder"]["values"]
-        if learn.epoch >= len(rows):
-            return
-        row = L(learn.epoch, *rows[learn.epoch], *["-"] * learn.recorder.add_time)
-        with logs.not_appending(learn):
-            learn.logger(row)
-
-    def _resume_epoch(self, fit: _Fit, run: Body) -> None:
-        run()
-        if fit.restorer is not None:
-            raise fit.restorer.not_reached()
-
     def first_step(self) -> int:
-        fit = self._fit
-        return fit.restorer.saved["step"] if fit is not None and fit.restorer is not None and self.hooks.fitting else 0
+        restorer = self._restorer()
+        return 0 if restorer is None else int(restorer.saved["step"])
 
     def before_planning(self) -> None:
         # Restoring waits until now, so that `before_train` cannot reset what has been restored.
         if (fit := self._fit) is None or not self.hooks.fitting:
             return
-        fit.saver.tracker.note_settled()
+        fit.saver.tracker.note_constants()
         if fit.restorer is not None:
             fit.restorer.before_planning()
         fit.saver.note_pass_start()
-        if fit.fresh:
-            # By the first checkpoint, Ctrl-C may have left the model half trained, or the fit have overwritten a file.
-            fit.fresh = False
-            logs.rewind(self.learn, fit.logs)
+        if not fit.has_checkpoint:
+            # Save the start too: by the first step's checkpoint, Ctrl-C may have left the model half trained, or the
+            # fit may have overwritten the file that it began from.
+            fit.has_checkpoint = True
+            csv_logs.rewind(self.learn, fit.logs)
             self._write(fit, fit.saver.snapshot(None, untrained=True))
 
     # Training
 
     def _own_pass(self) -> _Fit | None:
-        """The fit, if the pass under way is one of its own, and not one that a callback has started."""
+        """Return the fit, if the pass under way is one of its own, and not one that a callback has started."""
         return self._fit if self.hooks.stages[:-1] == ["fit", "epoch"] and self.hooks.fitting else None
 
     def wrap_all_batches(self, inner: Body) -> None:
@@ -180,7 +172,6 @@ class ResumeCallback(HookedCallback):
             return
         if fit.restorer is not None:
             fit.restorer.after_planning(self.hooks.current_iterator)
-            fit.restorer.release()
             fit.restorer = None
         try:
             inner()
@@ -195,44 +186,49 @@ class ResumeCallback(HookedCallback):
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if (fit := self._fit) is not None:
             fit.last_step = None
-            if (
-                fit.batches_to_note
-                and self._own_pass()
-                and (turn := self.hooks.current_iterator)
-                and self.learn.training
-            ):
+            iterator = self.hooks.current_iterator if fit.batches_to_note and self._own_pass() else None
+            if iterator is not None and self.learn.training:
                 fit.batches_to_note -= 1
-                fit.saver.note_batch(turn, b)
+                fit.saver.note_batch(iterator, b)
         inner(i, b)
 
-    def after_planned_batch(self, turn: EpochIterator) -> None:
+    def after_planned_batch(self, iterator: EpochIterator) -> None:
         fit, comm = self._own_pass(), self.hooks.comm
-        if fit is None or turn.step_info is None:
+        if fit is None or iterator.step_info is None:
             return
-        stop, failure, saver = fit.termination.requested if comm.world == 1 else comm.stopping, None, fit.saver
-        if turn.layout.training:
-            fit.last_step = turn
-            if saver.probe.batch is None:
-                saver.choose_probe()
-            step, due = turn.step_info.index + 1, self.learn.train_iter % self.every == 0
-            if stop or due or step == self.learn.n_iter:
-                snapshot = saver.snapshot(turn)
-                if step == self.learn.n_iter:
-                    fit.before_validation = snapshot, checksum(self.learn.model.parameters())
-                if stop or due:
-                    failure = self._write(fit, snapshot)
+        # Among ranks a request counts once all have heard of it, so that they stop at the same step.
+        stop = fit.termination.requested if comm.world == 1 else comm.stopping
+        if iterator.layout.training:
+            self._after_training_step(fit, iterator, iterator.step_info.index + 1, stop)
         elif stop:
             # Validation is redone. If a callback has swapped the weights for it, stopping waits for the next step.
             snapshot, weights = fit.before_validation or ({}, None)
             unchanged = snapshot.get("epoch") == self.learn.epoch and weights == checksum(self.learn.model.parameters())
-            if stop := on_first_rank(self.hooks, lambda: unchanged):
-                failure = self._write(fit, snapshot)
+            if on_first_rank(self.hooks, lambda: unchanged):
+                self._stop(self._write(fit, snapshot))
+
+    def _after_training_step(self, fit: _Fit, iterator: EpochIterator, steps_done: int, stop: bool) -> None:
+        fit.last_step = iterator
+        if fit.saver.probe.batch is None:
+            fit.saver.choose_probe()
+        due, is_last = self.learn.train_iter % self.every == 0, steps_done == self.learn.n_iter
+        if not (stop or due or is_last):
+            return
+        snapshot = fit.saver.snapshot(iterator)
+        if is_last:
+            fit.before_validation = snapshot, checksum(self.learn.model.parameters())
         if stop:
-            self._stop(failure)
+            self._stop(self._write(fit, snapshot))
+        if due:
+            self._write(fit, snapshot)
 
     def _write(self, fit: _Fit, snapshot: dict[str, Any]) -> str | None:
-        with patched(fit.termination, busy=True):
+        """Write a checkpoint, and return why that has failed, if it has. A second SIGTERM waits for this."""
+        fit.termination.busy = True
+        try:
             return fit.saver.write(snapshot)
+        finally:
+            fit.termination.busy = False
 
     # SIGTERM
 

@@ -3,184 +3,177 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastbatch.checkpoint import columns, files, loaders, logs, mutable_attrs, owners, state, streams
-from fastbatch.checkpoint.attributes import State, Tracker
-from fastbatch.checkpoint.encoding import digest_of
-from fastbatch.checkpoint.histories import Histories
-from fastbatch.checkpoint.identity import Identity
-from fastbatch.checkpoint.probe import Probe
-from fastbatch.checkpoint.settings import optimizer_steps
+from fastbatch.checkpoint import inspection
+from fastbatch.checkpoint.files import MIN_FROZEN_BYTES, FitFiles
+from fastbatch.checkpoint.identity import columns, data
+from fastbatch.checkpoint.identity.probe import Probe
+from fastbatch.checkpoint.identity.settings import optimizer_steps
+from fastbatch.checkpoint.inspection import has_event, is_user_callback, loss_of
+from fastbatch.checkpoint.state import csv_logs, learner, loader_options
+from fastbatch.checkpoint.state.encoding import digest_of
+from fastbatch.checkpoint.state.tracker import State, Tracker
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.samples import Sample, load_sample
+from fastbatch.data.samples import Sample
 from fastbatch.data.workers.starting import start_method
 from fastbatch.loop.hooks import Hooks
 from fastbatch.utils import nested
-from fastbatch.utils.rollback import rolled_back
 
 _BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_epoch", "before_epoch", "before_train")
 
 
 def on_first_rank(hooks: Hooks, action: Callable[[], Any]) -> Any:
-    """What `action()` gives on rank 0. Only that rank touches the folder, which other nodes may not see."""
+    """Return on all ranks what `action()` gives on rank 0, the only one that is sure to see the folder."""
     return hooks.comm.broadcast_object("a checkpoint", action)
 
 
 def loader_states(hooks: Hooks) -> list[LoaderState]:
-    """Those of the learner's own loaders, as no callback has adjusted them."""
+    """Return the states of the learner's own loaders, without the adjustments that callbacks make for a pass."""
     return [hooks.loaders.dl_state(dl) for dl in hooks.learn.dls.loaders]
 
 
-def tracker_of(hooks: Hooks) -> Tracker:
-    """A tracker that starts now."""
+def new_tracker(hooks: Hooks) -> Tracker:
+    """Return a tracker that starts from the learner as it is now."""
     return Tracker(hooks.learn, lambda: [dl_state.source for dl_state in loader_states(hooks)])
 
 
 class Saver:
-    """Made on every rank before any callback hears of the fit. All ranks call its methods together."""
+    """Takes and writes the checkpoints of one fit. It is made before `before_fit`; all ranks call it together."""
 
-    def __init__(self, hooks: Hooks, slot: files.Slot, settings: dict[str, Any], data: Identity, growth: int) -> None:
-        self.hooks, self.learn, self.slot = hooks, hooks.learn, slot
+    def __init__(
+        self, hooks: Hooks, files: FitFiles, settings: dict[str, Any], data_record: data.DataRecord, bs_factor: int
+    ) -> None:
+        self.hooks, self.learn, self.files = hooks, hooks.learn, files
         self.rank, self.world = hooks.comm.rank, hooks.comm.world
-        self.settings, self.data = settings, data
-        self.growth = growth  # the global batch, as a multiple of the loader's `bs`
-        self.tracker, self.probe = tracker_of(hooks), Probe(self.learn)
-        self.first_options = loaders.read(loader_states(hooks))
-        self.options: loaders.Options = []  # those that the fit has changed
+        self.settings, self.data_record = settings, data_record
+        self.bs_factor = bs_factor  # the global batch, as a multiple of the loader's `bs`
+        self.tracker, self.probe = new_tracker(hooks), Probe(self.learn)
+        self.first_options = loader_options.read(loader_states(hooks))
+        self.options: loader_options.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
         self.sample: Sample | None = None  # a few items at the start of this pass, if a callback may have changed them
-        self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # in which epoch they were found
-        self._first_loss = mutable_attrs.loss_of(self.learn)
+        self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # the epoch of the last look, and its result
+        self._first_loss = loss_of(self.learn)
         self._datasets = [dl_state.source.dl.dataset for dl_state in loader_states(hooks)]
-        self._histories, self._frozen = Histories(), state.FrozenWeights()
+        self._histories, self._frozen = learner.Histories(), learner.FrozenWeights()
         self._before_after_fit: tuple[State, dict[str, Any]] | None = None
 
     def note_pass_start(self) -> None:
-        """A training pass is about to be planned."""
+        """Note the state before a training pass is planned."""
         self.tracker.note_pass_start()
-        self.probe.known_loss = mutable_attrs.loss_of(self.learn)
+        self.probe.known_loss = loss_of(self.learn)
         self._note_options()
-        dl_state, cheap = (
-            loader_states(self.hooks)[0],
-            start_method() == "fork",
-        )  # else a new worker imports fastai again
-        users = filter(owners.is_users_callback, self.learn.cbs)
-        may_differ = self.learn.epoch and any(owners.has_event(cb, name) for cb in users for name in _BETWEEN_PASSES)
-        if may_differ and not self.rank and (cheap or self.tracker.data_has_changed):
-            with rolled_back(*owners.parts_of(dl_state.source)):
-                self.sample = load_sample(dl_state, 4)
+        cheap = start_method() == "fork"  # else the worker that loads the sample imports fastai again
+        may_differ = any(is_user_callback(cb) and has_event(cb, *_BETWEEN_PASSES) for cb in self.learn.cbs)
+        if self.learn.epoch and may_differ and self.rank == 0 and (cheap or self.tracker.data_has_changed):
+            self.sample = data.sample(loader_states(self.hooks)[0], 4)
 
     def _note_options(self) -> None:
-        """Look whether a callback has set options of the loaders."""
-        self.options = loaders.changes(loaders.read(loader_states(self.hooks)), self.first_options, self.options)
+        now = loader_options.read(loader_states(self.hooks))
+        self.options = loader_options.changes(now, self.first_options, self.options)
 
-    def note_batch(self, turn: EpochIterator, batch: Any) -> None:
-        """One of the first batches of the first pass has come."""
+    def note_batch(self, iterator: EpochIterator, batch: Any) -> None:
+        """Record one of the first batches of the first pass, if they come from a stream."""
         if self.stream is None and not self.tracker.data_has_changed:
-            self.stream = streams.start_of(turn)
+            self.stream = data.new_stream_record(iterator)
         if self.stream is not None:
-            self.stream["batches"].append(streams.summary(batch))
+            self.stream["batches"].append(data.batch_summary(batch))
 
     def choose_probe(self) -> None:
-        """Make the probe of the batch that the learner has just trained on."""
+        """Make the probe from the batch that the learner has just trained on."""
         self.probe.choose(on_first_rank(self.hooks, self.probe.candidates), warn=not self.rank)
 
     def note_end_of_training(self) -> None:
-        """`after_fit` is next. A rerun that must call it again then calls it on the very same state."""
+        """Note the state before `after_fit`, so that a rerun that must fire it again does so on the same state."""
         self.probe.known_loss = self._first_loss
-        users = [cb for cb in self.learn.cbs if owners.is_users_callback(cb)]
-        if any(owners.has_event(cb, "before_fit") and owners.has_event(cb, "after_fit") for cb in users):
+        users = filter(is_user_callback, self.learn.cbs)
+        if any(has_event(cb, "before_fit") and has_event(cb, "after_fit") for cb in users):
             attributes = self.tracker.capture(mid_pass=False, warn=False)
-            self._before_after_fit = attributes, {} if self.rank else nested.detached(state.weights(self.learn))
+            self._before_after_fit = attributes, {} if self.rank else nested.detached(learner.weights(self.learn))
 
-    def snapshot(self, turn: EpochIterator | None, untrained: bool = False) -> dict[str, Any]:
-        """All but the weights and the optimizer, after a turn of training, or between passes."""
+    def snapshot(self, iterator: EpochIterator | None, untrained: bool = False) -> dict[str, Any]:
+        """Return all of a checkpoint but weights and optimizer. `iterator` is the pass under way, if any."""
         learn, dl_states = self.learn, loader_states(self.hooks)
         for wrapper in self.hooks.wrappers:
             wrapper.flush_metrics()
         self._note_options()
         epoch_seeds = [dl_state.epoch_seed.get_state() for dl_state in dl_states]
-        own = {
-            **state.rank_state(learn, self.rank),
-            "attributes": self.tracker.capture(turn is not None, not self.rank),
-        }
+        own = learner.rank_state(learn, self.rank)
+        own["attributes"] = self.tracker.capture(mid_pass=iterator is not None, warn=self.rank == 0)
         tensors = own["attributes"].pop("tensors")
-        finished, earlier_weights = turn is None and not untrained, None
-        if finished and self._before_after_fit is not None and callbacks_to_start_again(learn, own["attributes"]):
+        finished, earlier_weights = iterator is None and not untrained, None
+        if finished and self._before_after_fit is not None and callbacks_needing_before_fit(learn, own["attributes"]):
             own["before_after_fit"], weights = self._before_after_fit
             tensors.update(own["before_after_fit"].pop("tensors"))
-            earlier_weights = _differing(weights, state.weights(learn))
+            earlier_weights = _differing_weights(weights, learner.weights(learn))
         pairs = enumerate(zip(learn.dls.loaders, dl_states, self._datasets, strict=False))
+        # Three keys need explaining: "clocks" has the state of each loader's `EpochSeed`, "growth" is `bs_factor`, and
+        # "plan" is a digest of the pass's order.
         return {
             "settings": self.settings,
-            "data": self.data,
+            "data": self.data_record,
             "stream": self.stream,
             "sample": self.sample,
             "optimizer_steps": optimizer_steps(learn),
-            "probe": self.probe.saved(self.world, self.tracker.is_unsaved),
+            "probe": self.probe.saved(self.world, self.tracker.unsaved.has_variable),
             "finished": finished,
             **({"untrained": True} if untrained else {}),
             "epoch": learn.epoch,
-            "step": 0 if turn is None or turn.step_info is None else turn.step_info.index + 1,
-            "plan": None if turn is None else turn.digest,
-            "clocks": epoch_seeds if turn is None else [turn.clock_state, *epoch_seeds[1:]],
+            "step": 0 if iterator is None or iterator.step_info is None else iterator.step_info.index + 1,
+            "plan": None if iterator is None else iterator.digest,
+            "clocks": epoch_seeds if iterator is None else [iterator.clock_state, *epoch_seeds[1:]],
             "options": self.options,
-            "growth": self.growth,
-            "transforms": mutable_attrs.describe_transforms(learn.dls.loaders[0]),
+            "growth": self.bs_factor,
+            "transforms": inspection.describe_transforms(learn.dls.loaders[0]),
             "new_datasets": {
                 i: self.hooks.loaders.fingerprint(dl)
                 for i, (dl, dl_state, first) in pairs
                 if dl_state.source.dl.dataset is not first
             },
-            "logs": logs.positions(learn),
+            "logs": csv_logs.positions(learn),
             "before_after_fit": earlier_weights,
             **self._gathered(own, tensors),
-            **state.shared_state(learn, self._histories),
+            **learner.shared_state(learn, self._histories),
         }
 
     def _gathered(self, own: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
-        """The state of all ranks. Tensors that rank 0 has too, such as an average of the weights, are not sent."""
-        comm = self.hooks.comm
-        there = on_first_rank(self.hooks, lambda: set(tensors))
-        everyone = comm.all_gather_object("a checkpoint", (own, {d: t for d, t in tensors.items() if d not in there}))
+        """Return the state of all ranks. Tensors that rank 0 has too, such as averaged weights, are not sent."""
+        on_rank_0 = on_first_rank(self.hooks, lambda: set(tensors))
+        missing = {digest: t for digest, t in tensors.items() if digest not in on_rank_0}
+        everyone = self.hooks.comm.all_gather_object("a checkpoint", (own, missing))
         for _, more in everyone:
             tensors.update(more)
         return {"ranks": [each for each, _ in everyone], "tensors": tensors}
 
     def write(self, snapshot: dict[str, Any]) -> str | None:
-        """Store a snapshot with the present weights. Returns why that has failed, if it has."""
+        """Store a snapshot with the present weights. Return why that has failed, if it has."""
         failure: str | None = on_first_rank(self.hooks, lambda: self._write(snapshot))
         return failure
-
-    def changed_columns(self) -> columns.Checksums:
-        """The arrays and lists of the training set that are no longer as they were at the start."""
-        now = columns.checksums(loader_states(self.hooks)[0].source)
-        return {path: now[path] for path in columns.differences(self.data["training"]["columns"], now)}
 
     def _write(self, snapshot: dict[str, Any]) -> str | None:
         epoch, changed = self._changed_columns
         if snapshot["step"] and (changed or snapshot["epoch"] != epoch):  # looking takes up to a second
-            self._changed_columns = snapshot["epoch"], self.changed_columns()
-        trained = state.trained_state(self.learn)
+            now = columns.checksums(loader_states(self.hooks)[0].source)
+            paths = columns.differences(self.data_record["training"]["columns"], now)
+            self._changed_columns = snapshot["epoch"], {path: now[path] for path in paths}
+        trained = learner.trained_state(self.learn)
         frozen = self._frozen.find(self.learn, trained["model"])
-        if sum(trained["model"][name].nbytes for name in frozen) < files.LEAST_BYTES_APART:
+        if sum(trained["model"][name].nbytes for name in frozen) < MIN_FROZEN_BYTES:
             frozen = {}
         group = {digest: trained["model"].pop(name) for name, digest in frozen.items()}
-        held = {d: t for d, t in snapshot["tensors"].items() if d in self.tracker.lasting and d not in group}
+        held = {d: t for d, t in snapshot["tensors"].items() if d in self.tracker.initial_digests and d not in group}
         content = {**snapshot, **trained, "frozen": frozen, "changed_columns": self._changed_columns[1]}
-        return self.slot.write(content, [group, held])
+        return self.files.write(content, [group, held])
 
 
-def callbacks_to_start_again(learn: Any, attributes: State | None) -> list[Any]:
-    """Those that need their `before_fit` when a finished fit is loaded. Another might only write over its log."""
+def callbacks_needing_before_fit(learn: Any, attributes: State | None) -> list[Any]:
+    """Return the callbacks that must get `before_fit` when a finished fit is loaded."""
     made = () if attributes is None else attributes["made_by_before_fit"]
-    named = owners.named_callbacks(learn).items()
-    return [
-        cb for name, cb in named if owners.has_event(cb, "before_fit") and (name in made or owners.keeps_own_state(cb))
-    ]
+    named = inspection.named_callbacks(learn).items()
+    return [cb for name, cb in named if has_event(cb, "before_fit") and (name in made or inspection.has_state_dict(cb))]
 
 
-def _differing(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def _differing_weights(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     def same(a: Any, b: Any) -> bool:
         return list(map(digest_of, nested.tensors(a))) == list(map(digest_of, nested.tensors(b)))
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 
-from fastbatch.checkpoint import identity
+from fastbatch.checkpoint.identity import data
 from fastbatch.errors import RankError
 from tests.helpers import signalled
 from tests.helpers.processes import on_ranks, rank
@@ -92,7 +92,7 @@ if not os.environ.get("FASTBATCH_KILLS"):  # each new interpreter takes seconds
 
 @pytest.mark.parametrize(("method", "moment"), MOMENTS)
 def test_sigterm_to_the_whole_job_saves_and_exits_with_143(method, moment, monkeypatch):
-    monkeypatch.setattr(identity, "SAMPLED_ITEMS", 64 if moment == "sampling" else 0)  # which needs no worker
+    monkeypatch.setattr(data, "SAMPLED_ITEMS", 64 if moment == "sampling" else 0)  # which needs no worker
     with job(signalled.main, method, moment) as process:
         assert exit_code(process) == 143
     assert torch.load("run/fit-0.pt", weights_only=True)["step"] == (13 if moment == "training" else 1)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,16 @@ import torch
 from torch import Tensor, nn
 
 from fastbatch import compat
-from fastbatch.checkpoint import encoding
-from fastbatch.checkpoint.encoding import SCALARS, Node, bare, class_name
+from fastbatch.checkpoint.state import encoding
+from fastbatch.checkpoint.state.encoding import SCALARS, Node, class_name
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
+from fastbatch.utils.tensors import detach_plain
 
+#: The value of an attribute that does not exist.
 ABSENT: Any = object()
 _BASES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, dict)}
 _FACTORIES: dict[str, Any] = {**_BASES, "int": int, "float": float, "str": str}
-_CLOCKS = (time.time, time.monotonic, time.perf_counter)
 
 
 class NotRebuiltError(Exception):
@@ -36,15 +39,15 @@ class NotRebuiltError(Exception):
 
 
 def read_clocks() -> list[float]:
-    """The time, by each clock that a callback may use."""
-    return [clock() for clock in _CLOCKS]
+    """Return the time by each clock that a callback may use."""
+    return [time.time(), time.monotonic(), time.perf_counter()]
 
 
-def put(obj: Any, name: str, value: Any) -> None:
+def set_attribute(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or remove it for `ABSENT`, without passing through the class's `__setattr__`."""
     if name == encoding.EPOCH_SEED_ATTRIBUTE:
         obj, name = obj.dl_state, "epoch_seed"
-    if not hasattr(obj, "__dict__") or type(getattr(type(obj), name, None)).__name__ == "member_descriptor":
+    if not hasattr(obj, "__dict__") or type(getattr(type(obj), name, None)) is MemberDescriptorType:  # a slot
         object.__delattr__(obj, name) if value is ABSENT else object.__setattr__(obj, name, value)
     elif value is ABSENT:
         vars(obj).pop(name, None)
@@ -53,34 +56,88 @@ def put(obj: Any, name: str, value: Any) -> None:
 
 
 class Decoder:
-    """Decodes values that may share objects."""
+    """Decodes values that may share objects.
+
+    In its methods, `path` is where a value belongs and `present` is what is there now, or `ABSENT`.
+    """
 
     def __init__(
         self,
-        live: encoding.Encoder,  # has gone over what the process holds now
+        live: encoding.Encoder,  # one that has encoded what the process holds now
         tensors: Mapping[str, Tensor],
         device: torch.device,  # for tensors that were not on the CPU
-        replaced: Collection[str] = (),  # paths whose tensor was exchanged for another, and not written into
-        since: list[float] | None = None,  # the clocks at the start of the fit; a later reading is left alone
+        replaced: Collection[str] = (),  # the paths at which the run had put in another tensor, not changed it
+        since: list[float] | None = None,  # `read_clocks()` at the start of the fit; a later reading is left alone
     ) -> None:
         self.live, self.objects = live, dict(live.objects)
         self.tensors, self.device, self.replaced, self.since = tensors, device, replaced, since
         self._classes: dict[str, Any] = {}
 
     def decode(self, node: Node, path: str, present: Any = ABSENT) -> Any:
-        """The value for `path`, where `present` is now. It is `present` itself if that could be brought up to date."""
+        """Return the value of `node`. It is `present` itself if that could be updated in place."""
         if type(node) in SCALARS:
             return present if type(node) is float and self._is_time(present) else node
         if node[0] not in ("constant", "opaque") and self.live.paths.get(id(present)) != path:
             present = present if isinstance(present, tuple) else ABSENT  # it belongs to another place as well
-        decode: Callable[..., Any] = getattr(self, "_" + node[0].replace(" ", "_"))
-        value = self.objects[path] = decode(path, present, *node[1:])
+        value = self.objects[path] = self._decode(node, path, present)
         return value
 
+    def _decode(self, node: Node, path: str, present: Any) -> Any:
+        match node:
+            case "same", first_path:
+                return self._referred_to(first_path)
+            case "id", first_path:
+                return id(self._referred_to(first_path))
+            case "view", first_path:
+                tensor = self._referred_to(first_path)
+                alike = isinstance(present, Tensor) and encoding.view_of(present) == encoding.view_of(tensor)
+                return present if alike else tensor.detach()
+            case "weak reference", target:
+                return weakref.ref(set() if target is None else self.decode(target, f"{path}()"))
+            # These were not stored. A generator without state is a global one, which is restored with the others.
+            case ("constant" | "opaque", name, *_) | ("generator", name, _, None):
+                if present is ABSENT or present is None:
+                    raise NotRebuiltError(name)
+                return present
+            case "number", dtype, content:
+                return np.frombuffer(bytes.fromhex(content), dtype)[0]
+            case "enum", name, member:
+                if member not in getattr(kind := self._class(name, Enum), "__members__", ()):
+                    raise NotRebuiltError(name)
+                return kind[member]
+            case "path", text:
+                return Path(text)
+            case "bytes", text:
+                return text.encode("latin-1")
+            case "complex", real, imaginary:
+                return complex(real, imaginary)
+            case "device", device_type:
+                return torch.device("cpu") if device_type == "cpu" else self.device
+            case "range", parts:
+                return range(*parts)
+            case "slice", parts:
+                return slice(*(self.decode(part, path) for part in parts))
+            case "generator", name, device_type, state:
+                return self._generator(present, name, device_type, self.decode(state, f"{path} state"))
+            case "tensor", digest, name, on_cpu, trainable, grad:
+                return self._tensor(path, present, digest, name, on_cpu, trainable, grad)
+            case "array", digest, dtype, shape:
+                return self._array(path, present, digest, dtype, shape)
+            case "array of objects", shape, members:
+                values = self.decode(members, path)
+                return np.fromiter(values, object, len(values)).reshape(shape)
+            case "collection", base_name, name, members, attributes, maxlen_or_factory:
+                return self._collection(path, present, _BASES[base_name], name, members, attributes, maxlen_or_factory)
+            case "object", name, attributes, buildable:
+                return self._object(path, present, name, attributes, buildable)
+        raise ValueError(f"The checkpoint holds {path} in the unknown form {node[0]!r}. Upgrade fastbatch.")
+
     def decode_parts(self, node: Node, path: str, fallback: Callable[[], Any]) -> Any:
-        """A new value. If it is a dict, an entry that cannot be rebuilt is taken from the dict `fallback()`."""
-        with suppress(NotRebuiltError):
+        """Return a new value. What cannot be rebuilt is taken from `fallback()`, entry by entry if it is a dict."""
+        try:
             return self.decode(node, path)
+        except NotRebuiltError as error:
+            logger.debug("%s is not wholly restored, since this process cannot rebuild %s.", path, error)
         if node[:2] != ("collection", "dict") or node[3][0] != "pairs":
             return fallback()
         values = dict(fallback())
@@ -94,7 +151,7 @@ class Decoder:
         return type(x) is float and any(a <= x <= b for a, b in zip(self.since or (), read_clocks(), strict=False))
 
     def _class(self, name: str, base: Any = object) -> Any:
-        """None if this process has no such subclass of `base`."""
+        """Return the subclass of `base` that is stored as `name`, or None if this process has none."""
         if not self._classes:
             pending, seen = [object], {id(object)}
             while pending:
@@ -107,63 +164,14 @@ class Decoder:
         found = self._classes.get(name)
         return found if found is not None and issubclass(found, base) else None
 
-    # References, and what is not stored
+    def _referred_to(self, path: str) -> Any:
+        if path not in self.objects:
+            raise NotRebuiltError(path)
+        return self.objects[path]
 
-    def _same(self, path: str, present: Any, owner: str) -> Any:
-        if owner not in self.objects:
-            raise NotRebuiltError(owner)
-        return self.objects[owner]
+    # Random generators
 
-    def _view(self, path: str, present: Any, owner: str) -> Any:
-        tensor = self._same(path, present, owner)
-        alike = isinstance(present, Tensor) and encoding.view_of(present) == encoding.view_of(tensor)
-        return present if alike else tensor.detach()
-
-    def _id(self, path: str, present: Any, owner: str) -> int:
-        return id(self._same(path, present, owner))
-
-    def _weak_reference(self, path: str, present: Any, target: Node) -> Any:
-        return weakref.ref(set() if target is None else self.decode(target, f"{path}()"))
-
-    def _constant(self, path: str, present: Any, name: str, content: str = "") -> Any:
-        if present is ABSENT or present is None:
-            raise NotRebuiltError(name)
-        return present
-
-    _opaque = _constant
-
-    # Small values
-
-    def _number(self, path: str, present: Any, dtype: str, content: str) -> Any:
-        return np.frombuffer(bytes.fromhex(content), dtype)[0]
-
-    def _enum(self, path: str, present: Any, name: str, member: str) -> Any:
-        if member not in getattr(kind := self._class(name, Enum), "__members__", ()):
-            raise NotRebuiltError(name)
-        return kind[member]
-
-    def _path(self, path: str, present: Any, text: str) -> Path:
-        return Path(text)
-
-    def _bytes(self, path: str, present: Any, text: str) -> bytes:
-        return text.encode("latin-1")
-
-    def _complex(self, path: str, present: Any, real: float, imaginary: float) -> complex:
-        return complex(real, imaginary)
-
-    def _device(self, path: str, present: Any, kind: str) -> torch.device:
-        return torch.device("cpu") if kind == "cpu" else self.device
-
-    def _range(self, path: str, present: Any, parts: list[Node]) -> range:
-        return range(*parts)
-
-    def _slice(self, path: str, present: Any, parts: list[Node]) -> slice:
-        return slice(*(self.decode(part, path) for part in parts))
-
-    def _generator(self, path: str, present: Any, name: str, device: str | None, node: Node) -> Any:
-        if node is None:  # a global one, which is restored with the others
-            return self._constant(path, present, name)
-        state = self.decode(node, f"{path} state")
+    def _generator(self, present: Any, name: str, device: str | None, state: Any) -> Any:
         if device not in (None, "cpu", self.device.type):
             raise NotRebuiltError(f"a generator on {device}")
         if class_name(type(present)) != name:
@@ -199,8 +207,8 @@ class Decoder:
         held = present if isinstance(present, Tensor) and present.is_leaf else None
         if held is None or encoding.digest_of(held) != digest:
             stored = self._stored(digest)
-            if held is not None and path not in self.replaced and self._can_write(bare(held), stored):
-                bare(held).copy_(stored)
+            if held is not None and path not in self.replaced and self._can_write(detach_plain(held), stored):
+                detach_plain(held).copy_(stored)
             else:
                 held = self._typed(stored.to("cpu" if cpu else self.device, copy=True), name)
         if held.requires_grad != trainable:
@@ -226,16 +234,11 @@ class Decoder:
         present[...] = array
         return present
 
-    def _array_of_objects(self, path: str, present: Any, shape: tuple[int, ...], members: Node) -> Any:
-        values = self.decode(members, path)
-        return np.fromiter(values, object, len(values)).reshape(shape)
-
     # Collections and objects
 
     def _collection(
-        self, path: str, present: Any, base_name: str, name: str, members: Node, held: dict[str, Node], extra: Any
+        self, path: str, present: Any, base: Any, name: str, members: Node, held: dict[str, Node], extra: Any
     ) -> Any:
-        base = _BASES[base_name]
         if base in (tuple, frozenset):
             values = self._members(path, present, members)
             kind = base if name == class_name(base) else self._class(name, base) or base
@@ -263,17 +266,18 @@ class Decoder:
         return next(k for k in kind.__mro__ if k.__module__ in ("builtins", "collections")).__new__(kind)
 
     def _members(self, path: str, present: Any, members: Node) -> Any:
-        form, content = members[:2]
-        if form == "pickled":
-            return _PlainUnpickler(io.BytesIO(self._stored(content).numpy().tobytes())).load()
-        if form == "rows":
-            rows = self.decode(content, f"{path} rows")
-            return list(rows) if members[2] is None else [self._typed(row, members[2]) for row in rows]
-        if form == "members":
-            now = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
-            return [self.decode(node, f"{path}[{i}]", now.get(i, ABSENT)) for i, node in enumerate(content)]
+        match members:
+            case "pickled", digest:
+                return _PlainUnpickler(io.BytesIO(self._stored(digest).numpy().tobytes())).load()
+            case "rows", stacked, row_class:
+                rows = self.decode(stacked, f"{path} rows")
+                return list(rows) if row_class is None else [self._typed(row, row_class) for row in rows]
+            case "members", nodes:
+                now = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
+                return [self.decode(node, f"{path}[{i}]", now.get(i, ABSENT)) for i, node in enumerate(nodes)]
+        _, pairs = members
         values = {}
-        for i, (key_node, node) in enumerate(content):
+        for i, (key_node, node) in enumerate(pairs):
             key = self.decode(key_node, f"{path} key {i}")
             values[key] = self.decode(node, encoding.member_path(path, key_node, i), dict.get(present, key, ABSENT))
         return values
@@ -293,7 +297,7 @@ class Decoder:
     def _attributes(self, path: str, obj: Any, held: dict[str, Node]) -> None:
         now = encoding.attributes_of(obj)
         for name, node in held.items():
-            put(obj, name, self.decode(node, f"{path}.{name}", now.get(name, ABSENT)))
+            set_attribute(obj, name, self.decode(node, f"{path}.{name}", now.get(name, ABSENT)))
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -1,7 +1,8 @@
 """Turning any Python value into plain data that `torch.load(weights_only=True)` opens. `decoding.py` turns it back.
 
 A value becomes a *node*: a number or text stands for itself, and all else is a tuple that begins with its kind.
-Nodes name their tensors by digest, so equal nodes mean equal values, and equal tensors are stored once.
+`Decoder._decode` lists the kinds and their fields. Nodes name their tensors by digest, so equal nodes mean equal
+values, and equal tensors are stored once.
 """
 
 import hashlib
@@ -17,8 +18,8 @@ from enum import Enum
 from functools import partial
 from inspect import isroutine
 from pathlib import PurePath
-from types import MemberDescriptorType, ModuleType, SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +29,12 @@ from torch import Tensor, nn
 from torch.utils import data
 from torch.utils.hooks import RemovableHandle
 
-from fastbatch import compat
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import nested, packages, rng
+from fastbatch.utils.introspection import slot_names
+from fastbatch.utils.log import logger
+from fastbatch.utils.tensors import detach_plain
 
 Node = Any
 #: The names under which checkpoints store a loader's `dl_state.epoch_seed` and its class. They are part of the format.
@@ -39,26 +42,39 @@ EPOCH_SEED_ATTRIBUTE, _EPOCH_SEED_CLASS = "feed.clock", "fastbatch.data.clock:Cl
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
 #: What an unusual tensor, array or collection raises when it is read like an ordinary one.
 UNREADABLE = (TypeError, ValueError, RuntimeError, AttributeError, LookupError)
-_LONG = 64  # a collection with more members is stored in one piece, if they allow it
-_DEEPEST = 64
-_PARTS_OF_A_TENSOR = 50  # reading one takes as long as that many numbers
-_COMPARED_BYTES = 2**24  # of an object that cannot be stored, to see whether it changes
+_LONG = 64  # a collection with more members is stored as one tensor, if they allow it
+_MAX_DEPTH = 64
+_PARTS_PER_TENSOR = 50  # reading one takes as long as that many numbers
+_COMPARED_BYTES = 2**24  # that are hashed of an object that cannot be stored, to see whether it changes
 #: What a script makes anew each time it runs, and training does not alter.
 _CONSTANTS = (
     type, ModuleType, partial, RemovableHandle, logging.Logger, np.memmap, DataLoaders, FilteredBase,
     data.Dataset,
 )  # fmt: skip
 #: Packages whose objects keep caches or native state, and cannot be put together from their attributes.
-_CLOSED = {"pandas", "numpy", "pyarrow", "PIL", "matplotlib", "scipy", "fastprogress", "tqdm", "fastbatch"}
+_OPAQUE_PACKAGES = {"pandas", "numpy", "pyarrow", "PIL", "matplotlib", "scipy", "fastprogress", "tqdm", "fastbatch"}
+#: Classes of those packages, and of the standard library, that can.
+_PLAIN_ANYWAY = {"Namespace", "UserDict", "UserList", EpochSeed.__name__}
+_MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+
+class Limits(NamedTuple):
+    """The most that one value may hold. A part is a number, a text, an object or a collection."""
+
+    parts: float = np.inf
+    bytes: float = np.inf
+
+
+UNLIMITED, NARROW, WIDE = Limits(), Limits(2000, 2**24), Limits(400_000)
 
 
 class TooLargeError(Exception):
-    """A value has more parts or bytes than were allowed for it."""
+    """A value has more parts or bytes than its `Limits` allow."""
 
 
 @dataclass
 class Encoded:
-    """One value, and what was found in it."""
+    """The node of one value, with the tensors that it names and the parts that it leaves out."""
 
     node: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by digest; they are not copied
@@ -68,14 +84,14 @@ class Encoded:
     size: int = 0
 
 
-def bare(tensor: Tensor) -> Tensor:
-    """`tensor` without its subclass and its graph. Nothing is copied."""
-    return (tensor if type(tensor) in (Tensor, nn.Parameter) else compat.retyped(tensor, Tensor)).detach()
+def equal(a: Node, b: Node) -> bool:
+    """Whether two nodes stand for equal values. Unlike `==`, it tells 1 from 1.0 and True."""
+    return type(a) is type(b) and (a is b or a == b)
 
 
 def digest_of(tensor: Tensor) -> str:
-    """Equal for tensors of equal type, shape and bytes."""
-    flat = bare(tensor).to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
+    """Return a short text that is equal for tensors of equal type, shape and bytes."""
+    flat = detach_plain(tensor).to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
     content = hashlib.sha1(f"{tensor.dtype} {tuple(tensor.shape)}".encode(), usedforsecurity=False)
     if flat.numel():
         dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
@@ -84,49 +100,41 @@ def digest_of(tensor: Tensor) -> str:
 
 
 def class_name(kind: type) -> str:
-    """The name under which a rerun will find a class."""
+    """Return the name under which a class is stored, and a rerun finds it."""
     return _EPOCH_SEED_CLASS if kind is EpochSeed else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def view_of(tensor: Tensor) -> tuple[Any, ...] | None:
-    """Equal for tensors that are the same memory, as a parameter and its `.data` are."""
-    t = bare(tensor)
+    """Return a key that is equal for tensors that are the same memory, as a parameter and its `.data` are."""
+    t = detach_plain(tensor)
     ordinary = t.layout == torch.strided and not (t.is_nested or t.is_meta) and t.numel()
     return (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) if ordinary else None
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
-    """What an object holds, in slots too. Of a loader that is only its order, and of a module not its hooks."""
-    kind = type(obj)
+    """Return an object's attributes and slots, except a module's hooks. A loader has only what decides its order."""
+    kind: Any = type(obj)
     if kind is PlannedLoader:
         return {EPOCH_SEED_ATTRIBUTE: obj.dl_state.epoch_seed}
     if issubclass(kind, DataLoader | data.DataLoader):
         return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
-    slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name, member in vars(base).items()
-             if type(member) is MemberDescriptorType and hasattr(obj, name)]  # fmt: skip
-    held = {**{name: getattr(obj, name) for name in slots}, **getattr(obj, "__dict__", {})}
-    return {name: held[name] for name in held if name not in MODULE_HOOKS} if issubclass(kind, nn.Module) else held
-
-
-MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+    held = {name: getattr(obj, name) for name in slot_names(kind) if hasattr(obj, name)} | getattr(obj, "__dict__", {})
+    return {name: held[name] for name in held if name not in _MODULE_HOOKS} if issubclass(kind, nn.Module) else held
 
 
 def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """The tables of a module's hooks."""
-    return [table for name in MODULE_HOOKS if isinstance(table := vars(module).get(name), dict)]
+    """Return the dicts in which a module keeps its hooks."""
+    return [table for name in _MODULE_HOOKS if isinstance(table := vars(module).get(name), dict)]
 
 
 def is_plain_class(kind: Any) -> bool:
     """Whether an object of this class is nothing but its attributes."""
     package = packages.package_of(kind)
-    foreign = (package in sys.stdlib_module_names or package in _CLOSED) and kind.__name__ not in _PLAIN_ANYWAY
+    foreign = (package in sys.stdlib_module_names or package in _OPAQUE_PACKAGES) and kind.__name__ not in _PLAIN_ANYWAY
     return kind is SimpleNamespace or (kind.__new__ is object.__new__ and not foreign)
 
 
-_PLAIN_ANYWAY = {"EpochSeed", "Namespace", "UserDict", "UserList"}
-
-
-def can_be_built(obj: Any) -> bool:
+def _can_be_built(obj: Any) -> bool:
     """Whether setting its attributes on a blank object gives the same object again."""
     if issubclass(type(obj), DataLoader | data.DataLoader | PlannedLoader) or hasattr(type(obj), "__del__"):
         return False
@@ -139,12 +147,12 @@ def holds_values(node: Node) -> bool:
 
 
 def member_path(path: str, key: Node, position: int) -> str:
-    """The path of a dict's value."""
+    """Return the path of the value under `key` in the dict at `path`."""
     return f"{path}[{key!r}]" if type(key) in (str, int) else f"{path}[key {position}]"
 
 
 class Encoder:
-    """Encodes values that may share objects. An object met again becomes a reference to the path where it first was."""
+    """Encodes values that may share objects. An object seen again becomes a reference to its first path."""
 
     def __init__(self, known: Mapping[str, Any], read_tensors: bool = True) -> None:
         """`known` are the objects, by path, that are stored elsewhere or not at all, such as the model's parameters."""
@@ -152,14 +160,17 @@ class Encoder:
         self.paths = {id(obj): path for path, obj in reversed(self.objects.items())}
         self.views = {view_of(t): path for path, t in known.items() if issubclass(type(t), Tensor) and view_of(t)}
         self.read_tensors = read_tensors  # without it, all digests are empty
-        self.pickles = True  # what cannot be stored, to see whether it changes
-        self._found, self._limits, self._depth = Encoded(), (0.0, 0.0), 0
+        self._found, self._limits, self._pickle_unknown, self._depth = Encoded(), UNLIMITED, True, 0
 
-    def encode(self, value: Any, path: str, most_parts: float = np.inf, most_bytes: float = np.inf) -> Encoded:
-        """`value`, which lies at `path`. Raises `TooLargeError` beyond the limits."""
+    def encode(self, value: Any, path: str, limits: Limits = UNLIMITED, pickle_unknown: bool = True) -> Encoded:
+        """Encode the value at `path`, or raise `TooLargeError`.
+
+        With `pickle_unknown`, a part that cannot be stored is pickled and hashed, so that a change to it is seen.
+        """
         if type(value) in SCALARS:
             return Encoded(value)
-        self._found, self._limits, self._depth, count = Encoded(), (most_parts, most_bytes), 0, len(self.objects)
+        self._found, self._limits, self._pickle_unknown, self._depth = Encoded(), limits, pickle_unknown, 0
+        count = len(self.objects)
         try:
             self._found.node = self._node(value, path)
         except BaseException:
@@ -171,15 +182,15 @@ class Encoder:
         while len(self.objects) > count:
             self.paths.pop(id(self.objects.popitem()[1]), None)
 
-    def _spend(self, parts: int = 0, size: int = 0) -> None:
+    def _count(self, parts: int = 0, size: int = 0) -> None:
         self._found.parts += parts
         self._found.size += size
-        if self._found.parts > self._limits[0] or self._found.size > self._limits[1] or self._depth > _DEEPEST:
+        if self._found.parts > self._limits.parts or self._found.size > self._limits.bytes or self._depth > _MAX_DEPTH:
             raise TooLargeError
 
     def _node(self, x: Any, path: str) -> Node:
         kind = type(x)  # `isinstance` would believe a stand-in's `__class__`
-        self._spend(parts=1)
+        self._count(parts=1)
         if kind in SCALARS:
             return x
         if id(x) in self.paths:
@@ -191,7 +202,7 @@ class Encoder:
         if issubclass(kind, PurePath):
             return "path", str(x)
         if kind is bytes:
-            self._spend(size=len(x))
+            self._count(size=len(x))
             return "bytes", x.decode("latin-1")
         if kind is complex:
             return "complex", x.real, x.imag
@@ -215,27 +226,27 @@ class Encoder:
         if issubclass(kind, list | tuple | set | frozenset | deque | dict):
             return self._collection(x, path)
         if rng.is_generator(x):
-            own = x.device.type if kind is torch.Generator else None
+            device = x.device.type if kind is torch.Generator else None
             state = None if rng.is_global(x) else self._node(rng.generator_state(x), f"{path} state")
-            return "generator", class_name(kind), own, state
+            return "generator", class_name(kind), device, state
         if kind is weakref.ref:
             return "weak reference", self._node(x(), f"{path}()")
         of_fastai = packages.package_of(kind) in ("fastai", "fasttransform", "plum")
-        is_step = of_fastai and callable(x) and not issubclass(kind, nn.Module)
-        if isroutine(x) or issubclass(kind, _CONSTANTS) or is_step or x is sys.stdout or x is sys.stderr:
+        is_transform = of_fastai and callable(x) and not issubclass(kind, nn.Module)
+        if isroutine(x) or issubclass(kind, _CONSTANTS) or is_transform or x is sys.stdout or x is sys.stderr:
             named = x.func if kind is partial else x if isroutine(x) or issubclass(kind, type) else kind
             self._found.constants[path] = node = "constant", str(getattr(named, "__qualname__", kind.__name__))
             return node
         return self._object(x, path) if kind is PlannedLoader or is_plain_class(kind) else self._unknown(x, path)
 
     def _keep(self, tensor: Tensor) -> str:
-        self._spend(parts=_PARTS_OF_A_TENSOR, size=tensor.numel() * tensor.element_size())
+        self._count(parts=_PARTS_PER_TENSOR, size=tensor.numel() * tensor.element_size())
         digest = digest_of(tensor) if self.read_tensors else ""
         self._found.tensors[digest] = tensor
         return digest
 
     def _tensor(self, x: Tensor, path: str) -> Node:
-        t = bare(x)
+        t = detach_plain(x)
         if (owner := self.views.get(view_of(t))) is not None:
             return "view", owner
         if t.is_meta or t.is_quantized or t.is_nested:
@@ -246,29 +257,29 @@ class Encoder:
 
     def _array(self, x: Any, path: str) -> Node:
         if x.dtype == object:
-            self._spend(parts=x.size // _LONG)
+            self._count(parts=x.size // _LONG)
             return "array of objects", x.shape, self._collection(x.ravel().tolist(), path)
         if x.dtype.hasobject:
             return self._unknown(x, path)
-        if x.nbytes > self._limits[1]:
+        if x.nbytes > self._limits.bytes:
             raise TooLargeError
         content = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
         digest = self._keep(torch.from_numpy(content if content.flags.writeable else content.copy()))
         return "array", digest, np.lib.format.dtype_to_descr(x.dtype), x.shape
 
     def _collection(self, x: Any, path: str) -> Node:
-        if 8 * len(x) > self._limits[1]:
+        if 8 * len(x) > self._limits.bytes:
             raise TooLargeError
         is_dict = isinstance(x, dict)
-        members = self._in_one_piece(x, path) if len(x) > _LONG else None
+        members = self._as_one_tensor(x, path) if len(x) > _LONG else None
         if members is None and is_dict:
             keys = [self._key(key, f"{path} key {i}") for i, key in enumerate(x)]
             pairs = enumerate(zip(keys, x.values(), strict=True))
             members = "pairs", [(key, self._node(value, member_path(path, key, i))) for i, (key, value) in pairs]
         elif members is None:
-            if self._limits[0] < np.inf and len(x) > 8:  # see at once what a long list of items would come to
-                each = _PARTS_OF_A_TENSOR * sum(id(t) not in self.paths for t in nested.tensors(next(iter(x))))
-                if each * len(x) > self._limits[0]:
+            if self._limits.parts < np.inf and len(x) > 8:  # see at once what a long list of items would come to
+                each = _PARTS_PER_TENSOR * sum(id(t) not in self.paths for t in nested.tensors(next(iter(x))))
+                if each * len(x) > self._limits.parts:
                     raise TooLargeError
             members = "members", [self._node(member, f"{path}[{i}]") for i, member in enumerate(x)]
         held = {name: self._node(value, f"{path}.{name}") for name, value in getattr(x, "__dict__", {}).items()}
@@ -278,11 +289,11 @@ class Encoder:
         return "collection", base.__name__, class_name(type(x)), members, held, extra
 
     def _key(self, key: Any, path: str) -> Node:
-        """A table by `id(parameter)` has other keys in the next process."""
+        """Encode a dict's key. One that is `id(parameter)` is stored as a path, since ids differ in a rerun."""
         return ("id", self.paths[key]) if type(key) is int and key in self.paths else self._node(key, path)
 
-    def _in_one_piece(self, x: Any, path: str) -> Node | None:
-        """The members of a long collection such as a history, without a step in Python for each."""
+    def _as_one_tensor(self, x: Any, path: str) -> Node | None:
+        """Encode a long collection, such as a history, without a node for each member. None if it cannot be."""
         first = next(iter(x))
         if isinstance(x, dict) and type(first) is int and first in self.paths:
             return None
@@ -292,12 +303,12 @@ class Encoder:
             if not first.ndim and id(first) not in self.paths and not isinstance(first, nn.Parameter):
                 try:
                     with torch.no_grad():
-                        return "rows", self._tensor(bare(torch.stack(list(x))), path), class_name(type(first))
+                        return "rows", self._tensor(detach_plain(torch.stack(list(x))), path), class_name(type(first))
                 except RuntimeError:  # they differ in shape or device
                     return None
         buffer = io.BytesIO()
         try:
-            _PlainPickler(buffer).dump(dict(x) if isinstance(x, dict) else list(x))
+            _PlainPickler(buffer, protocol=4).dump(dict(x) if isinstance(x, dict) else list(x))
         except pickle.PicklingError:
             return None
         return "pickled", self._keep(torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8))
@@ -312,41 +323,40 @@ class Encoder:
             self._forget_all_but(count)
             found.opaque = {**before, path: type(x).__name__}
             return "opaque", type(x).__name__
-        if not (buildable := can_be_built(x)):
+        if not (buildable := _can_be_built(x)):
             found.constants[path] = "constant", type(x).__name__
         return "object", class_name(type(x)), held, buildable
 
     def _unknown(self, x: Any, path: str) -> Node:
-        """Of what can be pickled we can at least tell whether it changes."""
-        if not self.pickles or (content := _pickled_digest(x)) is None:
+        if not self._pickle_unknown or (content := _pickled_digest(x, path)) is None:
             self._found.opaque[path] = type(x).__name__
             return "opaque", type(x).__name__
         self._found.constants[path] = node = "constant", type(x).__name__, content
         return node
 
 
-def _pickled_digest(x: Any) -> str | None:
+def _pickled_digest(x: Any, path: str) -> str | None:
     sink = _HashingFile()
     try:
         pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL).dump(x)
     except TooLargeError:
-        pass
+        pass  # the digest covers the beginning
     except Exception:  # each class has its own way to refuse
+        logger.debug("%s can be neither stored nor pickled to see whether it changes.", path, exc_info=True)
         return None
     return sink.content.hexdigest()
 
 
 class _PlainPickler(pickle.Pickler):
-    """Takes Python's own numbers, text and collections, and nothing that would name a class."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=4)
+    """A pickler that takes only Python's own numbers, text and collections, and so never names a class."""
 
     def reducer_override(self, obj: Any) -> Any:
         raise pickle.PicklingError
 
 
 class _HashingFile:
+    """A file that keeps only a hash of its first `_COMPARED_BYTES`."""
+
     def __init__(self) -> None:
         self.content, self.size = hashlib.sha1(usedforsecurity=False), 0
 

@@ -1,28 +1,61 @@
-"""Taking the state of a fit out of a learner, and putting it back."""
+"""Saving and restoring what every fit has: weights, optimizer, gradients, histories and random state."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.callback.schedule import ParamScheduler
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastbatch.checkpoint import mutable_attrs, owners
-from fastbatch.checkpoint.encoding import digest_of
+from fastbatch.checkpoint import inspection
 from fastbatch.checkpoint.files import plain
-from fastbatch.checkpoint.histories import Histories, unpacked
+from fastbatch.checkpoint.state import owners
+from fastbatch.checkpoint.state.encoding import digest_of
 from fastbatch.plan import derive_seed
 from fastbatch.utils import nested, rng
 from fastbatch.utils.parameters import load_optimizer, named_parameters
+from fastbatch.utils.tensors import detach_plain
 
 _PROGRESS = ("train_iter", "pct_train", "smooth_loss", "loss")
-_MOST_BUFFER_VALUES = 2**24  # of one buffer that is stored for each rank
+_MAX_BUFFER_VALUES = 2**24  # of one buffer that is stored for each rank
 
 
-def _plain_attributes(obj: Any, names: Any = None) -> dict[str, Any]:
-    """Those attributes of `obj` that a checkpoint can hold."""
+class Histories:
+    """Turns the lists to which fastai adds a number in every step into tensors, converting only what is new."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[list[Any], Any, Tensor]] = {}  # the list, the last member seen, and the tensor
+
+    def packed(self, values: Any) -> Any:
+        """Return a list of numbers or of scalar tensors as one tensor, and any other list as plain data."""
+        _, last, known = self._known.get(id(values), (None, None, torch.empty(0)))
+        if not 0 < len(known) <= len(values) or values[len(known) - 1] is not last:
+            known = torch.empty(0)
+        new = list(values[len(known) :])
+        if not new:
+            return known
+        kinds = set(map(type, new))
+        if all(issubclass(kind, Tensor) for kind in kinds) and not new[0].ndim:
+            tail = detach_plain(torch.stack(new)).cpu()
+        elif all(issubclass(kind, int | float | np.number | Tensor) for kind in kinds):
+            tail = torch.from_numpy(np.fromiter(map(float, new), np.float64, len(new)))
+        else:
+            return plain(values)
+        known = torch.cat([known, tail]) if len(known) else tail
+        self._known[id(values)] = values, values[-1], known
+        return known
+
+
+def _unpacked(values: Any) -> list[Any]:
+    return values.tolist() if isinstance(values, Tensor) else list(values)  # format 1 stores the list itself
+
+
+def _plain_attributes(obj: Any, names: Collection[str] | None = None) -> dict[str, Any]:
+    """Return those attributes of `obj`, among `names` if given, that `plain` accepts."""
     found = {}
     for name, value in vars(obj).items():
         if names is None or name in names:
@@ -31,34 +64,31 @@ def _plain_attributes(obj: Any, names: Any = None) -> dict[str, Any]:
     return found
 
 
-def _numbered(objects: Any) -> Iterator[tuple[str, Any]]:
-    """Each object under its class's name, counted if there are several: a name that a rerun will give it too."""
-    counts: dict[str, int] = {}
-    for obj in objects:
-        kind = type(obj).__name__
-        counts[kind] = counts.get(kind, -1) + 1
-        yield f"{kind}.{counts[kind]}", obj
+def _numbered_callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each callback with its key in a checkpoint's "callbacks", such as "ParamScheduler.0"."""
+    counts = Counter[str]()
+    for cb in learn.cbs:
+        name = type(cb).__name__
+        yield f"{name}.{counts[name]}", cb
+        counts[name] += 1
 
 
 def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
-    """What is the same on all ranks, apart from the weights and the optimizer."""
+    """Return the state that is the same on all ranks, apart from the weights and the optimizer."""
     recorder, scaler = learn.recorder, vars(learn).get("scaler")
 
     def schedule(holder: Any) -> dict[str, Any]:
         hps = vars(holder).get("hps")
         return {} if hps is None else {"hps": {name: histories.packed(values) for name, values in hps.items()}}
 
-    records = {name: histories.packed(getattr(recorder, name)) for name in ("lrs", "losses")}
+    records = _plain_attributes(recorder, ("iters", "values", "metric_names"))
+    records.update(lrs=histories.packed(recorder.lrs), losses=histories.packed(recorder.losses))
     return {
         "progress": _plain_attributes(learn, _PROGRESS),
-        "recorder": {
-            **_plain_attributes(recorder, ("iters", "values", "metric_names")),
-            **records,
-            **schedule(recorder),
-        },
+        "recorder": {**records, **schedule(recorder)},
         "smooth_loss": _plain_attributes(recorder.smooth_loss),
         "metrics": [_plain_attributes(metric) if recorder.train_metrics else {} for metric in learn.metrics],
-        "callbacks": {name: schedule(cb) for name, cb in _numbered(learn.cbs) if isinstance(cb, ParamScheduler)},
+        "callbacks": {name: schedule(cb) for name, cb in _numbered_callbacks(learn) if isinstance(cb, ParamScheduler)},
         "scaler": None if scaler is None else plain(scaler.state_dict()),
         "in_eval_mode": [name for name, module in learn.model.named_modules() if not module.training],
         "trainable": [p.requires_grad for p in named_parameters(learn).values()],
@@ -67,14 +97,14 @@ def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
 
 
 def weights(learn: Any) -> dict[str, Any]:
-    """The model's state, and the parameters that only the optimizer knows. Nothing is copied."""
+    """Return the model's state and the parameters that only the optimizer knows, without copying them."""
     model = {name: plain(t) for name, t in learn.model.state_dict().items()}
     others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in model}
     return {"model": model, "other_parameters": others}
 
 
 def trained_state(learn: Any) -> dict[str, Any]:
-    """The weights and the optimizer. Nothing is copied."""
+    """Return the weights and the optimizer's state, without copying them."""
     return {**weights(learn), "optimizer": plain(learn.opt.state_dict()), "frozen_idx": learn.opt.frozen_idx}
 
 
@@ -85,7 +115,7 @@ class FrozenWeights:
         self._digests: dict[str, str | None] = {}  # None once one has changed, as an average inside the model does
 
     def find(self, learn: Any, model: Mapping[str, Any]) -> dict[str, str]:
-        """The digest of each, by its name in the state dict `model`."""
+        """Return the digest of each frozen parameter, by its name in the state dict `model`."""
         found = {}
         for name, p in learn.model.named_parameters(remove_duplicate=False):
             if not p.requires_grad and isinstance(model.get(name), Tensor) and self._digests.get(name, "") is not None:
@@ -98,16 +128,16 @@ class FrozenWeights:
 
 
 def rank_state(learn: Any, rank: int) -> dict[str, Any]:
-    """What each rank has for itself: random state, gradients on their way to a step, and an RNN's hidden state."""
+    """Return what each rank has for itself: random state, accumulated gradients, buffers and an RNN's hidden state."""
     grads = {name: p.grad for name, p in named_parameters(learn).items() if p.grad is not None and p.grad.any()}
-    carried = {
+    hidden = {
         name: _plain_attributes(module, owners.HIDDEN_STATE)
         for name, module in learn.model.named_modules()
         if hasattr(module, "reset")
     }
     stored = owners.stored_buffers(learn.model) if rank else {}  # rank 0's are with the weights
-    buffers = {name: t for name, t in stored.items() if t.numel() <= _MOST_BUFFER_VALUES and _can_be_written(t)}
-    state: dict[str, Any] = nested.detached(plain({"gradients": grads, "hidden": carried, "buffers": buffers}))
+    buffers = {name: t for name, t in stored.items() if t.numel() <= _MAX_BUFFER_VALUES and _can_be_written(t)}
+    state: dict[str, Any] = nested.detached(plain({"gradients": grads, "hidden": hidden, "buffers": buffers}))
     return {**state, "random": plain(rng.get_state(cuda=True)), "rows": nested.count_rows(vars(learn).get("xb"))}
 
 
@@ -115,13 +145,13 @@ def _can_be_written(t: Tensor) -> bool:
     return t.layout == torch.strided and 0 not in t.stride()
 
 
-def _moved(learn: Any, x: Any) -> Any:
+def _to_device(learn: Any, x: Any) -> Any:
     device = next(learn.model.parameters()).device
     return nested.map_tensors(lambda t: t.to(device) if t.ndim else t, x)
 
 
 def load_weights(learn: Any, saved: Mapping[str, Any]) -> None:
-    """Put in those of a checkpoint, or what `weights` gave."""
+    """Load the weights of a checkpoint, or those that `weights` returned."""
     frozen = {name: saved["tensors"][digest] for name, digest in saved.get("frozen", {}).items()}
     learn.model.load_state_dict({**saved["model"], **frozen})
     parameters = named_parameters(learn)
@@ -130,47 +160,56 @@ def load_weights(learn: Any, saved: Mapping[str, Any]) -> None:
 
 
 def restore_records(learn: Any, saved: Mapping[str, Any]) -> None:
-    """The learner's counters, the histories and the running metrics."""
+    """Restore the learner's counters, the histories and the running metrics."""
     recorder, records = learn.recorder, saved["recorder"]
     vars(learn).update(saved["progress"])
     vars(recorder).update(records, metric_names=L(records["metric_names"]), values=[L(v) for v in records["values"]])
-    recorder.lrs = unpacked(records["lrs"])
+    recorder.lrs = _unpacked(records["lrs"])
     recorder.losses = list(torch.as_tensor(records["losses"], dtype=saved["smooth_loss"]["val"].dtype))
     vars(recorder.smooth_loss).update(saved["smooth_loss"])
     for metric, state in zip(learn.metrics, saved["metrics"], strict=True):
         vars(metric).update(state)
     if recorder.values:
         learn.final_record = recorder.values[-1]
-    schedulers = [(cb, saved["callbacks"].get(name, {})) for name, cb in _numbered(learn.cbs)]
+    schedulers = [(cb, saved["callbacks"].get(name, {})) for name, cb in _numbered_callbacks(learn)]
     for holder, state in [(recorder, records), *schedulers]:
         if isinstance(holder, ParamScheduler | type(recorder)) and "hps" in state:
-            vars(holder)["hps"] = {name: unpacked(values) for name, values in state["hps"].items()}
+            vars(holder)["hps"] = {name: _unpacked(values) for name, values in state["hps"].items()}
 
 
 def restore_format_1(learn: Any, saved: Mapping[str, Any]) -> None:
-    """What a checkpoint of format 1 has of callbacks, data, layers and the loss."""
-    for name, cb in _numbered(learn.cbs):
+    """Restore what a checkpoint of format 1 has in place of tracked attributes."""
+    for name, cb in _numbered_callbacks(learn):
         if (state := saved["callbacks"].get(name)) is not None:
-            (cb.load_state_dict if owners.keeps_own_state(cb) else vars(cb).update)(_moved(learn, state))
-    mutable_attrs.turn(learn, saved["turned"])
+            (cb.load_state_dict if inspection.has_state_dict(cb) else vars(cb).update)(_to_device(learn, state))
+    objects = {f"layer {name}": module for name, module in learn.model.named_modules()} | inspection.losses(learn)
+    for i, dl in enumerate(learn.dls.loaders):
+        objects[f"loader {i} dataset"] = getattr(dl, "dataset", None)
+        objects.update({f"loader {i} transform {j}": tfm for j, tfm in enumerate(inspection.transforms_of(dl))})
+    for path, changes in saved["turned"].items():  # the numeric attributes that callbacks had changed
+        for name, value in changes.items():
+            old: Any = getattr(objects.get(path), "__dict__", {}).get(name)
+            if inspection.is_number(old):
+                keeps_class = isinstance(old, tuple) and not hasattr(old, "_fields")
+                setattr(objects[path], name, type(old)(value) if keeps_class else value)
 
 
 def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int) -> None:
-    """The optimizer, the gradients and the random state, on one of `world` ranks."""
+    """Restore the optimizer, the gradients, the hidden state and the random state, on one of `world` ranks."""
     load_optimizer(learn.opt, saved["optimizer"], next(learn.model.parameters()).device)
     learn.opt.frozen_idx = saved["frozen_idx"]
     if saved["scaler"] and vars(learn).get("scaler") is not None:
         learn.scaler.load_state_dict(saved["scaler"])
 
     ranks = saved["ranks"]
-    own = ranks[rank] if len(ranks) == world else _on_another_layout(ranks)
+    own = ranks[rank] if len(ranks) == world else _for_other_world_size(ranks)
     parameters = named_parameters(learn).items()
     for (name, p), trainable, has_gradient in zip(parameters, saved["trainable"], saved["has_gradient"], strict=True):
         p.requires_grad_(trainable)
         # fastai's optimizers go on moving a frozen parameter whose gradient is zero and not None.
-        p.grad = torch.zeros_like(p).add_(_moved(learn, own["gradients"].get(name, 0))) if has_gradient else None
+        p.grad = torch.zeros_like(p).add_(_to_device(learn, own["gradients"].get(name, 0))) if has_gradient else None
     for name, module in learn.model.named_modules():
-        vars(module).update(_moved(learn, own["hidden"].get(name, {})))
+        vars(module).update(_to_device(learn, own["hidden"].get(name, {})))
         if "in_eval_mode" in saved:
             module.training = name not in saved["in_eval_mode"]
     for name, buffer in learn.model.named_buffers():
@@ -183,8 +222,8 @@ def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int
         torch.manual_seed(2**32 + seed)  # which `rng.chosen_seed` does not take for the user's
 
 
-def _on_another_layout(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """Gradients are averaged over ranks in the end, so every new rank can start from that average."""
+def _for_other_world_size(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the state for each of another number of ranks: the mean gradient, which the step would take anyway."""
     gradients: dict[str, Tensor] = {}
     for state in ranks:
         for name, grad in state["gradients"].items():

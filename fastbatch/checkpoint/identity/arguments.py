@@ -1,4 +1,4 @@
-"""The arguments that transforms, layers, losses, metrics and callbacks were built with, however deep they lie."""
+"""Comparing the arguments that transforms, layers, losses, metrics and callbacks were built with, at any depth."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,11 +16,11 @@ from fastcore.foundation import L
 from fasttransform import Transform
 from torch import nn
 
-from fastbatch.checkpoint import mutable_attrs, owners
+from fastbatch.checkpoint import inspection
 from fastbatch.data.sources.stock import transforms
 
-#: Those that change what is learned. Any other callback may come and go between runs.
-_DECISIVE = (
+#: The callbacks of fastai that change what is learned. Any other callback may come and go between runs.
+_COMPARED_CALLBACKS = (
     BnFreeze,
     EarlyStoppingCallback,
     GradientClip,
@@ -29,24 +29,19 @@ _DECISIVE = (
     SaveModelCallback,
     ShortEpochCallback,
 )
-_INSIDE_A_STEP = (
-    "before_batch",
-    "after_pred",
-    "after_loss",
-    "before_backward",
-    "after_backward",
-    "before_step",
-    "after_step",
-)
-_DEPTH, _LONGEST = 6, 32
+#: A callback of the user's that handles one of these may change what is learned.
+_STEP_EVENTS = (
+    "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
+)  # fmt: skip
+_DEPTH, _MAX_LENGTH = 6, 32
 _TIMESTAMPS = 1.5e9, 1e10  # what `time.time()` may give, as for a deadline
 
 
 def read(learn: Any) -> dict[str, str]:
-    """Each argument as text, by where it is."""
+    """Return each argument as text, by its path."""
     found = {"wd_bn_bias": str(learn.wd_bn_bias), "train_bn": str(learn.train_bn)}
     for role, dl in zip(("training", "validation"), learn.dls.loaders, strict=False):
-        found.update(_walk(f"{role} transforms", mutable_attrs.transforms_of(dl), _DEPTH))
+        found.update(_walk(f"{role} transforms", inspection.transforms_of(dl), _DEPTH))
         dataset = getattr(dl, "dataset", None)
         for name, tfm in _dataset_transforms(dataset):
             found.update(_walk(f"{role} {name}", tfm, _DEPTH))
@@ -54,46 +49,46 @@ def read(learn: Any) -> dict[str, str]:
             found.update(_walk(f"{role} block {i}", transforms(getattr(column, "tfms", None)), _DEPTH))
     for name, module in learn.model.named_modules():
         found.update(_arguments(f"model.{name}".rstrip("."), module, 0))
-    for place, loss in mutable_attrs.losses(learn):
-        found.update(_walk(place, loss, 2))
+    for path, loss in inspection.losses(learn).items():
+        found.update(_walk(path, loss, 2))
     for i, metric in enumerate(learn.metrics):
         found.update(_arguments(f"metrics[{i}]", metric, 1))
-    decisive = sorted((cb for cb in learn.cbs if isinstance(cb, _DECISIVE)), key=name_of)
-    found.update(_walk("callbacks", decisive, 2))
+    compared = sorted((cb for cb in learn.cbs if isinstance(cb, _COMPARED_CALLBACKS)), key=name_of)
+    found.update(_walk("callbacks", compared, 2))
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and "distrib" in vars(cb):  # which is all that it keeps of `alpha`
             found.update(_walk(f"{name_of(cb)}.alpha", float(getattr(cb.distrib, "concentration0", 0)), 0))
-    for name, cb in owners.named_callbacks(learn).items():
-        if owners.is_users_callback(cb) and any(owners.has_event(cb, event) for event in _INSIDE_A_STEP):
+    for name, cb in inspection.named_callbacks(learn).items():
+        if inspection.is_user_callback(cb) and inspection.has_event(cb, *_STEP_EVENTS):
             # Whole numbers are often counts, or how often to report. A rate or a weight decides what is learned.
-            for key, value in mutable_attrs.constructor_arguments(cb).items():
+            for key, value in inspection.constructor_arguments(cb).items():
                 if isinstance(value, Real) and not _TIMESTAMPS[0] < float(value) < _TIMESTAMPS[1]:
                     found[f"{name}.{key}"] = "a whole number" if isinstance(value, Integral) else f"{value:.6g}"
     return found
 
 
 def changed(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The places that differ, the deepest first. An argument that only one version of a library has does not count."""
-    return sorted((place for place in saved if now.get(place, saved[place]) != saved[place]), key=len, reverse=True)
+    """Return the paths that differ, deepest first. One that only one version of a library has does not count."""
+    return sorted((path for path in saved if now.get(path, saved[path]) != saved[path]), key=len, reverse=True)
 
 
 def name_of(f: Any) -> str:
-    """Of a function or an object."""
+    """Return the name of a function or a transform, or else that of an object's class."""
     f = f.func if isinstance(f, partial) else f
     return str(f.name if type(f) is Transform else getattr(f, "__name__", type(f).__name__))
 
 
-def _dataset_transforms(dataset: Any, place: str = "dataset") -> Iterator[tuple[str, Any]]:
-    """As torchvision's datasets hold them, also inside a `Subset`."""
+def _dataset_transforms(dataset: Any, path: str = "dataset") -> Iterator[tuple[str, Any]]:
+    """Yield the transforms that a dataset holds as torchvision's do, also inside a `Subset`."""
     for name, value in getattr(dataset, "__dict__", {}).items():
         if name == "dataset":
-            yield from _dataset_transforms(value, f"{place}.dataset")
+            yield from _dataset_transforms(value, f"{path}.dataset")
         elif "transform" in name or name.startswith("aug"):
-            yield f"{place}.{name}", value
+            yield f"{path}.{name}", value
 
 
 def _text(x: Any) -> str | None:
-    """None for what may differ between runs that are the same, or not belong in a checkpoint: a path, a long key."""
+    """Return `x` as text. None for a file name or a long key, which may differ in a rerun or be a secret."""
     if isinstance(x, Enum):
         return x.name
     if x is None or isinstance(x, bool):
@@ -101,26 +96,27 @@ def _text(x: Any) -> str | None:
     if isinstance(x, Real):
         return f"{float(x):.6g}"
     if isinstance(x, str):
-        return None if "/" in x or os.sep in x or len(x) > _LONGEST else x
+        return None if "/" in x or os.sep in x or len(x) > _MAX_LENGTH else x
     if isinstance(x, list | tuple | L):
-        return f"[{', '.join(_text(part) or '?' for part in x)}]" if len(x) <= _LONGEST else None
+        return f"[{', '.join(_text(part) or '?' for part in x)}]" if len(x) <= _MAX_LENGTH else None
     return name_of(x) if callable(x) and not isinstance(x, Learner) else None
 
 
-def _walk(place: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
+def _walk(path: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
+    """Yield `x` as text, and then its members or arguments down to `depth`."""
     if (text := _text(x)) is None:
         return
-    yield place, text
+    yield path, text
     if not depth:
         return
     if isinstance(x, list | tuple | L | nn.Sequential):
         for i, part in enumerate(x):
             if callable(part):
-                yield from _walk(f"{place}[{i}:{name_of(part)}]", part, depth - 1)
+                yield from _walk(f"{path}[{i}:{name_of(part)}]", part, depth - 1)
     else:
-        yield from _arguments(place, x, depth - 1)
+        yield from _arguments(path, x, depth - 1)
 
 
-def _arguments(place: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
-    for name, value in (x.keywords if isinstance(x, partial) else mutable_attrs.constructor_arguments(x)).items():
-        yield from _walk(f"{place}.{name}", value, depth)
+def _arguments(path: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
+    for name, value in (x.keywords if isinstance(x, partial) else inspection.constructor_arguments(x)).items():
+        yield from _walk(f"{path}.{name}", value, depth)

@@ -1,4 +1,4 @@
-"""Taking the rows that a killed run wrote after its last checkpoint out of a `CSVLogger` that appends."""
+"""Keeping a `CSVLogger(append=True)` from repeating the rows that a killed run has already written."""
 
 import tempfile
 import zlib
@@ -14,7 +14,7 @@ from fastbatch.utils.patches import patched
 
 
 def _appending(learn: Any) -> Iterator[tuple[CSVLogger, Path]]:
-    """On this rank, with all that they have written in their files."""
+    """Yield this rank's appending loggers and their files, after flushing them."""
     for cb in learn.cbs:
         file = vars(cb).get("file")
         if isinstance(cb, CSVLogger) and cb.append and file is not None and not file.closed:
@@ -25,7 +25,7 @@ def _appending(learn: Any) -> Iterator[tuple[CSVLogger, Path]]:
 
 @contextmanager
 def not_appending(learn: Any) -> Iterator[None]:
-    """A block in which rows reach the screen and the other logs, and not the files that have them already."""
+    """Discard the rows that appending loggers write inside the block. The screen and other logs still get them."""
     with ExitStack() as stack:
         for cb, _ in list(_appending(learn)):
             stack.enter_context(patched(cb, file=stack.enter_context(tempfile.TemporaryFile("w"))))
@@ -33,13 +33,13 @@ def not_appending(learn: Any) -> Iterator[None]:
 
 
 def positions(learn: Any) -> dict[str, tuple[int, int]]:
-    """The length and the checksum of each such file."""
+    """Return the length and the checksum of each appending logger's file, by its name."""
     contents = {Path(cb.fname).name: path.read_bytes() for cb, path in _appending(learn)}
     return {name: (len(content), zlib.crc32(content)) for name, content in contents.items()}
 
 
 def rewind(learn: Any, saved: Mapping[str, tuple[int, int]]) -> None:
-    """Cut each file back to its position. What another run has appended since then stays, under its own header."""
+    """Cut each file back to its saved length. What another run has appended since then stays, under its own header."""
     for cb, path in _appending(learn):
         length, checksum = saved.get(Path(cb.fname).name, (0, None))
         content = path.read_bytes()

@@ -1,0 +1,104 @@
+"""Finding a learner's callbacks, losses and transforms, and the arguments that they were built with."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from fastai.callback.core import Callback, event
+from fastai.callback.mixup import MixHandler
+from torch import nn
+
+from fastbatch.data.sources.stock import PIPELINES, transforms, wrapped_function
+from fastbatch.utils import packages
+
+#: Arguments that depend on the machine, the rank or the pass, and so may differ in a rerun.
+_IGNORED_ARGUMENTS = {"batch_size", "bs", "device", "process_group", "split_idx", "training"}
+
+
+def is_fastai_code(definition: Any) -> bool:
+    """Whether a class or function comes from fastai, one of its own libraries, or fastbatch."""
+    return packages.package_of(definition) in ("fastai", "fastcore", "fasttransform", "fastbatch")
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a number, or a tuple of numbers such as a size."""
+    return type(x) in (bool, int, float) or (isinstance(x, tuple) and len(x) > 0 and all(map(is_number, x)))
+
+
+@cache
+def _constructor_parameters(kind: Any) -> frozenset[str]:
+    constructors = (vars(base)["__init__"] for base in kind.__mro__ if inspect.isfunction(vars(base).get("__init__")))
+    return frozenset(name for init in constructors for name in inspect.signature(init).parameters) - _IGNORED_ARGUMENTS
+
+
+def constructor_arguments(obj: Any) -> dict[str, Any]:
+    """Return the attributes of `obj` that are named like a parameter of its constructor, or of a base class's."""
+    kind: Any = type(obj)
+    return {name: x for name, x in getattr(obj, "__dict__", {}).items() if name in _constructor_parameters(kind)}
+
+
+def numeric_arguments(obj: Any) -> dict[str, Any]:
+    """Return the constructor arguments of `obj` that are numbers or tuples of numbers."""
+    held = constructor_arguments(obj).items()
+    return {name: tuple(x) if isinstance(x, tuple) else x for name, x in held if is_number(x)}
+
+
+def transforms_of(dl: Any) -> list[Any]:
+    """Return the item and batch transforms of a loader."""
+    return [tfm for stage in PIPELINES if hasattr(dl, stage) for tfm in transforms(getattr(dl, stage))]
+
+
+def describe_transforms(dl: Any) -> list[str]:
+    """Return each transform of a loader as text, such as "Resize(size=(16, 16))"."""
+    described = []
+    for tfm in transforms_of(dl):
+        numbers = ", ".join(f"{name}={value}" for name, value in sorted(numeric_arguments(tfm).items()))
+        described.append(f"{getattr(tfm, '__name__', type(tfm).__name__)}({numbers})")
+    return described
+
+
+def unwrapped(tfm: Any) -> Any:
+    """Return the function or object that a `Pipeline` has wrapped in the transform `tfm`, or else `tfm`."""
+    inner = wrapped_function(tfm)
+    inner = tfm if inner is None else inner
+    return inner.__self__ if inspect.ismethod(inner) else inner
+
+
+def loss_of(learn: Any) -> Any:
+    """Return the user's loss function, also while MixUp has replaced it."""
+    mixer = getattr(learn.loss_func, "__self__", None)
+    return mixer.old_lf if isinstance(mixer, MixHandler) else learn.loss_func
+
+
+def losses(learn: Any) -> dict[str, Any]:
+    """Return, by path, the loss function and the one inside it, if it is one of fastai's flattening losses."""
+    loss = loss_of(learn)
+    return {"loss_func": loss, "loss_func.func": getattr(loss, "func", None)}
+
+
+def named_callbacks(learn: Any) -> dict[str, Any]:
+    """Return each callback under a name that a rerun gives it too, even if others are added or left out."""
+    found: dict[str, Any] = {}
+    for cb in learn.cbs:
+        name = type(cb).__name__
+        if type(cb) is Callback:
+            name += f"({', '.join(sorted(own for own in vars(cb) if hasattr(event, own)))})"
+        namesakes = sum(other.partition("#")[0] == name for other in found)
+        found[f"{name}#{namesakes + 1}" if namesakes else name] = cb
+    return found
+
+
+def is_user_callback(cb: Any) -> bool:
+    """Whether a callback has code that is neither fastai's nor fastbatch's."""
+    return type(cb) is Callback or not is_fastai_code(type(cb))
+
+
+def has_event(cb: Any, *events: str) -> bool:
+    """Whether a callback handles any of these events. Plain `getattr` would be forwarded to the learner."""
+    return any(inspect.getattr_static(cb, name, None) is not None for name in events)
+
+
+def has_state_dict(cb: Any) -> bool:
+    """Whether a callback defines `state_dict` and `load_state_dict`, and so says itself what its state is."""
+    methods = [inspect.getattr_static(cb, name, None) for name in ("state_dict", "load_state_dict")]
+    return all(methods) and methods[0] is not nn.Module.state_dict
