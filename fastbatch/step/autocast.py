@@ -1,4 +1,4 @@
-"""Autocast as fastai's `MixedPrecision` uses it: entered in `before_batch`, and left in `after_loss`."""
+"""Keeping autocast balanced. fastai's `MixedPrecision` enters it in `before_batch`, and leaves it in `after_loss`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ _DEVICES = ("cpu", "cuda")
 
 
 def _depth() -> int:
-    torch.autocast_increment_nesting()
+    torch.autocast_increment_nesting()  # torch has no getter for the depth
     return torch.autocast_decrement_nesting()
 
 
@@ -32,8 +32,8 @@ def unwinding(batch: Callable[..., None], *args: Any) -> None:
             torch.clear_autocast_cache()
 
 
-class Reenterable:
-    """In place of an autocast that has been entered for a batch, and is then left after the loss of each piece."""
+class ReenterableAutocast:
+    """Wraps an autocast that was entered once for a batch, so that each micro-batch can enter and leave it."""
 
     def __init__(self, context: Any) -> None:
         self.context, self.entered = context, True

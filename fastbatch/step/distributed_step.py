@@ -1,12 +1,13 @@
-"""A training step that several ranks share."""
+"""A training step whose batch is divided among ranks, and the message that they exchange in it."""
 
 import math
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import IntFlag, auto
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from fastai.callback.core import CancelBackwardException
@@ -17,29 +18,73 @@ from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.agreement import checksum
 from fastbatch.distributed.communicator import agreed_cancel, cancel_code
 from fastbatch.distributed.gradients import GradientReducer
-from fastbatch.step.doubts import Doubt
 from fastbatch.step.extra_backward import not_intercepted
-from fastbatch.step.losses import Reduction
-from fastbatch.step.parts import Added, Part, combine
+from fastbatch.step.losses.problems import LossProblem
+from fastbatch.step.losses.reduction import Reduction
+from fastbatch.step.parts import AddedTerms, Part, combine
 from fastbatch.step.weighted_step import Step, items_of
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
-_BACKWARD = cancel_code(CancelBackwardException())
-#: The bits of what a rank tells the others in the meeting of a step, in the order of `DistributedStep._flags`.
-_IS_SUM, _HAS_LOSS, _MAY_CANCEL_LATE, _READS_GRADIENTS, _GATHERS, _HAS_SAMPLE, _OWN_BACKWARD = 1, 2, 4, 8, 16, 32, 64
-_CLAMPED = 128
+_CANCEL_BACKWARD = cancel_code(CancelBackwardException())
+_PROBLEMS = [None, *LossProblem]  # a problem is sent as its index here
 
 
 class EmptyStepError(Exception):
     """Every item of the global batch was skipped. One process would not have seen this batch at all."""
 
 
-def _part_in(row: list[float]) -> Part:
-    """From what a rank has told in the meeting of a step."""
-    rows, weight, loss, added, flags, terms, _, _, factors = row
-    is_sum, clamped = bool(int(flags) & _IS_SUM), bool(int(flags) & _CLAMPED)
-    return Part(rows, weight, loss, is_sum, added, Added(int(terms)), factors, clamped)
+class StepFlags(IntFlag):
+    """The yes-or-no fields of a `StepMessage`, which travel in one number."""
+
+    HAS_LOSS = auto()  # the rank has computed its loss; it may have been cancelled before that
+    IS_SUM = auto()
+    CLAMPED = auto()
+    MAY_CANCEL_LATE = auto()  # so all ranks must sync again before the optimizer
+    MAY_READ_GRADIENTS = auto()  # so even accumulated gradients must be averaged now
+    GATHERS = auto()  # the loss calls a collective
+    HAS_SAMPLE = auto()  # the rank has a row on which the others can probe the loss
+    EXTRA_BACKWARD = auto()  # a callback has called backward in a micro-batch
+
+
+class StepMessage(NamedTuple):
+    """What each rank tells the others before backward. Fields without a comment are those of its slice's `Part`."""
+
+    rows: float
+    weight: float
+    loss: float
+    added_loss: float
+    added_terms: float
+    coefficients: float
+    flags: float  # `StepFlags`
+    frozen: float  # a checksum of which parameters are frozen
+    problem: float  # the index in `_PROBLEMS` of the warning that the rank has given about the loss
+
+    def has(self, flag: StepFlags) -> bool:
+        """Whether the rank has set `flag`."""
+        return bool(int(self.flags) & flag.value)
+
+    def to_part(self) -> Part:
+        """Return the rank's slice."""
+        is_sum, clamped = self.has(StepFlags.IS_SUM), self.has(StepFlags.CLAMPED)
+        added_terms = AddedTerms(int(self.added_terms))
+        return Part(self.rows, self.weight, self.loss, is_sum, self.added_loss, added_terms, self.coefficients, clamped)
+
+
+class SizeMessage(NamedTuple):
+    """What each rank tells the others when the size of the whole is needed ahead of the `StepMessage`."""
+
+    rows: float
+    weight: float
+    parameters: float = 0  # a checksum of the model's weights, sent before a callback's backward
+
+
+Message = TypeVar("Message", StepMessage, SizeMessage)
+
+
+def _parse(kind: type[Message], rows: Sequence[Sequence[float]]) -> list[Message]:
+    """Return the message of each rank, without the communicator's padding."""
+    return [kind._make(row[: len(kind._fields)]) for row in rows]
 
 
 def holds_gradients(learn: Any) -> bool:
@@ -48,185 +93,205 @@ def holds_gradients(learn: Any) -> bool:
 
 
 class DistributedStep(Step):
-    """The ranks meet once, just before backward: to add up the loss and its weights, and to hear of cancellations.
+    """One rank's part in a training step.
 
-    They meet a second time, just before the optimizer, only if the user has code that could cancel in between.
+    The ranks sync once, just before backward, to add up their losses and weights and to learn of cancellations.
+    They sync again just before the optimizer only if the user has code that could cancel in between.
     """
 
     divided = True
 
     def __init__(
-        self, learn: Any, reduction: Reduction, reducer: GradientReducer, turn: EpochIterator, lockstep: bool
+        self, learn: Any, reduction: Reduction, reducer: GradientReducer, iterator: EpochIterator, forward_syncs: bool
     ) -> None:
-        super().__init__(learn, reduction, items_of(turn))
+        super().__init__(learn, reduction, items_of(iterator))
         self.comm, self.reducer = reducer.comm, reducer
-        self.late, self.reads_gradients = self.handlers.may_cancel_late, self.handlers.read_gradients
-        self.lockstep = lockstep  # the forward pass is itself a collective
-        self.ranks, self.growth = self.comm.world, turn.layout.shard.global_bs(1)
-        self.idle = turn.step_info is not None and turn.step_info.idle
-        self.last_loss = learn.loss
-        self.met = False
-        self.largest = 0  # slice, once the ranks have met before the forward pass
-        self.own: Part | None = None  # what the pieces of this rank's slice make
-        self.params: list[Any] = []
+        self.forward_syncs = forward_syncs  # the forward pass is itself a collective, as with SyncBatchNorm
+        self.ranks, self.bs_multiplier = self.comm.world, iterator.layout.shard.global_bs(1)
+        self.idle = iterator.step_info is not None and iterator.step_info.idle
+        self._second_sync_due = self.handlers.may_cancel_late  # this rank's answer until the sync, then any rank's
+        self._may_read_gradients = self.handlers.may_read_gradients  # likewise
+        self._previous_loss = learn.loss
+        self._has_synced = False
+        self._largest_slice = 0  # known only if the ranks have synced before the forward pass
+        self._combined: Part | None = None  # what the micro-batches of this rank's slice add up to
+        self._trainable: list[Any] = []
 
     @property
     def part(self) -> Part:
-        return self.own or super().part
+        return self._combined or super().part
 
-    def pieces(self, size: int, rows: int) -> int:
-        return super().pieces(size, max(rows, self.largest) if self.lockstep else rows)
+    # The sync of every step
 
-    def _extra_sync(self, where: str, values: list[float]) -> list[list[float]]:
-        synced = self.comm.sync(where, values)
+    def backward(self, inner: Callable[[], None]) -> None:
+        """Sync, then run the learner's backward, `inner`, on the weighted loss. Micro-batches do not come here."""
+        if cancel := self._sync():
+            raise agreed_cancel(cancel)
+
+        def run(loss: Tensor) -> None:
+            with patched(self.learn, loss_grad=loss), not_intercepted():
+                inner()
+
+        if self._keeps_gradients_local:
+            run(self.weighted_loss())
+        else:
+            self.reducer.backward(self._trainable, self.weighted_loss(), run)
+
+    def _message(self, frozen: int) -> StepMessage:
+        part = self.part
+        flags = {
+            StepFlags.HAS_LOSS: self._combined is not None or (self.loss is not None and not self.in_micro_batches),
+            StepFlags.IS_SUM: part.is_sum,
+            StepFlags.CLAMPED: part.clamped,
+            StepFlags.MAY_CANCEL_LATE: self._second_sync_due,
+            StepFlags.MAY_READ_GRADIENTS: self._may_read_gradients,
+            StepFlags.GATHERS: self.reduction.gathers,
+            StepFlags.HAS_SAMPLE: self._has_sample,
+            StepFlags.EXTRA_BACKWARD: self.extra_backwards.in_micro_batches,
+        }
+        return StepMessage(
+            rows=part.rows,
+            weight=part.weight,
+            loss=float(part.loss),
+            added_loss=float(part.added_loss),
+            added_terms=part.added_terms,
+            coefficients=part.coefficients,
+            flags=sum(flag for flag, is_set in flags.items() if is_set),
+            frozen=frozen,
+            problem=_PROBLEMS.index(self.reduction.problem),
+        )
+
+    def _sync(self, cancel: int = 0) -> int:
+        """Exchange `StepMessage`s, set `whole` and `learn.loss` from them, and return the widest cancellation."""
+        learn, self._has_synced = self.learn, True
+        params = list(named_parameters(learn).values())
+        self._trainable = [p for p in params if p.requires_grad]
+        frozen = zlib.crc32(bytes(p.requires_grad for p in params))
+        synced = self.comm.sync("a training step", self._message(frozen), cancel)
+        messages = _parse(StepMessage, synced.values)
+
+        on_any_rank = StepFlags(reduce(or_, (int(m.flags) for m in messages)))
+        self._second_sync_due = synced.cancel <= _CANCEL_BACKWARD and StepFlags.MAY_CANCEL_LATE in on_any_rank
+        self._may_read_gradients = StepFlags.MAY_READ_GRADIENTS in on_any_rank
+        self.extra_backwards.in_micro_batches = StepFlags.EXTRA_BACKWARD in on_any_rank
+        if problem := _PROBLEMS[int(max(m.problem for m in messages))]:
+            self.reduction.warn(problem)
+        if all(m.has(StepFlags.HAS_LOSS) for m in messages):
+            self.set_whole(combine([m.to_part() for m in messages]))
+            learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss + self.whole.added_loss)
+        else:  # cancelled before some rank had a loss: in one process, too, the previous one would remain
+            learn.loss = self._previous_loss
         if synced.cancel:
-            self.met, self.late = True, False
-            synced.follow()
-        return synced.values
+            return synced.cancel
 
-    def before_forward(self, rows: int) -> None:
-        """An extra meeting, for steps that need the size of the whole, or all ranks, before the forward pass."""
-        with patched(self.learn, pred=None):  # it is the last batch's
-            own = self.measure(rows)
-        parts = [
-            Part(row[0], row[1]) for row in self._extra_sync("the start of a training step", [own.rows, own.weight])
-        ]
-        self.whole, self.largest = combine(parts), int(max(part.rows for part in parts))
-        if self.reduction.gathers:
-            self._check_gathering([int(part.rows) for part in parts])
+        if len({m.frozen for m in messages}) > 1:
+            raise RuntimeError("The ranks have frozen different layers. Call freeze and unfreeze on every rank.")
+        if not self.whole.rows:
+            learn.loss = self._previous_loss
+            raise EmptyStepError
+        if self.reducer.frozen not in (None, frozen) and holds_gradients(learn):
+            self.reducer.flush([p for p in params if not p.requires_grad])
+        self.reducer.frozen = frozen
+        if StepFlags.GATHERS in on_any_rank:
+            self.reduction.gathers = True
+            self._check_sizes_for_gathering([int(m.rows) for m in messages])
+        elif StepFlags.HAS_SAMPLE in on_any_rank and problem is None:
+            self._probe_across_ranks()
+        return 0
 
-    def _check_gathering(self, sizes: list[int]) -> None:
+    @property
+    def _keeps_gradients_local(self) -> bool:
+        """Whether averaging can wait for the optimizer step: gradients accumulate, and no callback reads them."""
+        return self.accumulating and not self._may_read_gradients
+
+    @property
+    def _has_sample(self) -> bool:
+        return self.loss is not None and self.loss.has_sample
+
+    def _probe_across_ranks(self) -> None:
+        """Probe the loss on this rank's rows together with a row from the next rank that has one."""
+        own, rank = self.reduction.sample if self._has_sample else None, self.comm.rank
+        samples = self.comm.all_gather_object("the check of the loss", own)
+        others = [sample for sample in samples[rank + 1 :] + samples[:rank] if sample is not None]
+        if self._has_sample:
+            self.reduction.probe_with_samples(self.learn, self.count(), others[:1])
+
+    def _check_sizes_for_gathering(self, sizes: list[int]) -> None:
+        found = f"The loss communicates between ranks, and this batch gives them {sizes} items"
         advice = "Use drop_last=True, and a global batch that the number of ranks divides."
         if any(sizes) and not all(sizes):
-            raise ValueError(
-                f"The loss communicates between ranks, and this batch gives them {sizes} items, so it would take in "
-                f"the stand-in batch of a rank that has none. {advice}"
-            )
+            raise ValueError(f"{found}, so it would take in the placeholder batch of a rank that has none. {advice}")
         if len(set(sizes)) > 1 and not self.reduction.warned_of_sizes:
             self.reduction.warned_of_sizes = True
             warnings.warn(
-                f"The loss communicates between ranks, and this batch gives them {sizes} items. Ranks are weighted "
-                f"alike, as in DistributedDataParallel, and all_gather fails on unequal sizes. {advice}",
+                f"{found}. Ranks are weighted alike, as in DistributedDataParallel, and all_gather fails on unequal "
+                f"sizes. {advice}",
                 stacklevel=2,
             )
 
-    def open(self, rows: int) -> None:
-        self.in_micro_batches = True
-        if not self.largest:
-            self.before_forward(rows)
+    # Syncs that only some steps need
+
+    def _sync_sizes(self, where: str, own: SizeMessage) -> list[SizeMessage]:
+        synced = self.comm.sync(where, own)
+        if synced.cancel:  # the rank that cancelled has spent the step's sync on this one, and will join no other
+            self._has_synced, self._second_sync_due = True, False
+            raise agreed_cancel(synced.cancel)
+        return _parse(SizeMessage, synced.values)
+
+    def before_forward(self, rows: int) -> None:
+        """Sync before the forward pass, for a step that needs the size of the whole, or every rank, by then."""
+        own = self._estimate_before_forward(rows)
+        messages = self._sync_sizes("the start of a training step", SizeMessage(own.rows, own.weight))
+        self.whole = combine([Part(m.rows, m.weight) for m in messages])
+        self._largest_slice = int(max(m.rows for m in messages))
+        if self.reduction.gathers:
+            self._check_sizes_for_gathering([int(m.rows) for m in messages])
 
     def sync_for_backward(self, part: Part) -> Part:
-        weights = checksum(named_parameters(self.learn).values())
-        rows = self._extra_sync("a callback's call of backward", [part.rows, part.weight, weights])
-        if not all(math.isclose(row[2], rows[0][2], rel_tol=1e-7) or not math.isfinite(row[2]) for row in rows):
+        own = SizeMessage(part.rows, part.weight, checksum(named_parameters(self.learn).values()))
+        messages = self._sync_sizes("a callback's call of backward", own)
+        checksums = [m.parameters for m in messages]
+        if any(math.isfinite(c) and not math.isclose(c, checksums[0], rel_tol=1e-7) for c in checksums):
             raise RuntimeError(
                 "A callback calls backward while the ranks hold different weights, so it has changed them by what "
                 "one rank alone has seen or drawn. Take the gradient from `p.grad` after backward, which holds that "
                 "of the whole batch, and not from torch.autograd.grad; draw noise from a generator with a fixed seed."
             )
-        return combine([Part(row[0], row[1]) for row in rows])
+        return combine([Part(m.rows, m.weight) for m in messages])
 
-    def add_up_gradients(self) -> None:
+    def sum_gradients(self) -> None:
         self.reducer.add_up(list(named_parameters(self.learn).values()))
 
-    def _flags(self) -> int:
-        has_loss = self.own is not None or (self.loss is not None and not self.in_micro_batches)
-        states = (
-            *(self.part.is_sum, has_loss, self.late, self.reads_gradients, self.reduction.gathers),
-            *(self.loss is not None and self.loss.sampled, self.extra.in_micro_batches, self.part.clamped),
-        )
-        return sum(state << place for place, state in enumerate(states))
-
-    def sync(self, cancel: int = 0) -> int:
-        """The meeting of the step. Sets `whole` and the learner's loss, and returns the widest cancellation."""
-        part, learn, self.met = self.part, self.learn, True
-        everything = list(named_parameters(learn).values())
-        self.params = [p for p in everything if p.requires_grad]
-        frozen = zlib.crc32(bytes(p.requires_grad for p in everything))
-        values = [part.rows, part.weight, float(part.loss), float(part.added), self._flags(), part.terms, frozen]
-        synced = self.comm.sync("a training step", [*values, self.reduction.doubt, part.factors], cancel)
-        rows = synced.values
-        flags = [int(row[4]) for row in rows]
-        anyone = reduce(or_, flags)
-        self.late = synced.cancel <= _BACKWARD and bool(anyone & _MAY_CANCEL_LATE)
-        self.reads_gradients, self.extra.in_micro_batches = (
-            bool(anyone & _READS_GRADIENTS),
-            bool(anyone & _OWN_BACKWARD),
-        )
-        if doubt := int(max(row[7] for row in rows)):
-            self.reduction.warn(Doubt(doubt))
-        if all(own & _HAS_LOSS for own in flags):
-            self.set_whole(combine([_part_in(row) for row in rows]))
-            learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss + self.whole.added)
-        else:  # cancelled before some rank had a loss: in one process, too, the last one would still stand
-            learn.loss = self.last_loss
-        if not synced.cancel and len({row[6] for row in rows}) > 1:
-            raise RuntimeError("The ranks have frozen different layers. Call freeze and unfreeze on every rank.")
-        if not synced.cancel and not self.whole.rows:
-            learn.loss = self.last_loss
-            raise EmptyStepError
-        if not synced.cancel:
-            if self.reducer.frozen not in (None, frozen) and holds_gradients(learn):
-                self.reducer.flush([p for p in everything if not p.requires_grad])
-            self.reducer.frozen = frozen
-            if anyone & _GATHERS:
-                self.reduction.gathers = True
-                self._check_gathering([int(row[0]) for row in rows])
-            elif anyone & _HAS_SAMPLE and not doubt:
-                self._compare_samples()
-        return synced.cancel
-
-    def _compare_samples(self) -> None:
-        """Probe the loss on this rank's rows together with the next rank's."""
-        sampled, rank = self.loss is not None and self.loss.sampled, self.comm.rank
-        samples = self.comm.all_gather_object("the check of the loss", self.reduction.sample if sampled else None)
-        others = [sample for sample in samples[rank + 1 :] + samples[:rank] if sample is not None]
-        if sampled:
-            self.reduction.compare(self.learn, self.count(), others[:1])
-
-    def backward(self, inner: Callable[[], None]) -> None:
-        """In place of the learner's backward, when the batch is not in pieces."""
-        if cancel := self.sync():
-            raise agreed_cancel(cancel)
-        learn, unweighted = self.learn, self.learn.loss_grad
-
-        def run(loss: Tensor) -> None:
-            learn.loss_grad = loss
-            with not_intercepted():
-                inner()
-
-        try:
-            if self._keeps_gradients_local:
-                run(self.weighted_loss())
-            else:
-                self.reducer.backward(self.params, self.weighted_loss(), run)
-        finally:
-            learn.loss_grad = unweighted
-
-    def close(self, own: Part, cancelled: bool) -> bool:
-        self.own = own
-        cancel = self.sync(_BACKWARD if cancelled else 0)
-        if cancel > _BACKWARD:
-            raise agreed_cancel(cancel)
-        return bool(cancel)
-
-    def reduce(self) -> None:
-        if not self._keeps_gradients_local:
-            with not_intercepted():
-                self.reducer.backward(self.params, None, Tensor.backward)
-
-    @property
-    def _keeps_gradients_local(self) -> bool:
-        """Accumulated gradients are averaged only before the optimizer, unless a callback may look at them."""
-        return self.accumulating and not self.reads_gradients
-
     def before_optimizer(self, cancel: int = 0) -> int:
-        """The second meeting, if there is to be one. Returns the widest cancellation."""
-        if not self.late:
+        """Sync a second time if some rank may have cancelled since the first, and return the widest cancellation."""
+        if not self._second_sync_due:
             return cancel
-        self.late = False
+        self._second_sync_due = False
         return self.comm.sync("the optimizer step", cancel=cancel).cancel
 
     def announce(self, cancel: int) -> int:
-        """Tell the others that this rank has cancelled the backward, the step or the batch. Returns the widest."""
-        return self.before_optimizer(cancel) if self.met else self.sync(cancel)
+        """Send this rank's cancellation to the sync at which the others are waiting, and return the widest."""
+        return self.before_optimizer(cancel) if self._has_synced else self._sync(cancel)
+
+    # Micro-batches
+
+    def count_micro_batches(self, size: int, rows: int) -> int:
+        # If the forward pass is a collective, every rank must run it equally often.
+        return super().count_micro_batches(size, max(rows, self._largest_slice) if self.forward_syncs else rows)
+
+    def start_micro_batches(self, rows: int) -> None:
+        self.in_micro_batches = True
+        if not self._largest_slice:
+            self.before_forward(rows)
+
+    def finish_micro_batches(self, combined: Part, cancelled: bool) -> bool:
+        self._combined = combined
+        cancel = self._sync(_CANCEL_BACKWARD if cancelled else 0)
+        if cancel > _CANCEL_BACKWARD:
+            raise agreed_cancel(cancel)
+        return bool(cancel)
+
+    def average_gradients(self) -> None:
+        if not self._keeps_gradients_local:
+            with not_intercepted():
+                self.reducer.backward(self._trainable, None, Tensor.backward)

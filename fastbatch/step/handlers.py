@@ -1,15 +1,16 @@
-"""Where the user's own callbacks take part in a step."""
+"""Finding which events of a step the user's callbacks handle, and the loss weight that one may declare."""
 
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from fastai.callback.training import GradientAccumulation
 from torch import Tensor
+
+from fastbatch.utils.packages import package_of
 
 _EVENTS = (
     *("before_batch", "after_pred", "after_loss", "before_backward", "after_cancel_backward", "after_backward"),
@@ -18,12 +19,12 @@ _EVENTS = (
 
 
 class DeclaredWeight:
-    """The base of `LossWeightCallback`."""
+    """Base class of `LossWeightCallback`, by which a step recognises it without importing the callbacks."""
 
     fn: Callable[[Any], Any]
 
     def weight_of(self, learn: Any) -> float:
-        """What the mean loss over the learner's batch divides by."""
+        """Return what the mean loss over the learner's current batch divides by."""
         value = self.fn(learn)
         is_array = isinstance(value, Tensor | np.ndarray)
         number = value.item() if is_array and math.prod(value.shape) == 1 else value
@@ -40,34 +41,29 @@ class DeclaredWeight:
             )
         return float(number)
 
-    def estimate(self, learn: Any) -> float | None:
-        """The weight ahead of time, or None if the function needs what has not been computed yet."""
-        with suppress(Exception):  # hides no fault, since `weight_of` is called again once the loss is there
-            return self.weight_of(learn)
-        return None
 
-
-def _handles(cb: Any, event: str) -> bool:
+def _has_user_handler(cb: Any, event: str) -> bool:
+    """Whether code other than fastai's and ours handles `event`. It may be set on an instance of fastai's class."""
     handler = inspect.getattr_static(cb, event, None)
-    return handler is not None and not str(getattr(handler, "__module__", "")).startswith(("fastai.", "fastbatch."))
+    return handler is not None and package_of(handler) not in ("fastai", "fastbatch")
 
 
 class Handlers:
-    """What a learner's callbacks do in a step. Those of fastai and fastbatch are known, and do not count."""
+    """Where the user's callbacks run in a step. fastai's and ours do not count, since we know what they do."""
 
     def __init__(self, cbs: list[Any]) -> None:
         self.cbs = cbs
-        self.events = frozenset(event for event in _EVENTS if any(_handles(cb, event) for cb in cbs))
+        self.events = frozenset(event for event in _EVENTS if any(_has_user_handler(cb, event) for cb in cbs))
         self.declared = next((cb for cb in cbs if isinstance(cb, DeclaredWeight)), None)
-        # They run between backward and the optimizer, where they may cancel the step on one rank.
+        # Some run between backward and the optimizer, where they may cancel the step on one rank only.
         self.may_cancel_late = not self.events.isdisjoint(("after_backward", "before_step"))
-        # They run after backward also in batches that `GradientAccumulation` ends without a step.
-        last = min((cb.order for cb in cbs if isinstance(cb, GradientAccumulation)), default=math.inf)
-        self.read_gradients = "after_backward" in self.events or any(
-            cb.order <= last and _handles(cb, "before_step") for cb in cbs
+        # Some run after backward even in batches that `GradientAccumulation` ends without an optimizer step.
+        accumulation = min((cb.order for cb in cbs if isinstance(cb, GradientAccumulation)), default=math.inf)
+        self.may_read_gradients = "after_backward" in self.events or any(
+            cb.order <= accumulation and _has_user_handler(cb, "before_step") for cb in cbs
         )
 
-    def of(self, learn: Any) -> "Handlers":
-        """These, or new ones if the learner's callbacks have changed."""
+    def refreshed(self, learn: Any) -> "Handlers":
+        """Return this object, or a new one if the learner's callbacks have changed."""
         cbs = learn.cbs.items
         return self if list(map(id, cbs)) == list(map(id, self.cbs)) else Handlers(list(cbs))

@@ -1,4 +1,4 @@
-"""Recognising a failed allocation, and clearing up after it."""
+"""Recognising a failed allocation, and freeing the memory that the failed attempt still holds."""
 
 import gc
 import traceback
@@ -25,7 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_attempt(learn: Any, error: BaseException) -> None:
-    """Let go of the tensors that a failed attempt holds, through the learner and through the error's frames."""
+    """Release the tensors of a failed attempt, which the learner and the frames of `error` keep alive."""
     traceback.clear_frames(error.__traceback__)
     learn.pred = learn.loss_grad = None
     learn.loss = learn.loss.detach() if isinstance(getattr(learn, "loss", None), Tensor) else None

@@ -1,4 +1,4 @@
-"""The parts of a batch, and the whole that they make."""
+"""The arithmetic that combines the losses of slices or micro-batches into the loss of the whole batch."""
 
 import math
 from collections.abc import Sequence
@@ -9,49 +9,52 @@ from operator import or_
 from typing import Any
 
 
-class Added(IntFlag):
+class AddedTerms(IntFlag):
     """How the terms that callbacks have added to a loss are weighted."""
 
-    NOTHING = 0
-    BY_ROWS = 1
-    AS_THE_LOSS = 2
+    NONE = 0
+    BY_ROWS = 1  # as means over items
+    LIKE_LOSS = 2  # by the declared weight of the loss itself
 
 
 @dataclass(frozen=True)
 class Part:
-    """A rank's slice, a micro-batch, or the whole that they make."""
+    """The size and loss of a slice, of a micro-batch, or of the whole batch that they make up."""
 
-    rows: float = 0
-    weight: float = 0  # what a mean loss over it divides by
+    rows: float = 0  # the number of items; 0 on an idle rank
+    weight: float = 0  # what a mean loss over these items divides by
     loss: Any = 0.0
     is_sum: bool = False
-    added: Any = 0.0  # to `learn.loss` by callbacks; taken to be a mean over rows
-    terms: Added = Added.NOTHING
-    factors: float = 0  # that callbacks have multiplied by; NaN in a whole whose parts differ in them
-    clamped: bool = False  # its weight is 0, and its loss was divided by 1 in place of that
+    added_loss: Any = 0.0  # what callbacks have added to `learn.loss`; taken to be a mean over items
+    added_terms: AddedTerms = AddedTerms.NONE
+    # The sum of the constants that callbacks have multiplied the terms by. A constant that differs between parts
+    # hides a count, and makes this NaN in the whole.
+    coefficients: float = 0
+    clamped: bool = False  # the weight is 0, and the loss was divided by 1 instead
 
     @property
     def divisor(self) -> float:
-        """What the loss was divided by, or 0 if it counts for nothing."""
+        """What the loss was divided by, or 0 if the part does not count."""
         return self.weight or float(self.clamped)
 
     def share_of(self, whole: "Part") -> float:
-        """What this part's loss is multiplied by in the loss of `whole`."""
+        """Return what this part's loss is multiplied by in the loss of `whole`."""
         return 1.0 if self.is_sum else self.divisor / (whole.weight or 1)
 
 
 def combine(parts: Sequence[Part]) -> Part:
-    """The whole that `parts` make, with the loss that one pass over it would give."""
+    """Return the whole that `parts` make up, with the loss that one forward pass over it would give."""
     rows, weight = sum(p.rows for p in parts), sum(p.weight for p in parts)
     is_sum = any(p.is_sum for p in parts)
     if is_sum:
         loss = sum(p.loss for p in parts if p.rows and (p.is_sum or p.weight))
-    elif not weight:  # with no weight at all, the loss is NaN here as it is in one pass
+    elif not weight:  # with no weight at all, the loss is NaN here as it is for the undivided batch
         loss = sum(p.loss for p in parts if p.rows)
     else:
         loss = sum(p.loss * (p.divisor / weight) for p in parts if p.divisor)
-    added = sum(p.added * (p.rows / rows) for p in parts if p.rows)
-    first, *others = [p.factors for p in parts if p.factors] or [0]
-    factors = first if all(math.isclose(first, other, rel_tol=1e-6) for other in others) else math.nan
-    terms = reduce(or_, (p.terms for p in parts))
-    return Part(rows, weight, loss, is_sum, added, terms, factors, not weight and any(p.clamped for p in parts))
+    added_loss = sum(p.added_loss * (p.rows / rows) for p in parts if p.rows)
+    added_terms = reduce(or_, (p.added_terms for p in parts))
+    first, *others = [p.coefficients for p in parts if p.coefficients] or [0]
+    coefficients = first if all(math.isclose(first, other, rel_tol=1e-6) for other in others) else math.nan
+    clamped = not weight and any(p.clamped for p in parts)
+    return Part(rows, weight, loss, is_sum, added_loss, added_terms, coefficients, clamped)

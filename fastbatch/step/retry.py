@@ -1,4 +1,4 @@
-"""Taking back an attempt at a training batch."""
+"""Undoing an attempt at a training batch, so that it can be run again."""
 
 from typing import Any
 
@@ -7,39 +7,39 @@ from fastbatch.utils import rng
 from fastbatch.utils.parameters import named_parameters
 
 
-class Undo:
-    """What an attempt at a training batch changes: gradients, buffers and the random state."""
+class RetryPoint:
+    """The gradients, buffers and random state from before a training batch."""
 
     def __init__(self, learn: Any, gradients_held: bool) -> None:
-        self.random = rng.get_state(cuda=True)
+        self.rng_state = rng.get_state(cuda=True)
         self.buffers = [(buffer, buffer.clone()) for buffer in learn.model.buffers()]
-        # Gradients that are being accumulated are set aside. Zeroed ones need no copy.
+        # Accumulated gradients are set aside, so that `p.grad` holds only the attempt's. Zeroed ones need no copy.
         self.grads = [(p, p.grad) for p in named_parameters(learn).values() if p.requires_grad]
-        self.held = gradients_held
+        self.gradients_held = gradients_held
         if gradients_held:
             for p, _ in self.grads:
                 p.grad = None
 
     def drop_gradients(self) -> None:
-        """Forget the gradients of the attempt."""
+        """Discard the gradients of the attempt."""
         for p, before in self.grads:
-            p.grad = None if self.held or before is None else before.zero_()
+            p.grad = None if self.gradients_held or before is None else before.zero_()
 
-    def rewind(self) -> None:
-        """Go back to before the attempt."""
+    def restore(self) -> None:
+        """Go back to the state before the attempt."""
         self.drop_gradients()
-        rng.set_state(self.random)
+        rng.set_state(self.rng_state)
         for buffer, before in self.buffers:
             overwrite(buffer, before)
 
-    def rescale(self, factor: float) -> None:
-        """Multiply the gradients of the attempt."""
+    def scale_gradients(self, factor: float) -> None:
+        """Multiply the gradients of the attempt, and not the accumulated ones, by `factor`."""
         for p, _ in self.grads:
             if p.grad is not None:
                 p.grad.mul_(factor)
 
-    def merge(self) -> None:
-        """Add back the gradients that were set aside."""
-        for p, before in self.grads if self.held else ():
+    def add_held_gradients(self) -> None:
+        """Add back the accumulated gradients that were set aside."""
+        for p, before in self.grads if self.gradients_held else ():
             if before is not None:
                 p.grad = before if p.grad is None else before.add_(p.grad)

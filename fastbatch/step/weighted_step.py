@@ -1,8 +1,9 @@
-"""Weighting each part of a batch so that the gradients add up to those of the whole."""
+"""Following one batch through fastai's events, and weighting the loss of each of its parts."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from fastai.callback.core import CancelBatchException
@@ -13,41 +14,44 @@ from fastbatch import compat
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import nothing_of
-from fastbatch.step.doubts import Doubt
 from fastbatch.step.extra_backward import ExtraBackwards
-from fastbatch.step.library_losses import denominator
-from fastbatch.step.losses import Reduction
-from fastbatch.step.part_loss import PartLoss, scale_later
-from fastbatch.step.parts import Added, Part
+from fastbatch.step.losses.library import denominator
+from fastbatch.step.losses.part_loss import PartLoss, scale_later
+from fastbatch.step.losses.problems import LossProblem
+from fastbatch.step.losses.reduction import Reduction
+from fastbatch.step.parts import AddedTerms, Part
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
 
 
-def items_of(turn: EpochIterator | None) -> int | None:
-    """How many items the loader has put in the current batch, if it is ours and has built it."""
-    if turn is None or turn.step_info is None or not turn.dl_state.source.in_workers:
+def items_of(iterator: EpochIterator | None) -> int | None:
+    """Return how many items our loader has put in the current batch, or None if it did not build the batch."""
+    if iterator is None or iterator.step_info is None or not iterator.dl_state.source.in_workers:
         return None
-    return 2 if turn.step_info.idle else turn.step_info.loaded
+    return 2 if iterator.step_info.idle else iterator.step_info.loaded  # an idle rank's placeholder batch has two
 
 
 class Step:
-    """One batch in one process. `DistributedStep` extends it to the batch of all ranks."""
+    """The state of one batch in one process. `DistributedStep` extends it to the global batch of all ranks."""
 
     ranks = 1  # gradients are later averaged over this many
-    growth = 1  # the global batch as a multiple of `bs`, in which `GradientAccumulation` counts too
-    idle = False  # the learner's batch is a stand-in, and counts for nothing
-    divided = False  # the learner's batch is not the whole
+    bs_multiplier = 1  # the global batch size over `bs`; `GradientAccumulation.n_acc` is multiplied by it too
+    idle = False  # the learner's batch is a placeholder, and does not count
+    divided = False  # the learner's batch is only a part of the whole
 
     def __init__(self, learn: Any, reduction: Reduction, items: int | None = None) -> None:
         reduction.start_step(learn)
         self.learn, self.reduction, self.handlers = learn, reduction, reduction.handlers
-        self.items = items  # in the learner's batch, as far as the loader tells
-        self.whole = Part()
+        self.items = items  # in the learner's batch, if the loader can tell
+        self.whole = Part()  # empty until the size of the whole is known
         self.loss: PartLoss | None = None  # of the part that was run last
-        self.extra = ExtraBackwards(self)
-        self.event: str | None = None  # whose callbacks are running
-        self.in_micro_batches = self._watching = False
-        self.accumulator: Any = None
+        self.extra_backwards = ExtraBackwards(self)
+        self.event: str | None = None  # the event in which the user's code is running now
+        self.in_micro_batches = False
+        self.accumulator: GradientAccumulation | None = None
+        self._watching = False
+
+    # The size of a part, and of the whole
 
     @property
     def part(self) -> Part:
@@ -55,114 +59,137 @@ class Step:
         return Part() if self.loss is None else self.loss.part
 
     def count(self) -> int:
-        """The items in the learner's batch."""
+        """Return the number of items in the learner's current batch."""
         return nested.count_items((*self.learn.xb, *self.learn.yb), self.items)
 
-    def infer(self, rows: int) -> Part:
-        """The learner's batch of so many items, by what is known of the loss function."""
-        learn, reduction = self.learn, self.reduction
+    def infer_part(self, rows: int) -> Part:
+        """Weigh the learner's batch of `rows` items by what is known of the loss function."""
         if self.idle:
             return Part()
-        if self.handlers.declared is not None:
-            return Part(rows, rows)
-        if reduction.gathers:  # it was written for DistributedDataParallel, which weights all ranks alike
-            return Part(rows, 1)
-        return Part(rows, denominator(learn.loss_func, learn.yb, rows), is_sum=reduction.is_sum)
+        if self.handlers.declared is not None:  # `PartLoss.review` asks for the weight, once all callbacks have run
+            return Part(rows, weight=rows)
+        if self.reduction.gathers:  # it was written for DistributedDataParallel, which weights all ranks alike
+            return Part(rows, weight=1)
+        return Part(rows, denominator(self.learn.loss_func, self.learn.yb, rows), is_sum=self.reduction.is_sum)
 
-    def measure(self, rows: int) -> Part:
-        """The learner's batch of so many items, before its loss is known."""
+    def estimate_part(self, rows: int) -> Part:
+        """Weigh the learner's batch before its loss is final: by the declared weight, if that can be had yet."""
         declared = None if self.idle else self.handlers.declared
-        weight = None if declared is None else declared.estimate(self.learn)
-        return self.infer(rows) if weight is None else Part(rows, weight)
+        weight = None if declared is None else self.reduction.estimate_weight(self.learn, declared)
+        return self.infer_part(rows) if weight is None else Part(rows, weight)
 
-    def pieces(self, size: int, rows: int) -> int:
-        """Into how many pieces of at most `size` to cut `rows`."""
-        return -(-rows // size)
-
-    def open(self, rows: int) -> None:
-        """Learn the size of the whole, of which this process has `rows`, before any piece is run."""
-        self.in_micro_batches = True
-        with patched(self.learn, pred=None):  # it is the last batch's
-            self.whole = self.measure(rows)
-
-    def close(self, own: Part, cancelled: bool) -> bool:
-        """All pieces have run, and make `own`. Returns whether backward counts as cancelled."""
-        self.set_whole(own)
-        return cancelled
+    def _estimate_before_forward(self, rows: int) -> Part:
+        with patched(self.learn, pred=None):  # the weight must not be taken from the last batch's prediction
+            return self.estimate_part(rows)
 
     def set_whole(self, whole: Part) -> None:
-        """All parts have their loss, and make `whole`."""
+        """Record the whole once every part has its loss, and warn if callbacks have treated the parts differently."""
         self.whole = whole
-        if whole.terms == Added.BY_ROWS | Added.AS_THE_LOSS:
-            self.reduction.warn(Doubt.MIXED_TERMS)
-        elif math.isnan(whole.factors):
-            self.reduction.warn(Doubt.IN_CALLBACK if self.handlers.declared is None else Doubt.MIXED_TERMS)
+        if whole.added_terms == AddedTerms.BY_ROWS | AddedTerms.LIKE_LOSS:
+            self.reduction.warn(LossProblem.MIXED_TERMS)
+        elif math.isnan(whole.coefficients):
+            self.reduction.warn(LossProblem.IN_CALLBACK if self.handlers.declared is None else LossProblem.MIXED_TERMS)
 
-    def reduce(self) -> None:
-        """Bring in the gradients of other processes."""
+    def weighted_loss(self) -> Tensor:
+        """Return the loss that this part backpropagates. The factor `ranks` cancels DDP's averaging."""
+        if self.loss is None or not self.part.rows:
+            return nothing_of(nested.tensors(self.learn.pred))  # SyncBatchNorm's backward is a collective
+        loss: Tensor = self.learn.loss_grad.as_subclass(Tensor) * (self.ranks * self.loss.share())
+        return loss
+
+    # Micro-batches
+
+    def count_micro_batches(self, size: int, rows: int) -> int:
+        """Return how many micro-batches of at most `size` items to cut `rows` items into."""
+        return math.ceil(rows / size)
+
+    def start_micro_batches(self, rows: int) -> None:
+        """Find the size of the whole first, since each micro-batch backpropagates before the next one is run."""
+        self.in_micro_batches = True
+        self.whole = self._estimate_before_forward(rows)
+
+    @contextmanager
+    def micro_batch(self, rows: int, idle: bool) -> Iterator[None]:
+        """Follow a micro-batch of `rows` items inside the block, in place of the batch that it was cut from."""
+        outer = self.items, self.idle
+        self.items, self.idle, self.loss = rows, self.idle or idle, None
+        try:
+            with self.watching():
+                yield
+        finally:
+            self.items, self.idle = outer
+
+    def finish_micro_batches(self, combined: Part, cancelled: bool) -> bool:
+        """Record what the micro-batches add up to, and return whether backward counts as cancelled."""
+        self.set_whole(combined)
+        return cancelled
+
+    # What only ranks have to do
+
+    def average_gradients(self) -> None:
+        """Average the gradients over the ranks, after the last micro-batch."""
+
+    def sum_gradients(self) -> None:
+        """Sum the gradients over the ranks, after a callback's own backward."""
 
     def sync_for_backward(self, part: Part) -> Part:
-        """The whole of which `part` is this rank's, for a callback's backward."""
+        """Return the whole of which `part` is this rank's slice, before a callback's own backward."""
         return part
 
-    def add_up_gradients(self) -> None:
-        """Give every rank the sum of all ranks' gradients."""
+    # Events
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Call `note_loss` ahead of every callback's `after_loss`, and follow what the user's callbacks then do."""
-        if self._watching:
+        """Pass the learner's events through `_fire` inside the block."""
+        if self._watching:  # a micro-batch of a slice that is already being watched
             yield
             return
-        fire, users = compat.loop_method(self.learn, "event"), self.handlers.events
+        fire = partial(self._fire, compat.loop_method(self.learn, "event"))
+        self._watching = True
+        try:
+            with patched(self.learn, **{compat.LOOP_METHODS["event"]: fire}):
+                yield
+        finally:
+            self._watching = False
 
-        def event(name: str) -> None:
-            if self.event is not None:  # a callback is running some of the loop itself
-                fire(name)
-                return
-            if has_loss := name == "after_loss" and len(self.learn.yb) > 0:
-                self.note_loss()
-            try:
-                with self.running_users_code(name) if name in users else nullcontext():
-                    fire(name)
-            finally:
-                if has_loss and self.loss is not None:
-                    self.loss.note_additions()
-            is_declared = has_loss and self.handlers.declared is not None
-            if self.loss is not None and (is_declared or (name in users and name in ("after_loss", "before_backward"))):
-                self.loss.review()
-
-        with patched(self.learn, **{compat.LOOP_METHODS["event"]: event}), patched(self, _watching=True):
-            yield
+    def _fire(self, run_callbacks: Any, event: str) -> None:
+        """Fire `event`. Record the loss before any callback sees it, and review it after one may have changed it."""
+        if self.event is not None:  # a callback is running some of the loop itself
+            run_callbacks(event)
+            return
+        is_new_loss = event == "after_loss" and len(self.learn.yb) > 0
+        has_user_code = event in self.handlers.events
+        if is_new_loss:
+            self.loss = PartLoss(self)
+            self.extra_backwards.check_losses()
+            self.reduction.has_trained |= bool(self.divided and self.learn.training)
+        try:
+            with self.running_users_code(event) if has_user_code else nullcontext():
+                run_callbacks(event)
+        finally:
+            if is_new_loss and self.loss is not None:
+                self.loss.record_additions()
+        may_have_changed = has_user_code and event in ("after_loss", "before_backward")
+        if self.loss is not None and (may_have_changed or (is_new_loss and self.handlers.declared is not None)):
+            self.loss.review()
 
     @contextmanager
     def running_users_code(self, event: str) -> Iterator[None]:
-        """A block in which callbacks run, and may call backward."""
-        with patched(self, event=event), self.extra.intercepted():
-            yield
+        """Mark a block in which the user's code runs, and weight any backward pass that it starts."""
+        outer, self.event = self.event, event
+        try:
+            with self.extra_backwards.intercepted():
+                yield
+        finally:
+            self.event = outer
 
-    def note_loss(self) -> None:
-        """Measure the part that has just been run."""
-        self.loss = PartLoss(self)
-        self.extra.check_losses()
-        self.reduction.has_trained |= bool(self.divided and self.learn.training)
-
-    def weighted_loss(self) -> Tensor:
-        """What this part backpropagates."""
-        if self.loss is None or not self.part.rows:
-            return nothing_of(nested.tensors(self.learn.pred))  # SyncBatchNorm's backward is a collective
-        loss: Tensor = self.learn.loss_grad.as_subclass(Tensor) * (self.ranks * self.loss.factor())
-        return loss
-
-    def _accumulators(self) -> list[Any]:
-        found = (cb for cb in self.learn.cbs if isinstance(cb, GradientAccumulation) and cb.run)
-        return [cb for cb in found if inherits(cb, GradientAccumulation, "after_loss", "before_step")]
+    # Gradient accumulation
 
     @contextmanager
     def counting_whole_batches(self) -> Iterator[None]:
-        """Make `GradientAccumulation` count the whole batch. Its own count is of the part, and differs by rank."""
-        self.accumulator = next(iter(self._accumulators()), None) if self.learn.training else None
-        if (cb := self.accumulator) is None:
+        """Make `GradientAccumulation` count the items of the whole. Left alone, it counts a part's, which vary."""
+        cb = self.accumulator = _find_accumulator(self.learn) if self.learn.training else None
+        if cb is None:
             yield
             return
 
@@ -175,17 +202,23 @@ class Step:
             yield
 
     def scale_for_accumulation(self) -> None:
-        """In place of `GradientAccumulation.after_loss`."""
+        """Scale the loss as `GradientAccumulation.after_loss` does, but by the size of the whole."""
         if self.accumulator is not None:
-            target = self.accumulator.n_acc * self.growth
-            about = self.count() * self.ranks  # for torch.autograd.grad, before the ranks have met
-            self.learn.loss_grad = scale_later(self.learn.loss_grad, lambda: (self.whole.rows or about) / target)
+            target = self.accumulator.n_acc * self.bs_multiplier
+            estimate = self.count() * self.ranks  # torch.autograd.grad may need the factor before the ranks sync
+            self.learn.loss_grad = scale_later(self.learn.loss_grad, lambda: (self.whole.rows or estimate) / target)
 
     @property
     def accumulating(self) -> bool:
         """Whether this batch ends without an optimizer step."""
         cb = self.accumulator
-        return cb is not None and bool(cb.count + self.whole.rows < cb.n_acc * self.growth)
+        return cb is not None and bool(cb.count + self.whole.rows < cb.n_acc * self.bs_multiplier)
+
+
+def _find_accumulator(learn: Any) -> Any:
+    """Return the learner's active `GradientAccumulation`, unless a subclass has changed how it counts."""
+    active = (cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run)
+    return next((cb for cb in active if inherits(cb, GradientAccumulation, "after_loss", "before_step")), None)
 
 
 @contextmanager

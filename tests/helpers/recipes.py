@@ -273,7 +273,7 @@ def random_collator():
 @recipe(seeded=True, divided=Outcome(exception="Dropout"))
 def dropout():
     class Dropout(nn.Dropout):
-        def forward(self, x):  # torch's draws row by row, so that pieces happen to get the whole batch's mask
+        def forward(self, x):  # torch's draws row by row, so that micro-batches happen to get the whole batch's mask
             return super().forward(x.T.contiguous()).T
 
     return script(model=mlp(Dropout(0.3)))

@@ -1,4 +1,4 @@
-"""Callbacks, losses and batches out of the ordinary, against stock fastai: among ranks and in pieces."""
+"""Callbacks, losses and batches out of the ordinary, against stock fastai: among ranks and in micro-batches."""
 
 import pytest
 import torch
@@ -72,11 +72,11 @@ def run_cases(wrap, *kinds):
     return results
 
 
-def shared():
+def ddp():
     return DDPCallback(split_batches=True)
 
 
-def test_on_our_loaders_and_in_pieces():
+def test_on_our_loaders_and_in_micro_batches():
     expected = run_cases(lambda dls: dls)
     assert_close(run_cases(lambda dls: rebatch(dls, val_mult=2)), expected, 1e-6)
     assert_close(run_cases(rebatch, MicroBatchCallback), expected, 1e-6)
@@ -84,7 +84,7 @@ def test_on_our_loaders_and_in_pieces():
 
 
 def test_among_ranks():
-    both = on_ranks(lambda: [run_cases(rebatch, shared, *more) for more in ([], [lambda: MicroBatchCallback(5)])], 2)
+    both = on_ranks(lambda: [run_cases(rebatch, ddp, *more) for more in ([], [lambda: MicroBatchCallback(5)])], 2)
     assert_close(both, [[run_cases(lambda dls: dls)] * 2] * 2, 1e-6)
 
 
@@ -115,7 +115,7 @@ def test_accumulated_gradients_on_layers_that_are_then_frozen():
 
     def run():
         splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
-        learn = learner(splitter=splitter, cbs=[shared(), GradientAccumulation(36)])
+        learn = learner(splitter=splitter, cbs=[ddp(), GradientAccumulation(36)])
         learn.fine_tune(1), learn.fine_tune(1), learn.fit(1, cbs=Stiffen())
         return weights(learn)
 
@@ -124,7 +124,7 @@ def test_accumulated_gradients_on_layers_that_are_then_frozen():
 
 def test_loaders_that_draw_their_seed_after_a_fit():
     def run():
-        learn = learner(cbs=shared())
+        learn = learner(cbs=ddp())
         learn.fit(1)
         learn.dls = dls_from_dsets(points(40), bs=8)
         learn.fit(1)
@@ -135,19 +135,19 @@ def test_loaders_that_draw_their_seed_after_a_fit():
 
 def test_a_logger_that_fetches_predictions_on_rank_0_only():
     def run():
-        learn = learner(cbs=[shared(), *[FetchPredsCallback()] * (rank() == 0)])
+        learn = learner(cbs=[ddp(), *[FetchPredsCallback()] * (rank() == 0)])
         learn.fit(2)
         return weights(learn), learn.recorder.values, len(learn.fetch_preds.preds[0]) if rank() == 0 else 21
 
     same_as_one_process(run, 2)
 
 
-def test_with_sync_batch_norm_all_ranks_run_as_many_pieces():
+def test_with_sync_batch_norm_all_ranks_run_as_many_micro_batches():
     def run():
         model, calls = mlp(), []
         model[0].unused = nn.SyncBatchNorm(1)
         model.register_forward_hook(lambda *_: calls.append(1))
-        learn = learner(point_dls(52, 0, bs=25), model, cbs=[shared(), MicroBatchCallback(1)])
+        learn = learner(point_dls(52, 0, bs=25), model, cbs=[ddp(), MicroBatchCallback(1)])
         learn.fit(1)
         return len(calls), weights(learn)
 
@@ -159,8 +159,8 @@ def test_with_sync_batch_norm_all_ranks_run_as_many_pieces():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: learner(point_dls(bs=3), cbs=[shared(), MixUp()]), "MixUp needs two items"),
-        (lambda: learner(model=nn.Embedding(3, 3, sparse=True), cbs=shared()), "sparse=False"),
+        (lambda: learner(point_dls(bs=3), cbs=[ddp(), MixUp()]), "MixUp needs two items"),
+        (lambda: learner(model=nn.Embedding(3, 3, sparse=True), cbs=ddp()), "sparse=False"),
     ],
 )
 def test_what_ranks_cannot_share_is_refused(make, message):

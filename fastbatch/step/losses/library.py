@@ -21,12 +21,12 @@ _ELEMENTWISE = (
 
 
 def _unwrapped(loss_func: Any) -> Any:
-    """The loss inside one of fastai's flattening wrappers."""
+    """Return the loss inside a flattening wrapper such as `CrossEntropyLossFlat`, or else `loss_func` itself."""
     return loss_func.func if type(loss_func).__call__ is BaseLoss.__call__ else loss_func
 
 
 def _code_of(loss: Any) -> Any:
-    """The function that runs when `loss` is called. A subclass that overrides it is no library loss."""
+    """Return the function that runs when `loss` is called, so that a subclass which overrides it is not recognised."""
     if isinstance(loss, partial):
         return loss.func
     if type(loss).__call__ is nn.Module.__call__:
@@ -39,34 +39,34 @@ def _is_one_of(loss_func: Any, functions: tuple[Any, ...]) -> bool:
     return any(code is function for function in functions)
 
 
-def _setting(loss_func: Any, name: str, default: Any = None) -> Any:
+def _argument(loss_func: Any, name: str, default: Any = None) -> Any:
     loss = _unwrapped(loss_func)
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)
 
 
 def _mixer(loss_func: Any) -> Any:
-    """The `MixUp` or `CutMix` that has put its own loss in place of the learner's, or None."""
+    """Return the `MixUp` or `CutMix` callback that has replaced the learner's loss with `loss_func`, or None."""
     return owner if isinstance(owner := getattr(loss_func, "__self__", None), MixHandler) else None
 
 
 def is_library_loss(loss_func: Any) -> bool:
-    """Whether `says_sum` and `denominator` tell all there is to know about `loss_func`."""
+    """Whether `has_sum_reduction` and `denominator` describe `loss_func` fully, so that it need not be probed."""
     return _mixer(loss_func) is not None or _is_one_of(loss_func, _CROSS_ENTROPIES + _ELEMENTWISE)
 
 
-def says_sum(loss_func: Any) -> bool:
-    """Whether the loss's `reduction` is "sum"."""
+def has_sum_reduction(loss_func: Any) -> bool:
+    """Whether the loss was created with `reduction="sum"`."""
     mixer = _mixer(loss_func)
-    return bool(_setting(loss_func if mixer is None else mixer.old_lf, "reduction") == "sum")
+    return bool(_argument(loss_func if mixer is None else mixer.old_lf, "reduction") == "sum")
 
 
 def denominator(loss_func: Any, yb: Any, rows: int) -> float:
-    """What a mean loss divides by: the rows of the targets, or for cross-entropy the weights of those that count."""
+    """Return what a mean divides by: the number of targets or, for cross-entropy, the weights of those not ignored."""
     if not len(yb) or not isinstance(yb[0], Tensor):
         return rows
     if len(yb) != 1 or yb[0].is_floating_point() or not _is_one_of(loss_func, _CROSS_ENTROPIES):
         return len(yb[0]) if yb[0].ndim else rows
     targets = yb[0].as_subclass(Tensor).long()
-    counted = targets != _setting(loss_func, "ignore_index", -100)
-    weight = _setting(loss_func, "weight")
+    counted = targets != _argument(loss_func, "ignore_index", -100)
+    weight = _argument(loss_func, "weight")
     return float(counted.sum() if weight is None else weight.to(targets.device)[targets[counted]].double().sum())

@@ -1,4 +1,4 @@
-"""The loss over one part of a batch: from `loss_func`, through the callbacks, to what is backpropagated."""
+"""Following the loss of one part from `loss_func`, through the callbacks, to what is backpropagated."""
 
 import math
 import weakref
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fastbatch.distributed.gradients import nothing_of
-from fastbatch.step.doubts import Doubt
-from fastbatch.step.graph import GraphReader, Terms, last_operations, reduction_of
-from fastbatch.step.parts import Added, Part
+from fastbatch.step.losses.graph import GraphReader, Terms, last_operations, reduction_of
+from fastbatch.step.losses.problems import LossProblem
+from fastbatch.step.parts import AddedTerms, Part
 from fastbatch.utils import nested
 
 if TYPE_CHECKING:
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 
 class _ScaleLater(torch.autograd.Function):
-    """Scales a gradient by a factor that is not known until backward. With None, no gradient goes on."""
-
     @staticmethod
     def forward(ctx: Any, loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
         ctx.factor = factor
@@ -30,17 +28,18 @@ class _ScaleLater(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        return None if grad is None or (factor := ctx.factor()) is None else grad * factor, None
+        factor = None if grad is None else ctx.factor()
+        return None if factor is None else grad * factor, None
 
 
 def scale_later(loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
-    """`loss`, whose gradient will be multiplied by what `factor()` gives during backward."""
+    """Return `loss`, with its gradient multiplied by what `factor()` returns during backward. None blocks it."""
     scaled: Tensor = _ScaleLater.apply(loss.as_subclass(Tensor), factor)
     return scaled
 
 
 def _zero_loss(pred: Any) -> Tensor:
-    """For a part with no label. It goes through the model, since SyncBatchNorm's backward is a collective."""
+    """Return a loss of 0 that still goes back through the model, since SyncBatchNorm's backward is a collective."""
     outputs = [t for t in nested.tensors(pred) if t.requires_grad]
     if clean := [t for t in outputs if t.ndim and not t.isnan().any()]:
         return nothing_of(clean)
@@ -52,177 +51,184 @@ def _value(loss: Tensor) -> Tensor:
 
 
 class PartLoss:
-    """Made when `loss_func` has returned, ahead of every callback's `after_loss`.
+    """The loss of one part. It is created when `loss_func` has returned, before any callback's `after_loss`.
 
-    Terms that callbacks add, such as an RNN's regularisers, are means over rows and are weighted as such. The loss
-    itself is corrected to its own share. When a callback replaces it, or a declared weight is for all the terms,
-    that share applies to everything: `as_one`.
+    Terms that callbacks add, such as an RNN's regularisers, are means over items, while the loss itself may divide by
+    something else. So `learn.loss_grad` is multiplied by the part's share of the items, and a node behind the loss
+    itself corrects that to its share of the weight. If a callback replaces the loss, or a declared weight covers all
+    the terms, the share of the weight applies to everything instead: `weighted_as_one`.
     """
 
     def __init__(self, step: "Step") -> None:
-        self.step: Step = weakref.proxy(step)  # a cycle would keep the batch and its graph until a collection
-        self.learn, self.reduction = step.learn, step.reduction
-        learn, reduction, self.rows = step.learn, step.reduction, step.count()
-        self.declared = step.handlers.declared
-        self.targets, self.own = learn.yb, _value(learn.loss)
-        self.raw = learn.loss_grad  # as `loss_func` returned it
-        self.node: Any = None  # that stands for it in the graph
-        self.as_one = self.left_out = self.sampled = False
-        self.reviewed = self.declared is None
-        self.active = step.divided and not self.own.ndim  # `get_preds` has a loss for each item
-        if not self.active:
-            self.part = Part(self.rows, step.whole.weight, self.own, is_sum=not step.divided)
+        self.step: Step = weakref.proxy(step)  # a cycle would keep the batch and its graph until a garbage collection
+        learn, reduction = self.learn, self.reduction = step.learn, step.reduction
+        self.rows, self.targets, self.declared = step.count(), learn.yb, step.handlers.declared
+        self.original = learn.loss_grad  # as `loss_func` returned it
+        self.value = _value(learn.loss)  # the same, without its graph
+        self.node: Any = None  # the correcting node, by which the loss is found among the terms that callbacks add
+        self.weighted_as_one = False
+        self.left_out = False  # the part has no label, so its loss is 0/0 and must not count
+        self.has_sample = False  # `reduction.sample` is a row of this part
+        self._awaits_declared_weight = self.declared is not None
+        self._needs_weighting = step.divided and not self.value.ndim  # `get_preds` has a loss for each item
+        if not self._needs_weighting:
+            self.part = Part(self.rows, step.whole.weight, self.value, is_sum=not step.divided)  # a sum's share is 1
             return
-        reduction.follow(learn.loss_func)
+        reduction.track(learn.loss_func)
         if self.declared is None:
-            self.sampled = reduction.examine(learn, self.rows) and not step.idle
+            self.has_sample = reduction.check(learn, self.rows) and not step.idle
         elif not step.idle:
             reduction.check_declared(learn, self.rows, self.declared)
-        part = self.part = replace(step.infer(self.rows), loss=self.own)
+        part = self.part = replace(step.infer_part(self.rows), loss=self.value)
         if part.rows and not part.is_sum:
-            self.left_out = not part.weight or (not reduction.in_library and self._is_undefined(self.own))
+            self.left_out = not part.weight or (not reduction.in_library and self._is_zero_over_zero(self.value))
         if self.left_out:
             self.part = replace(part, weight=0)
-            learn.loss = torch.zeros_like(learn.loss)  # so that what callbacks add to it can be told
+            learn.loss = torch.zeros_like(learn.loss)  # a NaN would hide what callbacks add to it
         if learn.training and part.rows:
-            self._mark()
+            self._insert_correction()
 
-    def _is_undefined(self, loss: Tensor) -> bool:
-        """Whether `loss` is a 0/0. A declared weight will say so later."""
+    def _is_zero_over_zero(self, loss: Tensor) -> bool:
+        """Whether `loss` is NaN for lack of labels. With a declared weight that is assumed, until `review` knows."""
         if loss.isfinite() or self.reduction.gathers:
             return False
         if self.declared is None:
             if not self.reduction.lacks_labels(self.learn, self.rows):
                 return False
-            self.reduction.warn(Doubt.NO_LABEL)
+            self.reduction.warn(LossProblem.NO_LABEL)
         return True
 
-    def _mark(self) -> None:
-        learn = self.learn
-        loss = _zero_loss(learn.pred).to(self.own.dtype) if self.left_out else self.raw
-        correction = weakref.WeakMethod(self._correction)
-        learn.loss_grad = scale_later(loss, lambda: (correction() or (lambda: 1.0))())
+    def _insert_correction(self) -> None:
+        learn, weak_correction = self.learn, weakref.WeakMethod(self._correction)
+        loss = _zero_loss(learn.pred).to(self.value.dtype) if self.left_out else self.original
+        learn.loss_grad = scale_later(loss, lambda: correction() if (correction := weak_correction()) else 1.0)
         self.node = learn.loss_grad.grad_fn
-        if "after_loss" in self.step.handlers.events and not self.left_out:  # a callback may build on either
+        if "after_loss" in self.step.handlers.events and not self.left_out:  # a callback may build on either one
             learn.loss = learn.loss_grad.clone().as_subclass(type(learn.loss))
 
     def _correction(self) -> float:
         whole = self.step.whole
-        if self.as_one or not whole.rows:  # torch.autograd.grad may come through here before the ranks have met
+        if self.weighted_as_one or not whole.rows:  # torch.autograd.grad may come through before the ranks sync
             return 1.0
         return self.part.share_of(whole) * whole.rows / self.rows
 
-    def factor(self) -> float:
-        """What `learn.loss_grad` is multiplied by in the loss of the whole."""
+    def share(self) -> float:
+        """Return what `learn.loss_grad` is multiplied by in the loss of the whole."""
         whole = self.step.whole
-        return self.part.share_of(whole) if self.as_one else self.part.rows / whole.rows
+        return self.part.share_of(whole) if self.weighted_as_one else self.part.rows / whole.rows
 
-    def weigh_early(self) -> None:
-        """Ask for the declared weight in the midst of `after_loss`, for a callback that calls backward there."""
-        self.part = replace(self.part, weight=self.step.measure(self.rows).weight)
+    def estimate_declared_weight(self) -> None:
+        """Ask for a declared weight ahead of `review`, for a callback that calls backward in `after_loss`."""
+        if self._awaits_declared_weight:
+            self.part = replace(self.part, weight=self.step.estimate_part(self.rows).weight)
 
     # After the callbacks
 
-    def note_additions(self) -> None:
-        """Record what the callbacks have done to the reported loss."""
-        now = _value(self.learn.loss.mean() if self.active and self.learn.loss.ndim else self.learn.loss)
-        if self.as_one:
-            self.part = replace(self.part, loss=now, added=0.0)
+    def record_additions(self) -> None:
+        """Record what the callbacks have added to `learn.loss`, which is the loss that gets reported."""
+        loss = self.learn.loss
+        now = _value(loss.mean() if self._needs_weighting and loss.ndim else loss)
+        if self.weighted_as_one:
+            self.part = replace(self.part, loss=now, added_loss=0.0)
         else:
-            added = now if self.left_out else torch.where(self.own.isfinite(), now - self.own, 0)
-            self.part = replace(self.part, loss=self.own, added=added)
+            added = now if self.left_out else torch.where(self.value.isfinite(), now - self.value, 0)
+            self.part = replace(self.part, loss=self.value, added_loss=added)
 
     def review(self) -> None:
-        """Weigh the loss as the user's callbacks have left it."""
+        """Decide how to weight the loss as the user's callbacks have left it."""
         learn = self.learn
-        if self.own.ndim and self.step.divided and (learn.training or not learn.loss.ndim):
-            # `loss_func` has given a loss for each item, and a callback has reduced them.
-            self.own, self.active = self.own.new_zeros(()), True
-            self.part = Part() if self.step.idle else Part(self.rows, self.rows)
-        if not (self.active and self.part.rows):
+        if self.value.ndim and self.step.divided and (learn.training or not learn.loss.ndim):
+            # `loss_func` has returned a loss for each item, and a callback has reduced them.
+            self.value, self._needs_weighting = self.value.new_zeros(()), True
+            self.part = Part() if self.step.idle else Part(self.rows, weight=self.rows)
+        if not (self._needs_weighting and self.part.rows):
             return
-        terms = self._terms() if learn.training else None
-        if self.declared is not None:
-            self._apply_declared(self.declared.weight_of(learn), terms)
+        terms = self._terms() if learn.training else None  # validation has no graph
+        if self.declared is None:
+            self._review_undeclared(terms)
         else:
-            self._judge(terms)
-        self.reviewed = True
-        self.note_additions()
+            self._review_declared(self.declared.weight_of(learn), terms)
+        self._awaits_declared_weight = False
+        self.record_additions()
 
     def _terms(self) -> Terms:
         loss = self.learn.loss_grad
-        if self.node is not None and loss.grad_fn is self.node:
-            return Terms(has_learner_loss=True, loss_factor=1)
+        if self.node is not None and loss.grad_fn is self.node:  # no callback has changed it
+            return Terms(has_learner_loss=True, loss_coefficient=1)
         return GraphReader(self.learn, self.rows).terms(loss, self.node)
 
-    def _apply_declared(self, weight: float, terms: Terms | None) -> None:
-        learn, reduction, kind = self.learn, self.reduction, Added.NOTHING
-        if terms is not None and (terms.means or terms.others):
+    def _review_declared(self, weight: float, terms: Terms | None) -> None:
+        learn, reduction = self.learn, self.reduction
+        added, coefficients = AddedTerms.NONE, 0.0
+        if terms is not None and (terms.means or terms.has_others):
             # A mean over all rows may be a masked mean in which, for once, nothing is masked.
-            masked = weight in terms.means.values() and (weight != self.rows or not reduction.terms_by_rows)
-            reduction.terms_by_rows = terms.has_learner_loss and not terms.others and not masked
-            kind = Added.BY_ROWS if reduction.terms_by_rows else Added.AS_THE_LOSS
-        self.as_one = not reduction.terms_by_rows if terms is None else kind != Added.BY_ROWS
-        factors = terms.mean_factors if terms is not None and kind == Added.BY_ROWS else 0
-        self.part = replace(self.part, weight=weight, terms=kind, factors=factors, clamped=self._is_clamped(weight))
-        if learn.training and self.as_one and not self.part.divisor:
+            masked = weight in terms.means.values() and (weight != self.rows or not reduction.adds_by_rows)
+            reduction.adds_by_rows = terms.has_learner_loss and not terms.has_others and not masked
+            added = AddedTerms.BY_ROWS if reduction.adds_by_rows else AddedTerms.LIKE_LOSS
+            coefficients = terms.mean_coefficients if reduction.adds_by_rows else 0
+        self.weighted_as_one = not reduction.adds_by_rows if terms is None else added != AddedTerms.BY_ROWS
+        clamped = self._is_clamped(weight)
+        self.part = replace(self.part, weight=weight, added_terms=added, coefficients=coefficients, clamped=clamped)
+        if learn.training and self.weighted_as_one and not self.part.divisor:
             learn.loss_grad = _zero_loss(learn.pred)
-        elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # it was no 0/0 after all
-            raw, self.left_out = self.raw.as_subclass(Tensor), False
-            learn.loss_grad, learn.loss = learn.loss_grad + raw, learn.loss + raw
+        elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # the NaN was real after all
+            original, self.left_out = self.original.as_subclass(Tensor), False
+            learn.loss_grad, learn.loss = learn.loss_grad + original, learn.loss + original
 
     def _is_clamped(self, weight: float) -> bool:
         """Whether a part of weight 0 still has a loss, as a detector's has for the background of images with no box."""
         learn, reduction = self.learn, self.reduction
-        loss, value = (learn.loss_grad, learn.loss) if self.as_one else (self.raw, self.own)
+        loss, value = (learn.loss_grad, learn.loss) if self.weighted_as_one else (self.original, self.value)
         has_loss = not weight and not self.left_out and bool(value.isfinite() & (value != 0))
-        if learn.training and (has_loss or reduction.due):
+        if learn.training and (has_loss or reduction.check_due):
             terms = GraphReader(learn, self.rows).terms(loss)
             if terms.has_penalty:  # which the other parts carry in full
                 reduction.may_clamp = False
             elif has_loss and 1 not in terms.divisors:
                 reduction.may_clamp = False
-                reduction.warn(Doubt.OTHER_WEIGHT)
+                reduction.warn(LossProblem.OTHER_WEIGHT)
         return has_loss and reduction.may_clamp
 
-    def _judge(self, terms: Terms | None) -> None:
+    def _review_undeclared(self, terms: Terms | None) -> None:
         learn, reduction = self.learn, self.reduction
-        if terms is None:  # validation has only values
-            replaced = not self.own and bool(learn.loss != 0)
+        if terms is None:  # without a graph, a replaced loss shows only where `loss_func` returned 0
+            replaced = not self.value and bool(learn.loss != 0)
             if replaced and not reduction.has_trained:
-                reduction.warn(Doubt.IN_CALLBACK)
+                reduction.warn(LossProblem.IN_CALLBACK)
         else:
             replaced = not terms.has_learner_loss
-            unknown = replaced or terms.others or self._divides_a_sum_by_rows(terms.loss_factor)
-            if unknown or (reduction.due and not all(map(self._is_per_row, terms.means))):
-                reduction.warn(Doubt.IN_CALLBACK)
+            unknown = replaced or terms.has_others or self._divides_a_sum_by_rows(terms.loss_coefficient)
+            if unknown or (reduction.check_due and not all(map(self._is_per_row, terms.means))):
+                reduction.warn(LossProblem.IN_CALLBACK)
             if not replaced:
-                added = Added.BY_ROWS if terms.means or terms.others or terms.has_penalty else Added.NOTHING
-                self.part = replace(self.part, terms=added, factors=terms.loss_factor + terms.mean_factors)
+                added = AddedTerms.BY_ROWS if terms.means or terms.has_others or terms.has_penalty else AddedTerms.NONE
+                coefficients = terms.loss_coefficient + terms.mean_coefficients
+                self.part = replace(self.part, added_terms=added, coefficients=coefficients)
         if replaced:
-            self.as_one, self.part = True, replace(self.part, weight=self.rows, is_sum=False)
-        if (replaced or self.left_out or self.own.isfinite()) and self._is_undefined(
-            learn.loss_grad if learn.training else learn.loss
-        ):
+            self.weighted_as_one, self.part = True, replace(self.part, weight=self.rows, is_sum=False)
+        loss_func_is_harmless = replaced or self.left_out or self.value.isfinite()
+        if loss_func_is_harmless and self._is_zero_over_zero(learn.loss_grad if learn.training else learn.loss):
             self._leave_out_additions(replaced)
 
-    def _divides_a_sum_by_rows(self, factor: float) -> bool:
-        """Equal parts would all have this factor, so comparing them would not show that it is a count."""
-        per_row = 1 / (factor * self.rows) if 0 < factor < 1 else 0
+    def _divides_a_sum_by_rows(self, coefficient: float) -> bool:
+        """Whether a callback has divided a summed loss by a multiple of `rows`, which equal parts would not reveal."""
+        per_row = 1 / (coefficient * self.rows) if 0 < coefficient < 1 else 0
         return self.part.is_sum and per_row > 0.5 and math.isclose(per_row, round(per_row), rel_tol=1e-6)
 
     def _is_per_row(self, mean: Any) -> bool:
+        """Whether `mean` averages values that each depend on one item only."""
         apart = GraphReader(self.learn, self.rows).keeps_rows_apart(mean)
-        # On a forward pass of its own, only a term like the learner's loss is vouched for.
-        return reduction_of(mean) in last_operations(self.raw) if apart is None else apart
+        # A term from a second forward pass is trusted only if it ends like the learner's own loss.
+        return reduction_of(mean) in last_operations(self.original) if apart is None else apart
 
     def _leave_out_additions(self, replaced: bool) -> None:
+        """Drop what the callbacks have computed, which is 0/0 on this part."""
         learn = self.learn
         if replaced:
             self.part = replace(self.part, weight=0)
             learn.loss_grad = _zero_loss(learn.pred)
             return
         if learn.training:
-            self._mark()
+            self._insert_correction()
             self.step.scale_for_accumulation()
-        learn.loss = torch.zeros_like(self.own) if self.left_out else self.own.clone()
+        learn.loss = torch.zeros_like(self.value) if self.left_out else self.value.clone()

@@ -1,4 +1,4 @@
-"""How a loss over a batch is made up of the losses over its parts."""
+"""Deciding whether the learner's loss is a mean or a sum, and checking that decision as training goes on."""
 
 import warnings
 from collections.abc import Callable
@@ -6,132 +6,164 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastbatch.distributed.single import CollectiveError
-from fastbatch.step.doubts import MESSAGES, Doubt
 from fastbatch.step.handlers import DeclaredWeight, Handlers
-from fastbatch.step.library_losses import is_library_loss, says_sum
+from fastbatch.step.losses.library import has_sum_reduction, is_library_loss
+from fastbatch.step.losses.probe import Probe
+from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.out_of_memory import is_out_of_memory
-from fastbatch.step.probe import Probe
 from fastbatch.utils import nested, rng
+from fastbatch.utils.log import logger
 
 T = TypeVar("T")
-_EVERY_STEP, _THEN_EVERY = 100, 10  # an ignored target need not turn up in the first batches
+# The loss is checked in every one of the first steps, and then now and again: an ignored target may turn up late.
+_FIRST_STEPS, _CHECK_EVERY = 100, 10
 
 
 class Reduction:
-    """What has been found out about a learner's loss. It warns once if a divided batch cannot be vouched for."""
+    """What is known of how a learner's loss reduces a batch. It outlives the steps, and warns at most once."""
 
     def __init__(self) -> None:
         self.handlers = Handlers([])
-        self.doubt = Doubt.NONE  # the one that has been warned of
-        self.warned_of_sizes = False  # of unequal slices for a loss that gathers
-        self.terms_by_rows = False  # beside a declared weight, what callbacks add is a mean over rows
-        self.has_trained = False  # so graphs have been read, which validation does not have
-        self._loss_func: Any = None
-        self._forget()
+        self.problem: LossProblem | None = None  # the one that the user has been warned of
+        self.warned_of_sizes = False  # of unequal slices, for a loss that gathers
+        self.adds_by_rows = False  # what callbacks add to a loss with a declared weight is a mean over items
+        self.has_trained = False  # so the checks that need a graph have run, and validation need not guess
+        self._logged: set[tuple[str, str]] = set()
+        self._reset(None)
 
-    def _forget(self) -> None:
-        self.in_library = False
-        self.gathers = False  # the loss is itself a collective of all ranks
-        self.may_clamp = True  # where its declared weight is 0, the loss divides by 1
-        self.sample: Any = None  # a row of the part that was last probed
-        self._is_sum: bool | None = None
-        self._steps, self._training = {True: 0, False: 0}, True  # by phase, so that ranks count training steps alike
+    def _reset(self, loss_func: Any) -> None:
+        self._loss_func, self.in_library = loss_func, is_library_loss(loss_func)
+        self._name: str = getattr(loss_func, "__qualname__", type(loss_func).__name__)
+        self.gathers = False  # the loss calls a collective, such as all_gather
+        self.may_clamp = True  # where its declared weight is 0, the loss may divide by 1 instead
+        self.sample: Any = None  # a row of the part that was probed last
+        self._probed_as_sum: bool | None = None
+        self._training = True
+        self._steps = {True: 0, False: 0}  # by `training`, since ranks run different numbers of validation batches
 
-    def follow(self, loss_func: Any) -> None:
-        """Start anew if the learner has another loss."""
+    def track(self, loss_func: Any) -> None:
+        """Forget what was found out if the learner now has another loss function."""
         if loss_func is not self._loss_func:
-            self._forget()
-            self._loss_func, self.in_library = loss_func, is_library_loss(loss_func)
+            self._reset(loss_func)
 
     def start_step(self, learn: Any) -> None:
-        """Another batch begins."""
-        self.handlers = self.handlers.of(learn)
-        self.follow(learn.loss_func)
+        """Count a step, and catch up with changes to the learner's callbacks and loss function."""
+        self.handlers = self.handlers.refreshed(learn)
+        self.track(learn.loss_func)
         self._training = bool(learn.training)
         self._steps[self._training] += 1
 
     @property
-    def due(self) -> bool:
-        """Whether this is a step in which to check the loss."""
+    def check_due(self) -> bool:
+        """Whether to check the loss in this step. Checks end with the first warning."""
         steps = self._steps[self._training]
-        return not self.doubt and (steps <= _EVERY_STEP or not steps % _THEN_EVERY)
+        return self.problem is None and (steps <= _FIRST_STEPS or not steps % _CHECK_EVERY)
 
     @property
     def is_sum(self) -> bool:
-        """By trial, or else by the loss's `reduction`."""
-        return not self.gathers and (says_sum(self._loss_func) if self._is_sum is None else self._is_sum)
+        """Whether the loss is a sum over items: as probed, or else as its `reduction` argument says."""
+        if self.gathers:
+            return False
+        return has_sum_reduction(self._loss_func) if self._probed_as_sum is None else self._probed_as_sum
 
-    def warn(self, doubt: Doubt) -> None:
-        """Only of the first doubt."""
-        if doubt and not self.doubt:
-            self.doubt = doubt
-            warnings.warn(MESSAGES[doubt], stacklevel=2)
+    def warn(self, problem: LossProblem) -> None:
+        """Warn of `problem`, unless there has been a warning already."""
+        if self.problem is None:
+            self.problem = problem
+            self.log_once(f"its reduction is unknown ({problem.name}), so it is not checked any further")
+            warnings.warn(problem.value, stacklevel=2)
 
-    def _trying(self, trial: Callable[[], T]) -> T | None:
+    def log_once(self, finding: str, exc_info: bool = False) -> None:
+        """Log a `finding` about the loss, the first time that it is made."""
+        if (self._name, finding) not in self._logged:
+            self._logged.add((self._name, finding))
+            logger.debug("Loss %s: %s", self._name, finding, exc_info=exc_info)
+
+    def estimate_weight(self, learn: Any, declared: DeclaredWeight) -> float | None:
+        """Return the declared weight ahead of the loss, or None if its function needs what is not computed yet."""
+        try:
+            return declared.weight_of(learn)
+        except Exception:  # a real fault is raised when `PartLoss.review` calls the function again
+            self.log_once("LossWeightCallback's function fails this early, so it is asked again later", exc_info=True)
+            return None
+
+    def _probing(self, experiment: Callable[[], T]) -> T | None:
+        """Return `experiment()`, or None if the loss fails in it. The random state is left as it was."""
+        is_declared = self.handlers.declared is not None
         try:
             with rng.fork_rng(0, cuda=True):
-                return trial()
+                return experiment()
         except CollectiveError:
-            self.gathers = True
-        except Exception as error:  # the real call has worked, so this loss cannot be tried on other rows
-            if not is_out_of_memory(error):
-                self.warn(Doubt.NOT_A_MEAN)
+            if is_declared:
+                self.warn(LossProblem.WEIGHT_AND_COLLECTIVE)
+            else:
+                self.log_once("probing shows that it calls a collective, so all ranks are weighted alike")
+                self.gathers = True
+        except Exception as error:  # the real call has worked, so this loss only fails on other selections of rows
+            self.log_once("it cannot be probed, since it fails on a selection of rows", exc_info=True)
+            if not is_declared and not is_out_of_memory(error):  # a declared weight is trusted
+                self.warn(LossProblem.NOT_A_MEAN)
         return None
 
-    def examine(self, learn: Any, rows: int) -> bool:
-        """Probe the loss on the learner's batch if that is due. Returns whether `sample` is now from this batch."""
-        if self.gathers and not learn.training:  # it wants the whole batch, and this is a piece
-            self.warn(Doubt.NOT_A_MEAN)
-        if self.in_library or self.gathers or not (self.due or self._is_sum is None):
+    def check(self, learn: Any, rows: int) -> bool:
+        """Probe a loss with no declared weight, if that is due. Return whether `sample` now comes from this part."""
+        if self.gathers and not learn.training:  # it needs the whole batch, and this is a micro-batch
+            self.warn(LossProblem.NOT_A_MEAN)
+        if self.in_library:
+            self.log_once("it is a library loss, so its own arguments give its reduction and what it divides by")
+        if self.in_library or self.gathers or not (self.check_due or self._probed_as_sum is None):
             return False
-        return bool(self._trying(lambda: self._examine(Probe(learn, rows))))
+        previous_sample = self.sample
+        if problem := self._probing(lambda: self._find_problem(Probe(learn, rows))):
+            self.warn(problem)
+        return self.sample is not previous_sample
 
-    def _examine(self, probe: Probe) -> bool:
+    def _find_problem(self, probe: Probe) -> LossProblem | None:
+        """Decide between mean and sum, and return what speaks against both. If nothing does, keep a `sample`."""
         learn = probe.learn
-        is_sum, plain = probe.reduction()
-        self._is_sum = is_sum if self._is_sum is None else self._is_sum
-        if self.doubt:
-            return False
-        if probe.uses_model_terms() if learn.training else not self.has_trained and probe.uses_scalar_outputs():
-            self.warn(Doubt.IN_MODEL)
-        elif not plain or (self.sample is not None and not probe.combines_with(self.sample)):
-            self.warn(Doubt.NOT_A_MEAN)
-        elif bool(learn.loss.isfinite()):
+        is_sum, adds_up = probe.reduction()
+        if self._probed_as_sum is None and is_sum is not None:
+            self._probed_as_sum = is_sum
+            self.log_once(f"it is no library loss, and was probed: it is weighted as a {'sum' if is_sum else 'mean'}")
+        if self.problem is not None:
+            return None
+        from_model = (
+            probe.uses_model_terms() if learn.training else not self.has_trained and probe.uses_scalar_outputs()
+        )
+        if from_model:
+            return LossProblem.IN_MODEL
+        if not adds_up or (self.sample is not None and not probe.combines_with(self.sample)):
+            return LossProblem.NOT_A_MEAN
+        if learn.loss.isfinite():
             self.sample = probe.sample()
-            return True
-        return False
+        return None
 
     def check_declared(self, learn: Any, rows: int, declared: DeclaredWeight) -> None:
         """Probe, if that is due, whether the loss is a mean over its declared weight."""
-        if not self.due:
+        self.log_once("what it divides by is declared by LossWeightCallback")
+        if not self.check_due:
             return
-        try:
-            with rng.fork_rng(0, cuda=True):
-                agrees = Probe(learn, rows).divides_by(partial(declared.estimate, learn))
-        except CollectiveError:
-            self.warn(Doubt.WEIGHT_AND_COLLECTIVE)
-        except Exception:  # the real call has worked, so this loss cannot be tried on other rows: the user's word holds
-            return
-        else:
-            if not agrees and self.handlers.events.isdisjoint(("after_loss", "before_backward")):  # these may divide
-                self.warn(Doubt.OTHER_WEIGHT)
+        agrees = self._probing(lambda: Probe(learn, rows).divides_by(partial(self.estimate_weight, learn, declared)))
+        callbacks_may_divide = not self.handlers.events.isdisjoint(("after_loss", "before_backward"))
+        if agrees is False and not callbacks_may_divide:
+            self.warn(LossProblem.OTHER_WEIGHT)
 
-    def compare(self, learn: Any, rows: int, samples: list[Any]) -> None:
+    def probe_with_samples(self, learn: Any, rows: int, samples: list[Any]) -> None:
         """Probe the loss on the learner's batch together with the `samples` of other ranks."""
-        if self._trying(lambda: all(map(Probe(learn, rows).combines_with, samples))) is False:
-            self.warn(Doubt.NOT_A_MEAN)
+        if self._probing(lambda: all(map(Probe(learn, rows).combines_with, samples))) is False:
+            self.warn(LossProblem.NOT_A_MEAN)
 
     def lacks_labels(self, learn: Any, rows: int) -> bool:
-        """Whether a loss that is not finite is a 0/0 of this part alone. A fault would show in one process too."""
+        """Whether a NaN loss is a 0/0 of this part alone, and not a fault that the whole batch would show too."""
         outputs = (t for t in nested.tensors(learn.pred) if t.shape[:1] == (rows,))
         if not all(t.isfinite().all() for t in nested.tensors(learn.xb)):
             return False
         if any(t.is_floating_point() and (t.isnan() | t.isposinf()).any() for t in outputs):  # -inf is a mask
             return False
-        if self.sample is not None and not any(not t.ndim for t in nested.tensors(learn.pred)):
-            spoils = self._trying(lambda: Probe(learn, rows).spoils(self.sample))
+        if self.sample is not None and all(t.ndim for t in nested.tensors(learn.pred)):
+            spoils = self._probing(lambda: Probe(learn, rows).spoils(self.sample))
             if spoils is not None:
                 return not spoils
-        # NaN may mark a missing label. Then some target is missing in every row.
-        gaps = [t.isnan() for t in nested.tensors(learn.yb) if t.is_floating_point()]
-        return all(gap.all(0).any() for gap in gaps if gap.any())
+        # A NaN target may mark a missing label, but then some target is missing in every row.
+        missing = [t.isnan() for t in nested.tensors(learn.yb) if t.is_floating_point()]
+        return all(mask.all(0).any() for mask in missing if mask.any())

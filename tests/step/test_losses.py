@@ -1,4 +1,4 @@
-"""Losses that do not divide by the number of items, among ranks and in pieces, against stock fastai."""
+"""Losses that do not divide by the number of items, among ranks and in micro-batches, against stock fastai."""
 
 import math
 import re
@@ -20,9 +20,12 @@ from torch.distributed.nn.functional import all_gather
 from torch.nn import functional
 from torch.utils import data
 
+import fastbatch
 from fastbatch import DDPCallback, LossWeightCallback, MicroBatchCallback, launch, local_only
 from tests.helpers.processes import on_ranks, world
 from tests.helpers.support import assert_close, float_dls, learner, mlp, point_dls, weights
+
+PACKAGE = str(Path(fastbatch.__file__).parent)
 
 
 def sentences(n, labels):
@@ -136,21 +139,17 @@ def fit(learn, *kinds):
         warnings.simplefilter("always")
         with learn.no_bar(), learn.no_logging():
             learn.fit(1, cbs=[kind() for kind in kinds])
-    said = [
-        str(w.message)
-        for w in caught
-        if "fastbatch" in Path(w.filename).parent.parts[-2:] and w.category is UserWarning
-    ]
+    said = [str(w.message) for w in caught if w.filename.startswith(PACKAGE) and w.category is UserWarning]
     return (weights(learn), learn.recorder.values), said
 
 
-def shared():
+def ddp():
     return DDPCallback(split_batches=True, timeout=30)
 
 
 def in_every_way(run):
-    """What `run(*kinds)` gives in pieces of one item, on two ranks, and on two ranks in pieces."""
-    on_two = on_ranks(lambda: [run(shared), run(shared, partial(MicroBatchCallback, 2))], 2)
+    """What `run(*kinds)` gives in micro-batches of one item, on two ranks, and on two ranks in micro-batches."""
+    on_two = on_ranks(lambda: [run(ddp), run(ddp, partial(MicroBatchCallback, 2))], 2)
     return [run(partial(MicroBatchCallback, 1)), *on_two[0], *on_two[1]]
 
 
@@ -195,18 +194,18 @@ def test_a_loss_that_does_not_divide_by_its_declared_weight_gets_a_warning(loss_
     assert len(said) == 1 and "not a mean over the number that LossWeightCallback gives" in said[0]
 
 
-def on_ranks_or_in_pieces(run):
-    return [*on_ranks(lambda: run(shared), 2), run(partial(MicroBatchCallback, 4))]
+def on_ranks_or_in_micro_batches(run):
+    return [*on_ranks(lambda: run(ddp), 2), run(partial(MicroBatchCallback, 4))]
 
 
 def test_without_it_there_is_one_warning_that_names_the_callback():
     def run(*kinds):
         return [(fit(learn, *kinds)[1], message) for learn, message in token_recipes().values()]
 
-    for results in on_ranks_or_in_pieces(run):
+    for results in on_ranks_or_in_micro_batches(run):
         for said, message in results:
             assert len(said) == 1 and re.search(f"{message}.*LossWeightCallback", said[0]), (message, said)
-    assert not any(said for said, _ in run(shared, MicroBatchCallback))  # whole batches
+    assert not any(said for said, _ in run(ddp, MicroBatchCallback))  # whole batches
 
 
 def test_a_part_with_no_label_is_left_out():
@@ -214,7 +213,7 @@ def test_a_part_with_no_label_is_left_out():
         return {name: fit(learn, *kinds) for name, (learn, _) in token_recipes(labels=(0, 3)).items()}
 
     expected = run()
-    for results in on_ranks_or_in_pieces(run):
+    for results in on_ranks_or_in_micro_batches(run):
         for name, (outcome, said) in results.items():
             assert outcome[0].isfinite().all() and all(math.isfinite(v) for row in outcome[1] for v in row), name
             assert len(said) == 1 and "LossWeightCallback" in said[0]
@@ -336,7 +335,7 @@ def contrastive(pred, y, gather=lambda z: torch.cat(all_gather(z)) if world() > 
 
 def test_the_advice_for_a_contrastive_loss_works_with_any_number_of_validation_batches():
     def run():
-        return [fit(learner(point_dls(12, n, bs=6), loss_func=contrastive), shared) for n in (16, 24, 35)]
+        return [fit(learner(point_dls(12, n, bs=6), loss_func=contrastive), ddp) for n in (16, 24, 35)]
 
     alone = partial(contrastive, gather=lambda z: z)
     assert "all_gather" in fit(learner(loss_func=alone), partial(MicroBatchCallback, 4))[1][0]
@@ -366,8 +365,8 @@ def test_a_callback_or_a_functional_collective_does_not_wait_for_a_rank_with_no_
         stored = partial(contrastive, gather=lambda z: all_gather_tensor_autograd(z, 0, group))
         for options in ({"loss_func": stored}, {"cbs": Sets(lambda learn: contrastive(learn.pred, None), add=True)}):
             with pytest.raises(ValueError, match=r"\[8, 0\] items.*val_bs"):
-                fit(learner(point_dls(6, 24, bs=6), **{"loss_func": nn.CrossEntropyLoss(), **options}), shared)
-        return fit(learner(point_dls(6, 8, bs=6), loss_func=contrastive, cbs=by_rows()), shared)[1]
+                fit(learner(point_dls(6, 24, bs=6), **{"loss_func": nn.CrossEntropyLoss(), **options}), ddp)
+        return fit(learner(point_dls(6, 8, bs=6), loss_func=contrastive, cbs=by_rows()), ddp)[1]
 
     for said in on_ranks(run, 2):
         assert len(said) == 1 and "communicates between ranks, and LossWeightCallback" in said[0]
@@ -376,10 +375,10 @@ def test_a_callback_or_a_functional_collective_does_not_wait_for_a_rank_with_no_
 @pytest.mark.parametrize("make", [stored_world_size, stored_group])
 def test_a_loss_that_cannot_validate_alone_does_so_with_all_ranks_or_stops(make):
     def run():
-        (_, values), said = fit(learner(point_dls(12, 16, bs=6), loss_func=make(), lr=0.0), shared)
+        (_, values), said = fit(learner(point_dls(12, 16, bs=6), loss_func=make(), lr=0.0), ddp)
         for n in (24, 13):
             with pytest.raises(ValueError, match=r"stored world size.*\[8, [05]\] items.*val_bs"):
-                learner(point_dls(12, n, bs=6), loss_func=make(), cbs=shared()).validate()
+                learner(point_dls(12, n, bs=6), loss_func=make(), cbs=ddp()).validate()
         return values[0][1], said
 
     whole = learner(point_dls(12, 16, val_bs=16), loss_func=contrastive).validate()[0]
@@ -387,7 +386,7 @@ def test_a_loss_that_cannot_validate_alone_does_so_with_all_ranks_or_stops(make)
         assert loss == pytest.approx(whole) and len(said) == 1 and "batches of all ranks together" in said[0]
 
 
-def test_a_loss_that_gathers_refuses_idle_ranks_and_pieces_and_warns_of_unequal_slices():
+def test_a_loss_that_gathers_refuses_idle_ranks_and_micro_batches_and_warns_of_unequal_slices():
     def normalised(pred, y):
         count = torch.tensor(float(len(y)))
         dist.all_reduce(count)
@@ -395,10 +394,10 @@ def test_a_loss_that_gathers_refuses_idle_ranks_and_pieces_and_warns_of_unequal_
 
     def run():
         with pytest.raises(ValueError, match=r"\[2, 0\] items.*drop_last=True"):
-            learner(point_dls(14, bs=6), loss_func=contrastive, cbs=shared()).fit(1)
+            learner(point_dls(14, bs=6), loss_func=contrastive, cbs=ddp()).fit(1)
         with pytest.raises(ValueError, match="cannot be run in micro-batches"):
-            learner(loss_func=contrastive, cbs=[shared(), MicroBatchCallback(3)]).fit(1)
-        return fit(learner(point_dls(14, bs=7), loss_func=normalised), shared)
+            learner(loss_func=contrastive, cbs=[ddp(), MicroBatchCallback(3)]).fit(1)
+        return fit(learner(point_dls(14, bs=7), loss_func=normalised), ddp)
 
     expected, _ = fit(learner(point_dls(14, bs=7), loss_func=nn.CrossEntropyLoss()))
     for outcome, said in on_ranks(run, 2):
@@ -408,7 +407,7 @@ def test_a_loss_that_gathers_refuses_idle_ranks_and_pieces_and_warns_of_unequal_
 
 def test_one_rank_may_run_a_loss_that_gathers_alone():
     def run():
-        learn = learner(point_dls(12, 16, bs=6), loss_func=contrastive, cbs=shared())
+        learn = learner(point_dls(12, 16, bs=6), loss_func=contrastive, cbs=ddp())
         together = learn.validate()
         if dist.get_rank() == 0:
             with local_only():

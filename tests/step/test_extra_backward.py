@@ -1,4 +1,4 @@
-"""Callbacks that call backward themselves, among ranks and in pieces, against stock fastai."""
+"""Callbacks that call backward themselves, among ranks and in micro-batches, against stock fastai."""
 
 import warnings
 from functools import partial
@@ -110,11 +110,11 @@ def fit(*kinds, loss_func=None, ignore="$^", **options):
     return weights(learn), learn.recorder.values
 
 
-def shared():
+def ddp():
     return DDPCallback(split_batches=True, timeout=30)
 
 
-pieces = partial(MicroBatchCallback, 2)
+micro_batches = partial(MicroBatchCallback, 2)
 
 
 def test_it_has_the_gradient_of_one_process():
@@ -123,16 +123,16 @@ def test_it_has_the_gradient_of_one_process():
         return {"summed": summed, **{name: fit(*kinds, **options) for name, options in recipes().items()}}
 
     expected = run()
-    assert_close(run(pieces), expected, 1e-6)
-    assert_close(on_ranks(lambda: [run(shared), run(shared, pieces)], 2), [[expected] * 2] * 2, 1e-6)
+    assert_close(run(micro_batches), expected, 1e-6)
+    assert_close(on_ranks(lambda: [run(ddp), run(ddp, micro_batches)], 2), [[expected] * 2] * 2, 1e-6)
 
 
-def test_an_attack_ahead_of_the_learners_backward_is_exact_among_ranks_and_stops_in_pieces():
-    same_as_one_process(lambda: fit(shared, cbs=[on("after_loss", attack_early)]), 3)
+def test_an_attack_ahead_of_the_learners_backward_is_exact_among_ranks_and_stops_in_micro_batches():
+    same_as_one_process(lambda: fit(ddp, cbs=[on("after_loss", attack_early)]), 3)
     with pytest.raises(RuntimeError, match=r"(?s)changes the weights between.*after_backward"):
-        fit(pieces, cbs=[on("after_loss", attack_early)])
+        fit(micro_batches, cbs=[on("after_loss", attack_early)])
     with pytest.raises(RuntimeError, match=r"(?s)zeroes or changes gradients in after_pred.*before_batch"):
-        fit(pieces, cbs=[on("after_pred", attack_inputs)])
+        fit(micro_batches, cbs=[on("after_pred", attack_inputs)])
 
 
 def test_weights_moved_by_one_ranks_gradient_are_refused():
@@ -142,26 +142,26 @@ def test_weights_moved_by_one_ranks_gradient_are_refused():
         backward_on(cb, cb.x)
 
     with pytest.raises(RuntimeError, match=r"(?s)ranks hold different weights.*p\.grad"):
-        launch(lambda: fit(shared, cbs=[on("before_step", attack)], ignore="A callback calls torch"), nprocs=2)
+        launch(lambda: fit(ddp, cbs=[on("before_step", attack)], ignore="A callback calls torch"), nprocs=2)
 
 
 def test_a_second_loss_with_another_denominator_gets_a_warning():
     other = on("after_loss", lambda cb: cb.model(cb.x).pow(2).mean().backward() if cb.training else None)
-    assert_close(*(fit(*kinds, cbs=[other], loss_func=nn.CrossEntropyLoss()) for kinds in ([pieces], [])), 1e-6)
+    assert_close(*(fit(*kinds, cbs=[other], loss_func=nn.CrossEntropyLoss()) for kinds in ([micro_batches], [])), 1e-6)
     with pytest.raises(UserWarning, match=r"(?s)calls backward on a loss that may not divide.*LossWeightCallback"):
-        fit(pieces, cbs=[other])
+        fit(micro_batches, cbs=[other])
 
 
 def test_a_sum_beside_a_mean_gets_a_warning_and_a_penalty_on_the_weights_does_not():
     def run():
         summed = on("before_step", lambda cb: nn.CrossEntropyLoss(reduction="sum")(cb.model(cb.x), cb.y).backward())
         with pytest.raises(UserWarning, match="calls backward on a loss that may not divide"):
-            fit(shared, cbs=[summed], loss_func=nn.CrossEntropyLoss())
+            fit(ddp, cbs=[summed], loss_func=nn.CrossEntropyLoss())
         return True
 
     assert on_ranks(run, 2) == [True, True]
     decay = on("before_step", lambda cb: cb.model[0].weight.pow(2).sum().backward())
-    same_as_one_process(lambda: fit(shared, cbs=[decay], loss_func=nn.CrossEntropyLoss(reduction="sum")), 2)
+    same_as_one_process(lambda: fit(ddp, cbs=[decay], loss_func=nn.CrossEntropyLoss(reduction="sum")), 2)
 
 
 def with_input_gradient(term, *cbs):
@@ -179,7 +179,7 @@ def test_the_sign_of_autograd_grad_is_that_of_one_process():
         return cb.loss_func(cb.model(cb.x + 0.3 * gradient()[0].sign()), cb.y)
 
     options = with_input_gradient(attack, GradientAccumulation(14))
-    same_as_one_process(lambda: fit(shared, loss_func=nn.CrossEntropyLoss(), **options), 2)
+    same_as_one_process(lambda: fit(ddp, loss_func=nn.CrossEntropyLoss(), **options), 2)
 
 
 def test_autograd_grad_for_the_parameters_or_for_a_penalty_gets_a_warning():
@@ -188,7 +188,7 @@ def test_autograd_grad_for_the_parameters_or_for_a_penalty_gets_a_warning():
         {"cbs": [on("before_backward", lambda cb: grad(cb.loss_grad, cb.model[0].weight, retain_graph=True))]},
     ):
         with pytest.raises(UserWarning, match=r"(?s)calls torch\.autograd\.grad.*p\.grad"):
-            fit(pieces, loss_func=nn.CrossEntropyLoss(), **options)
+            fit(micro_batches, loss_func=nn.CrossEntropyLoss(), **options)
 
 
 def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():
@@ -203,4 +203,4 @@ def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():
             cb.model(x).sum().backward(inputs=[x])
             nn.Linear(6, 1).double()(x).sum().backward()
 
-    same_as_one_process(lambda: fit(shared, cbs=[on("before_step", cancel), on("after_backward", look)]), 2)
+    same_as_one_process(lambda: fit(ddp, cbs=[on("before_step", cancel), on("after_backward", look)]), 2)
