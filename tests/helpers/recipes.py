@@ -59,13 +59,13 @@ class Recipe:
 
 
 def recipe(seeded=False, **outcomes):
-    """Keywords are modes, or `ranks`, `divided` (ranks and micro-batches) and `every`. A later one wins."""
+    """Register a recipe. Keywords are modes, or the groups of modes in `_GROUPS`; a later one wins."""
     by_mode = {mode: outcome for name, outcome in outcomes.items() for mode in _GROUPS.get(name, [name])}
     return lambda make: RECIPES.setdefault(make.__name__, Recipe(make, by_mode, seeded))
 
 
 def script(train=TRAIN, valid=VALID, model=None, ours=(), **kwargs):
-    """A stock learner, and the fastbatch callbacks that the script adds when it uses fastbatch."""
+    """Return a stock learner, and the fastbatch callbacks that the script adds when it uses fastbatch."""
     loaders = (data if isinstance(data, DataLoader | TfmdDL) else DataLoader(data, BS) for data in (train, valid))
     return learner(DataLoaders(*loaders), model, **kwargs), list(ours)
 
@@ -359,7 +359,7 @@ def contrastive_loss_that_gathers():
 
 
 def _few_labels(items):
-    """Some slices of a batch have none."""
+    """Ignore most labels, so that some slices of a batch have none."""
     return [(x, y if i % 12 in (6, 7, 11) or i % 48 == 1 else torch.tensor(-100)) for i, (x, y) in enumerate(items)]
 
 

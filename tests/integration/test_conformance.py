@@ -32,10 +32,10 @@ NOT_IN_THE_TABLE = {"Nondeterministic CUDA kernels", "`Normalize()` without stat
 
 
 def train(name, mode, *cbs):
-    """The weights and the logged validation values after three epochs, and fastbatch's warnings."""
+    """Return the weights and the logged validation values after three epochs, and fastbatch's warnings."""
     set_seed(0)
     learn, ours = RECIPES[name].make()
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if mode != "stock":
             learn.dls = rebatch(learn.dls, seed=0, **OPTIONS.get(mode, {}))
@@ -43,8 +43,8 @@ def train(name, mode, *cbs):
         with learn.no_bar():
             learn.fit(3)
     package = str(Path(fastbatch.__file__).parent)
-    ours_said = [str(w.message) for w in said if w.filename.startswith(package) and w.category is UserWarning]
-    return [weights(learn), [list(row)[1:] for row in learn.recorder.values]], ours_said
+    our_warnings = [str(w.message) for w in caught if w.filename.startswith(package) and w.category is UserWarning]
+    return [weights(learn), [list(row)[1:] for row in learn.recorder.values]], our_warnings
 
 
 def killed_in_the_second_epoch(name):
@@ -63,14 +63,14 @@ def killed_in_the_second_epoch(name):
 
 
 def run(name, mode):
-    """What each process gives."""
+    """Return the result of `train` in each process of `mode`."""
     if mode == "resume":
         killed_in_the_second_epoch(name)
     return on_ranks(lambda: train(name, mode), int(mode[0])) if "ranks" in mode else [train(name, mode)]
 
 
 @cache
-def answer(name):
+def reference(name):
     return train(name, "rebatch" if RECIPES[name].seeded else "stock")[0]
 
 
@@ -84,15 +84,15 @@ def test_recipe(name, mode):
             run(name, mode)
         return
     results = run(name, mode)
-    said = [message for _, messages in results for message in messages]
-    assert any(re.search(expected.warns, message) for message in said) if expected.warns else not said, said
+    warned = [message for _, messages in results for message in messages]
+    assert any(re.search(expected.warns, message) for message in warned) if expected.warns else not warned, warned
     for result, _ in results:
         assert torch.isfinite(result[0]).all()
         if expected.exception is None:
-            assert_close(result, answer(name), 1e-6)
+            assert_close(result, reference(name), 1e-6)
         else:
             with pytest.raises(AssertionError):  # or the manual lists an exception that there is not
-                assert_close(result, answer(name), 1e-6)
+                assert_close(result, reference(name), 1e-6)
 
 
 def test_the_manual_lists_the_exceptions_of_the_table_and_no_others():

@@ -1,4 +1,4 @@
-"""Callbacks, losses and batches out of the ordinary, against stock fastai: among ranks and in micro-batches."""
+"""Callbacks, losses and batches that are unusual, against stock fastai: among ranks and in micro-batches."""
 
 import pytest
 import torch
@@ -49,7 +49,7 @@ def box_loss(pred, boxes):
 
 
 def cases():
-    """(the learner's arguments, the collate function)"""
+    """Return the learner's arguments and the collate function of each case, by name."""
     loss = Tempered()
     tempered = {"loss_func": loss, "splitter": lambda model: [*model.parameters(), loss.temperature]}
     return {
@@ -108,7 +108,7 @@ def test_lr_find_takes_all_its_steps_at_another_batch_size():
 
 
 def test_accumulated_gradients_on_layers_that_are_then_frozen():
-    class Stiffen(Callback):
+    class FreezeAfterOneStep(Callback):
         def before_batch(self):
             if self.train_iter == 1:
                 self.learn.freeze()
@@ -116,7 +116,7 @@ def test_accumulated_gradients_on_layers_that_are_then_frozen():
     def run():
         splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
         learn = learner(splitter=splitter, cbs=[ddp(), GradientAccumulation(36)])
-        learn.fine_tune(1), learn.fine_tune(1), learn.fit(1, cbs=Stiffen())
+        learn.fine_tune(1), learn.fine_tune(1), learn.fit(1, cbs=FreezeAfterOneStep())
         return weights(learn)
 
     same_as_one_process(run, 2)

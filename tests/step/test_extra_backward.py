@@ -51,7 +51,7 @@ def sharpness_aware(cb):
 
 
 def attack_inputs(cb):
-    """By the gradient itself and not its sign, so that its scale counts."""
+    """Move the inputs by the gradient itself and not by its sign, so that its scale counts."""
     if cb.training:
         x = cb.x.clone().requires_grad_()
         backward_on(cb, x)
@@ -99,7 +99,7 @@ def recipes():
 
 
 def fit(*kinds, loss_func=None, ignore="$^", **options):
-    """Batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
+    """Fit on batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
     learn = learner(point_dls(16, 4, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
     learn.create_opt()
     getattr(learn.opt, "opt", learn.opt).learn = learn
@@ -165,7 +165,7 @@ def test_a_sum_beside_a_mean_gets_a_warning_and_a_penalty_on_the_weights_does_no
 
 
 def with_input_gradient(term, *cbs):
-    """Options for a fit that adds `term(cb, gradient of the learner's loss for the inputs)` to the loss."""
+    """Return options for a fit that adds `term(cb, gradient of the learner's loss for the inputs)` to the loss."""
 
     def add(cb):
         if cb.training:

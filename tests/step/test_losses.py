@@ -29,7 +29,7 @@ PACKAGE = str(Path(fastbatch.__file__).parent)
 
 
 def sentences(n, labels):
-    """Items of (tokens, labels, labels). Of each 8, the first 4 have `labels[0]` labels and the rest `labels[1]`."""
+    """Return (tokens, labels, labels) items. Of each 8, the first 4 have `labels[0]` labels, the rest `labels[1]`."""
     x = torch.randint(9, (n, 5), generator=torch.Generator().manual_seed(n))
     y = x.roll(1, 1)
     for i in range(n):
@@ -56,7 +56,7 @@ class Tagger(nn.Module):
         return logits, self.loss
 
 
-class Sets(Callback):
+class SetLoss(Callback):
     """Sets the loss to `f(learn)`, or adds that."""
 
     def __init__(self, f, add=False):
@@ -68,7 +68,7 @@ class Sets(Callback):
         self.learn.loss = self.loss + term if self.add else term.clone()
 
 
-class Unpacks(Callback):
+class UnpackLoss(Callback):
     def after_pred(self):
         self.learn.pred = self.pred[1]
 
@@ -79,7 +79,7 @@ def tagging(loss_func, *cbs, labels=(1, 5)):
     return learner(dls, Tagger(), loss_func=loss_func(), cbs=list(cbs))
 
 
-def nothing():
+def zero_loss():
     return lambda pred, y: torch.zeros((), dtype=torch.float64)
 
 
@@ -117,30 +117,30 @@ def by_labels_after_forward():
 
 
 def token_recipes(**kwargs):
-    """Learners with a mean over labels, by the warning that each gets unless its weight is declared."""
+    """Return learners whose loss is a mean over labels, each with the warning it gets if no weight is declared."""
     own, make = (lambda learn: learn.pred[1]), partial(tagging, **kwargs)
     zero = lambda: lambda pred, y: 0 * pred[0].mean()  # noqa: E731
     return {
         "function": (make(from_logits), "not a plain mean"),
         "model": (make(own_loss), "The model computes"),
-        "callback": (make(nothing, Sets(own)), "A callback computes"),
-        "added by a callback": (make(zero, Sets(own, add=True)), "A callback computes"),
-        "with a mean over items": (make(own_loss, Sets(penalty, add=True)), "The model computes"),
-        "a sum that a callback divides": (make(summed, Sets(divided)), "A callback computes"),
-        "items that a callback reduces": (make(partial(summed, "none"), Sets(divided)), "A callback computes"),
-        "only the loss": (make(lambda: lambda pred, y: pred, Unpacks()), "The model computes"),
+        "callback": (make(zero_loss, SetLoss(own)), "A callback computes"),
+        "added by a callback": (make(zero, SetLoss(own, add=True)), "A callback computes"),
+        "with a mean over items": (make(own_loss, SetLoss(penalty, add=True)), "The model computes"),
+        "a sum that a callback divides": (make(summed, SetLoss(divided)), "A callback computes"),
+        "items that a callback reduces": (make(partial(summed, "none"), SetLoss(divided)), "A callback computes"),
+        "only the loss": (make(lambda: lambda pred, y: pred, UnpackLoss()), "The model computes"),
         "accumulated": (make(own_loss, GradientAccumulation(16)), "The model computes"),
     }
 
 
 def fit(learn, *kinds):
-    """The result of a fit with these callbacks, and fastbatch's warnings."""
+    """Return the result of a fit with these callbacks, and fastbatch's warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with learn.no_bar(), learn.no_logging():
             learn.fit(1, cbs=[kind() for kind in kinds])
-    said = [str(w.message) for w in caught if w.filename.startswith(PACKAGE) and w.category is UserWarning]
-    return (weights(learn), learn.recorder.values), said
+    warned = [str(w.message) for w in caught if w.filename.startswith(PACKAGE) and w.category is UserWarning]
+    return (weights(learn), learn.recorder.values), warned
 
 
 def ddp():
@@ -148,7 +148,7 @@ def ddp():
 
 
 def in_every_way(run):
-    """What `run(*kinds)` gives in micro-batches of one item, on two ranks, and on two ranks in micro-batches."""
+    """Return what `run(*kinds)` gives in micro-batches of one item, on two ranks, and on two ranks in micro-batches."""
     on_two = on_ranks(lambda: [run(ddp), run(ddp, partial(MicroBatchCallback, 2))], 2)
     return [run(partial(MicroBatchCallback, 1)), *on_two[0], *on_two[1]]
 
@@ -168,13 +168,13 @@ def test_a_declared_weight_is_exact_and_silent():
 
 
 def with_background(at_least):
-    """As a detector's loss: a sum over all positions, divided by the few that have a label."""
+    """Return a loss like a detector's: a sum over all positions, divided by the few that have a label."""
     return lambda: lambda pred, y: pred[0].pow(2).sum() / 50 / (y != -100).sum().clamp(min=at_least)
 
 
 def test_a_part_with_no_label_keeps_a_loss_that_is_divided_by_at_least_one():
     def run(*kinds):
-        made = [[], [Sets(penalty, add=True), GradientAccumulation(16)]]
+        made = [[], [SetLoss(penalty, add=True), GradientAccumulation(16)]]
         return [fit(tagging(with_background(1), *cbs, labels=(0, 3)), by_labels, *kinds) for cbs in made]
 
     assert_close(in_every_way(run), [run()] * 5, 1e-6)
@@ -190,8 +190,8 @@ def test_a_part_with_no_label_keeps_a_loss_that_is_divided_by_at_least_one():
 )
 def test_a_loss_that_does_not_divide_by_its_declared_weight_gets_a_warning(loss_func, labels):
     size = 4 if 0 in labels else 3
-    _, said = fit(tagging(loss_func, labels=labels), by_labels, partial(MicroBatchCallback, size))
-    assert len(said) == 1 and "not a mean over the number that LossWeightCallback gives" in said[0]
+    _, warned = fit(tagging(loss_func, labels=labels), by_labels, partial(MicroBatchCallback, size))
+    assert len(warned) == 1 and "not a mean over the number that LossWeightCallback gives" in warned[0]
 
 
 def on_ranks_or_in_micro_batches(run):
@@ -203,9 +203,9 @@ def test_without_it_there_is_one_warning_that_names_the_callback():
         return [(fit(learn, *kinds)[1], message) for learn, message in token_recipes().values()]
 
     for results in on_ranks_or_in_micro_batches(run):
-        for said, message in results:
-            assert len(said) == 1 and re.search(f"{message}.*LossWeightCallback", said[0]), (message, said)
-    assert not any(said for said, _ in run(ddp, MicroBatchCallback))  # whole batches
+        for warned, message in results:
+            assert len(warned) == 1 and re.search(f"{message}.*LossWeightCallback", warned[0]), (message, warned)
+    assert not any(warned for warned, _ in run(ddp, MicroBatchCallback))  # whole batches
 
 
 def test_a_part_with_no_label_is_left_out():
@@ -214,9 +214,9 @@ def test_a_part_with_no_label_is_left_out():
 
     expected = run()
     for results in on_ranks_or_in_micro_batches(run):
-        for name, (outcome, said) in results.items():
+        for name, (outcome, warned) in results.items():
             assert outcome[0].isfinite().all() and all(math.isfinite(v) for row in outcome[1] for v in row), name
-            assert len(said) == 1 and "LossWeightCallback" in said[0]
+            assert len(warned) == 1 and "LossWeightCallback" in warned[0]
             if name not in ("added by a callback", "a sum that a callback divides"):
                 assert_close({name: outcome}, {name: expected[name][0]}, 1e-6)  # the labelled rows weigh alike
 
@@ -242,7 +242,7 @@ class Scaled(nn.Module):
         return self.body(x), self.scale.exp()
 
 
-class Counting(nn.Module):
+class CountingLoss(nn.Module):
     """A loss that changes with each call."""
 
     def __init__(self):
@@ -268,14 +268,16 @@ def test_what_is_exact_gets_no_warning():
     ]
 
     def run(*kinds):
-        made = [learner(point_dls(16, 8, bs=8), loss_func=nn.CrossEntropyLoss(), cbs=Sets(f, add=True)) for f in terms]
+        made = [
+            learner(point_dls(16, 8, bs=8), loss_func=nn.CrossEntropyLoss(), cbs=SetLoss(f, add=True)) for f in terms
+        ]
         scaled = lambda pred, y: functional.cross_entropy(pred[0] * pred[1], y)  # noqa: E731
         made.append(learner(point_dls(16, 8, bs=8), Scaled(), loss_func=scaled))
         return [fit(learn, *kinds) for learn in made]
 
     expected = run()
     for result in in_every_way(run):
-        assert [said for _, said in result] == [[]] * 5
+        assert [warned for _, warned in result] == [[]] * 5
         assert_close(result, expected, 1e-6)
     mixed = learner(float_dls(), mlp().float(), cbs=[MixUp(), GradientAccumulation(24)])
     assert fit(mixed, partial(MicroBatchCallback, 4))[1] == []
@@ -292,18 +294,20 @@ def test_what_is_exact_gets_no_warning():
     ],
 )
 def test_an_added_term_that_is_no_mean_over_items_gets_a_warning(term):
-    _, said = fit(learner(cbs=Sets(term, add=True), loss_func=nn.CrossEntropyLoss()), partial(MicroBatchCallback, 4))
-    assert len(said) == 1 and "A callback computes the loss, scales it by a count, or adds a term" in said[0]
+    _, warned = fit(
+        learner(cbs=SetLoss(term, add=True), loss_func=nn.CrossEntropyLoss()), partial(MicroBatchCallback, 4)
+    )
+    assert len(warned) == 1 and "A callback computes the loss, scales it by a count, or adds a term" in warned[0]
 
 
 def test_a_term_that_the_loss_takes_from_an_attribute_of_the_model_gets_a_warning():
-    learn = tagging(nothing)
+    learn = tagging(zero_loss)
     learn.loss_func = lambda pred, y: pred[0].pow(2).mean() + learn.model.loss
     assert "The model computes" in fit(learn, partial(MicroBatchCallback, 4))[1][0]
 
 
 def test_probing_leaves_no_trace_in_the_loss():
-    loss = Counting()
+    loss = CountingLoss()
     fit(learner(point_dls(16, 8, bs=8), loss_func=loss), partial(MicroBatchCallback, 4))
     assert loss.calls == 6 and loss.seen == [4] * 6
 
@@ -363,27 +367,27 @@ def test_a_callback_or_a_functional_collective_does_not_wait_for_a_rank_with_no_
     def run():
         group = dist.group.WORLD
         stored = partial(contrastive, gather=lambda z: all_gather_tensor_autograd(z, 0, group))
-        for options in ({"loss_func": stored}, {"cbs": Sets(lambda learn: contrastive(learn.pred, None), add=True)}):
+        for options in ({"loss_func": stored}, {"cbs": SetLoss(lambda learn: contrastive(learn.pred, None), add=True)}):
             with pytest.raises(ValueError, match=r"\[8, 0\] items.*val_bs"):
                 fit(learner(point_dls(6, 24, bs=6), **{"loss_func": nn.CrossEntropyLoss(), **options}), ddp)
         return fit(learner(point_dls(6, 8, bs=6), loss_func=contrastive, cbs=by_rows()), ddp)[1]
 
-    for said in on_ranks(run, 2):
-        assert len(said) == 1 and "communicates between ranks, and LossWeightCallback" in said[0]
+    for warned in on_ranks(run, 2):
+        assert len(warned) == 1 and "communicates between ranks, and LossWeightCallback" in warned[0]
 
 
 @pytest.mark.parametrize("make", [stored_world_size, stored_group])
 def test_a_loss_that_cannot_validate_alone_does_so_with_all_ranks_or_stops(make):
     def run():
-        (_, values), said = fit(learner(point_dls(12, 16, bs=6), loss_func=make(), lr=0.0), ddp)
+        (_, values), warned = fit(learner(point_dls(12, 16, bs=6), loss_func=make(), lr=0.0), ddp)
         for n in (24, 13):
             with pytest.raises(ValueError, match=r"stored world size.*\[8, [05]\] items.*val_bs"):
                 learner(point_dls(12, n, bs=6), loss_func=make(), cbs=ddp()).validate()
-        return values[0][1], said
+        return values[0][1], warned
 
     whole = learner(point_dls(12, 16, val_bs=16), loss_func=contrastive).validate()[0]
-    for loss, said in on_ranks(run, 2):
-        assert loss == pytest.approx(whole) and len(said) == 1 and "batches of all ranks together" in said[0]
+    for loss, warned in on_ranks(run, 2):
+        assert loss == pytest.approx(whole) and len(warned) == 1 and "batches of all ranks together" in warned[0]
 
 
 def test_a_loss_that_gathers_refuses_idle_ranks_and_micro_batches_and_warns_of_unequal_slices():
@@ -400,9 +404,9 @@ def test_a_loss_that_gathers_refuses_idle_ranks_and_micro_batches_and_warns_of_u
         return fit(learner(point_dls(14, bs=7), loss_func=normalised), ddp)
 
     expected, _ = fit(learner(point_dls(14, bs=7), loss_func=nn.CrossEntropyLoss()))
-    for outcome, said in on_ranks(run, 2):
+    for outcome, warned in on_ranks(run, 2):
         assert_close(outcome, expected, 1e-6)
-        assert len(said) == 1 and "[4, 3] items" in said[0]
+        assert len(warned) == 1 and "[4, 3] items" in warned[0]
 
 
 def test_one_rank_may_run_a_loss_that_gathers_alone():
@@ -425,7 +429,7 @@ def test_one_rank_may_run_a_loss_that_gathers_alone():
         (torch.ones(4), TypeError, r"shape \(4,\)"),
     ],
 )
-def test_a_weight_that_is_none_is_refused(weight, error, message):
+def test_an_invalid_weight_is_refused(weight, error, message):
     learn = learner(cbs=LossWeightCallback(lambda learn: weight))
     learn.fit(1)  # whole batches never ask for it
     with pytest.raises(error, match=f"LossWeightCallback.*{message}"):
