@@ -2,6 +2,7 @@
 
 A pickle holds the module, the class name and the attribute names of each object. Importing this module makes the old
 names resolve, so that old pickles load. When you rename a class that a pickled loader holds, add a row to `MOVED`.
+A new attribute of such a class needs a default in the class. tests/integration/test_stored.py loads the old pickles.
 """
 
 import sys
@@ -11,32 +12,29 @@ from typing import Any
 from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.epoch_seed import EpochSeed, StockEpochSeed
 from fastbatch.data.loader_state import LoaderState, ProbeResults, SharedLoaderState
+from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout
 from fastbatch.errors import RankError
 from fastbatch.tune.diagnose.report import Advice, Diagnosis
 
 
-def _with_old_attributes(cls: type, **new_names: str) -> type:
-    """Return a class whose unpickled instances rename their attributes and then become instances of `cls`."""
+class _Feed(LoaderState):
+    """Unpickles a state that has the attribute names of release 3d041eb, and then becomes a `LoaderState`."""
 
-    def set_state(self: Any, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        new_names = {"clock": "epoch_seed", "ledger": "bad_item_log", "family": "shared", "learned": "probed"}
         vars(self).update({new_names.get(name, name): value for name, value in state.items()})
-        self.__class__ = cls
-
-    return type(cls.__name__, (cls,), {"__setstate__": set_state})
+        if type(self.source) is Source:  # in those pickles, this name means the adapter for ordinary fastai loaders
+            self.source.__class__ = IndexedSource
+        self.__class__ = LoaderState  # type: ignore[assignment]
 
 
 #: By old module, each old name and what it is today.
 MOVED: dict[str, dict[str, Any]] = {
     "fastbatch.data.bad_items": {"Ledger": BadItemLog},
     "fastbatch.data.clock": {"Clock": EpochSeed, "StockClock": StockEpochSeed},
-    "fastbatch.data.feed": {
-        "Feed": _with_old_attributes(
-            LoaderState, clock="epoch_seed", ledger="bad_item_log", family="shared", learned="probed"
-        ),
-        "Family": SharedLoaderState,
-        "Learned": ProbeResults,
-    },
+    "fastbatch.data.feed": {"Feed": _Feed, "Family": SharedLoaderState, "Learned": ProbeResults},
     "fastbatch.data.tasks": {"Layout": Layout},
     "fastbatch.distributed.team": {"RankError": RankError},
     "fastbatch.tune.report": {"Advice": Advice, "Diagnosis": Diagnosis},

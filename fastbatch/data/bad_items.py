@@ -1,10 +1,10 @@
-"""Items that fail to load: the error that names one, and the list of those that were let pass."""
+"""Items that fail to load: naming them in an error, or listing them if `max_bad_items` lets them be skipped."""
 
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fastbatch.errors import ItemError as ItemError  # users of a release import it from here
+from fastbatch.errors import ItemError as ItemError  # also public under this module
 
 
 @dataclass(frozen=True)
@@ -15,18 +15,18 @@ class BadItem:
     error: str
     traceback: str
     cause: BaseException | None = None
-    listed: bool = False  # a ledger has put the loader's role in front of the name
+    listed: bool = False  # a `BadItemLog` has put the loader's role in front of the name
 
 
 class BadItemLog:
-    """The distinct bad items of the loaders that share it."""
+    """Records the distinct bad items of a loader. The loaders of a `DataLoaders` share `items`, and so one limit."""
 
     def __init__(self, role: str = "", items: dict[str, BadItem] | None = None) -> None:
         self.role = role  # tells apart the loaders that share `items`
         self.items = {} if items is None else items
 
     def add(self, found: Iterable[BadItem], most: int) -> None:
-        """Note what was `found`, by this loader or on another rank, and raise if there are now more than `most`."""
+        """Record the items `found` here or on another rank, and raise an `ItemError` if that makes more than `most`."""
         for bad in found:
             name = bad.name if bad.listed else f"{self.role} {bad.name}".strip()
             if name in self.items:
@@ -47,7 +47,7 @@ class BadItemLog:
 
 
 def _cause(bad: BadItem) -> BaseException:
-    """The original error. One from a worker has lost its traceback on the way, so that is attached as text."""
+    """Return the original error. One from a worker has lost its traceback, so that is attached as text."""
     if bad.cause is not None and bad.cause.__traceback__ is not None:
         return bad.cause
     trace = RuntimeError(f"in the process that loaded it:\n{bad.traceback}")

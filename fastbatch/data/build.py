@@ -1,4 +1,4 @@
-"""Building the batch of one job, with the same result in a worker and in the main process."""
+"""Building the batch of a request, with the same result in a worker and in the main process."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from fastai.data.load import SkipItemException
 from torch.utils.data import get_worker_info
 
+from fastbatch import compat
 from fastbatch.data import large
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache.dataset_cache import DatasetCache
@@ -18,30 +20,32 @@ from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.opened_files import Files
 from fastbatch.data.options import Options
 from fastbatch.data.shared_memory import Bytes
-from fastbatch.data.sources import Source
+from fastbatch.data.sources import Source, stock
+from fastbatch.data.sources.base import Batcher
 from fastbatch.data.steps import BatchRequest
 from fastbatch.plan import derive_seed, item_seeds
 from fastbatch.utils import nested, pickling, rng
+from fastbatch.utils.log import logger
 
 
 @dataclass
 class BatchResult:
-    """The outcome of a job."""
+    """A built batch, with what went wrong while it was built."""
 
     batch: Any = None  # None if no item was left
     lost: list[int] = field(default_factory=list)  # the positions of skipped and bad items
     bad: list[BadItem] = field(default_factory=list)
-    files: Files = field(default_factory=dict)  # those that were read, if the batch was built ahead of its pass
+    files: Files = field(default_factory=dict)  # the files that were read, if the batch was built ahead of its pass
     worker_changed: bool = False  # nothing was built, since the worker's copy of the data has changed itself
     warning: str | None = None
 
     def pin_memory(self) -> "BatchResult":
-        """Called by torch's loader, in its pinning thread."""
+        """Return a copy with the batch in page-locked memory. torch's loader calls this in its pinning thread."""
         return replace(self, batch=nested.map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, self.batch))
 
 
 class Builder:
-    """Builds the batches of one pass over a source, each by the shortest way that gives the same batch."""
+    """Builds the batches of one pass: whole if possible, else with `__getitems__`, else item by item."""
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Builder:
     ) -> None:
         self.source, self.options = source, options
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
-        self.allocate: Callable[[int], Bytes] = large.recycled  # for a large batch
+        self.allocate: Callable[[int], Bytes] = large.recycled  # gives the memory for a large batch
         self._fetch = source.fetcher() if pipeline is None else None
 
     def __call__(self, request: BatchRequest) -> BatchResult:
@@ -61,7 +65,7 @@ class Builder:
         if (batch := self._at_once(request)) is not None:
             return BatchResult(batch)
         self.source.begin(request)
-        with rng.as_in_a_worker(), self._generators.kept(), self.source.sized_for(request):
+        with rng.as_in_a_worker(), self._generators.kept(), stock.sized_for(self.source.dl, request):
             return self._fetched(request) or self._item_by_item(request, request.keys, self._item)
 
     @cached_property
@@ -69,18 +73,17 @@ class Builder:
         return OwnedGenerators(self.source)  # in the process that builds, and so after `worker_init_fn`
 
     @cached_property
-    def _whole_batch(self) -> Callable[[BatchRequest], Any]:
+    def _batcher(self) -> Batcher | None:
         return self.source.batcher()
 
     def _at_once(self, request: BatchRequest) -> Any:
-        """The batch, or None. An error is left for the way item by item, which tells whose it is."""
+        """Return the whole batch from the cache or from the source's batcher, or None if neither can give it."""
         try:
-            return (
-                self._whole_batch(request)
-                if self.dataset_cache is None
-                else self._from_cache(self.dataset_cache, request)
-            )
-        except Exception:
+            if self.dataset_cache is not None:
+                return self._from_cache(self.dataset_cache, request)
+            return None if self._batcher is None else self._batcher(request)
+        except Exception:  # a fault in the data comes up again item by item, where the error can name the item
+            logger.debug("Building this batch item by item: building it whole has failed", exc_info=True)
             return None
 
     def _from_cache(self, dataset_cache: DatasetCache, request: BatchRequest) -> Any:
@@ -94,33 +97,35 @@ class Builder:
         return dataset_cache.batch(request.keys)
 
     def _fetched(self, request: BatchRequest) -> BatchResult | None:
-        """By the dataset's `__getitems__`, unless that draws random numbers: each item has its own seed."""
+        """Build the batch with the dataset's `__getitems__`, or return None if that cannot be used."""
         if self._fetch is None or self._generators:
             return None
         try:
             fetched, drew = rng.watched(_batch_seed(request), partial(self._fetch, list(request.keys)))
-        except Exception:
+        except Exception:  # as in `_at_once`
+            logger.debug("Loading this batch item by item: __getitems__ has failed", exc_info=True)
             return None
         if not isinstance(fetched, list) or len(fetched) != len(request.keys):
             batch = self.source.collate_fetched(fetched)
             return None if batch is None else BatchResult(batch)
         if drew:
+            logger.debug("No longer using __getitems__: it draws random numbers, and each item must have its own seed")
             self._fetch = None
             return None
         return self._item_by_item(request, fetched, lambda item, seed: self.source.transform(item))
 
     def load_item(self, key: Any, seed: int) -> Any:
-        """One item by itself, or None if it is skipped or fails to load."""
+        """Return one item without collating it, or None if it is skipped or fails to load."""
+        request = BatchRequest([key], seed, start=0, bs=1, shuffle=False)
         with rng.as_in_a_worker(), self._generators.kept():
-            items = self._items(BatchRequest([key], seed, 0, 1, False), [key], self._item, BatchResult())
+            items = self._items(request, [key], self._item, BatchResult())
         return items[0] if items else None
 
     def _item(self, key: Any, seed: int) -> Any:
         if self.pipeline is None:
             return self.source.item(key)
-        return self.pipeline.finish(
-            self.pipeline.start(key) if self.dataset_cache is None else self.dataset_cache.item(key, seed)
-        )
+        started = self.pipeline.start(key) if self.dataset_cache is None else self.dataset_cache.item(key, seed)
+        return self.pipeline.finish(started)
 
     def _item_by_item(
         self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any]
@@ -135,7 +140,7 @@ class Builder:
     def _items(
         self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: BatchResult
     ) -> list[Any]:
-        """The items that load. The others are noted in `built`."""
+        """Return the items that load, and record the others in `built`."""
         items = []
         seeds = item_seeds(request.seed, request.start, request.start + len(request.keys))
         for position, (key, given, seed) in enumerate(zip(request.keys, inputs, seeds, strict=True), request.start):
@@ -145,7 +150,7 @@ class Builder:
                 raise
             except SkipItemException:
                 item = None
-            except Exception as error:
+            except Exception as error:  # `BadItemLog` raises it, or warns of it if `max_bad_items` allows
                 item = None
                 built.bad.append(self._bad_item(key, position, error))
             if item is None:
@@ -155,12 +160,13 @@ class Builder:
         return items
 
     def _seeded(self, make: Callable[[Any, int], Any], given: Any, seed: int) -> Any:
+        """Make an item from its seed. If that has created new random generators, make it again with those seeded."""
         self._generators.seed(seed)
         item = make(given, seed)
         return self._seeded(make, given, seed) if self._generators.found_more() else item
 
     def _check_rows(self, request: BatchRequest, items: list[Any], batch: Any) -> None:
-        """Refuse a batch that has the size which its loader was made with, whatever items it is given."""
+        """Raise if a loader has ignored the number of items, and made a batch of the size that it was built with."""
         own, count = self.source.own_bs, len(items)
         resized = request.bs != own or not request.whole
         if not resized or own in (None, count) or nested.count_rows(batch) != own:
@@ -177,7 +183,7 @@ class Builder:
             )
 
     def _collate(self, items: list[Any]) -> Any:
-        """The source's collation, except that we stack large images ourselves."""
+        """Collate as the source does, except that large images are stacked straight into reusable memory."""
         if all(type(item) is tuple and len(item) > 1 for item in items) and self.source.stacks():
             images = large.stacked([item[0] for item in items], self.allocate)
             if images is not None:
@@ -188,6 +194,15 @@ class Builder:
         trace = "".join(traceback.format_exception(error))
         cause = error if get_worker_info() is None else pickling.portable(error)
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
+
+
+def is_on_device(x: Any, device: torch.device) -> bool:
+    """Whether all tensors in the batch `x` are on `device`."""
+    if type(x) is torch.Tensor:
+        return x.device == device
+    if isinstance(x, tuple):  # the usual batch, for which `nested` would take as long as building one of a table
+        return all(is_on_device(part, device) for part in x)
+    return all(compat.retyped(t, torch.Tensor).device == device for t in nested.tensors(x))
 
 
 def _batch_seed(request: BatchRequest) -> int:

@@ -7,36 +7,36 @@ from fastbatch.plan import derive_seed
 
 
 class EpochSeed:
-    """A seed and a count of passes."""
+    """Derives the seed of each pass from a base seed and the number of passes so far."""
 
     def __init__(self, seed: int, passes: int = 0) -> None:
         self.seed, self.passes = seed, passes
-        self._branches: dict[str, int] = {}
+        self._branches: dict[str, int] = {}  # checkpoints store the attributes under these names
 
     def peek(self) -> int:
-        """The seed of the next pass."""
+        """Return the seed of the next pass."""
         return derive_seed(self.seed, self.passes)
 
     def advance(self) -> None:
-        """Note that the next pass has begun."""
+        """Count the next pass as begun."""
         self.passes += 1
 
     def branch(self, purpose: str) -> "EpochSeed":
-        """A clock for passes that must not count, such as those of `tta`. Each call gives another."""
+        """Return seeds for passes that must not count, such as those of `tta`. Each call gives different ones."""
         count = self._branches[purpose] = self._branches.get(purpose, -1) + 1
         return EpochSeed(derive_seed(self.seed, purpose, count))
 
     def get_state(self) -> Any:
-        """Plain values from which `set_state` repeats the passes to come."""
+        """Return plain values from which `set_state` repeats the passes to come."""
         return self.seed, self.passes
 
     def set_state(self, state: Any) -> None:
-        """Go to a state of this process, of another rank or from a checkpoint."""
+        """Restore a state from this process, from another rank or from a checkpoint."""
         self.seed, self.passes = state if len(state) == 2 else _mismatch()
 
 
 class StockEpochSeed(EpochSeed):
-    """The generator of a stock fastai loader, so that a callback keeps the order that fastai would have drawn."""
+    """Takes the seeds from a stock fastai loader's generator, so that a callback keeps the order that fastai draws."""
 
     def __init__(self, dl: Any) -> None:
         self.dl = dl

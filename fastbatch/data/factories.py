@@ -45,7 +45,7 @@ def rebatch(
     max_bad_items: int | None = None,  # Skip up to this many distinct items that fail to load
     **unknown: Any,
 ) -> DataLoaders:
-    """A copy of `dls` with other sizes and workers. Options that are not given keep their value."""
+    """Return a copy of `dls` with other batch sizes and workers. Options that are not given keep their value."""
     arguments = locals()
     checks.known_options("rebatch", unknown, FACTORY_OPTIONS)
     given = checked({name: arguments[name] for name in FACTORY_OPTIONS})
@@ -75,7 +75,7 @@ def rebatch(
 
 
 def _own_state(dl: Any) -> LoaderState:
-    """A feed around a copy of `dl`."""
+    """Return a new state around a copy of `dl`, which may be a stock loader or one of ours."""
     if isinstance(dl, PlannedLoader):
         return LoaderState(dl.dl_state.source.clone(), dl.dl_state.options, copy(dl.dl_state.epoch_seed))
     source = source_for(dl).clone()
@@ -84,7 +84,7 @@ def _own_state(dl: Any) -> LoaderState:
 
 
 def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> DataLoaders:
-    """A copy of `dls` that holds `loaders`."""
+    """Return a copy of `dls` that holds `loaders`, on `device`."""
     result = copy(dls)
     result.loaders = loaders
     if device is not None:
@@ -99,8 +99,9 @@ def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> Data
     return result
 
 
+# Pickled loaders refer to this function by name.
 def _without_items(dls: DataLoaders) -> DataLoaders:
-    """Stock loaders with no items, for `export`. fastai's `new_empty` works only with its own datasets."""
+    """Return stock loaders with no items, for `export`. fastai's `new_empty` works only with its own datasets."""
     empty = copy(dls)
     del empty.new_empty
     empty.loaders = [stock.clone(dl.dl_state.source.dl if isinstance(dl, PlannedLoader) else dl) for dl in dls.loaders]
@@ -120,7 +121,7 @@ def dls_from_dsets(
     path: str | Path = ".",  # Where the learner saves and exports
     **options: Any,
 ) -> DataLoaders:
-    """`DataLoaders` for torch-style datasets. It takes `rebatch`'s options; `shuffle` and `drop_last` start on."""
+    """Make `DataLoaders` from torch-style datasets, with `rebatch`'s options. `shuffle` and `drop_last` start on."""
     checks.known_options("dls_from_dsets", options, FACTORY_OPTIONS | {"collate_fn", "n_inp", "path"})
     given = checked({"bs": bs, **options})
     datasets = (train, [] if valid is None else valid)
@@ -150,7 +151,7 @@ def dls_from_dblock(
     path: str | Path = ".",  # Where the learner saves and exports
     **options: Any,
 ) -> DataLoaders:
-    """`DataLoaders` for a `DataBlock`. It takes `rebatch`'s options; `shuffle` and `drop_last` start on."""
+    """Make `DataLoaders` from a `DataBlock`, with `rebatch`'s options. `shuffle` and `drop_last` start on."""
     checks.known_options("dls_from_dblock", options, FACTORY_OPTIONS | {"dl_kwargs", "path"})
     given = checked({"bs": bs, **options})
     if not isinstance(dblock, DataBlock):

@@ -32,12 +32,12 @@ ADVICE = {
 
 
 def fingerprint(source: Source) -> dict[str, Any]:
-    """Small values for the keys of `ADVICE`. No item is loaded: they come from what the dataset holds."""
+    """Return a small value for each key of `ADVICE`. They come from what the dataset holds, and no item is loaded."""
     dl, dataset = source.dl, source.dl.dataset
     columns = [list(getattr(dataset, name, None) or ()) for name in ("cat_names", "cont_names", "y_names")]
     vocabularies = [getattr(dataset, name, None) for name in ("vocab", "classes")]
-    statistics = [[vars(tfm).get("mean"), vars(tfm).get("std")] for tfm in stock.transforms(dl.after_batch)
-                  if isinstance(getattr(tfm, "__dict__", {}).get("mean"), Tensor)]  # fmt: skip
+    attributes: list[Any] = [getattr(tfm, "__dict__", {}) for tfm in stock.transforms(dl.after_batch)]
+    statistics = [[own["mean"], own.get("std")] for own in attributes if isinstance(own.get("mean"), Tensor)]
     return {
         "column order": [str(name) for names in columns for name in names],
         "size": dl.n,
@@ -63,7 +63,7 @@ def _vocabulary(x: Any) -> Any:
 
 
 def _items(x: Any, depth: int) -> Any:
-    """A summary of the collections behind a dataset."""
+    """Summarize the collections from which a dataset makes its items."""
     if hasattr(x, "tls"):  # fastai's Datasets
         return [_items(column.items, depth) for column in x.tls]
     if hasattr(x, "tfms") or hasattr(x, "procs"):  # fastai's TfmdLists and Tabular
@@ -77,7 +77,7 @@ def _items(x: Any, depth: int) -> Any:
 
 
 def _attributes(dataset: Any, depth: int) -> Any:
-    """Of a torch-style dataset: the datasets inside it, and whatever has one entry for each item."""
+    """Summarize the datasets inside a torch-style dataset, and its attributes that have one entry for each item."""
     if not depth or not hasattr(dataset, "__len__"):
         return None
     found = []
@@ -92,13 +92,12 @@ def _attributes(dataset: Any, depth: int) -> Any:
 
 
 def _has_rows(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray | list | tuple | range | L | pd.DataFrame | pd.Series) and bool(
-        getattr(x, "ndim", 1)
-    )
+    is_collection = isinstance(x, Tensor | np.ndarray | list | tuple | range | L | pd.DataFrame | pd.Series)
+    return is_collection and getattr(x, "ndim", 1) > 0
 
 
 def _column(values: Sequence[Any]) -> list[Any]:
-    """Paths lose the folder that they all share, since that is where mount points differ."""
+    """Summarize `values`. Paths lose the folder that they all share, since that is where mount points differ."""
     if values and all(isinstance(v, str | os.PathLike) for v in values):
         texts = [str(v).replace(os.sep, "/") for v in values]
         shared = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071  (cut back to a whole folder)

@@ -14,23 +14,22 @@ from fastai.torch_core import to_detach
 from fasttransform import Pipeline
 from torch.utils.data import BatchSampler
 
-from fastbatch import compat
+from fastbatch import compat, fastai_patches
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.epoch_iterator import EpochIterator, one_batch
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
 from fastbatch.data.sources import Source, source_for, stock
-from fastbatch.data.workers.pool import Pool
 from fastbatch.utils import rng
 
-#: The arguments of `new` that a copy of the stock loader can take on.
+#: The arguments of `new` that can be set on a copy of the stock loader, without calling its constructor.
 _COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
 
 
 @dataclass(frozen=True)
 class _BatchSamplerView:
-    """What torch's `BatchSampler` holds. Batches follow the plan, so changing the real one would do nothing."""
+    """A read-only view of a torch `BatchSampler`. Batches follow the plan, so changing it would do nothing."""
 
     sampler: Any
     batch_size: int | None
@@ -38,7 +37,7 @@ class _BatchSamplerView:
 
 
 class PlannedLoader:
-    """Iterates by its `dl_state`, and leaves all else (`vocab`, `decode`, transforms) to the stock loader in it."""
+    """A loader whose passes follow its `dl_state`. It forwards all else (`vocab`, `decode`) to the stock loader."""
 
     dl_state: LoaderState
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
@@ -46,10 +45,11 @@ class PlannedLoader:
     current: EpochIterator | None  # the pass under way, or the one planned for the next `iter`
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
-    #: Entered with whatever iterates a loader, and the loader. The callback layer guards a learner's pass with it.
+    #: A context around each pass, given the learner (or None) and the loader. loop/guards.py sets it.
     around_pass: ClassVar[Callable[[Any, "PlannedLoader"], AbstractContextManager[Any]]] = lambda *_: nullcontext()
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
+        fastai_patches.patch_lr_find_on_ranks()
         vars(self).update(dl_state=dl_state, followers=[], next_up=None, current=None, _planned=False)
         foreign = None if isinstance(replaced, DataLoader) else replaced
         vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
@@ -65,7 +65,7 @@ class PlannedLoader:
         if name in ("dl_state", "_foreign") or name.startswith("__"):
             raise AttributeError(name)
         if name in ("decode", "decode_batch", "show_results"):
-            self._learn_types()
+            self._note_types()
         if self._is_foreign(name):
             value = self.bs if name == "batch_size" else getattr(self._foreign, name)
             return _BatchSamplerView(value.sampler, self.bs, self.drop_last) if type(value) is BatchSampler else value
@@ -77,7 +77,7 @@ class PlannedLoader:
         elif name in LOADER_OPTIONS:
             if value is None:
                 raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
-            self.configure(_changed(self.dl_state.options, {name: value}))
+            self.configure(_with_assigned(self.dl_state.options, {name: value}))
         elif name == "collate_fn" and self._foreign is not None and self.dl_state.source.in_workers:
             vars(self.dl_state.source.dl).update(collate_fn=value, create_batch=stock.as_hook(value))
         else:
@@ -111,12 +111,12 @@ class PlannedLoader:
 
     @property
     def bs(self) -> int | None:
-        """The batch size; None if the loader makes its own batches."""
+        """The batch size, or None if the loader makes its own batches."""
         return self.dl_state.bs
 
     @property
     def num_workers(self) -> int:
-        """The workers that a pass uses, with "auto" worked out."""
+        """The number of workers, with "auto" worked out."""
         return self.dl_state.worker_count()
 
     @property
@@ -129,21 +129,21 @@ class PlannedLoader:
         """How many parts of a batch are inputs."""
         if hasattr(self.dataset, "n_inp"):
             return int(self.dataset.n_inp)
-        self._learn_types()
+        self._note_types()
         return int(TfmdDL.n_inp.fget(self.dl_state.source.dl))
 
-    def _learn_types(self) -> None:
-        """Have the stock loader know the types in its batches. To find them out itself, it would load an item here."""
+    def _note_types(self) -> None:
+        """Tell the stock loader the types in its batches. Left to find out, it would load an item in this process."""
         if not compat.knows_types(self.dl_state.source.dl) and len(self):
             one_batch(self.dl_state)
 
     @property
     def bad_items(self) -> list[BadItem]:
-        """The items that `max_bad_items` has let pass."""
+        """The items that have failed to load and been skipped, within `max_bad_items`."""
         return list(self.dl_state.bad_item_log.items.values())
 
     def configure(self, options: Options) -> None:
-        """Take on `options`, or refuse them and stay as before."""
+        """Switch to `options`. If they are refused, the loader stays as it was."""
         replace(self.dl_state, options=options).check()
         if self.dl_state.options.cache and not options.cache:
             self.dl_state.shared.cache.drop(self.dl_state.source)
@@ -153,23 +153,24 @@ class PlannedLoader:
             follower.configure(following(follower.dl_state.options, options.bs))
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> "PlannedLoader":
-        """A loader like this one, with some settings changed or for another dataset."""
+        """Return a loader like this one, with some settings changed or for another dataset."""
         dl_state = self.dl_state
         if "batch_size" in kwargs:
             kwargs["bs"] = kwargs.pop("batch_size")
         given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
         seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
-        options = _changed(dl_state.options, given)
+        options = _with_assigned(dl_state.options, given)
         same_data = dataset is None or dataset is self.dataset
-        for_predictions = "get_idxs" in kwargs or (dl_state.options.shuffle and not options.shuffle)
+        unshuffles = dl_state.options.shuffle and not options.shuffle
+        for_predictions = "get_idxs" in kwargs or unshuffles or not same_data
         if not dl_state.source.safe_to_read_here() and not (same_data and cls is None and kwargs.keys() <= _COPIED):
-            self._learn_types()
-        source = dl_state.source.unshuffled() if dl_state.options.shuffle and not options.shuffle else dl_state.source
+            self._note_types()
+        source = dl_state.source.unshuffled() if unshuffles else dl_state.source
         with rng.fork_rng():
-            source = _renewed(source, None if same_data else dataset, cls, options, kwargs)
+            source = _new_source(source, None if same_data else dataset, cls, options, kwargs)
         if options.bs is None:  # the old source made its own batches, and the new one may not
             options = replace(options, bs=source.options().bs)
-        if for_predictions or not same_data:
+        if for_predictions:
             options = replace(options, training=False)
         if source.dl.n == 1 and not same_data:  # as in `predict`, where skipping the item would leave nothing
             options = replace(options, max_bad_items=0)
@@ -177,21 +178,19 @@ class PlannedLoader:
         if "get_idxs" in kwargs and options.bs is None:  # a batch sampler must cut the batches that `get_idxs` drew
             if not dl_state.options.training:
                 dl_state.epoch_seed.advance()
-        elif for_predictions or not same_data or given.get("shuffle") is False:  # each `get_preds` draws afresh
+        elif for_predictions or given.get("shuffle") is False:  # each `get_preds` draws afresh
             epoch_seed = dl_state.epoch_seed.branch("predictions")
-        result = PlannedLoader(LoaderState(source, options, epoch_seed if seed is None else EpochSeed(seed)))
+        new_state = LoaderState(source, options, epoch_seed if seed is None else EpochSeed(seed))
         if same_data:
-            result.dl_state.bad_item_log, result.dl_state.shared, result.dl_state.probed = (
-                dl_state.bad_item_log,
-                dl_state.shared,
-                dl_state.probed,
-            )
-            # `get_preds` makes a loader for every call, and should not start workers for each.
-            result.dl_state.pool = dl_state.pool if not options.training else Pool()
+            new_state.bad_item_log = dl_state.bad_item_log
+            new_state.shared, new_state.probed = dl_state.shared, dl_state.probed
+            if not options.training:  # `get_preds` makes a loader for every call, and should not start workers for each
+                new_state.pool = dl_state.pool
+        result = PlannedLoader(new_state)
         result.configure(options)
         order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
         if order and all(type(key) is int for key in order) and order != sorted(order):
-            dl_state.say_once(
+            dl_state.warn_once(
                 "get_preds(dl=...) sorts its rows by dataset index, while the torch loader that was given to rebatch "
                 "leaves them in its sampler's order. Pass reorder=False for that order, or ds_idx in place of dl."
             )
@@ -200,6 +199,8 @@ class PlannedLoader:
     # Passes
 
     def __len__(self) -> int:
+        # `lr_find` asks for the length first, and this process may have become a rank since `__init__`.
+        fastai_patches.patch_lr_find_on_ranks()
         return len(self.dl_state)
 
     def plan_pass(self, first_step: int = 0) -> EpochIterator:
@@ -215,25 +216,26 @@ class PlannedLoader:
             yield from current.batches(then=None if later is None else later.dl_state)
 
     def get_idxs(self) -> list[Any]:
-        """The keys of the next pass, in order."""
-        pinned = compat.pinned_order(self.dl_state.source.dl)
-        self.dl_state.source.epoch = self.dl_state.epoch_seed.passes
-        keys: list[Any] = self.dl_state.source.order(self.dl_state.layout, self.dl_state.epoch_seed.peek()).tolist()
+        """Return the keys of the next pass, in order."""
+        source, epoch_seed = self.dl_state.source, self.dl_state.epoch_seed
+        pinned = compat.pinned_order(source.dl)
+        source.epoch = epoch_seed.passes
+        keys: list[Any] = source.order(self.dl_state.layout, epoch_seed.peek()).tolist()
         return keys if pinned is None else list(pinned)
 
     def one_batch(self) -> Any:
-        """A batch. It does not count as a pass."""
+        """Return a batch. This does not count as a pass, so it changes no later order."""
         return one_batch(self.dl_state)
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
-        """fastai's `show_batch`, which leaves the plan and the random state alone."""
-        self._learn_types()
+        """Show a batch as fastai does, but leave the plan and the random state alone."""
+        self._note_types()
         dl = self.dl_state.source.clone().dl
         with rng.fork_rng(self.dl_state.epoch_seed.branch("show").seed, cuda=True):
             return dl.show_batch(self.one_batch() if b is None and not unique else b, *args, unique=unique, **kwargs)
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
-        """What `learn.to_detach` calls. It never gathers: under `torchrun`, fastai's own would."""
+        """Detach `b` for `learn.to_detach`. This never gathers, which fastai's own would do under `torchrun`."""
         return to_detach(b, cpu=cpu, gather=False)
 
     def close(self) -> None:
@@ -242,29 +244,35 @@ class PlannedLoader:
 
 
 def _consumer() -> Any:
-    """The object whose method is looping over the calling generator. fastai tells a loader nothing of its learner."""
+    """Return the learner whose `all_batches` is looping over the calling generator, or None for any other loop.
+
+    A loader from `rebatch` must guard a learner's pass even if the learner has no callback of ours. fastai tells a
+    loader nothing of its learner, and fastbatch does not patch `Learner`, so only the calling frame can tell.
+    """
     frame = inspect.currentframe()
-    loop = frame and frame.f_back and frame.f_back.f_back
+    generator = frame and frame.f_back
+    loop = generator and generator.f_back
     return loop.f_locals.get("self") if loop and loop.f_code.co_name == "all_batches" else None
 
 
+# Pickled loaders refer to this function by name.
 def _restore(dl_state: LoaderState, followers: list[PlannedLoader]) -> PlannedLoader:
     loader = PlannedLoader(dl_state)
     loader.followers = followers
     return loader
 
 
-def _changed(options: Options, given: dict[str, Any]) -> Options:
-    """`options` after the user has set some on one loader. A size or worker count set so no longer follows another."""
+def _with_assigned(options: Options, given: dict[str, Any]) -> Options:
+    """Return `options` with those `given` for this one loader. A size or worker count then follows no other loader."""
     given = checked(given)
-    own: dict[str, Any] = {"val_mult": None} if "bs" in given else {}
-    return replace(
-        with_given(options, given, LOADER_OPTIONS), **own, own_workers=options.own_workers or "num_workers" in given
-    )
+    options = with_given(options, given, LOADER_OPTIONS)
+    if "bs" in given:
+        options = replace(options, val_mult=None)
+    return replace(options, own_workers=True) if "num_workers" in given else options
 
 
-def _renewed(source: Source, dataset: Any, cls: type | None, options: Options, kwargs: dict[str, Any]) -> Source:
-    """The source of `new`. Only what a copy cannot do goes through fastai's `new`, which forgets settings."""
+def _new_source(source: Source, dataset: Any, cls: type | None, options: Options, kwargs: dict[str, Any]) -> Source:
+    """Return the source for `new`. It is a copy where possible, since fastai's `new` forgets settings."""
     if dataset is None and cls is None and kwargs.keys() <= _COPIED:
         source = source.clone()
         for name in kwargs.keys() - {"shuffled", "device"}:  # `shuffled` is a slip in fastai's `tta`

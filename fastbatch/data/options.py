@@ -13,7 +13,7 @@ DEFAULT_VAL_MULT = 2.0
 
 @dataclass(frozen=True)
 class Options:
-    """What one loader does."""
+    """The settings of one loader. Checkpoints and pickles store the fields by name."""
 
     bs: int | None  # None: the source makes its own batches
     shuffle: bool = False
@@ -54,30 +54,30 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_bad_items": partial(checks.whole_number, least=0),
     "device": lambda name, value: value,
 }
-#: The options of the factories, and those that a single loader has.
+#: The options that the factories take, and those of them that can be read and assigned on a single loader.
 FACTORY_OPTIONS = frozenset(_CHECKS)
 LOADER_OPTIONS = FACTORY_OPTIONS & {field.name for field in fields(Options)} - {"val_mult"}
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in `given` that are not None, each validated."""
+    """Validate the options in `given`, and return those that are not None."""
     return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
 
 
 def with_given(options: Options, given: Mapping[str, Any], names: frozenset[str]) -> Options:
-    """`options` with those of `names` that the user has `given`."""
+    """Return `options`, updated with those of `names` that the user has `given`."""
     asked = given.get("persistent_workers", options.asked_to_persist)
     options = replace(options, asked_to_persist=asked, had_workers=options.had_workers and "num_workers" not in given)
     return replace(options, **{name: given[name] for name in names & given.keys()})
 
 
 def for_training(options: Options, given: Mapping[str, Any]) -> Options:
-    """The training loader's `options` after the user has `given` some."""
+    """Return the training loader's `options`, updated with what the user has `given`."""
     return with_given(replace(options, training=True), given, LOADER_OPTIONS)
 
 
 def for_validation(options: Options, given: Mapping[str, Any], train_bs: int | None) -> Options:
-    """A later loader's `options` after the user has `given` some."""
+    """Return the `options` of a loader after the first, updated with what the user has `given`."""
     shared = LOADER_OPTIONS - {"bs", "shuffle", "drop_last", "num_workers"}
     options = with_given(replace(options, training=False), given, shared)
     if "val_num_workers" in given:
@@ -92,7 +92,7 @@ def for_validation(options: Options, given: Mapping[str, Any], train_bs: int | N
 
 
 def doubled_by_default(options: Options, train_bs: int | None) -> Options:
-    """A stock validation loader's `options`: its size becomes a derived one, unless the user had set it apart."""
+    """Make a stock validation loader's size twice the training size, unless the user had given it another size."""
     if train_bs is None or options.bs != train_bs:
         return options
     return replace(options, val_mult=DEFAULT_VAL_MULT, default_mult=True)
@@ -104,7 +104,7 @@ def is_doubled(options: Options) -> bool:
 
 
 def following(options: Options, train_bs: int | None, shard: Shard | None = None) -> Options:
-    """`options` with a derived size brought up to date."""
+    """Return `options` with `bs` derived anew from `train_bs`, if it follows the training size."""
     if options.val_mult is None or train_bs is None:
         return options
     # Code for batches of one seldom takes two, and with `drop_last` the size decides which items are validated.

@@ -1,5 +1,6 @@
 """A sample of the items that a loader really gives, by which two ranks or two runs can compare their data."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,17 @@ from fastbatch.data.steps import BatchRequest
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.utils import rng, summaries
+from fastbatch.utils.log import logger
 
 Sample = list[summaries.Summary]
-_NAMED = 3  # differences in a message
+_NAMED = 3  # the most differences that a message names
 
 
 def load_sample(dl_state: LoaderState, count: int) -> Sample:
-    """The summaries of up to `count` evenly spaced items, each loaded from a fixed seed.
+    """Return the summaries of up to `count` evenly spaced items, each loaded from a fixed seed.
 
-    It is empty for a stream, which reading may use up, and for a loader that makes its own batches. Of those, the first
-    item that a pass reads is part of `EpochIterator.digest`.
+    The sample is empty for a stream, which reading may use up, and for a loader that makes its own batches. Ranks
+    compare those by `EpochIterator.digest`, which includes the first item that a pass reads.
     """
     dl_state.source.set_split()
     keys = _keys(dl_state, count)
@@ -30,24 +32,33 @@ def load_sample(dl_state: LoaderState, count: int) -> Sample:
 
 
 def sample_differences(dl_state: LoaderState, ours: Sample, theirs: Sample) -> list[str]:
-    """A few of the places at which another sample differs from `ours`, which `dl_state` has given.
-
-    Values that the loader does not repeat when asked again in a new process are left out: a process id, a time, or
-    the draw of a generator that no seed reaches.
-    """
+    """Name a few of the places at which another sample differs from `ours`, which `dl_state` has given."""
     if len(ours) != len(theirs):
         return ["the number of items"]
-    found = [summaries.differences(a, b) for a, b in zip(ours, theirs, strict=True)]
-    if not any(found):
-        return []
-    dl_state.source.set_split()
     keys = _keys(dl_state, len(ours))
-    load = partial(_load, dl_state.source, dl_state.options, keys)
-    forks = starting.method_for(dl_state.source) == "fork" and not torch.cuda.is_initialized()
-    again = call_in_a_worker(dl_state.source, dl_state.options, load) if forks else dl_state.probe(load)
-    unsteady = {place for a, b in zip(ours, again, strict=False) for place in summaries.differences(a, b)}
-    named = [(key, [at for at in places if at not in unsteady]) for key, places in zip(keys, found, strict=False)]
-    return [f"item {key} at {places[0]}".removesuffix(" at ") for key, places in named if places][:_NAMED]
+
+    def load_again() -> Sample:
+        """Load in a new process if that is cheap, so that a process id is seen not to repeat."""
+        dl_state.source.set_split()
+        load = partial(_load, dl_state.source, dl_state.options, keys)
+        forks = starting.method_for(dl_state.source) == "fork" and not torch.cuda.is_initialized()
+        return call_in_a_worker(dl_state.source, dl_state.options, load) if forks else dl_state.probe(load)
+
+    found = zip(keys, repeatable_differences(ours, theirs, load_again), strict=False)
+    return [f"item {key} at {places[0]}".removesuffix(" at ") for key, places in found if places][:_NAMED]
+
+
+def repeatable_differences(ours: Sample, theirs: Sample, load_again: Callable[[], Sample]) -> list[list[str]]:
+    """Return, for each item, the places at which `theirs` differs from `ours`.
+
+    If any does, `load_again` is called, and the places at which it does not repeat `ours` are left out: they hold a
+    process id, a time, or the draw of a generator that no seed reaches.
+    """
+    found = [summaries.differences(a, b) for a, b in zip(ours, theirs, strict=False)]
+    if not any(found):
+        return found
+    unsteady = {place for a, b in zip(ours, load_again(), strict=False) for place in summaries.differences(a, b)}
+    return [[place for place in places if place not in unsteady] for places in found]
 
 
 def _keys(dl_state: LoaderState, count: int) -> list[Any]:
@@ -59,13 +70,14 @@ def _keys(dl_state: LoaderState, count: int) -> list[Any]:
 def _load(source: Source, options: Options, keys: list[Any]) -> Sample:
     builder = Builder(source, options)
     with rng.fork_rng(0):
-        return [summaries.summarize(_one(builder, key, position)) for position, key in enumerate(keys)]
+        return [summaries.summarize(_load_one(builder, key, position)) for position, key in enumerate(keys)]
 
 
-def _one(builder: Builder, key: Any, position: int) -> Any:
+def _load_one(builder: Builder, key: Any, position: int) -> Any:
     source = builder.source
     rng.seed_cpu(position)
     try:
-        return source.sample(key, lambda: builder(BatchRequest([key], 0, position, 1, False)).batch)
+        return source.sample(key, lambda: builder(BatchRequest([key], 0, position, bs=1, shuffle=False)).batch)
     except Exception:  # such as a collate function that needs several items; a pass reports a real fault
+        logger.debug("Sampling item %s without collating it: a batch of one has failed", key, exc_info=True)
         return builder.load_item(key, position)

@@ -1,4 +1,4 @@
-"""Turning a plan into the work of one rank."""
+"""Turning the plan of a pass into the steps of one rank."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch.plan import Plan, Shard, rank_slice
+from fastbatch.plan import Plan, Shard, batch_bounds, rank_slice
 
 
 class BatchRequest(NamedTuple):
@@ -18,44 +18,48 @@ class BatchRequest(NamedTuple):
     keys: Sequence[Any]  # dataset indices, or the raw items of a stream
     seed: int  # of the pass
     start: int  # the position of the first key in the plan
-    bs: int  # of a whole batch of the plan; with `shuffle` and `seed` it lays out a language model's text
+    bs: int  # the size of a whole batch; with `shuffle` and `seed` it lays out a language model's text
     shuffle: bool
-    whole: bool = True  # and not one rank's slice of a batch
+    whole: bool = True  # False for one rank's slice of a batch
 
 
 @dataclass(frozen=True)
 class Layout:
     """How a pass is cut into batches and shared among ranks."""
 
-    bs: int  # of a whole batch of the plan
+    bs: int  # the size of a whole batch of the plan
     shuffle: bool
     drop_last: bool
     training: bool
     shard: Shard
-    sliced: bool  # every rank takes part of each batch; otherwise batches are dealt whole, one to a rank
+    sliced: bool  # every rank takes a slice of each batch; otherwise each batch goes whole to one rank
 
     @property
     def min_tail(self) -> int:
-        """A lone last training item joins the batch before it, since BatchNorm cannot train on one."""
+        """The fewest items in a last batch. A lone training item joins the batch before it, for BatchNorm's sake."""
         return 2 if self.training else 1
 
-    def rounds(self, batches: int) -> int:
-        """How many turns each rank takes. A training step needs a full set of dealt batches under `drop_last`."""
+    def cut(self, order: NDArray[Any]) -> Plan:
+        """Return the plan that cuts `order` into batches of `bs`."""
+        return Plan(order, batch_bounds(len(order), self.bs, self.drop_last, self.min_tail))
+
+    def steps_per_rank(self, batches: int) -> int:
+        """Return how many steps each rank takes. With `drop_last`, a training step needs a batch for every rank."""
         if self.sliced:
             return batches
         full, rest = divmod(batches, self.shard.world)
         return full + (rest > 0 and not (self.training and self.drop_last))
 
     def length(self, batches: int) -> int:
-        """A loader's `len`: the steps of a training pass, or the batches of all ranks in a validation pass."""
-        return self.rounds(batches) if self.training else batches
+        """Return a loader's `len`: the steps of a training pass, or the batches of all ranks in a validation pass."""
+        return self.steps_per_rank(batches) if self.training else batches
 
-    def batch_of(self, turn: int) -> int:
-        """The batch of the plan that this rank works on in a turn."""
-        return turn if self.sliced else turn * self.shard.world + self.shard.rank
+    def batch_of(self, step: int) -> int:
+        """Return the index, in the plan, of the batch that this rank works on in a step."""
+        return step if self.sliced else step * self.shard.world + self.shard.rank
 
     def part(self, start: int, stop: int) -> tuple[int, int]:
-        """This rank's positions within its batch."""
+        """Return this rank's slice of the batch at positions `start:stop` of the plan."""
         if not self.sliced:
             return start, stop
         # A short last batch goes to fewer ranks rather than in slices of one, which BatchNorm and MixUp cannot take.
@@ -65,63 +69,70 @@ class Layout:
 
 @dataclass
 class StepInfo:
-    """One turn of one rank."""
+    """What one rank does in one step of a pass."""
 
     index: int  # what `learn.iter` reads: the step in training, the batch of the plan in validation
     request: BatchRequest
-    planned: int  # the items in the whole batch of the plan
-    spare: Iterable[Any] = ()  # keys from which a rank with nothing to do can build a batch to go through the motions
-    read: Any = None  # what all ranks have read for this turn from a stream or sampler, if the plan cannot tell
-    idle: bool = False  # the rank has no items in this turn
+    planned: int  # the number of items in the whole batch of the plan
+    spare: Iterable[Any] = ()  # keys from which an idle rank can build a stand-in batch
+    read: Any = None  # what all ranks have read for this step from a stream or sampler, if the plan cannot tell
+    idle: bool = False  # the rank has no items in this step
     lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
 
     @property
     def loaded(self) -> int:
-        """The items in this rank's batch."""
+        """The number of items in this rank's batch."""
         return len(self.request.keys) - len(self.lost)
 
 
 class PlannedSteps(NamedTuple):
-    """One rank's work in a pass."""
+    """One rank's steps in a pass."""
 
     digest: str  # equal on ranks that agree about the pass
     steps: Iterator[StepInfo]
-    batches: int  # of all ranks; a stream or sampler may turn out to give another number
+    batches: int  # of all ranks; a stream or sampler may step out to give another number
+
+
+class PassId(NamedTuple):
+    """Identifies a pass, so that work which was begun ahead of time is used only for that very pass."""
+
+    digest: str
+    layout: Layout
+    seed: int
+    first_step: int = 0
 
 
 def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> Iterator[StepInfo]:
-    """This rank's turns in `plan`."""
-    for turn in range(first_step, layout.rounds(len(plan))):
-        batch = layout.batch_of(turn)
+    """Yield this rank's steps in `plan`."""
+    for step in range(first_step, layout.steps_per_rank(len(plan))):
+        batch = layout.batch_of(step)
         whole = plan.span(batch)
         start, stop = layout.part(*whole)
-        request = BatchRequest(
-            plan.order[start:stop].tolist(), seed, start, layout.bs, layout.shuffle, (start, stop) == whole
-        )
-        yield StepInfo(turn if layout.training else batch, request, whole[1] - whole[0], _keys_from(plan, whole[0]))
+        keys = plan.order[start:stop].tolist()
+        request = BatchRequest(keys, seed, start, layout.bs, layout.shuffle, whole=(start, stop) == whole)
+        yield StepInfo(step if layout.training else batch, request, whole[1] - whole[0], _keys_from(plan, whole[0]))
 
 
 def drawn_steps(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iterator[StepInfo]:
-    """This rank's turns in `batches` of keys, which are drawn only as they are needed."""
+    """Yield this rank's steps in `batches` of keys, which are drawn only as they are needed."""
     per_step, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
     first, checksum, earlier = 0, 0, list[Any]()
-    for turn in count():
+    for step in count():
         drawn = list(islice(batches, per_step))
-        if not layout.rounds(len(drawn)):
+        if not layout.steps_per_rank(len(drawn)):
             return
         keys = as_order(key for batch in drawn for key in batch).tolist()
         checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
         whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
         start, stop = layout.part(*whole)
         request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, (start, stop) == whole)
-        yield StepInfo(
-            turn if layout.training else layout.batch_of(turn), request, whole[1] - whole[0], keys + earlier, checksum
-        )
+        index = step if layout.training else layout.batch_of(step)
+        yield StepInfo(index, request, planned=whole[1] - whole[0], spare=keys + earlier, read=checksum)
         first, earlier = first + len(keys), keys
 
 
 def as_order(keys: Iterable[Any]) -> NDArray[Any]:
-    """`keys` as an array: of int64 if they are indices, of objects otherwise."""
+    """Return `keys` as an array: of int64 if they are indices, and of objects otherwise."""
     keys = list(keys)
     try:
         return np.fromiter((key.__index__() for key in keys), np.int64, len(keys))

@@ -227,7 +227,7 @@ def texts(*tfms, **kwargs):
 
 def item_by_item(dl, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(LanguageSource, "batcher", lambda self: self.whole_batch)
+        patch.setattr(LanguageSource, "batcher", lambda self: None)
         return described(dl)
 
 

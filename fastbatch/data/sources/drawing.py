@@ -1,4 +1,4 @@
-"""Taking keys from a sampler, or from a `get_idxs`, that may never end."""
+"""Drawing keys from a sampler or a `get_idxs`, either of which may never end."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
@@ -10,12 +10,12 @@ from fastbatch.utils.rng import PrivateRNG
 
 
 def too_many(expected: int) -> int:
-    """The count at which something that should give `expected` keys or batches is taken to be endless."""
+    """Return the count at which a sampler that should give `expected` keys or batches is taken to be endless."""
     return 10 * expected + 1000
 
 
 def one_pass(sampler: Iterable[Any], items: int | None, copied: Callable[[Any], Any] | None = None) -> list[Any]:
-    """All that `sampler` gives or, if it does not end, as much as its length says. `items` are those of the dataset."""
+    """Return all that `sampler` gives. If it is endless, cut it at its length, or else at the dataset's `items`."""
     length = len(sampler) if isinstance(sampler, Sized) else None
     most = too_many(max(items or 0, 100_000) if length is None else length)
     drawn = list(islice(sampler if copied is None else map(copied, sampler), most))
@@ -23,11 +23,11 @@ def one_pass(sampler: Iterable[Any], items: int | None, copied: Callable[[Any], 
 
 
 def chunks(start: Callable[[], Iterable[Any]], layout: Layout, expected: int) -> Iterator[list[Any]]:
-    """The keys that `start()` gives, in the batches of a plan of `expected` keys, and on from there."""
+    """Cut the keys that `start()` gives into the batches of a plan for `expected` keys, and go on if there are more."""
     keys = iter(start())
     while True:
-        joined = not layout.drop_last and layout.bs < expected < layout.bs + layout.min_tail
-        batch = list(islice(keys, expected if joined else layout.bs))
+        takes_the_tail = not layout.drop_last and layout.bs < expected < layout.bs + layout.min_tail
+        batch = list(islice(keys, expected if takes_the_tail else layout.bs))
         if len(batch) < (layout.bs if layout.drop_last else 1):
             return
         expected -= len(batch)
@@ -35,7 +35,7 @@ def chunks(start: Callable[[], Iterable[Any]], layout: Layout, expected: int) ->
 
 
 def lists(batch_sampler: Any) -> Iterator[list[Any]]:
-    """A copy of each batch of keys, since a sampler may fill the same list again."""
+    """Yield a copy of each batch of keys, since a batch sampler may fill the same list again."""
     for batch in batch_sampler:
         yield list(batch)
 
@@ -43,7 +43,7 @@ def lists(batch_sampler: Any) -> Iterator[list[Any]]:
 def stepwise(
     batches: Iterator[list[Any]], seed: int, context: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[list[Any]]:
-    """`batches`, each drawn inside `context()` and from generators that nothing else uses in between."""
+    """Yield `batches`, drawing each inside `context()` and with a random state that training does not disturb."""
     generators = PrivateRNG(seed)
     while True:
         with generators.resumed(), context():

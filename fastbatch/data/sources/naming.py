@@ -1,4 +1,4 @@
-"""Naming an item so that the user can find it."""
+"""Naming an item in a message, so that the user can find it."""
 
 import reprlib
 from os import PathLike
@@ -14,7 +14,7 @@ def _brief(raw: Any) -> str:
 
 
 def name_item(dataset: Any, key: Any) -> str:
-    """Its index, and its path or row where the dataset tells."""
+    """Return the item's index, with its path or its row if the dataset has a list of those."""
     index = key
     while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
         dataset, index = dataset.dataset, dataset.indices[index]

@@ -1,4 +1,4 @@
-"""The adapter for loaders that make their batches in a way of their own, and for plain lists of batches."""
+"""The fallback for loaders that no adapter accepts, and for plain lists of batches."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,14 @@ from torch.utils import data
 from fastbatch import compat
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
-from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.base import Batcher, Source
 from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
 from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 
 
 class OpaqueSource(Source):
-    """Each rank runs the loader itself, from the same seed, and keeps its share of the batches.
+    """Runs the loader itself on each rank, from the same seed, and keeps that rank's share of the batches.
 
     That is correct for any loader, but every rank loads everything, and workers are the loader's own.
     """
@@ -31,21 +31,7 @@ class OpaqueSource(Source):
     def __init__(self, dl: Any) -> None:
         super().__init__(dl)
         self.foreign: Any = None  # the real loader, if it is not fastai's
-        self._options = Options(None)
-
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        if isinstance(dl, DataLoader):
-            usual = stock.inherits(dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify")
-            own_length = stock.inherits(dl, DataLoader, "get_idxs") and _has_own_length(dl, DataLoader)
-            needs_workers = not dl.indexed and stock.transforms(dl.wif) and compat.stock_workers(dl)
-            return dl.bs is None or not usual or own_length or bool(needs_workers)
-        if isinstance(dl, data.DataLoader):
-            usual = dl.batch_sampler is not None and stock.inherits(dl, data.DataLoader, "__iter__")
-            # Our workers never read a stream, so its hook would not reach it.
-            needs_hook = isinstance(dl.dataset, data.IterableDataset) and dl.worker_init_fn and dl.num_workers
-            return not usual or _has_own_length(dl, data.DataLoader) or bool(needs_hook)
-        return True
+        self._options = Options(None)  # those that `layout` was last called with
 
     @classmethod
     def wrap(cls, dl: Any) -> Source:
@@ -54,8 +40,7 @@ class OpaqueSource(Source):
         if isinstance(dl, DataLoader):
             self = cls(dl)
         else:
-            with rng.fork_rng():
-                self = cls(stock.from_torch(dl) if isinstance(dl, data.DataLoader) else DataLoader(dl, indexed=False))
+            self = cls(stock.from_torch(dl) if isinstance(dl, data.DataLoader) else DataLoader(dl, indexed=False))
             self.foreign, self.dl.bs = dl, getattr(dl, "batch_size", None)
         self._options = self.options()
         return self
@@ -80,14 +65,14 @@ class OpaqueSource(Source):
         return replace(super().layout(options, shard), bs=options.bs or 1, sliced=options.training and shard.split)
 
     def _loader(self, seed: int) -> Any:
-        """A copy of the real loader with the settings of this pass."""
+        """Return a copy of the real loader with the settings of this pass."""
         options = self._options
         workers = self.options().num_workers if options.num_workers == "auto" else options.num_workers
         if self.foreign is None:
-            twin = self.clone()
-            twin.configure(replace(options, num_workers=workers))
-            twin.dl.rng = random.Random(seed)
-            return twin.dl
+            cloned = self.clone()
+            cloned.configure(replace(options, num_workers=workers))
+            cloned.dl.rng = random.Random(seed)
+            return cloned.dl
         if not isinstance(self.foreign, data.DataLoader):
             return self.foreign
         dl = copy(self.foreign)
@@ -99,8 +84,8 @@ class OpaqueSource(Source):
             vars(dl).update(batch_size=options.bs, drop_last=options.drop_last, batch_sampler=batches)
         return dl
 
-    def foreseeable(self) -> bool:
-        return False
+    def plain_order(self) -> bool:
+        return stock.inherits(self.dl, DataLoader, "get_idxs", "shuffle_fn")
 
     def size(self, layout: Layout) -> int:
         return int(self.dl.n or self.batches(layout))
@@ -118,39 +103,41 @@ class OpaqueSource(Source):
         expected, batches = len(dl), self._iterate(dl)
         with state.resumed():
             head = list(islice(batches, 1))
-        turns = self._turns(chain(head, batches), state, layout, seed)
-        return PlannedSteps(summaries.digest(summaries.summarize(head)), islice(turns, first_step, None), expected)
+        steps = self._share(chain(head, batches), state, layout, seed)
+        return PlannedSteps(summaries.digest(summaries.summarize(head)), islice(steps, first_step, None), expected)
 
-    def _iterate(self, twin: Any) -> Iterator[Any]:
-        """The batches of a copy of the loader. What it notes on itself, such as a count of epochs, is kept."""
+    def _iterate(self, cloned: Any) -> Iterator[Any]:
+        """Yield the batches of a copy of the loader, and keep what it writes on itself, such as a count of epochs."""
         original = self.dl if self.foreign is None else self.foreign
-        if twin is original:
-            yield from twin
+        if cloned is original:
+            yield from cloned
             return
-        before, end = dict(vars(twin)), object()
-        for batch in chain(twin, [end]):
-            noted = {name: value for name, value in vars(twin).items() if value is not before.get(name, end)}
-            before.update(noted)
-            vars(original).update({name: noted[name] for name in noted.keys() & vars(original).keys() - {"rng", "it"}})
+        before, end = dict(vars(cloned)), object()
+        for batch in chain(cloned, [end]):  # it may also write after its last batch
+            written = {name: value for name, value in vars(cloned).items() if value is not before.get(name, end)}
+            before.update(written)
+            kept = (written.keys() & vars(original).keys()) - {"rng", "it"}
+            vars(original).update({name: written[name] for name in kept})
             if batch is not end:
                 yield batch
 
-    def _turns(self, batches: Iterator[Any], state: rng.PrivateRNG, layout: Layout, seed: int) -> Iterator[StepInfo]:
-        for turn in count():
+    def _share(self, batches: Iterator[Any], state: rng.PrivateRNG, layout: Layout, seed: int) -> Iterator[StepInfo]:
+        for step in count():
             with state.resumed():
                 read = list(islice(batches, 1 if layout.sliced else layout.shard.world))
-            if not layout.rounds(len(read)):
+            if not layout.steps_per_rank(len(read)):
                 return
-            mine = read if layout.sliced else read[layout.shard.rank :][:1]
-            rows = nested.count_rows(mine) or 0
+            own = read if layout.sliced else read[layout.shard.rank :][:1]
+            rows = nested.count_rows(own) or 0
             start, stop = layout.part(0, rows)
             if stop - start < rows:
-                mine = [nested.take_rows(mine[0], slice(start, stop), rows)] if stop > start else []
-            index = turn if layout.training else layout.batch_of(turn)
-            yield StepInfo(index, BatchRequest(mine, seed, 0, 1, False), rows, read[:1], read[0])
+                own = [nested.take_rows(own[0], slice(start, stop), rows)] if stop > start else []
+            index = step if layout.training else layout.batch_of(step)
+            request = BatchRequest(own, seed, start=0, bs=1, shuffle=False)
+            yield StepInfo(index, request, planned=rows, spare=read[:1], read=read[0])
 
-    def whole_batch(self, request: BatchRequest) -> Any:
-        return request.keys[0]
+    def batcher(self) -> Batcher:
+        return lambda request: request.keys[0]  # the loader has made the batch, and it stands in place of the keys
 
     def after_batch(self, batch: Any) -> Any:
         return batch if self.foreign is None else super().after_batch(batch)  # a fastai loader has applied its own
@@ -161,16 +148,9 @@ class OpaqueSource(Source):
     def in_memory(self) -> bool:
         return True
 
+    def safe_to_read_here(self) -> bool:
+        return not self.has_worker_hook()
+
 
 def _batches_as_torch_does(dl: Any) -> bool:
     return isinstance(dl, data.DataLoader) and dl.batch_size is not None and type(dl.batch_sampler) is data.BatchSampler
-
-
-def _has_own_length(dl: Any, base: Any) -> bool:
-    """Whether a subclass says how many steps an epoch has, and its data does not say the same."""
-    if stock.inherits(dl, base, "__len__"):
-        return False
-    try:
-        return bool(len(dl) != base.__len__(dl))
-    except TypeError:  # the data has no length
-        return True

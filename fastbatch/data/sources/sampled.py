@@ -6,15 +6,14 @@ from fastai.callback.data import PartialDL, WeightedDL
 
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout
 
 
-class WeightedSource(Source):
-    """Draws with replacement, by `wgts`."""
+class WeightedSource(IndexedSource):
+    """The adapter for `WeightedDL`, which draws items with replacement according to `wgts`."""
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, WeightedDL)
+    loader_class = WeightedDL
 
     def foreseeable(self) -> bool:
         return stock.inherits(self.dl, WeightedDL, "get_idxs")
@@ -24,12 +23,10 @@ class WeightedSource(Source):
         new.wgts = self.dl.wgts
 
 
-class PartialSource(Source):
-    """Draws `partial_n` of the items."""
+class PartialSource(IndexedSource):
+    """The adapter for `PartialDL`, which draws `partial_n` of the items for each epoch."""
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, PartialDL)
+    loader_class = PartialDL
 
     def foreseeable(self) -> bool:
         return stock.inherits(self.dl, PartialDL, "get_idxs")
@@ -38,9 +35,9 @@ class PartialSource(Source):
         return int(self.dl.partial_n or self.dl.n) if self.foreseeable() else super().size(layout)
 
     def unshuffled(self) -> Source:
-        twin = self.clone()
-        twin.dl.partial_n = None
-        return twin
+        cloned = self.clone()
+        cloned.dl.partial_n = None
+        return cloned
 
     def carry_over(self, new: Any) -> None:
         super().carry_over(new)

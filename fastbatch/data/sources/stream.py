@@ -12,22 +12,25 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
 from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
-from fastbatch.plan import Plan, batch_bounds
+from fastbatch.plan import Plan
 from fastbatch.utils import summaries
 from fastbatch.utils.rng import PrivateRNG
 
 
 class StreamSource(Source):
-    """The main process of each rank reads the whole stream and keeps its share; workers transform and collate.
+    """Reads the whole stream in the main process of each rank. Workers transform and collate that rank's share.
 
     Reading in one place is what makes each item come once, whether or not the dataset knows about workers.
     """
 
-    _reads_to_the_end = False  # the stock loader would, whatever length the stream has given
+    _reads_to_the_end = False  # as a torch loader does, whatever length the stream reports
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return not dl.indexed if isinstance(dl, DataLoader) else isinstance(dl.dataset, data.IterableDataset)
+    @classmethod
+    def accepts(cls, dl: Any) -> bool:
+        if isinstance(dl, DataLoader):
+            return not dl.indexed and stock.iterates_as_usual(dl)
+        iterable = isinstance(dl, data.DataLoader) and isinstance(dl.dataset, data.IterableDataset)
+        return iterable and stock.iterates_as_usual(dl)
 
     @classmethod
     def wrap(cls, dl: Any) -> Source:
@@ -47,14 +50,11 @@ class StreamSource(Source):
     def plain_order(self) -> bool:
         return True
 
-    def foreseeable(self) -> bool:
-        return False
-
     def ordering(self) -> list[Any]:
         return [self.dl.dataset]
 
     def _read(self, check_end: bool) -> Iterator[Any]:
-        """The raw items, with None for each that is skipped."""
+        """Yield the raw items, with None for each that is skipped."""
         self.dl.it = iter(self.dl.dataset)
         try:
             for _ in range(self.dl.n):
@@ -75,38 +75,38 @@ class StreamSource(Source):
 
     def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
         # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
-        reader, random_state = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end), PrivateRNG(seed)
+        reader = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end)
+        random_state = PrivateRNG(seed)
         with random_state.resumed():
             head = list(islice(reader, 1))
-        plan = Plan(self.order(layout, seed), batch_bounds(self.dl.n, layout.bs, layout.drop_last, layout.min_tail))
-        turns = self._turns(chain(head, reader), random_state, plan, layout, seed)
+        plan = layout.cut(self.order(layout, seed))
+        steps = self._share(chain(head, reader), random_state, plan, layout, seed)
         digest = plan.digest() + summaries.digest(summaries.summarize(head))
-        return PlannedSteps(digest, islice(turns, first_step, None), len(plan))
+        return PlannedSteps(digest, islice(steps, first_step, None), len(plan))
 
-    def _turns(
+    def _share(
         self, items: Iterator[Any], state: PrivateRNG, plan: Plan, layout: Layout, seed: int
     ) -> Iterator[StepInfo]:
         per_step = 1 if layout.sliced else layout.shard.world
         earlier: list[Any] = []
-        for turn in range(layout.rounds(len(plan))):
-            first, last = plan.span(turn * per_step)[0], plan.span((turn + 1) * per_step - 1)[1]
+        for step in range(layout.steps_per_rank(len(plan))):
+            first, last = plan.span(step * per_step)[0], plan.span((step + 1) * per_step - 1)[1]
             with state.resumed():
                 read = list(islice(items, last - first))
             end = first + len(read)
             if end < last:
                 warnings.warn(f"The stream ended after {end} items, though its length is {self.dl.n}.", stacklevel=2)
             if read:
-                batch = layout.batch_of(turn)
+                batch = layout.batch_of(step)
                 whole = [min(position, end) for position in plan.span(batch)]
                 start, stop = layout.part(*whole)
-                request = BatchRequest(
-                    read[start - first : stop - first], seed, start, layout.bs, False, [start, stop] == whole
-                )
-                yield StepInfo(batch, request, whole[1] - whole[0], read + earlier, read[0])
+                own = read[start - first : stop - first]
+                request = BatchRequest(own, seed, start, layout.bs, shuffle=False, whole=[start, stop] == whole)
+                yield StepInfo(batch, request, planned=whole[1] - whole[0], spare=read + earlier, read=read[0])
             if end < last:
                 return
             earlier = read
-        if plan.span(len(plan))[0] == self.dl.n:
+        if plan.span(len(plan))[0] == self.dl.n:  # no tail was dropped, so let the reader check that the stream ends
             with state.resumed():
                 next(items, None)
 
@@ -115,6 +115,9 @@ class StreamSource(Source):
             return None if key is None else self.dl.after_item(key)
         except SkipItemException:
             return None
+
+    def stacks(self) -> bool:
+        return stock.only_stacks(self.dl)
 
     def safe_to_read_here(self) -> bool:
         return True

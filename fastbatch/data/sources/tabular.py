@@ -1,6 +1,5 @@
 """The adapter for tabular and collaborative-filtering loaders."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,16 @@ from fasttransform import Pipeline
 from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
-from fastbatch.data.sources.base import Source
-from fastbatch.data.steps import BatchRequest
+from fastbatch.data.sources.base import Batcher
+from fastbatch.data.sources.indexed import IndexedSource
+from fastbatch.data.steps import BatchRequest, Layout
+from fastbatch.utils.log import logger
 
 
-class TabularSource(Source):
-    """Rows of a data frame."""
+class TabularSource(IndexedSource):
+    """The adapter for `TabDataLoader`, whose items are the rows of a data frame."""
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, TabDataLoader)
+    loader_class = TabDataLoader
 
     def _weighted(self) -> bool:
         return isinstance(self.dl, TabWeightedDL) and stock.inherits(self.dl, TabWeightedDL, "get_idxs", "shuffle_fn")
@@ -31,7 +30,7 @@ class TabularSource(Source):
         # would go unseen in each epoch.
         return bool(np.all(self.dl.wgts == self.dl.wgts[:1])) if self._weighted() else super().plain_order()
 
-    def order(self, layout: Any, seed: int) -> Any:
+    def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self._weighted() and self.plain_order():
             self.fastai_order = False
         return super().order(layout, seed)
@@ -48,29 +47,37 @@ class TabularSource(Source):
         plain = stock.inherits(self.dl, TabDataLoader, "do_item", "create_batch", "do_batch", "retain")
         return plain and not stock.transforms(self.dl.before_batch)
 
-    def whole_batch(self, request: BatchRequest) -> Any:
+    def _frame_batch(self, request: BatchRequest) -> Any:
         return self.dl.do_batch(request.keys) if self._takes_rows() else None
 
-    def batcher(self) -> Callable[[BatchRequest], Any]:
-        """Reads the frame into arrays once a pass, where fastai makes several new frames for each batch."""
+    def batcher(self) -> Batcher | None:
+        """Read the data frame into arrays once a pass, where fastai makes several new frames for each batch."""
+        if not self._takes_rows():
+            logger.debug("Building batches item by item: the tabular loader has its own way to load or collate")
+            return None
         table, after_batch = self.dl.dataset, self.dl.after_batch
         first = next(iter(after_batch.fs), None) if type(after_batch) is Pipeline else None
-        if not _is_usual(table) or type(first) is not ReadTabBatch or not self._takes_rows():
-            return self.whole_batch
-        frames: list[tuple[Any, Any]] = [(table.cats, np.int64), *[(table.conts, np.float32)] * type(table).with_cont]
+        if not _is_usual(table) or type(first) is not ReadTabBatch:
+            logger.debug("Building whole batches as data frames: the table or its reader is not fastai's own")
+            return self._frame_batch
+        frames: list[tuple[Any, Any]] = [(table.cats, np.int64)]
+        if type(table).with_cont:
+            frames.append((table.conts, np.float32))
         if all(name in table.items.columns for name in table.y_names):
             frames.append((table.targ, None))
         arrays = [(np.ascontiguousarray(frame.to_numpy()), dtype) for frame, dtype in frames]
         if any(array.dtype.kind not in "biuf" for array, _ in arrays):
-            return self.whole_batch
+            logger.debug("Building whole batches as data frames: a column is not numeric")
+            return self._frame_batch
+        logger.debug("Building whole batches, from arrays of the table's columns")
         return partial(_rows, [_as_fastai_reads(array, dtype) for array, dtype in arrays])
 
     def after_batch(self, batch: Any) -> Any:
-        if not isinstance(batch, _Read):
+        if not isinstance(batch, _ReadBatch):
             return super().after_batch(batch)
         device = self.dl.dataset.device
         batch = tuple(batch) if device is None else to_device(tuple(batch), device)
-        return self._through(self.dl.after_batch.fs.items[1:], batch)
+        return stock.apply_batch_transforms(self.dl, batch, done=1)
 
     def watched(self) -> Any:
         return super().watched(), [type(tfm) for tfm in stock.transforms(self.dl.after_batch)[:1]]
@@ -79,8 +86,8 @@ class TabularSource(Source):
         return True
 
 
-class _Read(tuple[torch.Tensor, ...]):
-    """A batch as `ReadTabBatch` leaves it."""
+class _ReadBatch(tuple[torch.Tensor, ...]):
+    """A batch that is already as `ReadTabBatch` would leave it, so that this transform must be skipped."""
 
 
 def _is_usual(table: Any) -> bool:
@@ -90,12 +97,12 @@ def _is_usual(table: Any) -> bool:
 
 
 def _as_fastai_reads(array: NDArray[Any], dtype: Any) -> tuple[NDArray[Any], Any]:
-    """`array` and the type that its rows are given. fastai's `tensor` first narrows doubles to floats."""
+    """Return `array` and the dtype for its rows. Doubles are first narrowed to floats, as in fastai's `tensor`."""
     array = array.astype(np.float32) if array.dtype == np.float64 else array
     return array, array.dtype if dtype is None else dtype
 
 
-def _rows(arrays: list[tuple[NDArray[Any], Any]], request: BatchRequest) -> _Read:
+def _rows(arrays: list[tuple[NDArray[Any], Any]], request: BatchRequest) -> _ReadBatch:
     rows = np.asarray(request.keys)
     # Column by column in memory, as pandas gives them: the model's sums depend on that in the last bit.
-    return _Read([torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays])
+    return _ReadBatch([torch.from_numpy(array.take(rows, 0).astype(dtype, order="F")) for array, dtype in arrays])

@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 from fastbatch.data.changes import THOROUGH, Scan
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
-from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.base import Batcher, Source
+from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.sources.tokens import Tokens
 from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.plan import item_order
+from fastbatch.utils.log import logger
 
 
-class SortedSource(Source):
-    """Batches of texts of similar length."""
+class SortedSource(IndexedSource):
+    """The adapter for `SortedDL`, which puts texts of similar length in a batch."""
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, SortedDL)
+    loader_class = SortedDL
 
     def foreseeable(self) -> bool:
         return stock.inherits(self.dl, SortedDL, "get_idxs", "shuffle_fn")
@@ -35,22 +35,16 @@ class SortedSource(Source):
         return self.dl.new(dataset, **{"sort_func": self.dl.sort_func, **kwargs})
 
 
-class LanguageSource(Source):
-    """All documents as one stream, cut into `bs` rows that carry on from batch to batch."""
+class LanguageSource(IndexedSource):
+    """The adapter for `LMDataLoader`, which cuts the joined documents into `bs` rows that run across batches."""
 
+    loader_class = LMDataLoader
     by_row = True
-
-    def __init__(self, dl: Any) -> None:
-        super().__init__(dl)
-        self._laid_out: tuple[tuple[Any, ...], Any] | None = None
-        self._tokens: Tokens | None = None
-
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, LMDataLoader)
+    _laid_out: tuple[tuple[Any, ...], Any] | None = None  # the settings of a pass, and a loader arranged for them
+    _tokens: Tokens | None = None
 
     def _columns(self, bs: int) -> int:
-        """Tokens in each row. The corpus's last token is only ever a target."""
+        """Return the number of tokens in each row. The last token of the corpus is only ever a target."""
         return max(0, int(sum(self.dl.lens.coll)) - 1) // bs
 
     def _resize(self, dl: Any, bs: int) -> None:
@@ -70,12 +64,12 @@ class LanguageSource(Source):
         self._resize(self.dl, options.bs or 1)
 
     def clone(self) -> Source:
-        twin = super().clone()
-        self._reorder(twin.dl, list(range(len(self.dl.lens))))
-        return twin
+        cloned = super().clone()
+        self._reorder(cloned.dl, list(range(len(self.dl.lens))))
+        return cloned
 
     def carry_over(self, new: Any) -> None:
-        """Nothing: `n` follows from the layout."""
+        """Copy nothing, since `n` follows from the batch size."""
 
     def foreseeable(self) -> bool:
         return True
@@ -87,7 +81,7 @@ class LanguageSource(Source):
         return np.arange(self.size(layout))
 
     def documents(self, request: BatchRequest) -> NDArray[np.int64]:
-        """The order of the documents in the pass that `request` belongs to."""
+        """Return the order of the documents in the pass that `request` belongs to."""
         return item_order(len(self.dl.lens), request.seed, request.shuffle)
 
     def loads_by_key(self) -> bool:
@@ -97,10 +91,12 @@ class LanguageSource(Source):
         plain = stock.inherits(self.dl, LMDataLoader, "do_item", "create_item", "make_chunks") and self.stacks()
         return plain and stock.leave_alone(stock.transforms(self.dl.after_item))
 
-    def batcher(self) -> Callable[[BatchRequest], Any]:
-        """The tokens are kept from pass to pass, for as long as the dataset is known not to have changed."""
+    def batcher(self) -> Batcher | None:
+        """Slice batches from an array of all tokens, which is kept while the dataset is known to be unchanged."""
         if not self._reads_plainly():
-            return self.whole_batch
+            logger.debug("Building batches item by item: the text loader has its own way to load or collate")
+            return None
+        logger.debug("Building whole batches, from an array of all tokens")
         scan = Scan((self.dl.items.coll, self.dl.lens.coll, stock.transforms(self.dl.after_item)), THOROUGH)
         if self._tokens is None or not self._tokens.up_to_date(scan):
             self._tokens = Tokens(self.dl, scan)
@@ -109,7 +105,8 @@ class LanguageSource(Source):
     def _slice(self, tokens: Tokens, orders: dict[Any, Any], request: BatchRequest) -> Any:
         if not tokens.usable:
             return None
-        if (key := request.shuffle and (request.seed,)) not in orders:
+        key = request.seed if request.shuffle else None
+        if key not in orders:  # kept workers go on to the next pass with the same function
             orders.clear()
             order = self.documents(request)
             orders[key] = order, np.concatenate([[0], np.cumsum(tokens.lengths[order])])
@@ -142,14 +139,14 @@ class LanguageSource(Source):
     def sample_keys(self) -> Sequence[Any]:
         return range(len(self.dl.lens))
 
-    def sample(self, key: Any, batch_of_it: Callable[[], Any]) -> Any:
-        return self.dl.items.coll[key]  # a document, since the pieces of the stream depend on the batch size
+    def sample(self, key: Any, build_alone: Callable[[], Any]) -> Any:
+        return self.dl.items.coll[key]  # a document, since the sequences of the stream depend on the batch size
 
     def watched(self) -> Any:
         return self.dl.dataset, self.dl.seq_len, self.dl.after_item, self.dl.before_batch
 
     def describe(self, key: Any, position: int) -> str:
-        return f"piece {key} of the token stream"
+        return f"sequence {key} of the token stream"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_laid_out": None, "_tokens": None}

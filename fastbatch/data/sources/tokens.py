@@ -14,12 +14,13 @@ from fastbatch.data import opened_files
 from fastbatch.data.changes import Scan
 from fastbatch.data.sources import stock
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
 
 Indices = NDArray[np.int64]
 
 
 class Tokens:
-    """The documents of an `LMDataLoader` in their own order. Each is read when a batch first needs it."""
+    """Holds the documents of an `LMDataLoader` in their own order. Each is read when a batch first needs it."""
 
     def __init__(self, dl: Any, scan: Scan) -> None:
         self._scan = scan  # of the data that they come from
@@ -33,17 +34,17 @@ class Tokens:
         self.usable = True  # until a document turns out to be random, or not a plain row of tokens
 
     def up_to_date(self, scan: Scan) -> bool:
-        """Whether the documents are known to be as they were, going by a new `scan` of the data."""
+        """Whether a new `scan` of the data shows that the documents have not changed."""
         return scan.conclusive and scan.signature == self._scan.signature and not opened_files.changed(self._files)
 
-    def batch(self, documents: Indices, places: Indices) -> tuple[Tensor, Tensor] | None:
-        """Inputs and targets from the tokens at `places` within `documents`, or None if they cannot be kept."""
+    def batch(self, documents: Indices, offsets: Indices) -> tuple[Tensor, Tensor] | None:
+        """Return the inputs and targets at `offsets` within `documents`, or None if the array is not `usable`."""
         if not (read := self._read[documents]).all():
             self._load(np.unique(documents[~read]).tolist())
         if not self.usable or self._kind is None:
             return None
         kind, dtype = self._kind
-        tokens = self._flat[self.starts[documents] + places]
+        tokens = self._flat[self.starts[documents] + offsets]
         x, y = (torch.from_numpy(part.copy()).to(dtype) for part in (tokens[:, :-1], tokens[:, 1:]))
         return compat.retyped(x, LMTensorText), compat.retyped(y, kind)
 
@@ -57,12 +58,15 @@ class Tokens:
                 repeats = all(np.array_equal(self._document(i), d) for i, d in zip(indices, documents, strict=True))
                 self.usable = repeats and stock.leave_alone(self._tfms, first, LMTensorText(first))
         self.usable = self.usable and not drew and all(map(self._keep, indices, documents))
+        if not self.usable:
+            logger.debug("Building batches item by item from now on: a document is random, or not a plain tensor")
 
     def _document(self, index: int) -> Any:
         item = self._documents[index]
         return item[0] if isinstance(item, tuple) else item
 
     def _keep(self, index: int, document: Any) -> bool:
+        """Copy a document into the array, and return whether the array can give it back exactly."""
         if not isinstance(document, Tensor) or vars(document):
             return False
         plain = compat.retyped(document, Tensor)

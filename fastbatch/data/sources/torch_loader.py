@@ -17,6 +17,7 @@ from torch.utils import data
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout, as_order
 from fastbatch.plan import Plan, Shard
 from fastbatch.sampler import DistributedBatchSampler
@@ -27,10 +28,10 @@ from fastbatch.utils.rollback import rolled_back
 _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 
 
-class TorchSource(Source):
-    """Keeps the loader's sampler, batch sampler and collate function."""
+class TorchSource(IndexedSource):
+    """Follows the torch loader's own sampler, batch sampler and collate function."""
 
-    _persistent = False
+    _persistent = False  # the torch loader has `persistent_workers=True`
 
     def __init__(self, dl: Any) -> None:
         super().__init__(dl)
@@ -38,9 +39,10 @@ class TorchSource(Source):
         self.batch_sampler: Any = None  # None: batches of `bs`
         self.worker_init_fn: Any = None
 
-    @staticmethod
-    def accepts(dl: Any) -> bool:
-        return isinstance(dl, data.DataLoader)
+    @classmethod
+    def accepts(cls, dl: Any) -> bool:
+        indexed = isinstance(dl, data.DataLoader) and not isinstance(dl.dataset, data.IterableDataset)
+        return indexed and stock.iterates_as_usual(dl)
 
     @classmethod
     def wrap(cls, dl: Any) -> Source:
@@ -49,7 +51,7 @@ class TorchSource(Source):
         self.start_method = dl.multiprocessing_context and dl.multiprocessing_context.get_start_method()
         batches = dl.batch_sampler
         sampler: Any = getattr(batches, "sampler", None)
-        if isinstance(batches, DistributedBatchSampler):  # sharing out is our job, and must not happen twice
+        if isinstance(batches, DistributedBatchSampler):  # we shard, and that must not happen twice
             self.dl.bs, self.dl.shuffle = batches.shard.local_bs(batches.bs), batches.shuffle
         elif type(batches) is not data.BatchSampler:
             self.batch_sampler, self.own_bs, self.dl.bs, self.dl.drop_last = batches, None, 1, False
@@ -85,8 +87,7 @@ class TorchSource(Source):
     def configure(self, options: Options) -> None:
         super().configure(replace(options, bs=options.bs or 1))
 
-    @property
-    def grows(self) -> bool:
+    def _grows(self) -> bool:
         return True
 
     def layout(self, options: Options, shard: Shard) -> Layout:
@@ -101,7 +102,7 @@ class TorchSource(Source):
         return self.plain_order() or type(self.sampler) in _RANDOM
 
     def _sampler(self, layout: Layout) -> Any:
-        """Without shuffling, torch's random samplers give way to their population in order."""
+        """Return the sampler of a pass. Without shuffling, torch's random samplers give way to their items in order."""
         if layout.shuffle or not isinstance(self.sampler, _RANDOM):
             return self.sampler
         return sorted(self.sampler.indices) if isinstance(self.sampler, data.SubsetRandomSampler) else range(self.dl.n)
@@ -116,7 +117,7 @@ class TorchSource(Source):
         return len(self.batch_sampler) if isinstance(self.batch_sampler, Sized) else self._count(layout)[1]
 
     def _count(self, layout: Layout) -> tuple[int, int]:
-        """The items and batches of a pass, where no length tells."""
+        """Return the numbers of items and of batches in a pass, for a sampler that has no length."""
         if self.plain_order():
             return int(self.dl.n), 0
         with rolled_back(*self.ordering(), self.dl.dataset):
@@ -127,14 +128,14 @@ class TorchSource(Source):
         return [] if self.foreseeable() else [self.sampler, self.batch_sampler, self._told]
 
     def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
-        """One whole pass of a sampler."""
+        """Return all that a sampler gives in the pass that has `seed`."""
         with rng.fork_rng(seed), _seeded(sampler, seed)():
             self._set_epoch(sampler)
             return drawing.one_pass(sampler, self.dl.n, copied)
 
     @cached_property
     def _told(self) -> dict[str, Any]:
-        """What `_set_epoch` has last done."""
+        """A record of the last `_set_epoch`. Checkpoints store it under this name and with these keys."""
         return {}
 
     def _set_epoch(self, sampler: Any) -> None:
@@ -151,9 +152,9 @@ class TorchSource(Source):
         if self.batch_sampler is not None:
             with rolled_back(self.batch_sampler):  # the pass draws again, to find where the batches end
                 return self.plan(layout, seed).order
-        return (
-            super().order(layout, seed) if self.sampler is None else as_order(self._draw(self._sampler(layout), seed))
-        )
+        if self.sampler is None:
+            return super().order(layout, seed)
+        return as_order(self._draw(self._sampler(layout), seed))
 
     def plan(self, layout: Layout, seed: int) -> Plan:
         if self.batch_sampler is None:
@@ -173,7 +174,7 @@ class TorchSource(Source):
         return replace(plan, order=as_order(keys))
 
     def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
-        """A sampler of the user's may never end, or may follow the training, so it is asked as torch would ask it."""
+        """Draw from a user's sampler batch by batch, as torch does: it may never end, or may follow the training."""
         sampler = self._sampler(layout) if self.batch_sampler is None else self.batch_sampler
         if not hasattr(sampler, "__len__") or type(sampler) in (*_RANDOM, range, list, tuple, np.ndarray):
             return None
@@ -201,7 +202,7 @@ class TorchSource(Source):
         return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
 
     def collate_fetched(self, fetched: Any) -> Any:
-        """torch hands whatever `__getitems__` gives to `collate_fn`, and some datasets give a finished batch."""
+        """Collate whatever `__getitems__` gave, as torch does, since some datasets give a finished batch."""
         return self.collate(fetched)
 
     def collate(self, items: list[Any]) -> Any:
@@ -223,7 +224,7 @@ class TorchSource(Source):
 
 
 def _epoch_values(sampler: Any) -> list[float]:
-    """The numbers that a sampler's `set_epoch` stores, in itself or in a sampler to which it passes the call on."""
+    """Return the numbers that `set_epoch` stores, in this sampler or in one to which it passes the call on."""
     code = getattr(getattr(sampler, "set_epoch", None), "__code__", None)
     stored = [] if code is None else [i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR"]
     values = (getattr(sampler, name, None) for name in ("epoch", *stored))
@@ -232,7 +233,7 @@ def _epoch_values(sampler: Any) -> list[float]:
 
 
 def _seeded(sampler: Any, seed: int) -> Callable[[], AbstractContextManager[Any]]:
-    """Makes contexts in which the `generator` of a sampler, if it has one, is one that follows from `seed`."""
+    """Return a factory of contexts in which the sampler's `generator`, if it has one, follows from `seed`."""
     if not isinstance(getattr(sampler, "__dict__", {}).get("generator"), torch.Generator):
         return nullcontext
     return partial(patched, sampler, generator=torch.Generator().manual_seed(seed))

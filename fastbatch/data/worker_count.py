@@ -1,0 +1,77 @@
+"""What `num_workers="auto"` comes to for a loader."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from fastbatch import resources
+from fastbatch.data.build import Builder, is_on_device
+from fastbatch.data.options import Options
+from fastbatch.data.sources import Source
+from fastbatch.data.steps import BatchRequest, Layout
+from fastbatch.data.workers import starting
+from fastbatch.data.workers.probe import call_in_a_worker
+from fastbatch.utils import nested
+from fastbatch.utils.log import logger
+
+#: With fewer items than this, a spawned worker spends longer importing fastai than it can save.
+_FEWEST_ITEMS_TO_SPAWN = 1000
+
+
+class _Choice(NamedTuple):
+    workers: int
+    reason: str
+
+
+def choose_workers(source: Source, options: Options, layout: Layout) -> int:
+    """Return the number of workers that pays for passes with `layout`. It may load one item, to learn its size."""
+    choice = _choose(source, options, layout, batch_bytes=0)
+    if choice.workers:
+        batch_bytes = _batch_bytes(source, options, layout)
+        if batch_bytes is None:
+            choice = _Choice(0, "loading an item takes a GPU, which a forked worker cannot use")
+        else:
+            choice = _choose(source, options, layout, batch_bytes)
+    logger.debug('num_workers="auto" is %d for a %s: %s', choice.workers, type(source.dl).__name__, choice.reason)
+    return choice.workers
+
+
+def _choose(source: Source, options: Options, layout: Layout, batch_bytes: int) -> _Choice:
+    runs_users_code = not source.safe_to_read_here() and source.dl.n not in (0, 1)
+    # A dataset may rely on the hook, or on working on a copy, as one that augments its arrays in place does.
+    needs_one = source.has_worker_hook() or (options.had_workers and runs_users_code)
+    one = _Choice(1, "the user's code may rely on running in a worker")
+    if source.in_memory() and (source.safe_to_read_here() or not source.in_workers):
+        return one if needs_one else _Choice(0, "the items are in memory, or the loader makes its own batches")
+    if starting.method_for(source) != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN:
+        return one if needs_one else _Choice(0, "there are too few items to pay for spawning a worker")
+    # However short a validation pass is, it may open a file that the training workers would inherit.
+    if not layout.training and runs_users_code and resources.cores_per_rank() > 1:
+        needs_one = True
+    steps = layout.steps_per_rank(source.batches(layout))
+    count = resources.auto_workers(steps, batch_bytes, options.prefetch_factor)
+    if needs_one and not count:
+        return one
+    return _Choice(count, f"what the cores and shared memory allow for {steps} batches of {batch_bytes} bytes")
+
+
+def _batch_bytes(source: Source, options: Options, layout: Layout) -> int | None:
+    """Estimate the size of a batch from its first item. Return 0 if it is unknown, and None if items take a GPU."""
+    step_info = next(source.steps(layout, 0).steps, None) if source.foreseeable() else None
+    if step_info is None:
+        return 0
+    measure = partial(_item_bytes, Builder(source, options), step_info.request)
+    item_bytes = measure() if source.safe_to_read_here() else call_in_a_worker(source, options, measure)
+    return None if item_bytes is None else len(step_info.request.keys) * item_bytes
+
+
+def _item_bytes(builder: Builder, request: BatchRequest) -> int | None:
+    try:
+        built = builder(request._replace(keys=request.keys[:1]))
+    except Exception as error:  # the collate function may need more than one item; a pass reports a real fault
+        logger.debug("Could not build a batch of one item to measure its size", exc_info=True)
+        return None if "CUDA" in str(error) else 0
+    if any("CUDA" in bad.error for bad in built.bad) or not is_on_device(built.batch, torch.device("cpu")):
+        return None
+    return sum(t.nbytes for t in nested.tensors(built.batch))
