@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils import data
 
 from fastbatch import DistributedBatchSampler, WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch
+from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import rng
 from tests.helpers.planted import Skipping
 from tests.helpers.support import (
@@ -373,3 +375,27 @@ def test_a_sampler_is_told_the_epoch_and_a_loader_may_randomize():
         dl = rebatch(DataLoaders(Shifting(Counting(4), 2)), seed=0, num_workers=workers).train
         shifts.append(flat(dl) + flat(dl))
     assert shifts[0] == shifts[1] and len(set(shifts[0])) == 2
+
+
+class NotALearner:
+    def loop(self, dl):
+        for _ in dl:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("call", "passes", "found"),
+    [
+        (lambda learn: learn.fit(1), 2, True),
+        (lambda learn: learn.validate(), 1, True),
+        (lambda learn: learn.get_preds(), 1, True),
+        (lambda learn: NotALearner().loop(learn.dls.train), 1, False),
+    ],
+    ids=["fit", "validate", "get_preds", "another loop"],
+)
+@pytest.mark.parametrize("cbs", [lambda: [], lambda: [WorkersCallback(0)]], ids=["bare", "with a callback"])
+def test_a_loader_finds_the_learner_that_loops_over_it(call, passes, found, cbs, monkeypatch):
+    learn, consumers = learner(cbs=cbs()), []
+    monkeypatch.setattr(PlannedLoader, "around_pass", lambda consumer, dl: consumers.append(consumer) or nullcontext())
+    call(learn)
+    assert consumers == [learn if found else None] * passes

@@ -1,0 +1,76 @@
+"""The debug log says which way a loader has taken, and why it has given up a faster one."""
+
+import logging
+import threading
+
+import pytest
+import torch
+from fastai.data.core import DataLoaders
+from torch.utils.data import DataLoader, TensorDataset
+
+from fastbatch import dls_from_dsets, rebatch, resources
+from fastbatch.data.sources import Source
+from fastbatch.errors import ItemError
+from tests.helpers.support import Counting, language_dls, number_sets, points
+
+
+class Locked(Counting):
+    """Holds something that no scan can look into."""
+
+    def __init__(self, n):
+        self.n, self.lock = n, threading.Lock()
+
+
+def made(dataset, **options):
+    return dls_from_dsets(dataset, bs=4, **options)
+
+
+ONES = TensorDataset(torch.ones(8))
+CASES = {
+    "Adapter for a DataLoader: TorchSource": lambda: rebatch(DataLoaders(DataLoader(points(8), 4))),
+    "Adapter for a list: OpaqueSource": lambda: rebatch(DataLoaders([(torch.ones(2), torch.ones(2))])),
+    'num_workers="auto" is 0 for a TfmdDL: the items are in memory': lambda: made(points(8)),
+    'num_workers="auto" is 2 for a TfmdDL: what the cores': lambda: made(Counting(40)),
+    "Building whole batches, by indexing": lambda: made(ONES),
+    "Building whole batches, from an array of all tokens": lambda: rebatch(language_dls(), num_workers=0),
+    "item by item: the loader has item transforms, or": lambda: made(ONES, collate_fn=tuple, num_workers=0),
+    "Not using the cache: the items are in memory": lambda: made(points(8), cache=True),
+    "Not using the cache: this LMDataLoader does not load": lambda: rebatch(language_dls(), cache=True),
+    "Not using fast_images: ": lambda: made(points(8), fast_images=True),
+    "Not keeping workers after the pass: the data is too": lambda: made(Locked(8), num_workers=1),
+    "Not working ahead on the next pass: the dataset is the user's": lambda: made(Counting(8), num_workers=1),
+    "Working ahead on the next pass": lambda: made(number_sets().train, num_workers=1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.* has no effect")
+@pytest.mark.parametrize("line", CASES)
+def test_the_log_gives_the_choice_and_its_reason(line, caplog, monkeypatch):
+    monkeypatch.setattr(resources, "cpu_count", lambda: 2)
+    with caplog.at_level(logging.DEBUG, "fastbatch"):
+        list(CASES[line]().train)
+    assert line in caplog.text
+
+
+def test_a_longer_pass_logs_no_more_lines(caplog):
+    def lines(n):
+        caplog.clear()
+        list(made(Counting(n), num_workers=0).train)
+        return len(caplog.records)
+
+    with caplog.at_level(logging.DEBUG, "fastbatch"):
+        assert lines(8) == lines(80) > 0
+
+
+def test_an_error_in_building_a_whole_batch_is_logged_with_its_traceback(caplog):
+    dls = rebatch(DataLoaders(DataLoader(ONES, 2, sampler=[0, 99])))
+    with caplog.at_level(logging.DEBUG, "fastbatch"), pytest.raises(ItemError):
+        list(dls.train)
+    assert [record.exc_info[0] for record in caplog.records if "whole has failed" in record.message] == [IndexError]
+
+
+def test_a_dataset_that_rules_out_working_ahead_is_scanned_once_a_pass(monkeypatch):
+    dl, scans, scan = made(Counting(8), num_workers=1).train, [], Source.scan
+    monkeypatch.setattr(Source, "scan", lambda *args: scans.append(1) or scan(*args))
+    list(dl), list(dl), list(dl)
+    assert len(scans) == 3
