@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sized
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from fastbatch import fastai_patches
+from fastbatch.environment import find_rank_info
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, derive_seed, item_order, rank_slice
-from fastbatch.resources import find_rank_info
 from fastbatch.utils import checks
 
 
@@ -29,10 +30,14 @@ class DistributedBatchSampler(Sampler[list[int]]):
         rank: int | None = None,  # By default from the process group, or from the launcher's variables
         world_size: int | None = None,  # Likewise
     ) -> None:
-        place = find_rank_info()
-        found = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (place.rank, place.world)
-        rank = checks.whole_number("rank", found[0] if rank is None else rank, 0)
-        world = checks.whole_number("world_size", found[1] if world_size is None else world_size)
+        fastai_patches.patch_lr_find_on_ranks()
+        rank_info = find_rank_info()
+        if dist.is_initialized():
+            default_rank, default_world = dist.get_rank(), dist.get_world_size()
+        else:
+            default_rank, default_world = rank_info.rank, rank_info.world
+        rank = checks.whole_number("rank", default_rank if rank is None else rank, 0)
+        world = checks.whole_number("world_size", default_world if world_size is None else world_size)
         if rank >= world:
             raise ValueError(f"rank={rank} does not exist with world_size={world}. Ranks run from 0 to {world - 1}.")
         self.dataset = dataset if isinstance(dataset, Sized) else range(checks.whole_number("dataset", dataset, 0))
@@ -54,16 +59,18 @@ class DistributedBatchSampler(Sampler[list[int]]):
         """Choose the order of the next pass. Optional: a pass that has yielded a batch moves on to the next order."""
         self.epoch = checks.whole_number("epoch", epoch, 0)
 
-    def _cut(self) -> tuple[int, int, bool, int]:
-        return len(self.dataset), self.shard.global_bs(self.bs), self.drop_last, max(2, self.shard.world)
+    def _batching(self) -> tuple[int, int, bool, int]:
+        """Return the arguments of `count_batches` and `batch_bounds`."""
+        min_tail = max(2, self.shard.world)
+        return len(self.dataset), self.shard.global_bs(self.bs), self.drop_last, min_tail
 
     def __len__(self) -> int:
-        return count_batches(*self._cut())
+        return count_batches(*self._batching())
 
     def __iter__(self) -> Iterator[list[int]]:
         # Being a generator matters: torch makes iterators that it never reads, and those must not count as a pass.
         order = item_order(len(self.dataset), derive_seed(self.seed, self.epoch), self.shuffle)
-        plan = Plan(order, batch_bounds(*self._cut()))
+        plan = Plan(order, batch_bounds(*self._batching()))
         self.epoch += 1
         for step in range(len(plan)):
             start, stop = rank_slice(*plan.span(step), self.shard.rank, self.shard.world)

@@ -13,7 +13,7 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 
 @seeded
 @given(st.integers(1, 200), st.integers(1, 20), st.integers(1, 6), st.booleans(), st.booleans(), st.booleans())
-def test_ranks_share_out_each_item_once(n, bs, world, drop_last, shuffle, split):
+def test_ranks_get_each_item_once(n, bs, world, drop_last, shuffle, split):
     global_bs = bs if split else bs * world
     assume(n >= world and global_bs >= world and (n >= global_bs or not drop_last))
     options = {"drop_last": drop_last, "shuffle": shuffle}

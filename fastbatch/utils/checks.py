@@ -1,4 +1,4 @@
-"""Refusing bad options at once, with the value and the way out."""
+"""Validating options. Each error names the option, the value that it was given, and what to use instead."""
 
 import difflib
 import math
@@ -10,7 +10,7 @@ Workers = int | Literal["auto"]
 
 
 def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
-    """`value` as an int of at least `least`. `also` names what else the option accepts."""
+    """Return `value` as an int of at least `least`. `also` tells in the error what else the option accepts."""
     advice = f"Use a whole number of at least {least}{also}."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name}={value!r} is not a whole number. {advice}")
@@ -20,7 +20,7 @@ def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
 
 
 def positive_number(name: str, value: Any) -> float:
-    """`value` as a finite float above 0."""
+    """Return `value` as a finite float above 0."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} is not a number. Use a number above 0.")
     if not 0 < float(value) < math.inf:
@@ -29,14 +29,14 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """`value` as a bool. Text is refused, since "False" would count as true."""
+    """Return `value` as a bool. Text is refused, since "False" would count as true."""
     if value not in (True, False):
         raise TypeError(f"{name}={value!r} is not a yes or a no. Use True or False.")
     return bool(value)
 
 
 def worker_count(name: str, value: Any) -> Workers:
-    """`value` as a number of workers, or "auto"."""
+    """Return `value` as a number of workers, or "auto"."""
     return "auto" if value == "auto" else whole_number(name, value, 0, ', or "auto"')
 
 

@@ -21,8 +21,8 @@ def _children(x: Any) -> list[Any] | None:
     return None
 
 
-def _like(x: Any, children: list[Any]) -> Any:
-    """A container of the kind of `x` that holds `children`."""
+def _rebuild(x: Any, children: list[Any]) -> Any:
+    """Return a container of the type of `x` that holds `children`."""
     if isinstance(x, Mapping):
         mapping = copy(x) if isinstance(x, MutableMapping) else {}
         for key, child in zip(x, children, strict=True):
@@ -37,15 +37,15 @@ def _like(x: Any, children: list[Any]) -> Any:
 
 
 def map_tensors(f: Callable[[Tensor], Any], x: Any) -> Any:
-    """`x` with `f` applied to each tensor in it."""
+    """Return `x` with `f` applied to each tensor in it."""
     if isinstance(x, Tensor):
         return f(x)
     children = _children(x)
-    return x if children is None else _like(x, [map_tensors(f, child) for child in children])
+    return x if children is None else _rebuild(x, [map_tensors(f, child) for child in children])
 
 
 def tensors(x: Any) -> Iterator[Tensor]:
-    """Each tensor in `x`."""
+    """Yield each tensor in `x`."""
     if isinstance(x, Tensor):
         yield x
     else:
@@ -54,7 +54,7 @@ def tensors(x: Any) -> Iterator[Tensor]:
 
 
 def detached(x: Any) -> Any:
-    """`x` on the CPU and without its graph, in storage of its own size, so that it is cheap to send."""
+    """Return `x` on the CPU and without its graph, in storage of its own size, so that it is cheap to send."""
     return map_tensors(lambda t: t.detach().to("cpu", copy=True), x)
 
 
@@ -64,7 +64,7 @@ def _is_column(x: Any) -> bool:
 
 
 def count_rows(x: Any) -> int | None:
-    """The number of items in a batch, or None if nothing in it has rows."""
+    """Return the number of items in a batch, or None if nothing in it has rows."""
     if isinstance(x, Tensor | np.ndarray):
         return int(x.shape[0]) if x.ndim else None
     if _is_column(x):
@@ -85,17 +85,17 @@ def _is_item_list(x: Any, n: int) -> bool:
 
 
 def count_items(parts: Sequence[Any], expected: int | None = None) -> int:
-    """The items in a batch of these inputs and targets: as many as `expected` if its shapes allow for that."""
+    """Return the number of items in a batch whose inputs and targets are `parts`: `expected`, if the shapes allow."""
     return expected if expected and any(_has_rows(part, expected) for part in parts) else count_rows(parts) or 0
 
 
 def can_take_rows(parts: Sequence[Any], of: int) -> bool:
-    """Whether each of these inputs or targets is a scalar, or has an entry for each item."""
+    """Whether each of the inputs and targets in `parts` is a scalar, or has an entry for each `of` so many items."""
     return all(count_rows(part) is None or _has_rows(part, of) for part in parts)
 
 
 def take_rows(batch: Any, rows: slice, of: int) -> Any:
-    """Some rows of a batch `of` so many items. What has no row per item, such as a shared mask, stays whole."""
+    """Return some `rows` of a batch `of` so many items. What has no row per item, like a shared mask, stays whole."""
 
     def take(x: Any) -> Any:
         if isinstance(x, Tensor | np.ndarray):
@@ -103,15 +103,15 @@ def take_rows(batch: Any, rows: slice, of: int) -> Any:
         if x is not batch and _is_item_list(x, of):
             return x[rows]
         children = _children(x)
-        return x if children is None else _like(x, [take(child) for child in children])
+        return x if children is None else _rebuild(x, [take(child) for child in children])
 
     return take(batch)
 
 
 def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
-    """The inverse of `take_rows`. Scalars are averaged. Raises `ValueError` for parts of different widths.
+    """Join `parts` of a batch, undoing `take_rows`. Scalars are averaged, and different widths raise `ValueError`.
 
-    Lists with an entry for each item are known for what they are only if the `sizes` of the parts are given.
+    A list with an entry for each item, such as its boxes, is recognised only if the `sizes` of the parts are given.
     """
     first = parts[0]
     if len(parts) == 1 or (isinstance(first, Tensor) and all(part is first for part in parts)):
@@ -128,4 +128,4 @@ def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
     if _children(first) is None:
         return first
     columns = zip(*(_children(part) or () for part in parts), strict=True)
-    return _like(first, [join_rows(column, sizes) for column in columns])
+    return _rebuild(first, [join_rows(column, sizes) for column in columns])

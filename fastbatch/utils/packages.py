@@ -9,7 +9,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib",
 
 
 def package_of(definition: Any) -> str:
-    """The top-level package or module that defines a class or function."""
+    """Return the name of the top-level package or module that defines a class or function."""
     return str(getattr(definition, "__module__", "")).partition(".")[0]
 
 

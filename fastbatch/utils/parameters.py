@@ -1,4 +1,4 @@
-"""What a learner trains, and its optimizer's state."""
+"""Listing the parameters that a learner trains, and loading its optimizer's state."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from fastbatch.utils import nested
 
 
 def named_parameters(learn: Any) -> dict[str, nn.Parameter]:
-    """The model's parameters, and any that only the optimizer knows, such as a loss's learned temperature."""
+    """Return the model's parameters, and any that only the optimizer knows, such as a loss's learned temperature."""
     found = dict(learn.model.named_parameters())
     known = set(map(id, found.values()))
     others = [p for group in getattr(learn.opt, "param_lists", ()) for p in group if id(p) not in known]
@@ -17,7 +17,7 @@ def named_parameters(learn: Any) -> dict[str, nn.Parameter]:
 
 
 def load_optimizer(opt: Any, state: dict[str, Any], device: Any) -> None:
-    """Load a state that is on the CPU. torch's optimizers move it themselves, and fastai's do not."""
+    """Load a `state` that is on the CPU. torch's optimizers move it to `device` themselves, and fastai's do not."""
     if "hypers" in state:
         state = {**nested.map_tensors(lambda t: t.to(device), state), "hypers": L(state["hypers"])}
     opt.load_state_dict(state)

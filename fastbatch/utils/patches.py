@@ -1,4 +1,4 @@
-"""Replacing attributes for a while."""
+"""Replacing attributes of other libraries' objects for the length of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Pickling for another process of the job. It takes lambdas and what a notebook defines, as cloudpickle does."""
+"""Pickling for another process of the same job, lambdas and what a notebook defines included."""
 
 import io
 import pickle
@@ -9,45 +9,48 @@ from typing import Any
 import cloudpickle
 import torch
 
+from fastbatch.utils.log import logger
+
 
 class Pickler(cloudpickle.Pickler):
-    """Also sends by name the classes that fastai makes with `mk_class`, which name the wrong module as their own.
+    """A cloudpickle pickler that sends the classes from fastai's `mk_class` by name, despite their wrong `__module__`.
 
     cloudpickle would send a copy, and fastai's loop would not catch a copy of `CancelFitException`.
     """
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ == "fastcore.basics":
-            own = obj.__name__
+            class_name = obj.__name__
             for name, module in list(sys.modules.items()):
-                if name.startswith("fastai.") and vars(module).get(own) is obj:
-                    return pkgutil.resolve_name, (f"{name}:{own}",)
+                if name.startswith("fastai.") and vars(module).get(class_name) is obj:
+                    return pkgutil.resolve_name, (f"{name}:{class_name}",)
         return super().reducer_override(obj)
 
 
 def dumps(obj: Any) -> bytes:
-    """What `pickle.loads` takes."""
+    """Return `obj` as bytes for `pickle.loads`."""
     buffer = io.BytesIO()
     Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
     return buffer.getvalue()
 
 
 def pack(obj: Any) -> bytes:
-    """What `unpack` takes. Slower than `dumps`, and for objects that may have tensors on a GPU."""
+    """Return `obj` as bytes for `unpack`. It is slower than `dumps`, and meant for objects that may be on a GPU."""
     buffer = io.BytesIO()
     torch.save(obj, buffer, pickle_module=sys.modules[__name__])
     return buffer.getvalue()
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    """The object, with its tensors on the CPU: the sender's GPU is not the receiver's to use."""
+    """Return the object that was packed, with its tensors on the CPU: the receiver must not use the sender's GPU."""
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
 def portable(error: BaseException) -> BaseException:
-    """A copy of `error` that can be sent, or else a `RuntimeError` with its text. Not every exception can be."""
+    """Return a copy of `error` that survives pickling, or else a `RuntimeError` with its type and text."""
     try:
         copied: BaseException = pickle.loads(dumps(error))
-    except Exception:
+    except Exception:  # unpickling calls the constructor of the user's exception, which may raise anything
+        logger.debug("A %s cannot be pickled, so it is sent as text.", type(error).__name__, exc_info=True)
         return RuntimeError(f"{type(error).__name__}: {error}")
     return copied

@@ -14,24 +14,24 @@ T = TypeVar("T")
 
 
 def seed_cpu(seed: int) -> None:
-    """Seed all three. `torch.manual_seed` also visits every device, which is too slow to do for each item."""
+    """Seed the three global generators. `torch.manual_seed` visits every device, which is too slow for each item."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
 
 
 def draw_seed() -> int:
-    """A seed from torch's global generator, so that `set_seed` governs it."""
+    """Return a seed drawn from torch's global generator, so that `set_seed` governs it."""
     return int(torch.randint(2**32, (), device="cpu"))
 
 
 def chosen_seed() -> int | None:
-    """What `set_seed` was last given. None if torch has seeded itself, which it does with 64 random bits."""
+    """Return the seed that `set_seed` was last given, or None if torch has seeded itself (with 64 random bits)."""
     return torch.initial_seed() if torch.initial_seed() < 2**32 else None
 
 
 def get_state(cuda: bool = False) -> State:
-    """The generators' state; with `cuda`, that of the current GPU too, if it is in use."""
+    """Return the state of the global generators. With `cuda`, add that of the current GPU if it is in use."""
     state = {"random": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if cuda and torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
@@ -39,7 +39,7 @@ def get_state(cuda: bool = False) -> State:
 
 
 def set_state(state: State) -> None:
-    """Go back to what `get_state` returned."""
+    """Restore the global generators to a `state` from `get_state`."""
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -49,7 +49,7 @@ def set_state(state: State) -> None:
 
 @contextmanager
 def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
-    """Draw random numbers, from `seed` if given, and leave the generators as they were."""
+    """Restore the global generators after the block. Inside it, they start from `seed` if that is given."""
     state = get_state(cuda)
     try:
         if seed is not None:
@@ -63,7 +63,10 @@ def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
 
 @contextmanager
 def as_in_a_worker() -> Iterator[None]:
-    """One torch thread, since sums differ in the last bit between thread counts, and generators of its own."""
+    """Run the block as a worker would: on one torch thread, and without moving the main process's generators.
+
+    Sums differ in the last bit between thread counts, so items would otherwise depend on `num_workers`.
+    """
     threads = torch.get_num_threads()
     with fork_rng() if get_worker_info() is None else nullcontext():
         if threads > 1:
@@ -76,21 +79,21 @@ def as_in_a_worker() -> Iterator[None]:
 
 
 def watched(seed: int, f: Callable[[], T]) -> tuple[T, bool]:
-    """What `f()` gives from `seed`, and whether it used the generators. They are left at `seed`."""
+    """Return `f()` and whether it drew from the global generators, which are at `seed` both before and after."""
     seed_cpu(seed)
-    untouched = _position(seed)
-    return f(), _position(seed) != untouched
+    untouched = _position_then_seed(seed)
+    return f(), _position_then_seed(seed) != untouched
 
 
-def _position(then: int) -> tuple[Any, ...]:
-    """Tells where the generators stand, and seeds them anew. A draw is much cheaper than a copy of the state."""
+def _position_then_seed(seed: int) -> tuple[Any, ...]:
+    """Return a value that tells where the generators stand, and seed them. A draw is cheaper than a copy of a state."""
     position = random.random(), np.random.random(), torch.get_rng_state().numpy().tobytes()
-    seed_cpu(then)
+    seed_cpu(seed)
     return position
 
 
 class PrivateRNG:
-    """Generators of its own for work that is done a little at a time, such as reading a stream."""
+    """A separate state of the global generators, for work that is done a little at a time, like reading a stream."""
 
     def __init__(self, seed: int) -> None:
         with fork_rng(seed):
@@ -98,7 +101,7 @@ class PrivateRNG:
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Carry on from where the last block stopped."""
+        """Inside the block, the global generators carry on from where the last such block left them."""
         with fork_rng():
             set_state(self._state)
             yield
@@ -112,7 +115,7 @@ def is_generator(obj: Any) -> bool:
 
 
 def generator_state(generator: Any) -> Any:
-    """What `set_generator_state` takes."""
+    """Return the state of a generator of any of these libraries, for `set_generator_state`."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -121,7 +124,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
-    """Take a generator back to what `generator_state` returned."""
+    """Restore a generator to a `state` from `generator_state`."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

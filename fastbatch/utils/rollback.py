@@ -1,4 +1,4 @@
-"""Noting the state of some objects, and putting it back in place."""
+"""Saving the state of objects and restoring it in place, so that trying something out leaves no trace."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ COLLECTIONS = (list, deque, set)
 DATA = (DataLoaders, DataLoader, FilteredBase, data.DataLoader, data.Dataset)
 FEW = 100  # a collection with more members than this may be a dataset's items, or a history of losses
 _STATEFUL = (*DATA, Learner, Callback, Metric, Transform, data.Sampler, SimpleNamespace)
-_MOST_VALUES = 1_000_000  # of an array that `rolled_back` copies
+_MAX_VALUES = 1_000_000  # of an array that `rolled_back` copies
 
 
 class Rollback:
@@ -40,17 +40,17 @@ class Rollback:
         self.undo: list[Callable[[], Any]] = []
 
     def restore(self) -> None:
-        """Put everything back. It may be called again and again."""
+        """Write everything back. This may be called more than once."""
         for undo in self.undo:
             undo()
 
     def opens(self, kind: type) -> bool:
-        """Whether to note the attributes of objects of a class."""
+        """Whether the attributes of instances of `kind` are saved."""
         return _is_part_of_training(kind)
 
     def note(self, obj: Any) -> Iterable[Any]:
-        """Note `obj` itself, and return the objects behind it."""
-        kind: Any = type(obj)  # `isinstance` would believe a stand-in's `__class__`
+        """Save `obj` itself, and return the objects that it refers to, which the caller may save too."""
+        kind: Any = type(obj)  # `isinstance` would believe a proxy's `__class__`
         if issubclass(kind, Tensor):
             self.undo.append(_tensor_undo(obj))
         elif kind is np.ndarray and obj.flags.writeable:
@@ -77,7 +77,8 @@ def rolled_back(*objects: Any) -> Iterator[None]:
     Left out are the parameters, large arrays, datasets and learners that they refer to, and what is inside the members
     of a long collection.
     """
-    rollback, pending, seen = Rollback(), list(objects), dict[int, Any]()
+    rollback, pending = Rollback(), list(objects)
+    seen: dict[int, Any] = {}  # the objects are held, so that no id is reused
     while pending:
         obj = pending.pop()
         if id(obj) in seen or (_is_large(obj) and not any(obj is given for given in objects)):
@@ -87,8 +88,10 @@ def rolled_back(*objects: Any) -> Iterator[None]:
             with suppress(ValueError):  # not yet assigned
                 pending.append(obj.cell_contents)
                 rollback.undo.append(partial(setattr, obj, "cell_contents", obj.cell_contents))
-        elif len(behind := [*_bound_to(obj), *rollback.note(obj)]) <= FEW:
-            pending += behind
+        else:
+            referents = [*_bound_to(obj), *rollback.note(obj)]
+            if len(referents) <= FEW:
+                pending += referents
     try:
         yield
     finally:
@@ -97,12 +100,12 @@ def rolled_back(*objects: Any) -> Iterator[None]:
 
 def _is_large(obj: Any) -> bool:
     if issubclass(type(obj), Tensor):
-        return bool(obj.requires_grad or obj.numel() > _MOST_VALUES)
-    return obj.size > _MOST_VALUES if type(obj) is np.ndarray else issubclass(type(obj), (*DATA, Learner))
+        return bool(obj.requires_grad or obj.numel() > _MAX_VALUES)
+    return obj.size > _MAX_VALUES if type(obj) is np.ndarray else issubclass(type(obj), (*DATA, Learner))
 
 
 def _bound_to(f: Any) -> Iterable[Any]:
-    """What a function of any kind carries with it."""
+    """Return the objects that a method, a `partial` or a closure holds. Anything else holds none."""
     if type(f) is MethodType:
         return f.__self__, f.__func__
     if type(f) is partial:
@@ -112,13 +115,14 @@ def _bound_to(f: Any) -> Iterable[Any]:
 
 @cache
 def _is_part_of_training(kind: type) -> bool:
-    """Objects of other libraries are not: they may stand for a file or a thread."""
+    """Whether `kind` is fastai's or the user's, or is known to hold state. Others may stand for a file or a thread."""
     package = packages.package_of(kind)
     known = issubclass(kind, _STATEFUL) or package in ("fastai", "fastcore", "fasttransform")
     return not issubclass(kind, type) and (known or hasattr(kind, "state_dict") or packages.is_users(package))
 
 
 def _is_history(values: Any) -> bool:
+    """Whether `values` is a long series of numbers, such as losses, whose members need no saving."""
     first = next(iter(values), None)
     return len(values) > FEW and (isinstance(first, Number) or (isinstance(first, Tensor) and not first.ndim))
 
@@ -140,6 +144,7 @@ def _refill_mapping(mapping: dict[Any, Any], members: dict[Any, Any]) -> None:
 
 
 def _tensor_undo(tensor: Tensor) -> Callable[[], None]:
+    """Return a function that restores the values, device and gradient of `tensor`, and removes any new hooks."""
     if not tensor.is_leaf or tensor.is_inference() or tensor.is_meta or tensor.layout != torch.strided:
         return lambda: None
     storage, trainable = tensor.data, tensor.requires_grad

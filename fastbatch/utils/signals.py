@@ -1,4 +1,4 @@
-"""Handling SIGTERM for a while."""
+"""Handling SIGTERM inside a `with` block, so that a job can write a checkpoint or stop its ranks before it ends."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ _undo_in_child: list[Callable[[], Any]] = []
 
 
 def _after_fork() -> None:
-    """A child that kept our handler could not be terminated, and its signals would be counted as ours."""
+    """Remove our handlers in a child: it could not be terminated, and its signals would be counted as ours."""
     while _undo_in_child:
         _undo_in_child.pop()()
 
@@ -30,6 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def _undone_afterwards(undo: Callable[[], Any]) -> Iterator[None]:
+    """Call `undo` after the block, and at once in any child that is forked inside it."""
     _undo_in_child.append(undo)
     try:
         yield
@@ -40,22 +41,22 @@ def _undone_afterwards(undo: Callable[[], Any]) -> Iterator[None]:
 
 
 @contextmanager
-def on_sigterm(act: Callable[[], None]) -> Iterator[None]:
-    """Call `act` when the signal comes inside the block. Only the main thread can; in another, nothing changes."""
+def on_sigterm(handler: Callable[[], None]) -> Iterator[None]:
+    """Call `handler` if SIGTERM arrives inside the block. Outside the main thread, this does nothing."""
     previous = None
     with suppress(ValueError):
-        previous = signal.signal(signal.SIGTERM, lambda number, frame: act())
+        previous = signal.signal(signal.SIGTERM, lambda number, frame: handler())
     with _undone_afterwards(lambda: previous is None or signal.signal(signal.SIGTERM, previous)):
         yield
 
 
 def terminated() -> SystemExit:
-    """The exit that tells a shell or a scheduler that SIGTERM has ended the process."""
+    """Return the exit that tells a shell or a scheduler that SIGTERM has ended the process."""
     return SystemExit(TERMINATED)
 
 
 class Termination:
-    """SIGTERM as a request to stop at the next safe point. A second one ends the process wherever it is.
+    """Treats SIGTERM as a request to stop at the next safe point. A second one ends the process wherever it is.
 
     Python runs handlers only when the main thread gets to them, which one that waits inside C never does. So the
     signals are counted by a thread of their own.
@@ -63,14 +64,14 @@ class Termination:
 
     def __init__(self) -> None:
         self.requested = False
-        self.busy = False  # with work for which a second request waits, and only a third does not
-        self._child_handler: Any = None
+        self.busy = False  # while this is set, as for writing a checkpoint, only a third request ends the process
+        self._child_handler: Any = None  # torch's handler of SIGCHLD, while it is switched off
 
     @contextmanager
     def handled(self, notify: Callable[[], None]) -> Iterator[None]:
-        """Take the signal inside the block, and call `notify` for it."""
+        """Inside the block, SIGTERM sets `requested` and calls `notify`."""
 
-        def note() -> None:
+        def on_request() -> None:
             self.requested = True
             notify()
             # The signal has likely ended the workers of stock loaders, for which torch would raise in mid-step.
@@ -87,7 +88,7 @@ class Termination:
         watcher.start()
         owner = os.getpid()
         try:
-            with _undone_afterwards(lambda: signal.set_wakeup_fd(previous)), on_sigterm(note):
+            with _undone_afterwards(lambda: signal.set_wakeup_fd(previous)), on_sigterm(on_request):
                 yield
         finally:
             if os.getpid() == owner:
@@ -99,6 +100,7 @@ class Termination:
                 signal.signal(signal.SIGCHLD, self._child_handler)
 
     def _watch(self, reader: socket.socket, previous: int) -> None:
+        """Count the SIGTERMs that Python reports on `reader`, and end the process if they are repeated."""
         requests: list[float] = []
         waiting_since = 0.0
         with selectors.DefaultSelector() as selector:
@@ -112,7 +114,8 @@ class Termination:
                             os.write(previous, numbers)
                     now = time.monotonic()
                     if signal.SIGTERM in numbers and (not requests or now - requests[-1] > SAME_REQUEST_SECONDS):
-                        requests.append(waiting_since := now)
+                        requests.append(now)
+                        waiting_since = now
                 if self.busy:
                     waiting_since = time.monotonic()
                 if len(requests) > 2 or (len(requests) == 2 and time.monotonic() - waiting_since > GRACE_SECONDS):
