@@ -1,3 +1,4 @@
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def traced_dls(**options):
 
 
 def wait_for(name, count):
-    """Nothing asks the loader for a batch meanwhile, so only work that was begun ahead of time can end the wait."""
+    """Wait until `count` items have loaded. Nothing asks for a batch meanwhile, so only prefetching can do that."""
     deadline = time.monotonic() + 30
     while len(loaded(name)) < count:
         assert time.monotonic() < deadline, f"{len(loaded(name))} of {count} items of {name} were loaded"
@@ -65,10 +66,17 @@ def test_each_pass_finds_its_first_batch_ready_and_nothing_is_loaded_twice(cbs):
         assert [sorted(items[n * epoch : n * (epoch + 1)]) for epoch in range(3)] == [list(range(n))] * 3
 
 
+def new_workers(before):
+    """Return the child processes that are not in `before`. A worker shows at once, and its items only later."""
+    return set(multiprocessing.active_children()) - before
+
+
 def test_validation_workers_do_not_start_until_training_nears_its_end():
-    batches = iter(traced_dls().train)
-    next(batches), next(batches)
-    assert loaded("valid") == []
+    dls = traced_dls()
+    before = set(multiprocessing.active_children())
+    workers_at_step = [len(new_workers(before)) for _ in dls.train]
+    assert workers_at_step == [1] * 7 + [2] * 5
+    wait_for("valid", dls.valid.bs)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +100,10 @@ def test_batches_that_were_built_ahead_are_dropped_after_a_change(change):
 
 
 def test_nothing_is_built_ahead_by_workers_that_do_not_persist():
-    list(traced_dls(persistent_workers=False).train)
+    dls = traced_dls(persistent_workers=False)
+    before = set(multiprocessing.active_children())
+    list(dls.train)
+    assert not new_workers(before)
     assert (len(loaded("train")), loaded("valid")) == (48, [])
 
 
