@@ -13,57 +13,62 @@ import torch
 from fastbatch.data.sources import Source
 from fastbatch.plan import derive_seed
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
 
-_MOST = 64  # each costs about 15 µs an item
+_MAX_GENERATORS = 64  # each costs about 15 µs an item
 TOO_MANY = (
-    f"The dataset and its transforms own more than {_MOST} random generators, too many to seed for each item. "
-    "Workers will repeat each other's draws. Share one generator, or draw from `random`, `np.random` or torch."
+    f"The dataset and its transforms own more than {_MAX_GENERATORS} random generators, too many to seed for each "
+    "item. Workers will repeat each other's draws. Share one generator, or draw from `random`, `np.random` or torch."
 )
-_LIMIT, _LONGEST = 100_000, 256  # a longer collection holds data, not transforms
+_SCAN_LIMIT = 100_000
+_MAX_LENGTH = 256  # a longer collection holds data, not transforms
 
 
 class OwnedGenerators:
-    """Those behind the items of a source."""
+    """The generators, other than the global ones, that loading the items of `source` may draw from."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._streams: list[tuple[Any, int]] = []  # each generator, and the number that sets its draws apart
+        self._generators: list[tuple[Any, int]] = []  # each generator, and the salt of its seeds
         self._may_grow = True  # a transform may make its generator when it is first called
         self.too_many = False
         self._find()
 
     def __bool__(self) -> bool:
-        return bool(self._streams)
+        return bool(self._generators)
 
     def _find(self) -> bool:
-        scan = self._source.scan(_LIMIT, _LONGEST)
+        """Scan the source for generators, and return whether there are new ones to seed."""
+        scan = self._source.scan(_SCAN_LIMIT, _MAX_LENGTH)
         self._may_grow = scan.reach.users_code or scan.reach.unseen_state
-        self.too_many = len(scan.generators) > _MOST
-        known = {id(generator) for generator, _ in self._streams}
+        self.too_many = len(scan.generators) > _MAX_GENERATORS
+        known = {id(generator) for generator, _ in self._generators}
         if self.too_many or known.issuperset(map(id, scan.generators)):
             return False
         # Generators in the same state stay alike: one may crop an image, and the other its mask.
-        numbers: dict[bytes, int] = {}
-        self._streams = [(each, numbers.setdefault(_state(each), len(numbers))) for each in scan.generators]
+        salts: dict[bytes, int] = {}
+        self._generators = [(each, salts.setdefault(_state_bytes(each), len(salts))) for each in scan.generators]
+        logger.debug("Seeding %d generators of the dataset and its transforms for each item.", len(self._generators))
         return True
 
     def found_more(self) -> bool:
         """Whether loading the first item has made new generators, so that it must be loaded again. True only once."""
         if not self._may_grow:
             return False
-        grew, self._may_grow = self._find(), False
+        grew = self._find()
+        self._may_grow = False
         return grew
 
     def seed(self, seed: int) -> None:
-        """Seed these and the global generators."""
+        """Seed these generators and the global ones."""
         rng.seed_cpu(seed)
-        for generator, number in self._streams:
-            rng.seed_generator(generator, derive_seed(seed, "owned", number))
+        for generator, salt in self._generators:
+            rng.seed_generator(generator, derive_seed(seed, "owned", salt))
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Leave them as they were, as loading in a worker would. Other code may draw from them too."""
-        states = [(generator, rng.generator_state(generator)) for generator, _ in self._streams]
+        """Restore their states after the block, as if it had run in a worker. Other code may draw from them too."""
+        states = [(generator, rng.generator_state(generator)) for generator, _ in self._generators]
         try:
             yield
         finally:
@@ -71,6 +76,6 @@ class OwnedGenerators:
                 rng.set_generator_state(generator, state)
 
 
-def _state(generator: Any) -> bytes:
+def _state_bytes(generator: Any) -> bytes:
     state = rng.generator_state(generator)
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

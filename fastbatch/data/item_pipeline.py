@@ -1,7 +1,8 @@
-"""The way of an item from its key to its batch, cut at the point up to which it is the same every time."""
+"""Splitting the work on an item into a deterministic start, which can be cached, and the transforms after it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -11,8 +12,9 @@ from fastai.vision.core import AddMaskCodes, BBoxLabeler, PointScaler
 from fasttransform import Pipeline, Transform
 
 from fastbatch.data.sources import stock
+from fastbatch.utils.log import logger
 
-# By exact type: a subclass may do anything.
+# These are matched by exact type, since a subclass may do anything.
 _NEVER_RANDOM = (ToTensor, CropPad, AddMaskCodes, BBoxLabeler, PointScaler, IntToFloatTensor, Normalize)
 _CENTRED_IN_VALIDATION = (Resize, RandomResizedCrop, RandomCrop)
 _DRAW_EVEN_WHEN_OFF = (FlipItem, DihedralItem)
@@ -20,51 +22,47 @@ _DRAW_EVEN_WHEN_OFF = (FlipItem, DihedralItem)
 
 @dataclass
 class ItemPipeline:
-    """An item is `finish(start(key))`, and only `start` may be cached."""
+    """Loads an item in two stages, as `finish(start(key))`. Only the result of `start` may be cached."""
 
-    get: Callable[[Any], Any]
+    get: Callable[[Any], Any]  # from a key to the item before its transforms
     fixed: list[Callable[[Any], Any]] = field(default_factory=list)
-    fresh: list[Callable[[Any], Any]] = field(default_factory=list)
+    fresh: list[Callable[[Any], Any]] = field(default_factory=list)  # from the first that may be random
 
     def start(self, key: Any) -> Any:
-        """The item as far as it is deterministic."""
-        return _through(self.fixed, self.get(key))
+        """Load an item, and apply the deterministic transforms."""
+        return _apply(self.fixed, self.get(key))
 
-    def finish(self, started: Any) -> Any:
-        """The rest of the way."""
-        return _through(self.fresh, started)
+    def finish(self, item: Any) -> Any:
+        """Apply the remaining transforms to a result of `start`."""
+        return _apply(self.fresh, item)
 
 
-def _through(steps: list[Callable[[Any], Any]], item: Any) -> Any:
-    for step in steps:
-        item = step(item)
+def _apply(tfms: list[Callable[[Any], Any]], item: Any) -> Any:
+    for tfm in tfms:
+        item = tfm(item)
     return item
 
 
-@dataclass
-class _Step:
-    """A transform as its pipeline calls it."""
-
-    tfm: Any
-    split_idx: int | None
-
-    def __call__(self, item: Any) -> Any:
-        return self.tfm(item, split_idx=self.split_idx)
-
-
 def cut(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
-    """The recipe of `after_item(get(key))`."""
+    """Return the pipeline for `after_item(get(key))`, split before the first transform that may be random."""
     tfms = stock.transforms(after_item)
     if type(after_item) is not Pipeline:
-        return ItemPipeline(get, tfms) if _declared(after_item) else ItemPipeline(get, fresh=tfms)
+        return ItemPipeline(get, tfms) if _is_declared(after_item) else ItemPipeline(get, fresh=tfms)
     split_idx = after_item.split_idx
     # Leaving these out shifts the random numbers of later transforms, so it is only done if none of those is random.
-    working = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
-    if all(is_deterministic(tfm, split_idx) for tfm in working):
-        tfms = working
-    steps: list[Callable[[Any], Any]] = [_Step(tfm, split_idx) for tfm in tfms]
-    fixed = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
-    return ItemPipeline(get, steps[:fixed], steps[fixed:])
+    active = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
+    if all(is_deterministic(tfm, split_idx) for tfm in active):
+        tfms = active
+    calls: list[Callable[[Any], Any]] = [partial(tfm, split_idx=split_idx) for tfm in tfms]
+    count = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
+    if count < len(tfms):
+        logger.debug("Items are cached before %s, which is not known to be deterministic.", tfm_name(tfms[count]))
+    return ItemPipeline(get, calls[:count], calls[count:])
+
+
+def tfm_name(tfm: Any) -> str:
+    """Return the name of a transform's class, or of the function that fastai has wrapped in it."""
+    return str(getattr(stock.wrapped_function(tfm) or tfm, "__qualname__", type(tfm).__name__))
 
 
 def is_deterministic(tfm: Any, split_idx: int | None) -> bool:
@@ -73,13 +71,14 @@ def is_deterministic(tfm: Any, split_idx: int | None) -> bool:
         squishes = type(tfm) is Resize and tfm.method == ResizeMethod.Squish
         return stock.inherits(tfm, type(tfm), "before_call") and (bool(split_idx) or squishes)
     passes_items_on = _is_off(tfm, split_idx) and stock.inherits(tfm, Transform, "__call__")
-    return type(tfm) in _NEVER_RANDOM or passes_items_on or _declared(tfm)
+    return type(tfm) in _NEVER_RANDOM or passes_items_on or _is_declared(tfm)
 
 
 def _is_off(tfm: Any, split_idx: int | None) -> bool:
+    """Whether `tfm` applies only to the other split, as augmentations do in validation."""
     return isinstance(tfm, Transform) and tfm.split_idx not in (None, split_idx)
 
 
-def _declared(tfm: Any) -> bool:
-    """By `deterministic = True` on a transform, or on the function that fastai has wrapped in one."""
+def _is_declared(tfm: Any) -> bool:
+    """Whether the user has set `deterministic = True` on `tfm`, or on the function that fastai has wrapped in it."""
     return any(getattr(o, "deterministic", None) is True for o in (tfm, stock.wrapped_function(tfm)))

@@ -1,4 +1,4 @@
-"""Noting which files some code reads, to tell later whether its result is still up to date."""
+"""Recording which files some code reads, to tell later whether its result is still up to date."""
 
 import builtins
 import io
@@ -13,7 +13,7 @@ Files = dict[str, tuple[int, int, int] | None]
 
 # An audit hook would see more, but it cannot be removed, and makes fastai's transforms a quarter slower.
 _READERS = {builtins: ["open"], io: ["open"], os: ["stat", "lstat", "listdir", "scandir"], Path: ["open", "stat"]}
-_stat = os.stat
+_stat = os.stat  # the original, since `recorded` replaces it
 
 
 @contextmanager
@@ -22,8 +22,9 @@ def recorded(files: Files) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, names in _READERS.items():
             for name in names:
-                stack.callback(setattr, owner, name, original := getattr(owner, name))
-                setattr(owner, name, _noting(original, files))
+                original = getattr(owner, name)
+                stack.callback(setattr, owner, name, original)
+                setattr(owner, name, _recording(original, files))
         yield
 
 
@@ -32,7 +33,9 @@ def changed(files: Files) -> bool:
     return any(_state(path) != state for path, state in files.items())
 
 
-def _noting(read: Callable[..., Any], files: Files) -> Callable[..., Any]:
+def _recording(read: Callable[..., Any], files: Files) -> Callable[..., Any]:
+    """Return a wrapper of `read` that adds the path which it is given to `files`."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         path = args[0] if args else kwargs.get("file", kwargs.get("path"))
         mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")

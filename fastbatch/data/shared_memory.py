@@ -1,4 +1,4 @@
-"""Memory that processes share, and that no kill can leave behind."""
+"""Memory that processes share, and that the system frees even if they are killed."""
 
 import mmap
 import os
@@ -21,12 +21,11 @@ if SUPPORTED:
 WORD = 8  # bytes
 Bytes = NDArray[np.uint8]
 
-
 _open_files: "weakref.WeakSet[SharedFile]" = weakref.WeakSet()
 
 
 class Address(NamedTuple):
-    """Where another process on the same Linux machine finds a `SharedFile`."""
+    """The path at which another process on the same Linux machine can open a `SharedFile`, and the file's name."""
 
     path: str
     name: str
@@ -43,7 +42,7 @@ class SharedFile:
 
     @classmethod
     def create(cls, purpose: str, size: int) -> "SharedFile":
-        """`size` zeros, which take no memory until they are written."""
+        """Return a file of `size` zeros, which take no memory until they are written."""
         name = f"fastbatch-{purpose}-{uuid.uuid4().hex}"
         if hasattr(os, "memfd_create"):  # unlike a file in /dev/shm, it takes no room from the workers' batches
             fd = os.memfd_create(name)
@@ -55,24 +54,24 @@ class SharedFile:
 
     @property
     def address(self) -> Address:
-        """What `find` takes."""
+        """The address that another process passes to `find`."""
         return Address(f"/proc/{os.getpid()}/fd/{self.fd}", self.name)
 
     @classmethod
     def find(cls, address: Address) -> "SharedFile | None":
-        """Another process's file, or None if that is on another machine or out of reach."""
+        """Open another process's file. Return None if it is on another machine or out of reach."""
         with suppress(OSError):
             if address.name in os.readlink(address.path):
                 return cls(os.open(address.path, os.O_RDWR), address.name)
         return None
 
     def words(self, count: int) -> NDArray[np.int64]:
-        """The start of the file, as numbers that can be written."""
+        """Return the start of the file as a writable array of `count` integers."""
         return self.bytes[: count * WORD].view(np.int64)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One process at a time. The system releases the lock of a process that is killed."""
+        """Keep other processes out of the block. The system releases the lock of a process that is killed."""
         fcntl.lockf(self.fd, fcntl.LOCK_EX)
         try:
             yield
@@ -80,20 +79,20 @@ class SharedFile:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        """Let go of the file in this process."""
+        """Close the file in this process."""
         self.bytes = np.empty(0, np.uint8)
         self._close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (reduction.DupFd(self.fd), self.name)
+        return _rebuild, (reduction.DupFd(self.fd), self.name)
 
 
-def _received(handle: Any, name: str) -> SharedFile:
+def _rebuild(handle: Any, name: str) -> SharedFile:
     return SharedFile(handle.detach(), name)
 
 
-def close_inherited(kept: Sequence[SharedFile]) -> None:
-    """In a forked worker: let go of other loaders' files, which it would otherwise keep in memory for its lifetime."""
+def close_inherited(keep: Sequence[SharedFile]) -> None:
+    """Close the files of other loaders in a forked worker, which would otherwise keep them in memory while it lives."""
     for file in list(_open_files):
-        if file not in kept:
+        if file not in keep:
             file.close()

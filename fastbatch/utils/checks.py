@@ -49,13 +49,3 @@ def known_options(caller: str, given: Iterable[str], known: Iterable[str]) -> No
             near = difflib.get_close_matches(torch_names.get(name, name), known, n=1, cutoff=0.5)
             advice = f"Did you mean {near[0]!r}?" if near else f"Its options are: {', '.join(known)}."
             raise TypeError(f"{caller} has no option {name!r}. {advice}")
-
-
-def no_batches(n: int, bs: int, shard: Any) -> Any:
-    """Call `Shard.no_batches_error`."""
-    return shard.no_batches_error(n, bs)
-
-
-def every_rank_fed(bs: int, shard: Any) -> None:
-    """Call `Shard.check_bs`."""
-    shard.check_bs(bs)

@@ -1,5 +1,6 @@
 import copy
 import gc
+import logging
 import os
 import pickle
 import random
@@ -32,14 +33,14 @@ from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, 
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks into /proc")
 
 
-def note(name):
-    """Count a call where any process can, and where it is no change to the dataset."""
+def count_call(name):
+    """Count a call in a file, which any process can write to without changing the dataset."""
     with open(name, "ab") as file:
         file.write(b".")
 
 
-def taken(name="loads"):
-    """The calls since the last look."""
+def pop_count(name="loads"):
+    """Return the number of calls that have been counted, and reset it."""
     path = Path(name)
     path.touch()
     count = path.stat().st_size
@@ -48,7 +49,7 @@ def taken(name="loads"):
 
 
 def counted_label(path):
-    note("loads")
+    count_call("loads")
     return parent_label(path)
 
 
@@ -60,7 +61,7 @@ class Rows(Dataset):
         return self.n
 
     def __getitem__(self, i):
-        note("loads")
+        count_call("loads")
         return torch.full((self.width,), (i + self.shift) / 40, dtype=torch.float64), torch.tensor(i % 3)
 
 
@@ -75,13 +76,13 @@ def image_dls(images, item_tfms, **options):
 
 
 def epoch(dls):
-    """All there is to know about its batches."""
+    """Return the types, strides, attributes and values of the batches of one epoch."""
     batches = [batch for dl in dls.loaders for batch in dl]
     return [(type(b), [(type(t), t.dtype, t.stride(), vars(t), t.tolist()) for t in b]) for b in batches]
 
 
 def cache_files(pid="self"):
-    """The memory of each cache file that a process holds."""
+    """Return the memory of each cache file that a process holds."""
     links = [link for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()]
     return {os.readlink(link): link.stat().st_blocks * 512 for link in links if "fastbatch-cache" in os.readlink(link)}
 
@@ -92,7 +93,7 @@ class Speckle(Transform):
     order = 6
 
     def encodes(self, x: TensorImage):
-        note("speckles")
+        count_call("speckles")
         return x.add_(random.randrange(9) + int(np.random.randint(9)) + int(torch.randint(9, ())))
 
 
@@ -114,25 +115,29 @@ def test_batches_are_bit_identical_and_items_load_once(images, pipeline, fast_im
     expected = [epoch(plain) for _ in range(3)]
     cached = image_dls(images, pipeline(), fast_images=fast_images, num_workers=num_workers, cache=True)
     assert epoch(cached) == expected[0]
-    taken()
-    assert [epoch(cached), epoch(cached)] == expected[1:] and taken() == 0
+    pop_count()
+    assert [epoch(cached), epoch(cached)] == expected[1:] and pop_count() == 0
 
 
 def test_a_copy_without_a_cache_leaves_the_originals_alone_and_switching_it_off_empties_it(images):
     dls = image_dls(images, Resize(16), cache=True)
-    epoch(dls), list(dls.valid.new(cache=False)), taken()
-    assert list(dls.valid) and taken() == 0
+    epoch(dls), list(dls.valid.new(cache=False)), pop_count()
+    assert list(dls.valid) and pop_count() == 0
     dls.valid.cache = False
     dls.valid.cache = True
-    assert list(dls.valid) and taken() >= dls.valid.n
+    assert list(dls.valid) and pop_count() >= dls.valid.n
+
+
+def forbidden(*args):
+    pytest.fail("The batch was built item by item.")  # not an `Exception`, so no fallback can catch it
 
 
 def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monkeypatch):
     dl = image_dls(images, Resize(16), num_workers=2, val_bs=4, cache=True).valid
     others = set(psutil.Process().children())
     first = [x for x, _ in dl]
-    monkeypatch.setattr(packing, "unpack", None)
-    monkeypatch.setattr(dl.dl_state.source, "collate", None, raising=False)
+    monkeypatch.setattr(packing, "unpack", forbidden)
+    monkeypatch.setattr(type(dl.dl_state.source), "collate", forbidden)
     for x, _ in dl:
         x.zero_()
     assert all(map(torch.equal, [x for x, _ in dl], first)) and set(psutil.Process().children()) <= others
@@ -140,14 +145,14 @@ def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monke
 
 def test_only_a_declared_transform_is_cached(images):
     def darken(image: PILImage):
-        note("darkened")
+        count_call("darkened")
         return image.point(lambda value: value // 2)
 
     for declared, calls in ((False, 15), (True, 0)):
         darken.deterministic = declared
         dl = image_dls(images, [darken, Resize(16)], cache=True).valid
-        list(dl), taken("darkened"), list(dl)
-        assert taken("darkened") == calls
+        list(dl), pop_count("darkened"), list(dl)
+        assert pop_count("darkened") == calls
 
 
 class Rarely(Rows):
@@ -200,11 +205,13 @@ def test_a_change_deep_in_a_long_list_is_seen():
     assert sum(x.sum() for x, _ in dl) == -101
 
 
-def test_a_dataset_that_keeps_changing_is_mentioned():
+def test_a_dataset_that_keeps_changing_is_mentioned(caplog):
+    caplog.set_level(logging.DEBUG, "fastbatch")
     dl = row_dls().train
     with pytest.warns(UserWarning, match="emptied 3 times"):
         for dl.dataset.shift in range(4):
             assert min(x.min() for x, _ in dl) == dl.dataset.shift / 40
+    assert caplog.messages.count("Emptying the cache: the dataset, a transform or the budget has changed.") == 3
 
 
 @pytest.mark.parametrize("fast_images", [False, True])
@@ -212,9 +219,9 @@ def test_training_predictions_and_tta_are_the_same(images, fast_images):
     def run(cache):
         learn = learner(image_dls(images, RandomResizedCrop(16), cache=cache, fast_images=fast_images), convnet())
         learn.fit(2)
-        taken()
+        pop_count()
         results = [weights(learn), learn.get_preds()[0], learn.get_preds(0)[0]]
-        assert (taken() == 0) == cache
+        assert (pop_count() == 0) == cache
         results += [*learn.tta(n=2, beta=None)[0], learn.get_preds()[0]]
         return [result.tolist() for result in results]
 
@@ -237,13 +244,13 @@ def test_training_and_validation_stay_within_one_budget(num_workers):
 def test_the_budget_follows_the_memory_that_is_available(monkeypatch, cache):
     monkeypatch.setattr(resources, "available_memory", lambda: 420_000)
     dl = row_dls(Rows(width=2500), cache=cache).train
-    list(dl), taken(), list(dl)
-    assert taken() == 40 - (10 if cache is True else 16)
+    list(dl), pop_count(), list(dl)
+    assert pop_count() == 40 - (10 if cache is True else 16)
 
 
 class Mixed(Rows):
     def __getitem__(self, i):
-        note("loads")
+        count_call("loads")
         x = torch.arange(6.0).view(2, 3).T + i
         return {"x": x, "array": np.full(2, i), "name": str(i), "ragged": torch.ones(i % 3), "half": x.bfloat16()}
 
@@ -259,7 +266,7 @@ def test_items_of_any_structure_come_back_as_they_were():
         dl = rebatch(DataLoaders(DataLoader(Mixed(), 8, collate_fn=collate)), cache=cache).train
         return [list(dl) for _ in range(3)]
 
-    assert run(cache=False) == (taken() and run(cache=True)) and taken() < 50
+    assert run(cache=False) == (pop_count() and run(cache=True)) and pop_count() < 50
 
 
 class Faulty(Rows):
@@ -285,13 +292,29 @@ class Locked(Rows):
 @pytest.mark.parametrize(("dataset", "why"), [(Stream(points(16)), "by index"), (Locked(16), "pickled")])
 def test_what_cannot_be_cached_is_loaded_and_mentioned_once(dataset, why):
     dl = row_dls(dataset, collate_fn=len).train
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert list(dl) == list(dl) == [8, 8]
-    assert [why in str(warning.message) for warning in said] == [True]
+    assert [why in str(warning.message) for warning in caught] == [True]
 
 
-def test_no_export_or_copy_holds_it(images):
+class PartlyLocked(Rows):
+    def __getitem__(self, i):
+        return threading.Lock() if i in (1, 2, 3) else i
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cache", "reason"),
+    [(PartlyLocked(), True, "Items that cannot be pickled"), (Rows(width=2500), 100_000, "The cache has no room")],
+)
+def test_items_that_are_not_cached_are_logged_once(dataset, cache, reason, caplog):
+    caplog.set_level(logging.DEBUG, "fastbatch")
+    dl = row_dls(dataset, cache=cache, collate_fn=len).train
+    assert list(dl) == list(dl) == [8] * 5
+    assert caplog.text.count(reason) == 1
+
+
+def test_no_export_or_copy_holds_the_cache(images):
     learn = learner(image_dls(images, Resize(16), cache=True, fast_images=True), convnet())
     size = len(pickle.dumps(learn.dls.valid))
     learn.fit(1)
@@ -358,14 +381,14 @@ def test_ranks_on_a_node_share_one_copy_of_equal_items(same_data):
         dl = row_dls(dataset).train
         dl.plan_pass().share_cache(gathered)
         if dist.get_rank() == 0:
-            list(dl), taken()
+            list(dl), pop_count()
         dist.barrier()
-        return dist.get_rank() and (min(x.min().item() for x, _ in dl), taken())
+        return dist.get_rank() and (min(x.min().item() for x, _ in dl), pop_count())
 
     assert on_ranks(run, 2)[1] == ((0, 0) if same_data else (1 / 40, 40))
 
 
-def test_weights_on_two_ranks_are_the_same_with_it():
+def test_weights_on_two_ranks_are_the_same_with_a_cache():
     def run():
         results = []
         for cache in (True, False):

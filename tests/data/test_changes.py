@@ -1,6 +1,7 @@
-"""Whatever a dataset's state lives in, each epoch has the items that new workers would load."""
+"""Wherever a dataset keeps its state, each epoch has the items that new workers would load."""
 
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -107,7 +108,7 @@ def in_a_file_that_is_mapped_anew():
     return lambda: int(held["labels"][1]), write
 
 
-PLACES = [f for name, f in list(globals().items()) if name.startswith("in_")]
+STATES = [f for name, f in list(globals().items()) if name.startswith("in_")]
 
 
 class Reading(Counting):
@@ -118,7 +119,7 @@ class Reading(Counting):
         return torch.tensor([self.read()]), 0
 
 
-WAYS = {
+LOADERS = {
     "a class": lambda read: dls_from_dsets(Reading(read), bs=2, num_workers=2),
     "fastai": lambda read: dls_from_dsets(
         Datasets(range(12), [[lambda i: torch.tensor([read()])]]), bs=2, num_workers=2
@@ -127,23 +128,23 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("place", PLACES)
-def test_each_epoch_sees_its_own_state(place, way, monkeypatch):
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("state", STATES)
+def test_each_epoch_sees_its_own_state(state, loader, monkeypatch):
     monkeypatch.setenv("EPOCH_OF_A_TEST", "0")
-    read, write = place()
+    read, write = state()
     write(0)
-    dl = WAYS[way](read).train
+    dl = LOADERS[loader](read).train
     for epoch in range(3):
         write(epoch)
         assert {value for batch in dl for value in batch[0].flatten().tolist()} == {epoch}
         time.sleep(0.03)  # for workers to run ahead
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_so_does_a_language_model(place, monkeypatch):
+@pytest.mark.parametrize("state", STATES)
+def test_each_epoch_of_a_language_model_sees_its_own_state(state, monkeypatch):
     monkeypatch.setenv("EPOCH_OF_A_TEST", "0")
-    read, write = place()
+    read, write = state()
     write(0)
     documents = Datasets(range(6), [[lambda i: TensorText([read()] * 9)]])
     dl = rebatch(DataLoaders(LMDataLoader(documents, bs=2, seq_len=4))).train
@@ -194,9 +195,11 @@ class Accumulating(Counting):
         return x.copy(), os.getpid()
 
 
-def test_what_a_worker_does_to_its_copy_lasts_for_one_pass():
+def test_what_a_worker_does_to_its_copy_lasts_for_one_pass(caplog):
+    caplog.set_level(logging.DEBUG, "fastbatch")
     dl = dls_from_dsets(Accumulating(), bs=2, num_workers=1).train
     assert [{value for x, _ in dl for value in x.flatten().tolist()} for _ in range(3)] == [{1}] * 3
+    assert "Stopping 1 workers: loading items has changed their copy of the data." in caplog.messages
 
 
 def test_auto_keeps_a_worker_for_code_that_had_one_and_writes_in_place(monkeypatch):
@@ -239,7 +242,7 @@ def test_kept_learners_hold_few_idle_workers_and_still_train():
     kept = [learner(dls_from_dsets(Noisy(16), Noisy(16), bs=4, num_workers=2)) for _ in range(4)]
     for learn in [*kept, kept[0]]:
         learn.fit(1)
-        assert len(children()) <= pool.MOST_IDLE_WORKERS
+        assert len(children()) <= pool.MAX_IDLE_WORKERS
 
 
 def test_a_fit_keeps_its_own_workers_however_many():
@@ -250,9 +253,10 @@ def test_a_fit_keeps_its_own_workers_however_many():
     assert len(first) == 10 and first == children() - before
 
 
-@pytest.mark.parametrize("way", ["a class", "fastai"])
-def test_a_worker_that_is_killed_while_idle_is_replaced_in_silence(way):
-    before, dl = children(), WAYS[way](lambda: 7).train
+@pytest.mark.parametrize("loader", ["a class", "fastai"])
+def test_a_worker_that_is_killed_while_idle_is_replaced_in_silence(loader, caplog):
+    caplog.set_level(logging.DEBUG, "fastbatch")
+    before, dl = children(), LOADERS[loader](lambda: 7).train
     list(dl), time.sleep(0.1)
     victim = psutil.Process(min(children() - before))
     victim.send_signal(signal.SIGKILL)
@@ -260,3 +264,4 @@ def test_a_worker_that_is_killed_while_idle_is_replaced_in_silence(way):
         time.sleep(0.01)
     time.sleep(0.05)  # torch's handler would raise here
     assert [batch[0].tolist() for batch in dl] == [[[7], [7]]] * 6
+    assert "Stopping 2 workers: one of them has died." in caplog.messages

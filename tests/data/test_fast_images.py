@@ -1,3 +1,4 @@
+import logging
 import os
 import random
 import warnings
@@ -118,6 +119,16 @@ def test_other_files_give_exactly_fastais_result(tmp_path):
     assert grey_levels_apart(*(loaders(tmp_path, Resize(23), fast_images=on) for on in (True, False))) == 0
 
 
+def test_files_that_are_left_to_fastai_are_logged_once_in_a_pass(tmp_path, caplog):
+    for name in "abc":
+        noise(50, 40).convert("CMYK").save(f"{name}.jpg")
+    dl = loaders(tmp_path, Resize(16), fast_images=True).train
+    with caplog.at_level(logging.DEBUG, "fastbatch"):
+        list(dl)
+    assert "fast_images replaces PILBase.create, Resize, ToTensor." in caplog.messages
+    assert caplog.text.count("and others like it, to fastai") == 1
+
+
 def test_a_truncated_file_is_reported_as_without_the_option(tmp_path):
     for name in "abc":
         noise(50, 40).save(f"{name}.jpg")
@@ -146,10 +157,10 @@ class MyResize(Resize):
 )
 def test_another_pipeline_gives_fastais_result_and_is_named_once(photos, named, arguments):
     fast, slow = (loaders(photos, **arguments, fast_images=on) for on in (True, False))
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert grey_levels_apart(fast, slow) == grey_levels_apart(fast, slow) == 0
-    assert [named in str(warning.message) for warning in said if "fast_images" in str(warning.message)] == [True]
+    assert [named in str(warning.message) for warning in caught if "fast_images" in str(warning.message)] == [True]
 
 
 def test_a_torch_dataset_is_told_that_the_option_does_nothing():
@@ -194,12 +205,15 @@ def test_large_batches_are_fastais_and_stay_so_while_they_are_held(photos, optio
         assert torch.equal(x, expected)
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="trays need Linux")
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared buffers need Linux")
 def test_workers_hand_large_batches_over_in_the_same_memory(photos, monkeypatch):
-    used, empty = [], SharedBufferPool.empty
-    monkeypatch.setattr(
-        SharedBufferPool, "empty", lambda name, index, size: used.append(index) or empty(name, index, size)
-    )
+    used, copy_out = [], SharedBufferPool.copy_out
+
+    def recording_copy_out(name, index, size):
+        used.append(index)
+        return copy_out(name, index, size)
+
+    monkeypatch.setattr(SharedBufferPool, "copy_out", recording_copy_out)
     dl = rebatch(large_dls(photos), num_workers=1, prefetch_factor=1).train
     assert sum(1 for _ in range(3) for _ in dl) == len(used) == 9 and set(used) <= {0, 1}
 

@@ -77,7 +77,7 @@ def test_generators_that_were_alike_stay_alike_and_all_are_left_as_they_were():
     assert other.random() == random.Random(2).random()
 
 
-def test_so_is_the_rng_of_a_fastai_loader():
+def test_the_rng_of_a_fastai_loader_is_seeded_for_each_item():
     class Own(TfmdDL):
         def create_item(self, i):
             return self.rng.random(), 0
@@ -89,7 +89,7 @@ def test_so_is_the_rng_of_a_fastai_loader():
     assert len(set(run(0))) == 16 and run(0) == run(2)
 
 
-def test_too_many_generators_get_a_warning_with_the_cure():
+def test_too_many_generators_get_a_warning_that_says_what_to_do():
     generators = [random.Random(i) for i in range(100)]
     with pytest.warns(UserWarning, match="random generators.*Share one"):
         draws(lambda: generators[0].random(), num_workers=1)

@@ -59,12 +59,12 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_nothing_loads_an_item_here(use):
+def test_nothing_loads_an_item_in_the_main_process(use):
     use(rebatch(torch_dls()))
     assert not Path("read in the main process").exists()
 
 
-def test_nor_does_a_rank_that_has_no_items_in_a_step():
+def test_an_idle_rank_loads_no_item_in_its_main_process():
     def run(dls):
         learn = learner(dls, cbs=DDPCallback())
         learn.fit(1)
@@ -89,7 +89,7 @@ def test_a_stream_that_needs_worker_init_fn_is_read_in_workers():
 
 
 def test_workers_start_as_the_torch_loader_says():
-    """And spawned ones share a `multiprocessing.Value`, which can be pickled only for them."""
+    """Spawned workers also share a `multiprocessing.Value`, which can be pickled only for them."""
 
     class Shared(Counting):
         def __getitem__(self, i):

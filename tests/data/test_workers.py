@@ -1,4 +1,5 @@
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -152,6 +153,24 @@ def test_a_changed_dataset_is_seen(change, monkeypatch):
     assert {value for x, _ in dl for value in x.tolist()} == {1}
 
 
+def test_each_start_and_stop_of_workers_is_logged_with_its_reason(caplog):
+    caplog.set_level(logging.DEBUG, "fastbatch")
+    dl = dls_from_dsets(Adjustable(), bs=2, num_workers=1).train
+
+    def logged_in_a_pass():
+        caplog.clear()
+        list(dl)
+        return [message for message in caplog.messages if message.startswith(("Starting", "Stopping"))]
+
+    started = f"Starting 1 workers by {starting.start_method()} for a TfmdDL."
+    assert logged_in_a_pass()[-1] == started
+    assert logged_in_a_pass() == []
+    dl.dataset.scale = 1
+    assert logged_in_a_pass() == ["Stopping 1 workers: the dataset, a transform or the cache has changed.", started]
+    dl.prefetch_factor = 3
+    assert logged_in_a_pass() == ["Stopping 1 workers: prefetch_factor has changed from 2 to 3.", started]
+
+
 def test_progressive_resizing_is_seen(images):
     dl = dls_from_dblock(image_block(), images, bs=8, num_workers=2).train
     assert {x.shape[-1] for x, _ in dl} == {16}
@@ -242,7 +261,7 @@ def test_images_of_different_sizes_are_not_taken_for_full_shared_memory(workers,
 
 
 @pytest.mark.parametrize("text", ["No space left on device", "no shared memory here", "see /torch_utils.py"])
-def test_an_error_of_the_users_keeps_its_words(text):
+def test_an_error_of_the_users_keeps_its_message(text):
     def collate(items):
         raise RuntimeError(text)
 

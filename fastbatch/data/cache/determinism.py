@@ -1,67 +1,80 @@
-"""Checking that what a cache would keep is the same every time."""
+"""Checking that the items which a cache would keep are the same every time they are loaded."""
 
 import hashlib
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastbatch.data.cache import packing
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.opened_files import Files, recorded
 from fastbatch.data.sources import Source
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
 
-_SPOT_CHECKS = 4
+_CHECKED_ITEMS = 4
 
 
 class NotDeterministicError(ValueError):
-    """What `cache` would keep is not the same every time."""
+    """An item that `cache` would keep is not the same every time."""
 
 
 class UncacheableError(Exception):
     """The loader works, but not with a cache. The message says why."""
 
 
-def start_without_draws(pipeline: ItemPipeline, key: int, seed: int) -> Any:
-    started, drew = rng.watched(seed, partial(pipeline.start, key))
+class SpotCheck(NamedTuple):
+    """The findings from loading a few items of a dataset."""
+
+    stackable: bool  # each is a tuple of tensors
+    digest: str  # equal on ranks that load the same items
+    files: Files  # those that were read, which includes any file that every item reads
+
+
+def start_deterministically(pipeline: ItemPipeline, key: int, seed: int) -> Any:
+    """Return `pipeline.start(key)`, or raise `NotDeterministicError` if it draws from the global generators."""
+    item, drew = rng.watched(seed, partial(pipeline.start, key))
     if drew:
-        raise _refusal(key, "used the global random generators")
-    return started
+        raise _not_deterministic(key, "used the global random generators")
+    return item
 
 
-def _refusal(key: int, what: str) -> NotDeterministicError:
+def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, record_files: bool) -> SpotCheck:
+    """Load a few evenly spaced items twice, and raise an error if they differ or cannot be cached."""
+    n, stackable = len(source.dl.dataset), True
+    records: dict[int, bytes] = {}
+    files: Files = {}
+    with rng.as_in_a_worker(), recorded(files) if record_files else nullcontext():
+        for key in sorted({i * (n - 1) // (_CHECKED_ITEMS - 1) for i in range(_CHECKED_ITEMS)}):
+            try:
+                item = start_deterministically(pipeline, key, seed=0)
+                record = _record(item)
+                if _record(start_deterministically(pipeline, key, seed=1)) != record:
+                    raise _not_deterministic(key, "twice gave different results")
+            except (NotDeterministicError, UncacheableError, MemoryError):
+                raise
+            except Exception:  # the pass meets the same error, and reports or skips the item
+                logger.debug("The cache cannot check item %d, which fails to load.", key, exc_info=True)
+                continue
+            records[key] = record
+            stackable &= packing.is_stackable(item)
+        _check_getitems(source, list(records))
+    digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.fresh))).encode(), usedforsecurity=False)
+    for record in records.values():
+        digest.update(record)
+    return SpotCheck(stackable, digest.hexdigest(), files)
+
+
+def _not_deterministic(key: int, symptom: str) -> NotDeterministicError:
     return NotDeterministicError(
-        f"`cache` keeps what the dataset returns, but loading item {key} {what}, so every epoch would repeat the first "
-        "one's draw. Move random steps out of the dataset and of transforms marked `deterministic`, into item_tfms or "
-        "batch_tfms, or use cache=False."
+        f"`cache` keeps what the dataset returns, but loading item {key} {symptom}, so every epoch would repeat the "
+        "first one's draw. Move random steps out of the dataset and of transforms marked `deterministic`, into "
+        "item_tfms or batch_tfms, or use cache=False."
     )
 
 
-def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, note_files: bool) -> tuple[bool, str, Files]:
-    """Load a few items twice. Gives whether they are rows for stacking, a digest of them, and the files they read."""
-    n, checked = len(source.dl.dataset), {}
-    files: Files = {}
-    with rng.as_in_a_worker(), recorded(files) if note_files else nullcontext():
-        for key in sorted({i * (n - 1) // (_SPOT_CHECKS - 1) for i in range(_SPOT_CHECKS)}):
-            try:
-                first = start_without_draws(pipeline, key, 0)
-                record = _record(first)
-                if _record(start_without_draws(pipeline, key, 1)) != record:
-                    raise _refusal(key, "twice gave different results")
-            except (NotDeterministicError, UncacheableError, MemoryError):
-                raise
-            except Exception:  # the pass reports it, or skips it
-                continue
-            checked[key] = record, packing.is_row(first)
-        _check_fetch(source, list(checked))
-    digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.fresh))).encode(), usedforsecurity=False)
-    for record, _ in checked.values():
-        digest.update(record)
-    return for_stacking and all(is_row for _, is_row in checked.values()), digest.hexdigest(), files
-
-
-def _check_fetch(source: Source, keys: list[int]) -> None:
-    """Without a cache, items may come from `__getitems__`, and they must be the same."""
+def _check_getitems(source: Source, keys: list[int]) -> None:
+    """Refuse a dataset whose `__getitems__` disagrees with `__getitem__`, since only the latter fills the cache."""
     if (fetch := source.fetcher()) is not None:
         fetched = fetch(keys) if keys else None
         if not isinstance(fetched, list) or list(map(_record, fetched)) != [_record(source.get(key)) for key in keys]:
@@ -71,5 +84,5 @@ def _check_fetch(source: Source, keys: list[int]) -> None:
 def _record(item: Any) -> bytes:
     try:
         return b"".join(packing.pack(item))
-    except Exception as error:
+    except Exception as error:  # the item's own `__reduce__` may raise anything
         raise UncacheableError(f"its items cannot be pickled ({error})") from error

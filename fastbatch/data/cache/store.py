@@ -1,4 +1,4 @@
-"""Records by index in shared memory, within a budget."""
+"""Holding records of bytes in shared memory, by index and within a budget."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from fastbatch.data.shared_memory import WORD, Address, Bytes, SharedFile
 
 
 class Budget:
-    """The bytes that several stores hold together, each under an account of its own."""
+    """Counts the bytes that several stores hold, each under its own account, so that one limit covers them all."""
 
     ACCOUNTS = 16
 
@@ -19,54 +19,55 @@ class Budget:
 
     @property
     def spent(self) -> NDArray[np.int64]:
-        """By account."""
+        """The bytes charged to each account. Writes to this array reach all processes."""
         return self.file.words(self.ACCOUNTS)
 
     def spend(self, account: int, size: int, limit: int) -> bool:
-        """Charge `size` bytes, unless the total would pass `limit`."""
+        """Charge `size` bytes unless the total would exceed `limit`, and return whether they were charged."""
         with self.file.locked():
             fits = bool(self.spent.sum() + size <= limit)
-            self.spent[account] += size * fits
+            if fits:
+                self.spent[account] += size
         return fits
 
 
 class Store:
-    """At most one record for each index below `n`. A record never changes, so reading takes no lock.
+    """Holds at most one record for each index below `n`. A record never changes, so reading takes no lock.
 
     The file holds the offset of each record (0 while there is none), the number of bytes in use, and the records.
     """
 
-    def __init__(self, n: int, budget: Budget, account: int, limit: int, writers: int = 1) -> None:
+    def __init__(self, n: int, budget: Budget, account: int, limit: int, ranks: int = 1) -> None:
         self.n, self.budget, self.account, self.limit = n, budget, account, limit
-        self._start = (n + 1) * WORD
-        self.file = SharedFile.create("cache", self._start + limit * writers)  # each rank has its own limit
+        self._records_start = (n + 1) * WORD
+        self.file = SharedFile.create("cache", self._records_start + limit * ranks)  # each has its own limit
         budget.spent[account] = 0
 
     @property
     def offsets(self) -> NDArray[np.int64]:
-        """Where each record starts in `bytes`."""
+        """The position in `bytes` at which each record starts."""
         return self.file.words(self.n)
 
     @property
     def bytes(self) -> Bytes:
-        """The file, for reading."""
+        """A read-only view of the file."""
         view = self.file.bytes.view()
         view.flags.writeable = False
         return view
 
     @property
     def missing(self) -> int:
-        """How many indices have no record."""
+        """The number of indices that have no record."""
         return self.n - int(np.count_nonzero(self.offsets))
 
     def put(self, index: int, parts: Sequence[memoryview]) -> bool:
-        """Write a record, and say whether there was room."""
+        """Write a record unless `index` has one, and return whether there was room."""
         size = sum(part.nbytes for part in parts)
         with self.file.locked():
             words = self.file.words(self.n + 1)
             if words[index]:
                 return True
-            offset = self._start + int(words[-1])
+            offset = self._records_start + int(words[-1])
             if offset + size > len(self.file.bytes) or not self.budget.spend(self.account, size, self.limit):
                 return False
             words[-1] += size
@@ -79,7 +80,7 @@ class Store:
         return True
 
     def move_to(self, address: Address) -> bool:
-        """Use another process's file in place of this one, if it can be reached."""
+        """Use the file at `address` in place of this one, and return whether it could be reached."""
         if address.name == self.file.name:
             return True
         if (file := SharedFile.find(address)) is not None:

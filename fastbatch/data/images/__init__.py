@@ -1,1 +1,1 @@
-"""What `fast_images` runs in place of fastai's image pipeline."""
+"""The `fast_images` option: a faster replacement for fastai's standard image pipeline."""

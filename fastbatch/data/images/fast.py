@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastai.data.core import Datasets, TfmdLists
 from fastai.data.load import DataLoader
@@ -17,11 +17,17 @@ from PIL import Image
 from fastbatch import compat
 from fastbatch.data import changes
 from fastbatch.data.images.pixels import Pixels, decode
-from fastbatch.data.item_pipeline import ItemPipeline, is_deterministic
+from fastbatch.data.item_pipeline import ItemPipeline, is_deterministic, tfm_name
 from fastbatch.data.sources import Source, stock
+from fastbatch.utils.log import LogOnce, logger
 
-#: The mode in which each kind of image is opened, and the tensor that it becomes.
-_KINDS = {PILImage: ("RGB", TensorImage), PILImageBW: ("L", TensorImageBW)}
+
+class _ImageKind(NamedTuple):
+    mode: str  # in which Pillow opens the file
+    tensor_type: type  # that `ToTensor` gives
+
+
+_KINDS = {PILImage: _ImageKind("RGB", TensorImage), PILImageBW: _ImageKind("L", TensorImageBW)}
 
 
 class NotCoveredError(Exception):
@@ -29,22 +35,20 @@ class NotCoveredError(Exception):
 
 
 def fast_pipeline(source: Source) -> ItemPipeline:
-    """The recipe that gives the items of `source` without Pillow's resizing."""
+    """Return a pipeline that gives the items of `source` without Pillow's resizing, or raise `NotCoveredError`."""
     dl = source.dl
     if not source.loads_by_key() or not stock.inherits(dl, DataLoader, "create_item"):
         raise NotCoveredError(f"a {type(dl).__name__} makes its items in its own way")
     opener = _Opener(dl.dataset)
     finisher = _Finisher(dl.after_item, opener.kind)
-    fixed = all(is_deterministic(tfm, finisher.split_idx) for tfm in finisher.tfms)
-    return ItemPipeline(opener, [finisher]) if fixed else ItemPipeline(opener, fresh=[finisher])
-
-
-def _name(tfm: Any) -> str:
-    return str(getattr(stock.wrapped_function(tfm) or tfm, "__qualname__", type(tfm).__name__))
+    logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, [opener.create, *finisher.tfms])))
+    if all(is_deterministic(tfm, finisher.split_idx) for tfm in finisher.tfms):
+        return ItemPipeline(opener, fixed=[finisher])
+    return ItemPipeline(opener, fresh=[finisher])
 
 
 class _Opener:
-    """`dataset[key]`, with `Pixels` in place of an image that was read from a file of a covered kind."""
+    """Replaces `dataset[key]`. It gives the image as `Pixels` if `decode` can read its file, and as usual otherwise."""
 
     def __init__(self, dataset: Any) -> None:
         if not isinstance(dataset, Datasets) or not stock.inherits(dataset, Datasets, "__getitem__"):
@@ -55,13 +59,13 @@ class _Opener:
             raise NotCoveredError("the first block is not an ImageBlock")
         *self.getters, self.create = tfms
         kind = next((kind for kind in _KINDS if stock.wrapped_function(self.create) == kind.create), None)
-        if (
-            kind is None
-            or self.create.split_idx is not None
-            or compat.open_arguments(kind) != {"mode": _KINDS[kind][0]}
-        ):
-            raise NotCoveredError(f"the first block ends in {_name(self.create)}, and not in fastai's PILImage.create")
+        applies_always = self.create.split_idx is None
+        if kind is None or not applies_always or compat.open_arguments(kind) != {"mode": _KINDS[kind].mode}:
+            raise NotCoveredError(
+                f"the first block ends in {tfm_name(self.create)}, and not in fastai's PILImage.create"
+            )
         self.kind = kind
+        self._log_once = LogOnce()
         for column in self.others:
             made = (getattr(column, "types", None) or [None])[-1]
             if isinstance(made, type) and issubclass(made, Image.Image | TensorPoint):
@@ -70,26 +74,30 @@ class _Opener:
     def __call__(self, key: int) -> tuple[Any, ...]:
         split_idx = self.images.tfms.split_idx
         file = compose_tfms(L(self.images.items, use_list=None)[key], self.getters, split_idx=split_idx)
-        pixels = None
+        image = None
         if isinstance(file, str | PathLike):
             with open(file, "rb", buffering=0) as opened:
-                pixels = decode(opened.read(), _KINDS[self.kind][0])
-        return self.create(file) if pixels is None else pixels, *(column[key] for column in self.others)
+                image = decode(opened.read(), _KINDS[self.kind].mode)
+        if image is None:
+            reason = "it is not an intact file of an 8-bit RGB, grey or palette image"
+            self._log_once.debug("fast_images leaves item %s, and others like it, to fastai: %s.", key, reason)
+            image = self.create(file)
+        return image, *(column[key] for column in self.others)
 
 
 class _Finisher:
-    """`after_item`, for what `_Opener` gives."""
+    """Replaces `after_item` for the items of an `_Opener`. It covers at most one resize, followed by `ToTensor`."""
 
     def __init__(self, after_item: Any, kind: type) -> None:
         self.tfms, self.kind = stock.transforms(after_item), kind
-        sample = kind(Image.new(_KINDS[kind][0], (1, 1)))
+        sample = kind(Image.new(_KINDS[kind].mode, (1, 1)))
         allowed: tuple[type, ...] = (Resize, RandomResizedCrop, ToTensor)
         for tfm in self.tfms:
             own_draws = "before_call" in vars(tfm) and not stock.inherits(tfm, type(tfm), "before_call")
             if type(tfm) not in allowed or tfm.split_idx is not None or own_draws:
-                raise NotCoveredError(f"{_name(tfm)} is among the item transforms")
+                raise NotCoveredError(f"{tfm_name(tfm)} is among the item transforms")
             if not all(f.__module__.startswith("fastai.") for f in stock.encoders(tfm, sample)):
-                raise NotCoveredError(f"{_name(tfm)} has been given another `encodes` for images")
+                raise NotCoveredError(f"{tfm_name(tfm)} has been given another `encodes` for images")
             allowed = () if type(tfm) is ToTensor else (ToTensor,)
         if allowed or type(after_item) is not Pipeline:
             raise NotCoveredError("the item transforms do not end in ToTensor")
@@ -97,7 +105,7 @@ class _Finisher:
         self._resizers: list[tuple[Any, Callable[..., Pixels]]] = [
             (tfm, stock.encoders(tfm, sample)[0]) for tfm in self.tfms[:-1]
         ]
-        self._left_alone = changes.Memo()
+        self._left_alone = changes.Memo()  # by the type of a label
 
     def __call__(self, item: tuple[Any, ...]) -> Any:
         image, *others = item
@@ -107,9 +115,13 @@ class _Finisher:
         for tfm, encodes in self._resizers:
             tfm.before_call(image, self.split_idx)
             image = encodes(tfm, image)
-        return compat.retyped(image.tensor(), _KINDS[self.kind][1]), *others
+        return compat.retyped(image.tensor(), _KINDS[self.kind].tensor_type), *others
 
     def _is_left_alone(self, value: Any) -> bool:
-        if type(value) not in self._left_alone:
-            self._left_alone[type(value)] = stock.leave_alone(self.tfms, value)
-        return bool(self._left_alone[type(value)])
+        """Whether no transform acts on `value`. If one does, as on a bounding box, it needs the Pillow image too."""
+        kind = type(value)
+        if kind not in self._left_alone:
+            self._left_alone[kind] = stock.leave_alone(self.tfms, value)
+            if not self._left_alone[kind]:
+                logger.debug("fast_images leaves items with a %s to fastai: a transform acts on it.", kind.__name__)
+        return bool(self._left_alone[kind])

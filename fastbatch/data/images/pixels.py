@@ -24,19 +24,19 @@ _JPEG = b"\xff\xd8\xff"
 _JPEG_SPACES = {"RGB": ("YCbCr", "Gray"), "L": ("Gray",)}  # those that libjpeg converts to a mode as Pillow does
 _MODES = frozenset({"RGB", "RGBA", "L", "LA", "P", "1"})
 _PADDING: dict[str, Any] = {PadMode.Zeros: "constant", PadMode.Border: "edge", PadMode.Reflection: "reflect"}
-#: Elsewhere torch has no vectorised kernel for bytes that we have measured.
+#: torch resizes bytes with a vectorised kernel on these processors. On others it has not been measured against Pillow.
 _TORCH_RESIZES = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 class Pixels:
-    """Stands in for a Pillow image in fastai's resizing transforms, so that it is they that choose the crop."""
+    """Stands in for a Pillow image in fastai's resizing transforms, so that fastai still chooses the crop."""
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.array = array  # height × width × channels; read-only if it lies in the cache
 
     @property
     def size(self) -> Pair:
-        """Width and height."""
+        """The width and the height, as in Pillow."""
         return self.array.shape[1], self.array.shape[0]
 
     def crop_pad(
@@ -48,7 +48,7 @@ class Pixels:
         resize_mode: int = Image.Resampling.BILINEAR,
         resize_to: Pair | None = None,
     ) -> "Pixels":
-        """fastai's `crop_pad`: the box of size `sz` whose top left is `tl`, padded where it leaves the image."""
+        """Return the box of size `sz` whose top left is `tl`, padded and resized as by fastai's `crop_pad`."""
         (w, h), (box_w, box_h) = self.size, sz
         left, top = ((w - box_w) // 2, (h - box_h) // 2) if tl is None else tl
         array = self.array[max(top, 0) : top + box_h, max(left, 0) : left + box_w]
@@ -58,11 +58,11 @@ class Pixels:
         return Pixels(array if resize_to is None else _resized(array, resize_to, resize_mode))
 
     def tensor(self) -> Tensor:
-        """With the channels first, and laid out in memory as `ToTensor` leaves them."""
+        """Return a tensor with the channels first, and with the strides that `ToTensor` would give it."""
         return torch.from_numpy(np.require(self.array, requirements=["C", "W"]).transpose(2, 0, 1))
 
     def image(self) -> Image.Image:
-        """As Pillow holds it."""
+        """Return the pixels as a Pillow image."""
         return Image.fromarray(self.array[..., 0] if self.array.shape[2] == 1 else self.array)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,13 +89,13 @@ def _resized(array: NDArray[np.uint8], size: Pair, resample: int) -> NDArray[np.
 
 
 def decode(data: bytes, mode: str) -> Pixels | None:
-    """The image in a file's `data`, in `mode` "RGB" or "L". None if it is damaged or of a kind that is not covered."""
+    """Decode an image file's `data` in `mode` "RGB" or "L". Return None if it is damaged or of a kind not covered."""
     with suppress(OSError, ValueError, SyntaxError):  # fastai's own attempt then says what is wrong
         if simplejpeg is not None and data.startswith(_JPEG):
             height, width, space, _ = simplejpeg.decode_jpeg_header(data)
             if space in _JPEG_SPACES[mode] and height * width <= (Image.MAX_IMAGE_PIXELS or np.inf):
                 return Pixels(simplejpeg.decode_jpeg(data, "RGB" if mode == "RGB" else "GRAY"))
         with Image.open(io.BytesIO(data)) as image:
-            if image.mode in _MODES and ";16" not in str(image.tile):
+            if image.mode in _MODES and ";16" not in str(image.tile):  # 16 bits a channel
                 return _from_image(image if image.mode == mode else image.convert(mode))
     return None

@@ -1,4 +1,4 @@
-"""Saying why a worker has failed."""
+"""Turning torch's reports of a failed worker into errors that name the cause and the setting to change."""
 
 import re
 
@@ -6,33 +6,37 @@ from fastbatch.data.workers import starting
 
 #: torch names its blocks of shared memory /torch_PID_N.
 _NO_SHARED_MEMORY = re.compile(r"Bus error|out of shared memory|allocate shared memory|</torch_\d|torch_shm_manager")
+#: What torch raises when a worker's end of a pipe or socket has gone. A user's stream may raise these too.
+CONNECTION_ERRORS = (ConnectionError, EOFError, FileNotFoundError)
 
 
 def shared_memory_error(error: BaseException | None) -> BaseException | None:
-    """The lack of shared memory during which `error` was raised, if any. fastai's report of it may itself fail."""
+    """Return the first error in the `__context__` chain of `error` that reports a lack of shared memory, or None.
+
+    fastai catches errors in collation to describe them, and that may fail with another error, which hides the first.
+    """
     while error is not None and not _NO_SHARED_MEMORY.search(str(error)):
         error = error.__context__
     return error
 
 
-def explain_failure(error: BaseException, count: int) -> RuntimeError | None:
-    """An error that names the cause and the setting to change, if `error` is torch's report of a failed worker."""
+def explain_failure(error: BaseException, num_workers: int) -> RuntimeError | None:
+    """Return an error that says what to do if `error` is torch's report of a failed worker, and None otherwise."""
     text = str(error)
-    if text.startswith(("Shared memory ran out", "A loader worker died")):
+    if text.startswith(("Shared memory ran out", "A loader worker died")):  # it has been explained already
         return None
     if _NO_SHARED_MEMORY.search(text):
         return RuntimeError(
-            f"Shared memory ran out while {count} workers were handing over batches. Lower num_workers, "
+            f"Shared memory ran out while {num_workers} workers were handing over batches. Lower num_workers, "
             "prefetch_factor or bs (num_workers=0 needs none), or enlarge /dev/shm (for Docker: --shm-size)."
         )
-    lost_contact = isinstance(error, ConnectionError | EOFError | FileNotFoundError) and "worker process" not in text
-    if lost_contact or "DataLoader worker (pid" in text:
-        guard = (
-            "" if starting.start_method() == "fork" else ' A script also needs an `if __name__ == "__main__":` guard.'
-        )
-        sign = text.strip().splitlines()[-1].strip() if text else type(error).__name__
-        return RuntimeError(
-            f"A loader worker died ({sign}). If it was killed, memory has probably run out: lower "
-            f"num_workers={count} or prefetch_factor. Otherwise num_workers=0 shows the crash in this process.{guard}"
-        )
-    return None
+    # torch writes "worker process" into the errors that it passes on from the user's code in a living worker.
+    lost_contact = isinstance(error, CONNECTION_ERRORS) and "worker process" not in text
+    if not lost_contact and "DataLoader worker (pid" not in text:
+        return None
+    last_line = text.strip().splitlines()[-1].strip() if text else type(error).__name__
+    guard = "" if starting.start_method() == "fork" else ' A script also needs an `if __name__ == "__main__":` guard.'
+    return RuntimeError(
+        f"A loader worker died ({last_line}). If it was killed, memory has probably run out: lower "
+        f"num_workers={num_workers} or prefetch_factor. Otherwise num_workers=0 shows the crash in this process.{guard}"
+    )

@@ -18,147 +18,160 @@ from fastbatch.data import opened_files
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.failures import explain_failure
-from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, WorkerSettings, no_collections, start_worker
+from fastbatch.data.workers.failures import CONNECTION_ERRORS, explain_failure
+from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, WorkerSettings, gc_disabled, init_worker
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.utils import rng
+from fastbatch.utils.log import logger
 
-#: The exit codes of workers whose fork server SIGTERM has ended, and how often they are then replaced in one pass.
-_WITHOUT_SERVER, _MOST_REPLACEMENTS = {None, 0, 255, -signal.SIGTERM}, 2
+_EXIT_CODES_WITHOUT_SERVER = {None, 0, 255, -signal.SIGTERM}  # of workers whose fork server SIGTERM has ended
+_MAX_RESTARTS = 2  # of such workers, in one pass
 
 
-class _Queue:
-    """What torch takes for a sampler. Tasks wait here while their jobs are with the workers."""
+class _RequestSampler:
+    """The sampler of torch's loader. It yields a message for each step, and keeps the step until its batch is back."""
 
     def __init__(self) -> None:
-        self.steps: Iterator[StepInfo] = iter(())
-        self.sent: deque[StepInfo] = deque()
-        self.passes, self.ahead = 0, False
-        self.failed = False  # drawing a task has raised, as a stream may
+        self.unsent: Iterator[StepInfo] = iter(())
+        self.in_flight: deque[StepInfo] = deque()
+        self.pass_number = 0
+        self.prefetching = False
+        self.source_failed = False  # a connection error came from the user's stream or sampler, not from a worker
 
     def __iter__(self) -> Iterator[WorkerMessage]:
         try:
-            for step_info in self.steps:
-                self.sent.append(step_info)
-                yield WorkerMessage(step_info.request, self.passes, self.ahead)
-        except (ConnectionError, EOFError, FileNotFoundError):
-            self.failed = True
+            for step_info in self.unsent:
+                self.in_flight.append(step_info)
+                yield WorkerMessage(step_info.request, self.pass_number, self.prefetching)
+        except CONNECTION_ERRORS:
+            self.source_failed = True
             raise
 
 
-def _unchanged(parcel: Any) -> Any:
-    return parcel
+def _no_collation(result: Any) -> Any:
+    return result
 
 
 class WorkerGroup:
-    """A set of workers that hold one builder."""
+    """Workers that each hold a copy of one `builder`. They start with the first pass, and can serve later ones."""
 
     def __init__(self, builder: Builder, settings: WorkerSettings) -> None:
-        self.builder, self.settings, self.owner = builder, settings, os.getpid()
-        self.loaded: Hashable = None  # names the pass that the workers have been given
-        self.changes_itself = False  # a worker's self-check has failed
-        self._queue, self._replacements = _Queue(), 0
-        self._method = starting.method_for(builder.source)
+        self.builder, self.settings = builder, settings
+        self.parent_pid = os.getpid()
+        self.pending_pass: Hashable = None  # the id of the pass that has been submitted, until its results are read
+        self.changes_itself = False  # loading items has changed a worker's copy of the data
+        self._sampler = _RequestSampler()
+        self._start_method = starting.method_for(builder.source)
+        self._restarts = 0
         self._loader: Any = None
         self._iterator: Any = None
-        self._end: Callable[[], Any] | None = None
+        self._finalizer: Callable[[], Any] | None = None
 
-    def _new_loader(self) -> Any:
-        settings, method = self.settings, self._method
-        trays = SharedBufferPool.if_possible(settings.num_workers, settings.prefetch_factor + 1)
-        return DataLoader(
-            WorkerDataset(self.builder, trays, method == "fork", settings),
+    def submit(self, steps: Iterator[StepInfo], pass_id: Hashable, prefetching: bool = False) -> None:
+        """Have the workers begin a pass, and drop any earlier one. `prefetching` says that nobody waits for it yet."""
+        sampler = self._sampler
+        sampler.unsent, sampler.in_flight = steps, deque()
+        sampler.pass_number += 1
+        self.pending_pass, self._restarts = pass_id, 0
+        # torch sends `prefetch_factor` requests to each worker at once, and no more until a result has been read.
+        sampler.prefetching = prefetching
+        self._send()
+        sampler.prefetching = False
+
+    def results(self) -> Iterator[tuple[StepInfo, BatchResult]]:
+        """Yield each step of the submitted pass with its batch. A batch made from outdated data is built again."""
+        self.pending_pass = None
+        self.watch(True)
+        while True:
+            with self._handling_deaths():
+                result = next(self._iterator, None)
+                if result is None:
+                    return
+                if result.worker_changed:
+                    self.changes_itself = True
+                    self.close("loading items has changed their copy of the data")
+                    self._send()
+                elif opened_files.changed(result.files):
+                    logger.debug("Building the prefetched batches again: a file that they read has changed.")
+                    self._send()
+                else:
+                    yield self._sampler.in_flight.popleft(), result
+
+    def watch(self, on: bool) -> None:
+        """Set whether a worker's death raises an error at once. Between passes, that would be in the user's code."""
+        compat.watch_workers(self._iterator, on)
+
+    def all_alive(self) -> bool:
+        """Whether no worker has died."""
+        return self._iterator is None or compat.workers_alive(self._iterator)
+
+    def close(self, reason: str) -> None:
+        """Stop the workers, and log the `reason`."""
+        if self._finalizer is not None:
+            logger.debug("Stopping %d workers: %s.", self.settings.num_workers, reason)
+            self._finalizer()
+        self._iterator = self._loader = self._finalizer = None
+
+    def _send(self) -> None:
+        """Send the steps that have no result yet, those in flight included. Start workers if there are none."""
+        sampler = self._sampler
+        sampler.unsent, sampler.in_flight = chain(sampler.in_flight, sampler.unsent), deque()
+        with self._handling_deaths(), warnings.catch_warnings(), rng.fork_rng(), gc_disabled():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
+            if self._loader is None:
+                self._start()
+            else:
+                iter(self._loader)  # resets the iterator that a loader with persistent workers keeps
+
+    def _start(self) -> None:
+        settings, method, dl = self.settings, self._start_method, self.builder.source.dl
+        logger.debug("Starting %d workers by %s for a %s.", settings.num_workers, method, type(dl).__name__)
+        buffers = SharedBufferPool.if_possible(settings.num_workers, per_worker=settings.prefetch_factor + 1)
+        self._loader = DataLoader(
+            WorkerDataset(self.builder, settings, buffers, forked=method == "fork"),
             batch_size=None,
-            sampler=self._queue,
+            sampler=self._sampler,
             num_workers=settings.num_workers,
-            collate_fn=_unchanged,
+            collate_fn=_no_collation,
             pin_memory=settings.pin_memory,
-            timeout=self.builder.source.dl.timeout,
-            worker_init_fn=start_worker,
+            timeout=dl.timeout,
+            worker_init_fn=init_worker,
             multiprocessing_context=method,
             generator=torch.Generator().manual_seed(0),
             prefetch_factor=settings.prefetch_factor,
             persistent_workers=True,
         )
-
-    def load(self, steps: Iterator[StepInfo], name: Hashable, ahead: bool = False) -> None:
-        """Set the workers going on a pass, which with `ahead` has not been asked for yet."""
-        queue = self._queue
-        queue.steps, queue.sent, queue.passes, queue.ahead = steps, deque(), queue.passes + 1, ahead
-        self.loaded, self._replacements = name, 0
-        self._send()
-        queue.ahead = False
-
-    def _send(self) -> None:
-        """Hand out the tasks that have no result yet, to new workers if there are none."""
-        queue = self._queue
-        queue.steps, queue.sent = chain(queue.sent, queue.steps), deque()
-        with self._handling_deaths(), warnings.catch_warnings(), rng.fork_rng(), no_collections():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
-            if self._loader is not None:
-                iter(self._loader)
-                return
-            self._loader = self._new_loader()
-            with starting.sigterm_held(self._method):
-                self._iterator = iter(self._loader)
-                # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already
-                # closed, and wait five seconds for each worker.
-                self._end = weakref.finalize(self, _end_workers, self._iterator, os.getpid())
-
-    def results(self) -> Iterator[tuple[StepInfo, BatchResult]]:
-        """Each task of the loaded pass with its batch. One that was built from outdated data is built again."""
-        self.loaded = None
-        self.watch(True)
-        while True:
-            with self._handling_deaths():
-                if (built := next(self._iterator, None)) is None:
-                    return
-                if built.worker_changed:
-                    self.changes_itself = True
-                    self.close()
-                if built.worker_changed or opened_files.changed(built.files):
-                    self._send()
-                else:
-                    yield self._queue.sent.popleft(), built
+        with starting.sigterm_blocked(method):
+            self._iterator = iter(self._loader)
+            # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already
+            # closed, and wait five seconds for each worker.
+            self._finalizer = weakref.finalize(self, _stop_workers, self._iterator, os.getpid())
 
     @contextmanager
     def _handling_deaths(self) -> Iterator[None]:
-        """Replace workers that have lost their fork server, and say why any other has failed."""
+        """Restart workers that have lost their fork server. For any other death, raise an error that explains it."""
         try:
             yield
-        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-            if self._queue.failed or (explained := explain_failure(error, self.settings.num_workers)) is None:
+        except (RuntimeError, *CONNECTION_ERRORS) as error:
+            explained = None if self._sampler.source_failed else explain_failure(error, self.settings.num_workers)
+            if explained is None:
                 raise
-            codes = set() if self._iterator is None else set(compat.exit_codes(self._iterator))
-            lost_server = self._method == "forkserver" and codes <= _WITHOUT_SERVER
-            if not lost_server or self._replacements == _MOST_REPLACEMENTS:
+            exit_codes = set() if self._iterator is None else set(compat.exit_codes(self._iterator))
+            lost_server = self._start_method == "forkserver" and exit_codes <= _EXIT_CODES_WITHOUT_SERVER
+            if not lost_server or self._restarts == _MAX_RESTARTS:
                 raise explained from error
-            self._replacements += 1
-            self.close()
+            self._restarts += 1
+            self.close("their fork server has ended")
             self._send()
 
-    def watch(self, on: bool) -> None:
-        """Set whether a worker's death raises an error at once. Between passes that would be in the user's code."""
-        compat.watch_workers(self._iterator, on)
 
-    @property
-    def sound(self) -> bool:
-        """Whether no worker has died."""
-        return self._iterator is None or compat.workers_alive(self._iterator)
-
-    def close(self) -> None:
-        """End the workers."""
-        if self._end is not None:
-            self._end()
-        self._iterator = self._loader = self._end = None
-
-
+#: Iterators that a forked child has inherited. It keeps them, since collecting one would stop its parent's workers.
 _inherited: list[Any] = []
 
 
-def _end_workers(iterator: Any, owner: int) -> None:
-    if os.getpid() == owner:
+def _stop_workers(iterator: Any, parent_pid: int) -> None:
+    if os.getpid() == parent_pid:
         compat.watch_workers(iterator, False)
         compat.stop_workers(iterator)
-    else:  # in a forked child, where collecting it would try to end the parent's workers
+    else:
         _inherited.append(iterator)

@@ -8,70 +8,87 @@ from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers.group import WorkerGroup
 from fastbatch.data.workers.process import WorkerSettings
+from fastbatch.utils.log import logger
 
-MOST_IDLE_WORKERS = 8  # of all loaders together
+MAX_IDLE_WORKERS = 8  # of all loaders together
 _ALWAYS_KEPT = 2  # the pools that were used last: those of a fit's training and validation
 
-_waiting: "weakref.WeakKeyDictionary[Pool, int]" = weakref.WeakKeyDictionary()  # their sizes, the oldest first
+#: The number of idle workers in each pool that has any, with the pool that was used longest ago first.
+_idle_counts: "weakref.WeakKeyDictionary[Pool, int]" = weakref.WeakKeyDictionary()
 
 
 class Pool:
-    """Keeps a loader's workers between passes."""
+    """Runs the passes of one loader in workers, and keeps those for the next pass. A copy or a pickle has none."""
 
     def __init__(self) -> None:
         self._idle: WorkerGroup | None = None
-        self.changes_itself = False  # loading items has changed a worker's copy of the data, so none is kept
-
-    def _take(self, builder: Builder, settings: WorkerSettings) -> WorkerGroup:
-        """The waiting crew if it is up to date, or a new one. A pass within a pass finds none waiting."""
-        idle = self._idle
-        if idle is not None and (idle.settings != settings or idle.owner != os.getpid() or not idle.sound):
-            self.close()
-        _waiting.pop(self, None)
-        group, self._idle = self._idle, None
-        return group or WorkerGroup(builder, settings)
-
-    def _put(self, group: WorkerGroup) -> None:
-        self.close()
-        group.watch(False)
-        self._idle, _waiting[self] = group, group.settings.num_workers
-        for oldest in list(_waiting)[:-_ALWAYS_KEPT]:
-            if sum(_waiting.values()) > MOST_IDLE_WORKERS:
-                oldest.close()
-
-    def prime(self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], name: Hashable) -> None:
-        """Start on a pass before it is asked for. `run` takes it up if `settings` and `name` still match."""
-        group = self._take(builder, settings)
-        if group.loaded != name:
-            group.load(steps, name, ahead=True)
-        self._put(group)
+        self.changes_itself = False  # loading items has changed a worker's copy of the data, so none should be kept
 
     def run(
-        self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], name: Hashable
+        self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], pass_id: Hashable
     ) -> Generator[tuple[StepInfo, BatchResult], None, None]:
-        """Each task with its batch, in order. Workers are restarted if they were started with other `settings`."""
-        group, keep = self._take(builder, settings), False
+        """Yield each of `steps` with its batch, in order. Idle workers serve only if they have the same `settings`."""
+        group, healthy = self._take(builder, settings), False
         try:
-            if group.loaded != name:
-                group.load(steps, name)
+            if group.pending_pass != pass_id:
+                group.submit(steps, pass_id)
             yield from group.results()
-            keep = True
-        except GeneratorExit:  # the pass was left early, and the workers are sound
-            keep = True
+            healthy = True
+        except GeneratorExit:  # the pass was left early, which does the workers no harm
+            healthy = True
             raise
         finally:
             self.changes_itself |= group.changes_itself
-            if keep and settings.persistent:
-                self._put(group)
+            if healthy and settings.persistent:
+                self._keep(group)
             else:
-                group.close()
+                group.close("they were started for one pass" if healthy else "the pass has raised an error")
 
-    def close(self) -> None:
-        """End the waiting workers. The next pass starts new ones."""
-        _waiting.pop(self, None)
+    def prime(self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], pass_id: Hashable) -> None:
+        """Begin a pass before it is asked for. `run` uses these batches if `settings` and `pass_id` still match."""
+        group = self._take(builder, settings)
+        if group.pending_pass != pass_id:
+            logger.debug("Prefetching the first batches of the next pass.")
+            group.submit(steps, pass_id, prefetching=True)
+        self._keep(group)
+
+    def close(self, reason: str = "their loader has no more use for them") -> None:
+        """Stop the idle workers, and log the `reason`. The next pass starts new ones."""
+        if (group := self._pop_idle()) is not None:
+            group.close(reason)
+
+    def _pop_idle(self) -> WorkerGroup | None:
+        _idle_counts.pop(self, None)
         group, self._idle = self._idle, None
-        if group is not None:
-            group.close()
+        return group
+
+    def _take(self, builder: Builder, settings: WorkerSettings) -> WorkerGroup:
+        """Return the idle workers if they can serve, or else new ones. A pass within a pass finds none idle."""
+        if self._idle is not None and (reason := _why_outdated(self._idle, settings)):
+            self.close(reason)
+        return self._pop_idle() or WorkerGroup(builder, settings)
+
+    def _keep(self, group: WorkerGroup) -> None:
+        """Keep `group` for the next pass, and stop the idle workers of older loaders if there are too many."""
+        self.close("two passes ran at once, and the workers of the other are kept")
+        group.watch(False)
+        self._idle = group
+        _idle_counts[self] = group.settings.num_workers
+        for oldest in list(_idle_counts)[:-_ALWAYS_KEPT]:
+            if sum(_idle_counts.values()) > MAX_IDLE_WORKERS:
+                oldest.close(f"more than {MAX_IDLE_WORKERS} workers are idle, and these were used longest ago")
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Pool, ()
+
+
+def _why_outdated(group: WorkerGroup, settings: WorkerSettings) -> str | None:
+    """Return the reason why idle workers cannot serve a pass that has `settings`, or None if they can."""
+    if group.settings.state != settings.state:
+        return "the dataset, a transform or the cache has changed"
+    if group.settings != settings:
+        pairs = zip(settings._fields, group.settings, settings, strict=True)
+        return ", ".join(f"{name} has changed from {old} to {new}" for name, old, new in pairs if old != new)
+    if group.parent_pid != os.getpid():
+        return "they belong to the process from which this one was forked"
+    return None if group.all_alive() else "one of them has died"

@@ -1,4 +1,4 @@
-"""Looking at items in a worker that is then thrown away.
+"""Loading items outside a pass, in a worker that is then thrown away.
 
 A dataset may open a file on first use, or rely on `worker_init_fn`. Loading one item in the main process would make
 all later workers share that open file, or would skip the hook.
@@ -6,7 +6,7 @@ all later workers share that open file, or would skip the hook.
 
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.options import Options
@@ -16,12 +16,18 @@ from fastbatch.data.workers import starting
 from fastbatch.data.workers.pool import Pool
 from fastbatch.data.workers.process import WorkerSettings
 from fastbatch.utils import pickling
+from fastbatch.utils.log import logger
 
 T = TypeVar("T")
 
 
-class _Call(Builder):
-    """In place of a batch, it gives the result of a function, the error that it raised, and the traceback of that."""
+class _Failure(NamedTuple):
+    error: BaseException
+    traceback: str
+
+
+class _FunctionCall(Builder):
+    """Answers any request with the result of `f()`, or with a `_Failure`, in place of a batch."""
 
     def __init__(self, source: Source, options: Options, f: Callable[[], Any]) -> None:
         super().__init__(source, options)
@@ -29,20 +35,21 @@ class _Call(Builder):
 
     def __call__(self, request: BatchRequest) -> BatchResult:
         try:
-            return BatchResult((self.f(), None, None))
-        except Exception as error:
-            return BatchResult((None, pickling.portable(error), traceback.format_exc()))
+            return BatchResult(self.f())
+        except Exception as error:  # raised again by `call_in_a_worker`; torch would rebuild it from its text
+            return BatchResult(_Failure(pickling.portable(error), traceback.format_exc()))
 
 
 def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
-    """`f()`, in a new worker for `source`; or in this process, if no worker can be started."""
-    call = _Call(source, options, f)
-    if starting.obstacle(call) is not None:
+    """Return `f()`, called in a new worker for `source`, or in this process if no worker can be started."""
+    call = _FunctionCall(source, options, f)
+    if (reason := starting.obstacle(call)) is not None:
+        logger.debug("Probing the data in the main process: %s.", reason)
         return f()
-    steps = iter([StepInfo(0, BatchRequest([], 0, 0, 1, False), 0)])
-    [(_, built)] = Pool().run(call, WorkerSettings(1), steps, "probe")
-    result: T
-    result, error, trace = built.batch
-    if error is not None:
-        raise error from RuntimeError(f"in a worker:\n{trace}")
-    return result
+    logger.debug("Probing the data in a temporary worker.")
+    step_info = StepInfo(index=0, request=BatchRequest(keys=[], seed=0, start=0, bs=1, shuffle=False), planned=0)
+    [(_, result)] = Pool().run(call, WorkerSettings(num_workers=1), iter([step_info]), pass_id="probe")
+    if type(result.batch) is _Failure:
+        raise result.batch.error from RuntimeError(f"in a worker:\n{result.batch.traceback}")
+    value: T = result.batch
+    return value

@@ -1,54 +1,65 @@
-"""Shared memory that workers fill again and again, where torch would make and map a new block for each batch."""
+"""Shared memory that workers fill again and again, where torch would create and map a new block for each batch."""
 
 import os
 import weakref
-from contextlib import suppress
 
 import numpy as np
 
 from fastbatch.data import large
 from fastbatch.data.shared_memory import Bytes, SharedFile
+from fastbatch.utils.log import logger
 
-_TRAY = 256 << 20  # bytes, of which only those that are written take memory
-_HEADER = 1 << 16  # a byte for each tray, which is 1 while the main process has yet to empty it
-_by_name: "weakref.WeakValueDictionary[str, SharedBufferPool]" = weakref.WeakValueDictionary()
+_BUFFER_BYTES = 256 << 20  # only those that are written take memory
+_HEADER_BYTES = 1 << 16  # a flag for each buffer, which is 1 while it holds a batch that has not been received
+_pools_by_name: "weakref.WeakValueDictionary[str, SharedBufferPool]" = weakref.WeakValueDictionary()
 
 
 class SharedBufferPool:
-    """Some for each worker. The main process copies a batch out as it arrives, so no user ever holds a tray."""
+    """Shared-memory buffers that a worker reuses for its batches, so that a batch costs no new mapping.
 
-    def __init__(self, workers: int, each: int) -> None:
-        self.file, self.each = SharedFile.create("trays", _HEADER + workers * each * _TRAY), each
-        _by_name[self.file.name] = self
+    A worker stacks a batch in memory from `allocate` and calls `mark_full`. The main process calls `copy_out` as the
+    batch arrives, so the user never holds a tensor that a worker will overwrite.
+    """
+
+    def __init__(self, num_workers: int, per_worker: int) -> None:
+        self.file = SharedFile.create("batches", _HEADER_BYTES + num_workers * per_worker * _BUFFER_BYTES)
+        self.per_worker = per_worker
+        _pools_by_name[self.file.name] = self
 
     @classmethod
-    def if_possible(cls, workers: int, each: int) -> "SharedBufferPool | None":
-        """None where there are no files in memory, or where a limit on size or address space forbids this one."""
-        with suppress(OSError):
-            return cls(workers, each) if hasattr(os, "memfd_create") and workers * each <= _HEADER else None
-        return None
+    def if_possible(cls, num_workers: int, per_worker: int) -> "SharedBufferPool | None":
+        """Return a new pool, or None where the system cannot provide one. Batches then travel as in torch."""
+        if not hasattr(os, "memfd_create") or num_workers * per_worker > _HEADER_BYTES:
+            logger.debug("Workers reuse no shared buffers: that needs Linux, and at most %d buffers.", _HEADER_BYTES)
+            return None
+        try:
+            return cls(num_workers, per_worker)
+        except OSError as error:  # a limit on file size or on address space
+            logger.debug("Workers reuse no shared buffers: %s.", str(error))
+            return None
 
-    def _tray(self, index: int, size: int) -> Bytes:
-        return self.file.bytes[_HEADER + index * _TRAY :][:size]
+    def _buffer(self, index: int, size: int) -> Bytes:
+        return self.file.bytes[_HEADER_BYTES + index * _BUFFER_BYTES :][:size]
 
-    def allocate(self, worker: int, size: int) -> Bytes:
-        """`size` bytes for the worker's next batch: an empty tray, or else memory of its own."""
-        empty = [i for i in range(worker * self.each, (worker + 1) * self.each) if not self.file.bytes[i]]
-        return self._tray(empty[0], size) if empty and size <= _TRAY else np.empty(size, np.uint8)
+    def allocate(self, worker_id: int, size: int) -> Bytes:
+        """Return `size` bytes for a worker's next batch: one of its free buffers if possible, or private memory."""
+        first = worker_id * self.per_worker
+        free = [index for index in range(first, first + self.per_worker) if not self.file.bytes[index]]
+        return self._buffer(free[0], size) if free and size <= _BUFFER_BYTES else np.empty(size, np.uint8)
 
-    def hand_over(self, address: int) -> int | None:
-        """The tray that starts at `address`, if one does. It is then full until `empty` is called."""
+    def mark_full(self, address: int) -> int | None:
+        """Reserve the buffer that starts at `address` until `copy_out`, and return its index. None if there is none."""
         offset = address - self.file.bytes.ctypes.data
-        index, within = divmod(offset - _HEADER, _TRAY)
-        if within or not _HEADER <= offset < len(self.file.bytes):
+        index, within = divmod(offset - _HEADER_BYTES, _BUFFER_BYTES)
+        if within or not _HEADER_BYTES <= offset < len(self.file.bytes):
             return None
         self.file.bytes[index] = 1
         return index
 
     @staticmethod
-    def empty(name: str, index: int, size: int) -> Bytes:
-        """In the main process: a copy of what is on a tray."""
-        trays, copy = _by_name[name], large.recycled(size)
-        copy[:] = trays._tray(index, size)
-        trays.file.bytes[index] = 0
+    def copy_out(name: str, index: int, size: int) -> Bytes:
+        """Return a copy of a full buffer of the pool whose file has this `name`, and free the buffer."""
+        pool, copy = _pools_by_name[name], large.recycled(size)
+        copy[:] = pool._buffer(index, size)
+        pool.file.bytes[index] = 0
         return copy

@@ -1,4 +1,4 @@
-"""What functions, classes and modules can read besides their arguments, for a `changes.Scan`."""
+"""Finding the values that functions, classes and modules can read besides their arguments, for a `Scan` to follow."""
 
 import os
 import sys
@@ -28,15 +28,15 @@ _CACHED_FUNCTION = type(lru_cache(abs))
 
 @dataclass
 class Reach:
-    """The kinds of code that a scan has met."""
+    """The kinds of code that a scan has reached, which say how far its signature can be trusted."""
 
-    users_code: bool = False
+    users_code: bool = False  # code from a script, a notebook or the user's project
     users_dataset: bool = False  # a class of the user's that loads items
     outside_world: bool = False  # code that may read a clock, a database or the network
     unseen_state: bool = False  # code whose settings cannot be listed, such as that of an unknown package
 
     def note(self, module: str) -> bool:
-        """Note code from `module`, and say whether it is the user's."""
+        """Record that code from `module` has been reached, and return whether it is the user's."""
         package = module.partition(".")[0]
         if package.lstrip("_") in _SELF_CONTAINED:
             self.outside_world |= module.startswith(_OPENS_FILES_IN_C)
@@ -51,19 +51,19 @@ class Reach:
 
 
 def identity(code: Any) -> Any:
-    """Tells a function, class or module from one that has replaced it. Wrappers are known by what they wrap."""
+    """Return a value that tells a function, class or module from its replacement. For a wrapper it is only a name."""
     if type(code) is FunctionType:
         return id(code), code.__code__  # the id alone may be that of a function that was freed
     return id(code) if issubclass(type(code), type | ModuleType) else getattr(code, "__name__", None)
 
 
-def behind(obj: Any, reach: Reach) -> list[Any] | None:
-    """The values that `obj` can read, or None if it is not code."""
+def readable_values(obj: Any, reach: Reach) -> list[Any] | None:
+    """Return the values that `obj` can read, or None if it is not code. Record in `reach` what kind of code it is."""
     kind = type(obj)
     if kind is FunctionType:
-        return _behind_function(obj, reach)
+        return _read_by_function(obj, reach)
     if issubclass(kind, type):
-        return _behind_class(obj, reach)
+        return _read_by_class(obj, reach)
     if issubclass(kind, ModuleType):  # held as a value, so there is no telling which of its names are used
         reach.unseen_state |= reach.note(obj.__name__)
         return []
@@ -87,7 +87,7 @@ def behind(obj: Any, reach: Reach) -> list[Any] | None:
     return None
 
 
-def _behind_class(kind: type, reach: Reach) -> list[Any]:
+def _read_by_class(kind: type, reach: Reach) -> list[Any]:
     members = vars(kind)
     if reach.note(str(kind.__module__)):
         reach.users_dataset |= not _LOADS_ITEMS.isdisjoint(members)
@@ -101,12 +101,13 @@ def _behind_class(kind: type, reach: Reach) -> list[Any]:
 
 
 def _is_used_by_items(name: str, value: Any) -> bool:
+    """Whether a member of the user's class may take part in loading an item."""
     if type(value) is FunctionType:
         return name != "__init__"
     return name in (*_LOADS_ITEMS, "__call__") or not name.startswith(("__", "_abc_"))  # a decorator may wrap those
 
 
-def _behind_function(f: FunctionType, reach: Reach) -> list[Any]:
+def _read_by_function(f: FunctionType, reach: Reach) -> list[Any]:
     found: list[Any] = [f.__defaults__, f.__kwdefaults__]
     for cell in f.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
@@ -116,15 +117,17 @@ def _behind_function(f: FunctionType, reach: Reach) -> list[Any]:
         return found
     names = _names(f.__code__)
     found += [vars(f), *(f.__globals__.get(name) for name in names.globals)]
-    found += [sys.modules.get(name) for name in names.imports] + [os.environ] * ("getenv" in names.every)
+    found += [sys.modules.get(name) for name in names.imports]
+    if "getenv" in names.every:
+        found.append(os.environ)
     reach.unseen_state |= not _DYNAMIC.isdisjoint(names.globals)
-    return _through_modules(found, names, reach)
+    return _expand_modules(found, names, reach)
 
 
 class _Names(NamedTuple):
-    """Those in the code of a function, and of the functions and comprehensions inside it."""
+    """The names in the code of a function, and of the functions and comprehensions inside it."""
 
-    every: tuple[str, ...]
+    every: tuple[str, ...]  # attributes included
     globals: tuple[str, ...]
     imports: tuple[str, ...]
 
@@ -135,10 +138,10 @@ def _names(code: CodeType) -> _Names:
     return _Names(tuple(every), names_used(code, "LOAD_GLOBAL"), names_used(code, "IMPORT_NAME"))
 
 
-def _through_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]:
-    """`values`, with each module replaced by those of its attributes that a function names, as in `config.SIZE`."""
+def _expand_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]:
+    """Return `values`, with each module replaced by its attributes that a function names, as in `config.SIZE`."""
     found, modules = [], set()
-    for value in values:  # which grows
+    for value in values:  # the list grows meanwhile, since an attribute may be a module too
         if not issubclass(type(value), ModuleType):
             found.append(value)
         elif id(value) not in modules:
