@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -43,6 +42,17 @@ def _apply(tfms: list[Callable[[Any], Any]], item: Any) -> Any:
     return item
 
 
+@dataclass
+class _TransformCall:
+    """Calls `tfm` as its fastai `Pipeline` would. `Learner.diagnose` reads `tfm` to name the time that it takes."""
+
+    tfm: Any
+    split_idx: int | None
+
+    def __call__(self, item: Any) -> Any:
+        return self.tfm(item, split_idx=self.split_idx)
+
+
 def cut(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
     """Return the pipeline for `after_item(get(key))`, split before the first transform that may be random."""
     tfms = stock.transforms(after_item)
@@ -53,7 +63,7 @@ def cut(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
     active = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
     if all(is_deterministic(tfm, split_idx) for tfm in active):
         tfms = active
-    calls: list[Callable[[Any], Any]] = [partial(tfm, split_idx=split_idx) for tfm in tfms]
+    calls: list[Callable[[Any], Any]] = [_TransformCall(tfm, split_idx) for tfm in tfms]
     count = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
     if count < len(tfms):
         logger.debug("Items are cached before %s, which is not known to be deterministic.", tfm_name(tfms[count]))

@@ -8,7 +8,6 @@ from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers.group import WorkerGroup
 from fastbatch.data.workers.process import WorkerSettings
-from fastbatch.utils.log import logger
 
 MAX_IDLE_WORKERS = 8  # of all loaders together
 _ALWAYS_KEPT = 2  # the pools that were used last: those of a fit's training and validation
@@ -48,7 +47,6 @@ class Pool:
         """Begin a pass before it is asked for. `run` uses these batches if `settings` and `pass_id` still match."""
         group = self._take(builder, settings)
         if group.pending_pass != pass_id:
-            logger.debug("Prefetching the first batches of the next pass.")
             group.submit(steps, pass_id, prefetching=True)
         self._keep(group)
 
