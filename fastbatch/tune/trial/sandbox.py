@@ -39,7 +39,7 @@ _LR = 1e-7  # the steps are real, and the weights stay clear of overflow, which 
 
 
 class _NoSaving(Wrapper):
-    """Drops the events at the end of a pass, epoch or fit, where callbacks save and report, and any `save` itself."""
+    """Drops saves, and the events in which callbacks save and report. The snapshot cleans up in their place."""
 
     position = Position.TRIAL_NO_SAVING
 

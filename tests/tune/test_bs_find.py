@@ -1,12 +1,9 @@
-"""`bs_find` and `workers_find` against planted speeds and memory limits. test_sandbox.py shows they leave no trace."""
+"""`bs_find` against planted speeds and memory limits. test_sandbox.py shows that it leaves no trace."""
 
 import gc
 import time
 import weakref
-from dataclasses import replace
-from pathlib import Path
 
-import matplotlib.pyplot as plt
 import psutil
 import pytest
 import torch
@@ -20,11 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 from fastbatch import DDPCallback, MicroBatchCallback, WorkersCallback, dls_from_dsets, resources
-from fastbatch.tune import workers_find
-from fastbatch.tune.trial import memory, runner
-from tests.helpers.planted import Busy, Waiting
+from fastbatch.tune.trial import memory
+from tests.helpers.planted import Busy
 from tests.helpers.processes import on_ranks, rank
-from tests.helpers.support import Noisy, learner, mlp, point_dls, points, stock_dls
+from tests.helpers.support import Noisy, learner, mlp, point_dls, points
 
 MIB = 2**20
 
@@ -49,11 +45,7 @@ def sizes(learn, **options):
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
     """Trials have their fewest steps, so that a long time limit makes a test sure to finish but not slow."""
-    monkeypatch.setattr("fastbatch.tune.workers_find._MAX_TRIAL_SECONDS", 0)
     monkeypatch.setattr("fastbatch.tune.bs_find._MAX_TRIAL_SECONDS", 0)
-
-
-# bs_find
 
 
 def test_the_smallest_size_near_the_best_speed_is_suggested():
@@ -222,66 +214,3 @@ def test_a_loader_with_its_own_way_of_batching_is_resized():
             yield from super().create_batches(samples)
 
     assert sizes(learner(DataLoaders(Own(points(64), bs=4)), mlp(Limited(16, 16))), min_bs=8).max_bs == 16
-
-
-# workers_find
-
-
-def test_a_dataset_that_waits_gets_more_workers_than_cores(monkeypatch):
-    monkeypatch.setattr(resources, "cpu_count", lambda: 1)
-    learn = learner(dls_from_dsets(Waiting(400, 0.06), bs=2), mlp(Busy(step=0.02)), cbs=WorkersCallback(0))
-    before = len(psutil.Process().children())
-    assert learn.workers_find(max_workers=4, time_limit=600, show_plot=False).num_workers > 1
-    assert len(psutil.Process().children()) <= before
-
-
-def test_a_model_that_never_waits_for_data_gets_the_fewest():
-    learn = learner(stock_dls(400, bs=2), mlp(Busy(step=0.1)))
-    assert learn.workers_find(time_limit=3, show_plot=False).num_workers <= 1
-
-
-def test_no_workers_are_started_that_shared_memory_cannot_hold(monkeypatch, capsys):
-    monkeypatch.setattr(resources, "free_shared_memory", lambda: 100)
-    assert learner(dls_from_dsets(Waiting(40, 0.01), bs=2)).workers_find(time_limit=4, show_plot=False) == (0,)
-    assert "/dev/shm" in capsys.readouterr().out
-
-
-def test_all_ranks_return_the_workers_that_the_slowest_needs(monkeypatch):
-    """Ranks, workers and steps are real. The times follow from the workers seen to load, and not from the machine."""
-
-    class Marking(Noisy):
-        def __getitem__(self, i):
-            if (worker := data.get_worker_info()) is not None:
-                Path(f"worker-{rank()}-{worker.id}").touch()
-            return super().__getitem__(i)
-
-    def with_planted_times(*args, **kwargs):
-        for mark in Path().glob(f"worker-{rank()}-*"):
-            mark.unlink()
-        result = runner.run_trial(*args, **kwargs)
-        workers = len(list(Path().glob(f"worker-{rank()}-*")))
-        step = {"forward": 0.05, "data": 0.08 * rank() / max(1, workers)}  # by its own times, rank 0 needs none
-        return replace(result, steps=[step] * len(result.steps))
-
-    def run():
-        learn = learner(dls_from_dsets(Marking(400), bs=2), cbs=DDPCallback(timeout=60))
-        return learn.workers_find(max_workers=2, time_limit=600, show_plot=False)
-
-    monkeypatch.setattr(workers_find, "run_trial", with_planted_times)
-    assert on_ranks(run, 2) == [(2,), (2,)]
-
-
-# Both
-
-
-@pytest.mark.parametrize("finder", ["bs_find", "workers_find"])
-def test_a_finder_shows_a_bar_and_marks_its_suggestion(finder, capsys):
-    plt.close("all")
-    find = getattr(learner(dls_from_dsets(Noisy(16), Noisy(16), bs=4)), finder)
-    find(time_limit=0.1, show_plot=False)
-    assert not plt.get_fignums()
-    found = find(time_limit=0.4)
-    assert "█" in capsys.readouterr().out
-    marked = {line.get_label(): line.get_xdata()[0] for ax in plt.gcf().axes for line in ax.lines}
-    assert marked[f"{found._fields[0]}={found[0]}"] == found[0]
-    plt.close("all")
