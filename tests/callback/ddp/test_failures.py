@@ -21,8 +21,7 @@ from fastai.tabular.learner import tabular_learner
 from fastai.torch_core import distrib_barrier
 from torch.utils import data
 
-from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
-from fastbatch.distributed import process_group
+from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, environment, launch
 from fastbatch.errors import RankError
 from tests.helpers.processes import on_ranks, rank, ranks
 from tests.helpers.support import Noisy, convnet, image_block, learner, mlp, point_dls, points, table
@@ -153,7 +152,7 @@ def test_more_ranks_than_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(ValueError, match=r"3 processes.*2 can be seen"):
         launch(print, nprocs=3)
-    monkeypatch.setattr(process_group, "publish", lambda place: None)
+    monkeypatch.setattr(environment, "export_rank_info", lambda info: None)
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ValueError, match=r"4 processes.*2 can be seen"):
         DDPCallback()
