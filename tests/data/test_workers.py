@@ -160,7 +160,7 @@ def test_each_start_and_stop_of_workers_is_logged_with_its_reason(caplog):
     def logged_in_a_pass():
         caplog.clear()
         list(dl)
-        return [message for message in caplog.messages if message.startswith(("Starting", "Stopping"))]
+        return [record.getMessage() for record in caplog.records if record.module == "group"]
 
     started = f"Starting 1 workers by {starting.start_method()} for a TfmdDL."
     assert logged_in_a_pass()[-1] == started
