@@ -5,5 +5,6 @@
 - `identity` tells whether a checkpoint belongs to this run.
 
 `inspection` serves the last two. `callback/resume/` decides when each is used, and `Saver.snapshot` there lists what a
-checkpoint holds. Every key and setting name in a checkpoint is part of the file format, and must not be renamed.
+checkpoint holds. Every key and setting name in a checkpoint is part of the file format, and must not be renamed;
+`stored_names` explains those that the code spells differently.
 """

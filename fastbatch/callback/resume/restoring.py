@@ -16,6 +16,7 @@ from fastbatch.checkpoint.state import learner, loader_options
 from fastbatch.checkpoint.state.encoding import holds_values
 from fastbatch.checkpoint.state.owners import is_data_path, loader_rolled_back
 from fastbatch.checkpoint.state.tracker import Key, State
+from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
 from fastbatch.data.samples import load_sample
 from fastbatch.utils import nested, rng
 from fastbatch.utils.log import logger
@@ -122,7 +123,7 @@ class Restorer:
         saved, saver = self.saved, self.saver
         self._load_weights(saved)
         learner.restore_records(self.learn, saved)
-        saver.options = loader_options.rescaled(saved.get("options", []), saved.get("growth", 1), saver.bs_factor)
+        saver.options = loader_options.rescaled(saved.get("options", []), saved.get(BS_FACTOR, 1), saver.bs_factor)
         loader_options.apply(self.learn.dls.loaders, saver.options)
         self._load_attributes(self.attributes)
         if saved.get("probe") is None:
@@ -137,7 +138,7 @@ class Restorer:
 
     def _load_training_state(self) -> None:
         """Load what the probe does not need: the loaders' seeds, the optimizer, gradients and random state."""
-        for dl_state, seed_state in zip(loader_states(self.hooks), self.saved["clocks"], strict=False):
+        for dl_state, seed_state in zip(loader_states(self.hooks), self.saved[EPOCH_SEEDS], strict=False):
             dl_state.epoch_seed.set_state(seed_state)
         learner.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
         self.saver.stream = self.saved.get("stream")

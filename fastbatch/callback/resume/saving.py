@@ -12,6 +12,7 @@ from fastbatch.checkpoint.inspection import has_event, is_user_callback, loss_of
 from fastbatch.checkpoint.state import csv_logs, learner, loader_options
 from fastbatch.checkpoint.state.encoding import digest_of
 from fastbatch.checkpoint.state.tracker import State, Tracker
+from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample
@@ -107,8 +108,6 @@ class Saver:
             tensors.update(own["before_after_fit"].pop("tensors"))
             earlier_weights = _differing_weights(weights, learner.weights(learn))
         pairs = enumerate(zip(learn.dls.loaders, dl_states, self._datasets, strict=False))
-        # Three keys need explaining: "clocks" has the state of each loader's `EpochSeed`, "growth" is `bs_factor`, and
-        # "plan" is a digest of the pass's order.
         return {
             "settings": self.settings,
             "data": self.data_record,
@@ -121,9 +120,9 @@ class Saver:
             "epoch": learn.epoch,
             "step": 0 if iterator is None or iterator.step_info is None else iterator.step_info.index + 1,
             "plan": None if iterator is None else iterator.digest,
-            "clocks": epoch_seeds if iterator is None else [iterator.clock_state, *epoch_seeds[1:]],
+            EPOCH_SEEDS: epoch_seeds if iterator is None else [iterator.clock_state, *epoch_seeds[1:]],
             "options": self.options,
-            "growth": self.bs_factor,
+            BS_FACTOR: self.bs_factor,
             "transforms": inspection.describe_transforms(learn.dls.loaders[0]),
             "new_datasets": {
                 i: self.hooks.loaders.fingerprint(dl)

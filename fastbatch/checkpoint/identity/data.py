@@ -19,7 +19,7 @@ from fastbatch.checkpoint.state.owners import loader_parts, loader_rolled_back
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.samples import Sample, load_sample, sample_differences
+from fastbatch.data.samples import Sample, load_sample, repeatable_differences, sample_differences
 from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 from fastbatch.utils.log import logger
@@ -141,11 +141,3 @@ def stream_differences(saved: Mapping[str, Any], dl_state: LoaderState) -> list[
     generators = list(filter(rng.is_generator, held))
     found = repeatable_differences(read(0, []), saved["batches"], lambda: read(1, generators))
     return [f"training items (batch {i} at {places[0]})" for i, places in enumerate(found) if places][:1]
-
-
-def repeatable_differences(ours: Sample, theirs: Sample, load_again: Any) -> list[list[str]]:
-    """Return, for each batch, the places that differ and that a second load repeats."""
-    found = [summaries.differences(a, b) for a, b in zip(ours, theirs, strict=False)]
-    again = load_again() if any(found) else []
-    unsteady = {at for a, b in zip(ours, again, strict=False) for at in summaries.differences(a, b)}
-    return [[at for at in places if at not in unsteady] for places in found]

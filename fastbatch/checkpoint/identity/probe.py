@@ -124,7 +124,8 @@ class Probe:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             before = [(view_of(p), digest_of(p)) for p in weights if is_large]
             yield
-            self._writes_weights = before != [(view_of(p), digest_of(p)) for p in weights if is_large]
+            if is_large:
+                self._writes_weights = before != [(view_of(p), digest_of(p)) for p in weights]
 
     def saved(self, world: int, is_unsaved: Callable[[str], bool]) -> dict[str, Any] | None:
         """Return what a checkpoint holds of the probe, without results that depend on an unsaved outer variable."""

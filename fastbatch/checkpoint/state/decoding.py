@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from fastbatch import compat
+from fastbatch.checkpoint import stored_names
 from fastbatch.checkpoint.state import encoding
 from fastbatch.checkpoint.state.encoding import SCALARS, Node, class_name
 from fastbatch.utils import rng
@@ -45,7 +46,7 @@ def read_clocks() -> list[float]:
 
 def set_attribute(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or remove it for `ABSENT`, without passing through the class's `__setattr__`."""
-    if name == encoding.EPOCH_SEED_ATTRIBUTE:
+    if name == stored_names.EPOCH_SEED_ATTRIBUTE:
         obj, name = obj.dl_state, "epoch_seed"
     if not hasattr(obj, "__dict__") or type(getattr(type(obj), name, None)) is MemberDescriptorType:  # a slot
         object.__delattr__(obj, name) if value is ABSENT else object.__setattr__(obj, name, value)

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from torch.utils import data
 from torch.utils.hooks import RemovableHandle
 
+from fastbatch.checkpoint import stored_names
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import nested, packages, rng
@@ -37,8 +38,6 @@ from fastbatch.utils.log import logger
 from fastbatch.utils.tensors import detach_plain
 
 Node = Any
-#: The names under which checkpoints store a loader's `dl_state.epoch_seed` and its class. They are part of the format.
-EPOCH_SEED_ATTRIBUTE, _EPOCH_SEED_CLASS = "feed.clock", "fastbatch.data.clock:Clock"
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
 #: What an unusual tensor, array or collection raises when it is read like an ordinary one.
 UNREADABLE = (TypeError, ValueError, RuntimeError, AttributeError, LookupError)
@@ -101,7 +100,7 @@ def digest_of(tensor: Tensor) -> str:
 
 def class_name(kind: type) -> str:
     """Return the name under which a class is stored, and a rerun finds it."""
-    return _EPOCH_SEED_CLASS if kind is EpochSeed else f"{kind.__module__}:{kind.__qualname__}"
+    return stored_names.EPOCH_SEED_CLASS if kind is EpochSeed else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def view_of(tensor: Tensor) -> tuple[Any, ...] | None:
@@ -115,7 +114,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     """Return an object's attributes and slots, except a module's hooks. A loader has only what decides its order."""
     kind: Any = type(obj)
     if kind is PlannedLoader:
-        return {EPOCH_SEED_ATTRIBUTE: obj.dl_state.epoch_seed}
+        return {stored_names.EPOCH_SEED_ATTRIBUTE: obj.dl_state.epoch_seed}
     if issubclass(kind, DataLoader | data.DataLoader):
         return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
     held = {name: getattr(obj, name) for name in slot_names(kind) if hasattr(obj, name)} | getattr(obj, "__dict__", {})

@@ -11,7 +11,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastbatch.checkpoint import inspection
+from fastbatch.checkpoint import inspection, stored_names
 from fastbatch.checkpoint.files import plain
 from fastbatch.checkpoint.state import owners
 from fastbatch.checkpoint.state.encoding import digest_of
@@ -186,7 +186,7 @@ def restore_format_1(learn: Any, saved: Mapping[str, Any]) -> None:
     for i, dl in enumerate(learn.dls.loaders):
         objects[f"loader {i} dataset"] = getattr(dl, "dataset", None)
         objects.update({f"loader {i} transform {j}": tfm for j, tfm in enumerate(inspection.transforms_of(dl))})
-    for path, changes in saved["turned"].items():  # the numeric attributes that callbacks had changed
+    for path, changes in saved[stored_names.CHANGED_NUMBERS].items():
         for name, value in changes.items():
             old: Any = getattr(objects.get(path), "__dict__", {}).get(name)
             if inspection.is_number(old):
