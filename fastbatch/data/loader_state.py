@@ -1,4 +1,4 @@
-"""The state of one loader, apart from its likeness to a stock loader."""
+"""The state behind a `PlannedLoader`, or behind a stock loader that a callback runs."""
 
 import warnings
 from collections.abc import Callable, Hashable

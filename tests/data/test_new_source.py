@@ -14,6 +14,7 @@ from fastbatch.data import sources
 from fastbatch.data.sources import Source
 from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.sources.opaque import OpaqueSource
+from fastbatch.data.sources.torch_loader import TorchSource
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import same_as_one_process, world
 from tests.helpers.support import Counting, Noisy, learner, weights
@@ -158,3 +159,10 @@ def test_a_new_adapter_assumes_nothing():
     for name in ("plain_order", "foreseeable", "in_memory", "safe_to_read_here", "stacks", "loads_by_key"):
         assert getattr(source, name)() is False and getattr(IndexedSource(source.dl), name)() is True
     assert source.batcher() is None and source.fetcher() is None
+
+
+@pytest.mark.parametrize("parent", [IndexedSource, TorchSource])
+@pytest.mark.parametrize("method", ["draw_keys", "item", "collate"])
+def test_a_subclass_of_a_built_in_adapter_cannot_inherit_speed_ups_that_would_bypass_it(parent, method):
+    with pytest.raises(TypeError, match=rf"overrides {method}.*Subclass Source"):
+        type("Unsafe", (parent,), {method: lambda self, argument: None})

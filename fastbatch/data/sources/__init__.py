@@ -24,8 +24,8 @@ fastbatch's workers are not used. To support a new kind of loader:
 2. Import the class here and put it first in `ADAPTERS`.
 
 Workers, ranks, seeding and resuming then work. Every speed-up is off until you override its method of `SpeedUps`.
-Subclass `Source` itself unless your loader makes its items exactly as the loader of a built-in adapter does, since
-those adapters turn speed-ups on. tests/data/test_new_source.py has a whole example of each case.
+If your loader differs from an ordinary fastai one only in its settings, subclass `IndexedSource` instead, which has
+the speed-ups on: see sampled.py. tests/data/test_new_source.py has two complete adapters.
 """
 
 from typing import Any

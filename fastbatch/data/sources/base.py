@@ -112,7 +112,7 @@ class SpeedUps:
     def loads_by_key(self) -> bool:
         """Whether keys are dataset indices and `item(key)` is `transform(get(key))`, as `cache` and `fast_images` need.
 
-        The methods below are used only if so.
+        The methods below matter only if so.
         """
         return False
 

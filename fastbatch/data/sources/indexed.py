@@ -23,6 +23,15 @@ class IndexedSource(Source):
 
     loader_class: ClassVar[type[Any]] = DataLoader
 
+    def __init_subclass__(cls, speed_ups_hold: bool = False) -> None:
+        """Refuse a subclass whose own methods the inherited speed-ups would bypass, unless it vouches for them."""
+        bypassed = sorted({"draw_keys", "item", "collate"} & vars(cls).keys())
+        if bypassed and not speed_ups_hold:
+            raise TypeError(
+                f"{cls.__name__} overrides {', '.join(bypassed)}, which the speed-ups of IndexedSource may bypass. "
+                "Subclass Source instead, or check each method of SpeedUps and pass speed_ups_hold=True."
+            )
+
     def __init__(self, dl: Any) -> None:
         super().__init__(dl)
         # The length of the dataset, unless the user has limited the loader to part of it with `n`.

@@ -35,7 +35,7 @@ class SortedSource(IndexedSource):
         return self.dl.new(dataset, **{"sort_func": self.dl.sort_func, **kwargs})
 
 
-class LanguageSource(IndexedSource):
+class LanguageSource(IndexedSource, speed_ups_hold=True):
     """The adapter for `LMDataLoader`, which cuts the joined documents into `bs` rows that run across batches."""
 
     loader_class = LMDataLoader

@@ -28,7 +28,7 @@ from fastbatch.utils.rollback import rolled_back
 _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 
 
-class TorchSource(IndexedSource):
+class TorchSource(IndexedSource, speed_ups_hold=True):
     """Follows the torch loader's own sampler, batch sampler and collate function."""
 
     _persistent = False  # the torch loader has `persistent_workers=True`
