@@ -51,7 +51,7 @@ def table(rows: list[Row]) -> str:
         for case, group in groupby(rows, lambda row: row.case)
         for i, row in enumerate(group)
     ]
-    rule = ["-" * 6, "-" * 9, "-" * 9, "-" * 7, "--:", "--:"]  # Quarto takes the columns' widths from these
+    rule = ["---"] * 4 + ["--:"] * 2
     filled = [any(column) for column in zip(*body, strict=True)]
     return "\n".join(f"| {' | '.join(compress(cells, filled))} |" for cells in (head, rule, *body))
 
