@@ -1,4 +1,4 @@
-"""Every private name of fastai and torch that fastbatch relies on. tests/test_private.py checks each of them."""
+"""Every private name of fastai and torch that fastbatch relies on. tests/test_compat.py checks each of them."""
 
 import inspect
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d
 
 from fastbatch.utils.patches import patched
 
-#: The steps of fastai's loop that callbacks may wrap, and the `Learner` method behind each.
+#: The private methods of `Learner` that fastbatch wraps or calls, under short names.
 LOOP_METHODS = {
     "stage": "_with_events",  # runs a body between a `before_` and an `after_` event
     "compute": "_do_one_batch",  # forward, loss and, in training, the update
@@ -24,20 +24,20 @@ LOOP_METHODS = {
     "backward": "_backward",
     "step": "_step",
 }
-#: What a fastai loader notes on itself, and no item depends on.
+#: The private attributes that a fastai loader sets on itself as it runs. No item depends on them.
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 #: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
 METRIC_READER = "_maybe_item"
 
 
 def loop_method(learn: Any, step: str) -> Callable[..., Any]:
-    """One of `LOOP_METHODS`, with whatever wraps it."""
+    """Return the learner's method for a key of `LOOP_METHODS`, with any wrappers that it has now."""
     method: Callable[..., Any] = getattr(learn, LOOP_METHODS[step])
     return method
 
 
 def stock_workers(dl: Any) -> int:
-    """A fastai loader's worker count. Its own `num_workers` attribute is a stride, and always reads 1."""
+    """Return a fastai loader's worker count. Its own `num_workers` attribute is a stride, and always reads 1."""
     return int(dl.fake_l.num_workers)
 
 
@@ -47,7 +47,7 @@ def set_stock_workers(dl: Any, count: int) -> None:
 
 
 def detach_engine(dl: Any) -> None:
-    """Give a shallow copy of a fastai loader an engine of its own; the shared one would read from the original."""
+    """Give a shallow copy of a fastai loader its own `_FakeLoader`. The shared one would read from the original."""
     dl.fake_l = copy(dl.fake_l)
     dl.fake_l.d = dl.fake_l.default = dl
     dl.fake_l.dataset = dl.fake_l
@@ -61,29 +61,29 @@ def skip_type_probe(dl: Any) -> None:
 
 
 def knows_types(dl: Any) -> bool:
-    """Whether a fastai loader has noted the types and the number of inputs of its batches."""
+    """Whether a fastai loader already knows the types and the number of inputs of its batches."""
     return "_n_inp" in vars(dl) and "_types" in vars(dl)
 
 
 def note_types(dl: Any, batch: Any) -> None:
-    """Have a fastai loader note those from `batch`, so that it does not load an item to find out."""
+    """Tell a fastai loader the types and number of inputs in `batch`, so that it loads no item to find them out."""
     vars(dl).setdefault("_n_inp", max(1, len(batch) - 1) if isinstance(batch, list | tuple) else 1)
     vars(dl).setdefault("_types", explode_types(batch))
 
 
 def pinned_order(dl: Any) -> list[Any] | None:
-    """The list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
+    """Return the list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
     get_idxs = inspect.getattr_static(dl, "get_idxs", None)
     return get_idxs.o if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list) else None
 
 
 def recorder_metrics(recorder: Any, training: bool) -> list[Any]:
-    """The metrics that fastai's `Recorder` feeds in a phase, less the smoothed training loss."""
+    """Return the metrics that fastai's `Recorder` accumulates in a phase, without the smoothed training loss."""
     return list(recorder._train_mets[1:] if training else recorder._valid_mets)
 
 
 def write_count(tensor: Tensor) -> int:
-    """How often a tensor has been changed in place."""
+    """Return how often a tensor has been changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -101,7 +101,7 @@ def workers_alive(iterator: Any) -> bool:
 
 
 def exit_codes(iterator: Any) -> list[int | None]:
-    """Of the workers of a torch loader's iterator; None for each that is running."""
+    """Return the exit code of each worker of a torch loader's iterator, or None for one that is running."""
     return [worker.exitcode for worker in iterator._workers]
 
 
@@ -115,7 +115,7 @@ def watch_workers(iterator: Any, on: bool) -> None:
 
 
 def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
-    """The tables of the hooks that have been registered on a tensor."""
+    """Return the dicts in which torch keeps the gradient hooks of a tensor. Changing them changes the hooks."""
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
 
@@ -125,12 +125,12 @@ def forget_workers(dl: Any) -> None:
 
 
 def open_arguments(kind: Any) -> dict[str, Any]:
-    """What `create` of a fastai image class passes to `load_image`."""
+    """Return the arguments that `create` of a fastai image class passes to `load_image`."""
     return dict(kind._open_args)
 
 
 def retyped(tensor: Tensor, kind: type) -> Tensor:
-    """`tensor` as a `kind`, with none of its attributes. fastai replaces `as_subclass` with one that copies them."""
+    """Return `tensor` as a `kind`, without its attributes. fastai replaces `as_subclass` with one that copies them."""
     result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
     return result
 
@@ -156,18 +156,18 @@ def watching_grad(note: Callable[[Any, Any, bool], None]) -> AbstractContextMana
 
 
 def result_shapes(node: Any) -> list[tuple[int, ...]]:
-    """The shapes of the tensors that the operation behind an autograd node returned. A nested tensor has none."""
+    """Return the shapes of the outputs of the operation behind an autograd node, with () for a nested tensor."""
     return [() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata]
 
 
-def result_dtype(node: Any, place: int) -> torch.dtype:
-    """The type of one of them."""
-    dtype: torch.dtype = node._input_metadata[place].dtype
+def result_dtype(node: Any, index: int) -> torch.dtype:
+    """Return the dtype of one output of the operation behind an autograd node."""
+    dtype: torch.dtype = node._input_metadata[index].dtype
     return dtype
 
 
 def saved_value(node: Any, name: str) -> Any:
-    """An argument that an autograd node has kept, or None if it has none of that name or has freed it."""
+    """Return an argument that an autograd node has kept, or None if it has none of that name or has freed it."""
     try:
         return getattr(node, f"_saved_{name}", None)
     except RuntimeError:
@@ -175,5 +175,5 @@ def saved_value(node: Any, name: str) -> Any:
 
 
 def creation_number(node: Any) -> int:
-    """A number that is higher for an autograd node that was made later."""
+    """Return a number that is higher for an autograd node that was made later."""
     return int(node._sequence_nr())

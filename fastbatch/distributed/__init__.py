@@ -1,1 +1,1 @@
-"""Ranks: starting them, talking among them, and sharing a step or a validation pass."""
+"""Starting ranks, communicating among them, and combining their gradients, buffers and metrics."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def stored_part(tensor: Tensor) -> Tensor:
-    """A view of a dense tensor without the repeats of `expand`, so that it can be written to."""
+    """Return a view of a dense tensor without the repeats of `expand`, so that it can be written to."""
     tensor = tensor.detach().as_subclass(Tensor)
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if size > 1 and not stride:
@@ -26,5 +26,5 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The bytes of a dense tensor, in a row."""
+    """Return the bytes of a dense tensor as a flat `uint8` tensor, which every backend can send."""
     return tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)

@@ -11,8 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch.distributed.communicator import Communicator, waiting
 from fastbatch.utils import checks
+from fastbatch.utils.log import logger
 
-_OURS = {
+#: The options of `DistributedDataParallel` that a user cannot set, each with the reason.
+_REFUSED_OPTIONS = {
     **dict.fromkeys(["module", "device_ids", "output_device", "dim"], "each rank runs the model on its own device"),
     "process_group": "all ranks of the job take part",
     "device_mesh": "all ranks of the job take part",
@@ -26,18 +28,17 @@ _OURS = {
 BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
 
 
-def check_options(options: Mapping[str, Any], own: Iterable[str]) -> None:
-    """Refuse what `DistributedDataParallel` does not take, and what cannot work here."""
-    checks.known_options(
-        "DDPCallback", options, {*inspect.signature(DistributedDataParallel).parameters, *own, *BUFFER_OPTIONS}
-    )
+def check_options(options: Mapping[str, Any], own_names: Iterable[str]) -> None:
+    """Refuse the `options` that `DistributedDataParallel` does not take, and those that cannot work here."""
+    known = {*inspect.signature(DistributedDataParallel).parameters, *own_names, *BUFFER_OPTIONS}
+    checks.known_options("DDPCallback", options, known)
     for name, value in options.items():
-        if name in _OURS and value not in (None, False):
-            raise ValueError(f"DDPCallback cannot pass on {name}={value!r}: {_OURS[name]}. Leave it out.")
+        if name in _REFUSED_OPTIONS and value not in (None, False):
+            raise ValueError(f"DDPCallback cannot pass on {name}={value!r}: {_REFUSED_OPTIONS[name]}. Leave it out.")
 
 
-class _Carrier(nn.Module):
-    """Holds the parameters and passes the loss through.
+class _LossPassThrough(nn.Module):
+    """The module that DDP wraps in place of the model. It holds the parameters, and returns the loss it is given.
 
     DDP gets ready for backward at the end of its own forward. With the loss as its input, all choices can wait until
     then: whether the step was cancelled, whether to synchronise, and which parameters are frozen.
@@ -52,13 +53,13 @@ class _Carrier(nn.Module):
 
 
 def nothing_of(tensors: Iterable[Tensor]) -> Tensor:
-    """A zero that depends on each of `tensors`, and gives each a gradient of zeros whatever it holds."""
+    """Return a zero loss that depends on each of `tensors`, and gives each a gradient of zeros whatever it holds."""
     parts = [t.as_subclass(Tensor).unsqueeze(0)[:0].sum().float() for t in tensors if t.requires_grad]
     return torch.stack(parts).sum() if parts else torch.zeros((), requires_grad=True)
 
 
 def parameters_behind(loss: Tensor) -> set[int] | None:
-    """The ids of the parameters behind `loss`, or None if reentrant checkpointing hides some of them."""
+    """Return the ids of the parameters in the graph of `loss`, or None if reentrant checkpointing hides some."""
     found, seen = set(), set()
     stack: list[Any] = [loss.grad_fn]
     while stack:
@@ -74,62 +75,86 @@ def parameters_behind(loss: Tensor) -> set[int] | None:
     return found
 
 
-def _is_held(p: nn.Parameter) -> bool:
+def _has_nonzero_grad(p: nn.Parameter) -> bool:
     return p.grad is not None and bool(p.grad.any())
 
 
 class GradientReducer:
-    """Averages the gradients of whichever parameters are trainable now."""
+    """Averages over the ranks the gradients of whichever parameters are trainable in a step."""
 
     def __init__(self, comm: Communicator, options: Mapping[str, Any]) -> None:
         self.comm = comm
-        self.options = {name: value for name, value in options.items() if name not in (*_OURS, *BUFFER_OPTIONS)}
+        self.options = {k: v for k, v in options.items() if k not in (*_REFUSED_OPTIONS, *BUFFER_OPTIONS)}
+        self.frozen: int | None = None  # a checksum of which parameters were frozen in the last step
         self._params: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
-        self.frozen: int | None = None  # a checksum of which parameters were frozen in the last step
+
+    def backward(self, params: list[nn.Parameter], loss: Tensor | None, run: Callable[[Tensor], None]) -> None:
+        """Backpropagate `loss` by calling `run`, and meanwhile average the gradients, accumulated ones included.
+
+        Without a `loss`, only the gradients that are there already are averaged.
+        """
+        reached = set() if loss is None else parameters_behind(loss)
+        if loss is not None and reached is None:  # the graph hides parameters, so average after a plain backward
+            run(loss)
+            loss = None
+        # DDP waits for every parameter, so those that this rank did not use report zeros.
+        unused = [p for p in params if id(p) not in (reached or ())]
+        had_no_grad = [p for p in unused if p.grad is None]
+        if loss is None:
+            loss = nothing_of(unused)
+        elif unused:
+            loss = loss + nothing_of(unused)
+        with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
+            run(self._ddp_for(params)(loss))
+        for p in had_no_grad:
+            if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
+                p.grad = None
 
     def flush(self, params: list[nn.Parameter]) -> None:
-        """Average the accumulated gradients of `params`, which no backward will reach.
+        """Average the accumulated gradients of `params`, which no further backward will reach.
 
         fastai's optimizers apply the gradient of a frozen parameter too, and carry gradients into the next fit.
         """
         where = "the averaging of accumulated gradients"
-        held = self.comm.all_gather_object(where, [_is_held(p) for p in params])
+        by_rank = self.comm.all_gather_object(where, [_has_nonzero_grad(p) for p in params])
         with waiting(where, self.comm.rank, self.comm.timeout):
-            for p, on_ranks in zip(params, zip(*held, strict=True), strict=False):
-                if any(on_ranks):
+            for p, has_grad in zip(params, zip(*by_rank, strict=True), strict=False):
+                if any(has_grad):
                     total = (torch.zeros_like(p) if p.grad is None else p.grad).contiguous()
                     dist.all_reduce(total, group=self.comm.data_group)
                     p.grad = torch.empty_like(p).copy_(total / self.comm.world)
 
     def add_up(self, params: list[nn.Parameter]) -> None:
-        """Replace each gradient by the sum over the ranks. One that no rank has stays None."""
+        """Replace each gradient by its sum over the ranks. A gradient that no rank has stays None."""
         where = "the gradients of a callback's call of backward"
-        held = self.comm.all_gather_object(where, [p.grad is not None for p in params])
-        used = [p for p, *on_ranks in zip(params, *held, strict=True) if any(on_ranks)]
+        by_rank = self.comm.all_gather_object(where, [p.grad is not None for p in params])
+        used = [p for p, *has_grad in zip(params, *by_rank, strict=True) if any(has_grad)]
         totals = [(torch.zeros_like(p) if p.grad is None else p.grad).detach().contiguous() for p in used]
         with waiting(where, self.comm.rank, self.comm.timeout):
             for work in [dist.all_reduce(total, group=self.comm.data_group, async_op=True) for total in totals]:
                 work.wait()
         for p, total in zip(used, totals, strict=True):
-            if p.grad is None or not p.grad.is_contiguous():
+            if p.grad is None or not p.grad.is_contiguous():  # or else it was reduced in place
                 p.grad = torch.empty_like(p).copy_(total)
 
-    def _wrapper(self, params: list[nn.Parameter]) -> DistributedDataParallel:
+    def _ddp_for(self, params: list[nn.Parameter]) -> DistributedDataParallel:
+        """Return the DDP module for `params`. It is rebuilt when they change, as after `unfreeze`."""
         if self._ddp is None or list(map(id, params)) != list(map(id, self._params)):
+            logger.debug("Building DistributedDataParallel for %d trainable parameters", len(params))
             self._ddp = None  # its hooks go with it
             self._params = params
             self._ddp = DistributedDataParallel(
-                _Carrier(params), process_group=self.comm.data_group, init_sync=False, **self.options
+                _LossPassThrough(params), process_group=self.comm.data_group, init_sync=False, **self.options
             )
             if self.comm.world > 2:
-                self._settle_buckets(self._ddp)
+                self._build_final_buckets(self._ddp)
         return self._ddp
 
-    def _settle_buckets(self, ddp: DistributedDataParallel) -> None:
-        """DDP regroups its buckets after the first step, which changes the order of a sum over three or more ranks.
+    def _build_final_buckets(self, ddp: DistributedDataParallel) -> None:
+        """Run an empty first step, so that a resumed run stays bit-identical to an unbroken one.
 
-        An empty first step keeps a resumed run bit-identical to an unbroken one.
+        DDP regroups its buckets after its first step, which changes the order of a sum over three or more ranks.
         """
         grads = [p.grad for p in self._params]
         for p in self._params:
@@ -137,19 +162,3 @@ class GradientReducer:
         ddp(nothing_of(self._params)).backward()
         for p, grad in zip(self._params, grads, strict=True):
             p.grad = grad
-
-    def backward(self, params: list[nn.Parameter], loss: Tensor | None, run: Callable[[Tensor], None]) -> None:
-        """Call `run` to backpropagate `loss`, and average the gradients, accumulated ones included, meanwhile."""
-        reached = set() if loss is None else parameters_behind(loss)
-        if loss is not None and reached is None:
-            run(loss)
-            loss, reached = None, set()
-        # DDP waits for every parameter, so those that this rank did not use report zeros.
-        unused = [p for p in params if id(p) not in (reached or ())]
-        untouched = [p for p in unused if p.grad is None]
-        total = nothing_of(unused) if loss is None else loss + nothing_of(unused) if unused else loss
-        with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
-            run(self._wrapper(params)(total))
-        for p in untouched:
-            if p.grad is not None and not p.grad.any():  # no rank used it; the optimizer must not decay it
-                p.grad = None

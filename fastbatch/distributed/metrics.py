@@ -1,4 +1,8 @@
-"""Giving every rank the metrics and predictions of all batches, in the order of one process."""
+"""Giving every rank the metrics and predictions of all batches, in the order of one process.
+
+While a rank runs a batch, what it would add to the metrics and predictions is put in a record. The ranks exchange their
+records, and each adds all of them. A metric that is known to keep only sums sends those; any other gets the batch.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -26,6 +30,7 @@ from fastai.metrics import (
 from fastbatch import compat, fastai_patches
 from fastbatch.distributed.single import SingleRank
 from fastbatch.utils import nested
+from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
 #: `accumulate` methods that only add to these attributes. Such metrics send their sums, and no predictions.
@@ -39,26 +44,28 @@ _SUMS = {
 }
 #: Metric functions that are means over items, so that slices of a batch add up to the whole.
 _MEANS = (accuracy, accuracy_multi, error_rate, top_k_accuracy, mae, mse, msle)
-_BATCH = ("xb", "yb", "pred", "loss")
-_GATHERED = ("inputs", "preds", "targets", "losses")
+#: The attributes of the learner that a metric may read, and the lists that `GatherPredsCallback` fills.
+_BATCH_ATTRS = ("xb", "yb", "pred", "loss")
+_PREDICTION_LISTS = ("inputs", "preds", "targets", "losses")
 
 
 @dataclass
 class Record:
-    """What one rank's batch adds."""
+    """What one rank's batch adds to the metrics and to the result of `get_preds`."""
 
-    index: int = 0
-    sums: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the metric's place
+    index: int = 0  # of the batch in the pass
+    sums: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the metric's position, then by attribute
     batch: dict[str, Any] | None = None  # for metrics that must see the batch itself
-    gathered: dict[str, Any] = field(default_factory=dict)  # for `get_preds`
+    predictions: dict[str, Any] = field(default_factory=dict)  # by the name of the list
 
 
 def _add(a: Any, b: Any) -> Any:
+    """Add two sums. `DiceMulti` keeps dicts of them, by class."""
     return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}} if isinstance(a, dict) else a + b
 
 
 def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
-    """Those of `_SUMS`, or None if the metric must be shown whole batches."""
+    """Return the attributes in which `metric` keeps its sums, or None if it must be shown whole batches."""
     accumulate = getattr(metric.accumulate, "__func__", None)
     if slices and accumulate is AvgMetric.accumulate:
         function = metric.func.func if isinstance(metric.func, partial) else metric.func
@@ -68,100 +75,110 @@ def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
 
 
 def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
-    """A metric has been shown the batches of all ranks, so it must not add up the ranks again, as torchmetrics would.
+    """Have metrics compute their value as a job of one rank, inside the block.
 
-    One that is shown nothing, such as a `ValueMetric`, may well have to.
+    They have seen the batches of all ranks, so they must not add up the ranks again, as torchmetrics would. A metric
+    that accumulates nothing, such as a `ValueMetric`, may well have to, and keeps the real process group.
     """
 
     def read(value_of: Callable[[Any], Any], metric: Any) -> Any:
-        shown = getattr(type(metric), "accumulate", None) is not Metric.accumulate
-        with SingleRank(own_group) if shown else nullcontext():
+        accumulates = getattr(type(metric), "accumulate", None) is not Metric.accumulate
+        with SingleRank(own_group) if accumulates else nullcontext():
             return value_of(metric)
 
     return fastai_patches.reading_metrics_with(read)
 
 
 class MetricGatherer:
-    """Stands between the `Recorder` and its metrics for one pass.
-
-    A metric of unknown workings is shown every rank's batch, so it needs no notion of ranks.
-    """
+    """Records what this rank's batches add to the metrics and predictions of one pass, and adds all ranks' records."""
 
     def __init__(self, learn: Any, training: bool, slices: bool, own_group: Any) -> None:
         recorder = next((cb for cb in learn.cbs if isinstance(cb, Recorder)), None)
-        self.learn, self.record = learn, Record()
+        self.learn = learn
         self.metrics = [] if recorder is None else compat.recorder_metrics(recorder, training)
         self._accumulate = [metric.accumulate for metric in self.metrics]
-        self._sums = [_summed_attributes(metric, slices) for metric in self.metrics]
-        self._single = SingleRank(own_group)
-        self._gatherer = next((cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback)), None)
+        self._summed = [_summed_attributes(metric, slices) for metric in self.metrics]
+        self._single_rank = SingleRank(own_group)
+        self._gather_preds = next((cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback)), None)
+        if self.needs_batches:
+            unknown = [type(m).__name__ for m, names in zip(self.metrics, self._summed, strict=True) if names is None]
+            logger.debug("The ranks exchange their batches, since these metrics are not known to be sums: %s", unknown)
 
     @property
     def needs_batches(self) -> bool:
-        """Whether some metric must be shown the batches."""
-        return None in self._sums
+        """Whether some metric must be shown the batches themselves."""
+        return None in self._summed
 
     @contextmanager
     def recording(self, index: int) -> Iterator[Record]:
-        """Divert what one batch would add into a record."""
-        self.record = Record(index)
-        lists = self._lists()
+        """Put what the batch inside the block would add to the metrics and predictions into a record instead."""
+        record = Record(index)
+        lists = self._prediction_lists()
         lengths = {name: len(values) for name, values in lists.items()}
         try:
             with ExitStack() as stack:
-                for place, metric in enumerate(self.metrics):
-                    stack.enter_context(patched(metric, accumulate=partial(self._divert, place)))
-                yield self.record
+                for position, metric in enumerate(self.metrics):
+                    stack.enter_context(patched(metric, accumulate=partial(self._record_metric, record, position)))
+                yield record
         finally:
             for name, values in lists.items():
                 if len(values) > lengths[name]:
-                    self.record.gathered[name] = nested.detached(values.pop())
+                    record.predictions[name] = nested.detached(values.pop())
 
-    def _lists(self) -> dict[str, list[Any]]:
-        held = {} if self._gatherer is None else vars(self._gatherer)
-        return {name: held[name] for name in _GATHERED if isinstance(held.get(name), list)}
+    def _prediction_lists(self) -> dict[str, list[Any]]:
+        attrs = {} if self._gather_preds is None else vars(self._gather_preds)
+        return {name: attrs[name] for name in _PREDICTION_LISTS if isinstance(attrs.get(name), list)}
 
-    def _divert(self, place: int, learn: Any) -> None:
-        if (names := self._sums[place]) is None:
-            terms = {
-                k: v for k, v in getattr(learn.loss_func, "__dict__", {}).items() if torch.is_tensor(v) and not v.ndim
-            }
-            batch = {name: getattr(learn, name) for name in _BATCH}
-            self.record.batch = self.record.batch or nested.detached({**batch, "terms": terms})
+    def _record_metric(self, record: Record, position: int, learn: Any) -> None:
+        names = self._summed[position]
+        if names is None:
+            record.batch = record.batch or _current_batch(learn)
             return
-        blank = copy(self.metrics[place])
+        blank = copy(self.metrics[position])
         blank.reset()
-        with self._single:
-            self._accumulate[place].__func__(blank, learn)
-        self.record.sums[place] = {name: nested.detached(getattr(blank, name)) for name in names}
+        with self._single_rank:
+            self._accumulate[position].__func__(blank, learn)
+        record.sums[position] = {name: nested.detached(getattr(blank, name)) for name in names}
 
     def absorb(self, records: list[Record], slices: bool, device: Any) -> None:
-        """Add `records`: one batch each or, with `slices`, the parts of one batch."""
+        """Add `records` to the metrics and predictions. Each is a batch or, with `slices`, a slice of the same one."""
         for record in records:
-            for place, sums in record.sums.items():
+            for position, sums in record.sums.items():
+                metric = self.metrics[position]
                 for name, value in sums.items():
-                    setattr(self.metrics[place], name, _add(getattr(self.metrics[place], name), value))
-        for record in _joined(records) if slices else records:
-            for name, value in record.gathered.items():
-                self._lists()[name].append(value)
+                    setattr(metric, name, _add(getattr(metric, name), value))
+        for record in _join_slices(records) if slices else records:
+            for name, value in record.predictions.items():
+                self._prediction_lists()[name].append(value)
             if record.batch is not None:
-                batch = nested.map_tensors(lambda t: t.to(device), record.batch)
-                terms = batch.pop("terms")  # scalars that the loss has noted down
-                noted = patched(self.learn.loss_func, **terms) if terms else nullcontext()
-                with patched(self.learn, iter=record.index, **batch), noted, self._single:
-                    for accumulate, names in zip(self._accumulate, self._sums, strict=True):
-                        if names is None:
-                            accumulate(self.learn)
+                self._show_batch(record.index, nested.map_tensors(lambda t: t.to(device), record.batch))
+
+    def _show_batch(self, index: int, batch: dict[str, Any]) -> None:
+        """Have the metrics that need it accumulate `batch`, as if this learner had just run it."""
+        loss_terms = batch.pop("loss_terms")
+        with_terms = patched(self.learn.loss_func, **loss_terms) if loss_terms else nullcontext()
+        with patched(self.learn, iter=index, **batch), with_terms, self._single_rank:
+            for accumulate, names in zip(self._accumulate, self._summed, strict=True):
+                if names is None:
+                    accumulate(self.learn)
 
 
-def _joined(records: list[Record]) -> list[Record]:
-    """The slices of a batch as the whole batch. Each part that was padded to a width of its own stays apart."""
-    records = [record for record in records if record.batch is not None or record.gathered]
+def _current_batch(learn: Any) -> dict[str, Any]:
+    """Return what a metric may read of the current batch, with the scalars that the loss function keeps on itself."""
+    batch = {name: getattr(learn, name) for name in _BATCH_ATTRS}
+    loss_attrs = getattr(learn.loss_func, "__dict__", {})
+    batch["loss_terms"] = {k: v for k, v in loss_attrs.items() if torch.is_tensor(v) and not v.ndim}
+    return dict(nested.detached(batch))
+
+
+def _join_slices(records: list[Record]) -> list[Record]:
+    """Return the slices of a batch as one record, or separately if each was padded to a width of its own."""
+    records = [record for record in records if record.batch is not None or record.predictions]
     if not records:
         return []
     try:
-        gathered = nested.join_rows([record.gathered for record in records])
+        predictions = nested.join_rows([record.predictions for record in records])
         batches = [record.batch for record in records if record.batch is not None]
-        return [Record(records[0].index, {}, nested.join_rows(batches) if batches else None, gathered)]
+        return [Record(records[0].index, batch=nested.join_rows(batches) if batches else None, predictions=predictions)]
     except ValueError:
         return records

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from fastbatch import compat
 
-# Its functions take the default group at the time of import as their default argument. Now there is none to store.
+# This module's functions store the default group of the time of import as a default argument, which `SingleRank` could
+# not replace. Imported now, before there is a group, they store None.
 importlib.import_module("torch.distributed.nn")
 
 
@@ -22,7 +23,7 @@ class CollectiveError(RuntimeError):
 class SingleRank:
     """A context in which `group` is the default group, and a collective that needs another rank is an error.
 
-    It notes the calls made of `torch.distributed`.
+    `calls` collects the names of the `torch.distributed` functions that were called inside it.
     """
 
     def __init__(self, group: Any) -> None:
@@ -31,28 +32,29 @@ class SingleRank:
 
     @property
     def collectives(self) -> set[str]:
-        """The calls that were more than a question about the group."""
+        """The `calls` that communicate, as opposed to questions such as `get_rank`."""
         return {name for name in self.calls if not name.startswith("get_")}
 
     def __enter__(self) -> "SingleRank":
-        self._world, dist.group.WORLD = dist.group.WORLD, self.group
-        self._check = compat.replace_group_check(self._note)
+        self._real_group, dist.group.WORLD = dist.group.WORLD, self.group
+        self._real_check = compat.replace_group_check(self._check_group)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        compat.replace_group_check(self._check)
-        dist.group.WORLD = self._world
+        compat.replace_group_check(self._real_check)
+        dist.group.WORLD = self._real_group
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """The real default group again, inside a block."""
+        """Put the real default group back inside the block."""
         self.__exit__()
         try:
             yield
         finally:
             self.__enter__()
 
-    def _note(self, group: Any) -> bool:
+    def _check_group(self, group: Any) -> bool:
+        """Replace torch's test of whether this rank is outside `group`, with which each of its calls starts."""
         frame: Any = inspect.currentframe()
         name = frame.f_back.f_code.co_name
         self.calls.add(name)
@@ -66,7 +68,10 @@ class SingleRank:
 
 
 class RefuseFunctionalCollectives(TorchFunctionMode):
-    """torch's functional collectives are operators, and pass no check that `SingleRank` could see."""
+    """A context that refuses torch's functional collectives, except on `own_group`.
+
+    They are operators, and do not pass the check through which `SingleRank` sees the other collectives.
+    """
 
     def __init__(self, own_group: Any = None) -> None:
         super().__init__()
@@ -74,8 +79,8 @@ class RefuseFunctionalCollectives(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d_functional" in str(getattr(func, "__module__", "")):
-            names = [arg for arg in args if isinstance(arg, str | dist.ProcessGroup)]
-            if not self.allowed or (names and not any(name in self.allowed for name in names)):
+            groups = [arg for arg in args if isinstance(arg, str | dist.ProcessGroup)]
+            if not self.allowed or (groups and not any(group in self.allowed for group in groups)):
                 raise CollectiveError(f"{func} was called where each rank works on its own.")
         return func(*args, **(kwargs or {}))
 
