@@ -39,13 +39,13 @@ def test_the_loop_calls_each_method_through_the_instance(step):
         )
 
 
-def test_the_engine_of_a_fastai_loader():
+def test_a_copy_of_a_fastai_loader_has_its_own_fake_loader():
     dl = TfmdDL(points(8), bs=4, num_workers=0)
-    twin = stock.clone(dl)
-    twin.bs = 2
-    assert (len(list(dl)), len(list(twin))) == (2, 4), CHANGED
-    compat.set_stock_workers(twin, 3)
-    assert (compat.stock_workers(dl), compat.stock_workers(twin)) == (0, 3), CHANGED
+    clone = stock.clone(dl)
+    clone.bs = 2
+    assert (len(list(dl)), len(list(clone))) == (2, 4), CHANGED
+    compat.set_stock_workers(clone, 3)
+    assert (compat.stock_workers(dl), compat.stock_workers(clone)) == (0, 3), CHANGED
 
 
 def test_the_type_probe_can_be_skipped():
@@ -90,7 +90,7 @@ def test_the_recorders_metrics():
     assert compat.recorder_metrics(learn.recorder, training=True) == [], CHANGED
 
 
-def test_torch():
+def test_write_counts_and_the_workers_of_a_torch_loader():
     tensor = torch.zeros(2)
     assert compat.write_count(tensor) < compat.write_count(tensor.add_(1)), CHANGED
     iterator = iter(DataLoader(points(4), num_workers=1, persistent_workers=True))

@@ -30,7 +30,7 @@ VISIBLE = {"CUDA_VISIBLE_DEVICES": ",".join(GPUS), "NCCL_SOCKET_IFNAME": "lo", "
 
 @cache
 def _context():
-    """Processes are forked from one that has done the slow imports, and has not touched CUDA."""
+    """Return a context that forks processes from one that has done the slow imports, and has not touched CUDA."""
     forkserver.set_forkserver_preload(["fastbatch", "fastai.vision.all", "fastai.text.all", "torch._dynamo"])
     with mock.patch.dict(os.environ, VISIBLE, PYTORCH_NVML_BASED_CUDA_CHECK="1", MPLBACKEND="Agg"):
         forkserver.ensure_running()
@@ -58,7 +58,7 @@ def _run(work, rank, world, folder):
 
 
 def on_gpu_ranks(fn, nprocs, timeout=120):
-    """What `fn()` returns on each of `nprocs` ranks, with its tensors moved to the CPU."""
+    """Return the result of `fn()` on each of `nprocs` ranks, with its tensors moved to the CPU."""
     with tempfile.TemporaryDirectory() as name:
         folder, work, deadline = Path(name), pickling.dumps(fn), time.monotonic() + timeout
         ranks = [_context().Process(target=_run, args=(work, rank, nprocs, folder)) for rank in range(nprocs)]
@@ -81,7 +81,7 @@ def on_gpu_ranks(fn, nprocs, timeout=120):
 
 
 def on_gpu(fn):
-    """What `fn()` returns in one process that has a GPU."""
+    """Return the result of `fn()` in one process that has a GPU."""
     return on_gpu_ranks(fn, 1)[0]
 
 

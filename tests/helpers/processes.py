@@ -29,7 +29,7 @@ def world():
 
 
 def on_ranks(fn, nprocs):
-    """What `fn()` returns on each of `nprocs` real ranks."""
+    """Return the result of `fn()` on each of `nprocs` real ranks."""
 
     def run():
         Path(f"result-{rank()}").write_bytes(cloudpickle.dumps(fn()))
@@ -84,6 +84,7 @@ def free_port():
 
 
 def together(*commands):
+    """Run commands at the same time. Each is a list of arguments and a dict of options for `run_command`."""
     with ThreadPoolExecutor(len(commands)) as pool:
         return list(pool.map(lambda entry: run_command(*entry[0], **entry[1]), commands))
 

@@ -193,7 +193,7 @@ def test_running_out_of_real_memory_changes_no_update(precision, tolerance):
     assert_close(results, on_gpu(run)[1:], tolerance)
 
 
-def test_a_doubled_validation_size_that_does_not_fit_runs_in_pieces():
+def test_a_doubled_validation_size_that_does_not_fit_runs_in_micro_batches():
     def run():
         expected = wide_learner().get_preds()
         torch.cuda.empty_cache()
@@ -207,14 +207,14 @@ def test_a_doubled_validation_size_that_does_not_fit_runs_in_pieces():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "non-native fp16"])
-def test_pieces_in_half_precision(precision):
+def test_micro_batches_in_half_precision(precision):
     def run(*cbs):
         learn = learner(float_dls(96, bs=24), mlp().float(), cbs=[*PRECISIONS[precision](), *cbs])
         learn.fit(3)
         return weights(learn)
 
-    pieces, whole = on_gpu(lambda: (run(MicroBatchCallback(5)), run()))
-    assert_close(pieces, whole, 0.05 if precision == "non-native fp16" else 5e-3)
+    split, whole = on_gpu(lambda: (run(MicroBatchCallback(5)), run()))
+    assert_close(split, whole, 0.05 if precision == "non-native fp16" else 5e-3)
     assert (whole - weights(learner())).abs().max() > 0.1
 
 

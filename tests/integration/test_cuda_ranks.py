@@ -129,7 +129,7 @@ def test_one_rank_runs_out_of_memory():
     assert_close(on_gpu_ranks(run, 2), [run()] * 2, 1e-5)
 
 
-def test_fixed_pieces_with_sync_batch_norm_keep_the_ranks_equal():
+def test_fixed_micro_batches_with_sync_batch_norm_keep_the_ranks_equal():
     def run():
         cbs = [ddp(sync_bn=True), MicroBatchCallback(3)]
         learn = learner(point_dls(41, bs=13), mlp(nn.BatchNorm1d(8)), cbs=cbs)
@@ -229,13 +229,14 @@ def test_two_torchrun_nodes():
 
 
 LAUNCH_TWICE = """
-import os, torch, job
+import os, torch
 from fastai.torch_core import set_seed
 from fastbatch import launch
-from fastbatch.distributed import group
+from fastbatch.distributed import process_group
+from tests.helpers import job
 
 if torch.cuda.device_count() == 1:  # as in gpus.py
-    group.check_gpus, group.gpu_of = lambda ranks: None, lambda place: torch.device("cuda", 0)
+    process_group.check_gpus, process_group.gpu_of = lambda ranks: None, lambda info: torch.device("cuda", 0)
     os.environ["NCCL_HOSTID"] = str(os.getpid())
 
 def draw():

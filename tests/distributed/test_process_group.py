@@ -1,0 +1,101 @@
+"""Joining the process group under each usual launcher, with the results compared to those of one process."""
+
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fastbatch import DDPCallback
+from fastbatch.distributed import process_group
+from tests.helpers import job
+from tests.helpers.processes import TESTS, TORCHRUN, free_port, run_command, together
+from tests.helpers.support import assert_close, learner
+
+JOB = TESTS / "helpers" / "job.py"
+
+
+def assert_two_ranks_gave_the_result_of_one(*runs):
+    assert all(run.returncode == 0 for run in runs), "".join(run.stdout + run.stderr for run in runs)
+    results = [torch.load(file, weights_only=False) for file in Path().rglob("job-?.pt")]
+    assert_close(results, [(2, job.train("alone"))] * 2, 1e-6)
+
+
+def test_torchrun_restarts_a_killed_job_which_then_resumes():
+    options = ["--master-port", free_port(), "--nproc-per-node", 2, "--max-restarts", 1]
+    run = run_command(*TORCHRUN, *options, JOB, "job", "kill")
+    assert_two_ranks_gave_the_result_of_one(run)
+    assert run.stdout.count("Resuming at epoch 1, step 1") == 1
+
+
+def test_two_nodes_without_a_shared_folder():
+    options, commands = ["--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 1], []
+    for node in range(2):
+        Path(f"node-{node}").mkdir()
+        commands.append(([*TORCHRUN, *options, "--node-rank", node, JOB, "job"], {"cwd": f"node-{node}"}))
+    runs = together(*commands)
+    assert_two_ranks_gave_the_result_of_one(*runs)
+    assert "valid_loss" in runs[0].stdout and runs[1].stdout == "" and not list(Path("node-1").rglob("*.pth"))
+
+
+def test_accelerate_launch():
+    # --multi_gpu is how accelerate is told to start local processes; ranks that find no GPU use the CPU.
+    options = ["--multi_gpu", "--num_processes", 2]
+    options += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    assert_two_ranks_gave_the_result_of_one(
+        run_command(sys.executable, "-m", "accelerate.commands.launch", *options, JOB, "job")
+    )
+
+
+def srun(*arguments):
+    """Run two processes with the variables that srun sets, and nothing watching over them."""
+    step = {"STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": 2, "STEP_NODELIST": "127.0.0.[1-2]", "JOB_ID": 7, "NODEID": 0}
+    port = {"MASTER_PORT": str(free_port())}
+    ranks = ({f"SLURM_{k}": str(v) for k, v in {**step, "PROCID": r, "LOCALID": r}.items()} for r in range(2))
+    return together(*(([sys.executable, JOB, "job", *arguments], {"env": {**env, **port}}) for env in ranks))
+
+
+def test_srun_variables_and_a_rank_that_raises_with_no_launcher_to_end_the_others():
+    first, second = srun("raise")
+    assert first.returncode == second.returncode == 1
+    assert "lost contact with another rank" in first.stderr and "planted" in second.stderr
+    assert_two_ranks_gave_the_result_of_one(*srun())
+
+
+def test_a_world_size_without_a_master_address(monkeypatch):
+    monkeypatch.setattr(process_group, "claim", lambda info: None)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match=r"no MASTER_ADDR or MASTER_PORT.*torchrun"):
+        learner(cbs=DDPCallback()).fit(1)
+
+
+def log_of_a_slurm_task(rank, port):
+    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID=str(rank), SLURM_STEP_NODELIST="127.0.0.1")
+    os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
+    logging.getLogger("fastbatch").addHandler(logging.FileHandler(f"log-{rank}"))
+    logging.getLogger("fastbatch").setLevel("DEBUG")
+    learner(cbs=DDPCallback(timeout=60)).fit(1)
+
+
+def test_the_log_names_the_launcher_the_device_and_the_backend():
+    port = free_port()
+    torch.multiprocessing.start_processes(log_of_a_slurm_task, (port,), 2, start_method="fork")
+    log = Path("log-1").read_text()
+    assert "Rank 1 of 2 found the variables of Slurm; device cpu" in log
+    assert f"Rank 1 joins the process group at 127.0.0.1:{port}, with backend gloo" in log
+    assert "Building DistributedDataParallel for 4 trainable parameters" in log
+
+
+def in_own_group(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch.save((2, job.train("job")), f"job-{rank}.pt")
+
+
+def test_a_process_group_that_the_user_has_made(tmp_path):
+    torch.multiprocessing.start_processes(in_own_group, (tmp_path,), 2, start_method="fork")
+    assert_two_ranks_gave_the_result_of_one()
