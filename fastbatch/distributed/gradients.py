@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -82,6 +83,9 @@ def _has_nonzero_grad(p: nn.Parameter) -> bool:
 class GradientReducer:
     """Averages over the ranks the gradients of whichever parameters are trainable in a step."""
 
+    #: Entered around each `backward`. `diagnose` sets it on an instance, to time the averaging.
+    around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+
     def __init__(self, comm: Communicator, options: Mapping[str, Any]) -> None:
         self.comm = comm
         self.options = {k: v for k, v in options.items() if k not in (*_REFUSED_OPTIONS, *BUFFER_OPTIONS)}
@@ -94,22 +98,23 @@ class GradientReducer:
 
         Without a `loss`, only the gradients that are there already are averaged.
         """
-        reached = set() if loss is None else parameters_behind(loss)
-        if loss is not None and reached is None:  # the graph hides parameters, so average after a plain backward
-            run(loss)
-            loss = None
-        # DDP waits for every parameter, so those that this rank did not use report zeros.
-        unused = [p for p in params if id(p) not in (reached or ())]
-        had_no_grad = [p for p in unused if p.grad is None]
-        if loss is None:
-            loss = nothing_of(unused)
-        elif unused:
-            loss = loss + nothing_of(unused)
-        with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
-            run(self._ddp_for(params)(loss))
-        for p in had_no_grad:
-            if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
-                p.grad = None
+        with self.around_backward():
+            reached = set() if loss is None else parameters_behind(loss)
+            if loss is not None and reached is None:  # the graph hides parameters, so average after a plain backward
+                run(loss)
+                loss = None
+            # DDP waits for every parameter, so those that this rank did not use report zeros.
+            unused = [p for p in params if id(p) not in (reached or ())]
+            had_no_grad = [p for p in unused if p.grad is None]
+            if loss is None:
+                loss = nothing_of(unused)
+            elif unused:
+                loss = loss + nothing_of(unused)
+            with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
+                run(self._ddp_for(params)(loss))
+            for p in had_no_grad:
+                if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
+                    p.grad = None
 
     def flush(self, params: list[nn.Parameter]) -> None:
         """Average the accumulated gradients of `params`, which no further backward will reach.

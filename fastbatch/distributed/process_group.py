@@ -12,7 +12,10 @@ from fastbatch import environment, fastai_patches, resources
 from fastbatch.environment import RankInfo
 from fastbatch.utils.log import logger
 
-publish = environment.export_rank_info
+
+def publish(info: RankInfo) -> None:
+    """Call `environment.export_rank_info`."""
+    environment.export_rank_info(info)
 
 
 def current_rank_info() -> RankInfo:
