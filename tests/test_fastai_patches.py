@@ -32,7 +32,8 @@ def become_rank_1(monkeypatch):
 
 def lr_find_restores(learn):
     before = weights(learn)
-    learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
+    with fastai_patches.without_gathers():  # there is no process group to gather the loss from
+        learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
     return torch.equal(weights(learn), before)
 
 

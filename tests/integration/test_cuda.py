@@ -198,7 +198,7 @@ def test_a_doubled_validation_size_that_does_not_fit_runs_in_micro_batches():
         expected = wide_learner().get_preds()
         torch.cuda.empty_cache()
         limit_memory(400)
-        with pytest.warns(UserWarning, match="now run in smaller pieces"):
+        with pytest.warns(UserWarning, match="now run in micro-batches"):
             assert_close(wide_learner().get_preds(), expected, 1e-5)
         with pytest.raises(torch.OutOfMemoryError):
             wide_learner(val_bs=128).get_preds()
