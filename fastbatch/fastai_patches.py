@@ -3,19 +3,19 @@
 Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is set, in ways that suit only its own
 `distrib_ctx`. The three methods that tune/ adds to `Learner` are additions, and are defined there.
 
-| Function                     | Changes                           | When                                           |
-|------------------------------|-----------------------------------|------------------------------------------------|
-| `patch_lr_find_on_ranks`     | `LRFinder.before_fit`, `after_fit`| for good, once a rank uses fastbatch           |
-| `disable_gathers`            | `maybe_gather`                    | for good, once a rank is set up to train       |
-| `replace_barrier`            | `distrib_barrier`                 | for good, once the ranks have a communicator   |
-| `call_before_every_fit`      | `Learner.fit`                     | for good, in a process that `launch` started   |
-| `hiding_other_ranks`         | `num_distrib`                     | while a rank works on its own                  |
-| `saving_on_every_rank`       | `rank_distrib`                    | inside `local_only`                            |
-| `without_gathers`            | `maybe_gather`                    | during a tuning trial                          |
-| `silencing_trackers`         | `print` in the tracker callbacks  | during a fit, on every rank but 0              |
-| `reading_metrics_with`       | how `Recorder` reads a metric     | during a pass that the ranks share             |
-| `wrapping_compose_tfms`      | `compose_tfms`                    | while tuning times a loader                    |
-| `wrapping_to_device`         | `to_device` in fastai's loader    | while tuning times a stock loader              |
+| Function                 | Changes                            | When                                         |
+|--------------------------|------------------------------------|----------------------------------------------|
+| `patch_lr_find_on_ranks` | `LRFinder.before_fit`, `after_fit` | for good, once a rank uses fastbatch         |
+| `disable_gathers`        | `maybe_gather`                     | for good, once a rank is set up to train     |
+| `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
+| `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
+| `hiding_other_ranks`     | `num_distrib`                      | while a rank works on its own                |
+| `saving_on_every_rank`   | `rank_distrib`                     | inside `local_only`                          |
+| `without_gathers`        | `maybe_gather`                     | during a tuning trial                        |
+| `silencing_trackers`     | `print` in the tracker callbacks   | during a fit, on every rank but 0            |
+| `reading_metrics_with`   | how `Recorder` reads a metric      | during a pass that the ranks share           |
+| `wrapping_compose_tfms`  | `compose_tfms`                     | while tuning times a loader                  |
+| `wrapping_to_device`     | `to_device` in fastai's loader     | while tuning times a stock loader            |
 """
 
 import inspect

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fastbatch.environment import RankInfo as RankInfo
-from fastbatch.environment import find_rank_info as find_rank_info
+from fastbatch.environment import find_rank_info
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")

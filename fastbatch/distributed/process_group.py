@@ -13,11 +13,6 @@ from fastbatch.environment import RankInfo
 from fastbatch.utils.log import logger
 
 
-def publish(info: RankInfo) -> None:
-    """Call `environment.export_rank_info`."""
-    environment.export_rank_info(info)
-
-
 def current_rank_info() -> RankInfo:
     """Return this process's rank. A process group that the user has made overrides the launcher's variables."""
     info = environment.find_rank_info()
@@ -50,7 +45,7 @@ def gpu_of(info: RankInfo) -> torch.device:
 def claim(info: RankInfo) -> None:
     """Set this process up as a rank, once: export its rank, patch fastai, select its GPU and limit its threads."""
     launcher = environment.find_launcher()
-    publish(info)
+    environment.export_rank_info(info)
     fastai_patches.patch_lr_find_on_ranks()
     fastai_patches.disable_gathers()
     device = gpu_of(info) if torch.cuda.device_count() else torch.device("cpu")
