@@ -61,11 +61,9 @@ class PhaseTimer(Wrapper):
             self.watch.switch("averaging")
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
-        with ExitStack() as stack:
-            if isinstance(step := Hooks.of(self.learn).step, DistributedStep):
-                timed = partial(self.watch.run, "averaging", step.reducer.backward)
-                stack.enter_context(patched(step.reducer, backward=timed))
-            inner(i, b)
+        if isinstance(step := Hooks.of(self.learn).step, DistributedStep):  # its reducer ends with the trial's fit
+            step.reducer.around_backward = partial(self.watch.phase, "averaging")
+        inner(i, b)
 
     def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
         self.watch.switch("callbacks")
