@@ -154,7 +154,7 @@ def test_no_other_module_uses_a_private_name():
         p: ast.parse(p.read_text()) for p in Path(fastbatch.__file__).parent.rglob("*.py") if p.name != "compat.py"
     }
     nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
-    ours = {"_replace", "_asdict", "_fields", "_exit"}  # public in spite of their names
+    ours = {"_replace", "_asdict", "_fields", "_make", "_exit"}  # public in spite of their names
     ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {
         getattr(n, "attr", None) or n.id
