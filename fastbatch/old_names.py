@@ -15,6 +15,7 @@ from fastbatch.data.loader_state import LoaderState, ProbeResults, SharedLoaderS
 from fastbatch.data.sources.base import Source
 from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout
+from fastbatch.data.workers.pool import WorkerPool
 from fastbatch.errors import RankError
 from fastbatch.tune.diagnose.report import Advice, Diagnosis
 
@@ -36,6 +37,7 @@ MOVED: dict[str, dict[str, Any]] = {
     "fastbatch.data.clock": {"Clock": EpochSeed, "StockClock": StockEpochSeed},
     "fastbatch.data.feed": {"Feed": _Feed, "Family": SharedLoaderState, "Learned": ProbeResults},
     "fastbatch.data.tasks": {"Layout": Layout},
+    "fastbatch.data.workers.pool": {"Pool": WorkerPool},
     "fastbatch.distributed.team": {"RankError": RankError},
     "fastbatch.tune.report": {"Advice": Advice, "Diagnosis": Diagnosis},
 }

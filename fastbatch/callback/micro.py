@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import torch
 
-from fastbatch.distributed.sync_bn import converted_layers
+from fastbatch.distributed.sync_bn import find_sync_bn_layers
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body
-from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
-from fastbatch.step.weighted_step import Step, items_of
+from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
+from fastbatch.step.weighted_step import Step, loaded_item_count
 from fastbatch.utils import checks
 from fastbatch.utils.parameters import named_parameters
 
@@ -41,7 +41,7 @@ class MicroBatchCallback(HookedCallback):
 
     def check_sync_bn(self, synchronised: bool) -> None:
         """Refuse "auto" together with SyncBatchNorm."""
-        if self.micro_bs == "auto" and (synchronised or converted_layers(self.learn.model)):
+        if self.micro_bs == "auto" and (synchronised or find_sync_bn_layers(self.learn.model)):
             raise ValueError(
                 'micro_bs="auto" cannot be used with SyncBatchNorm: ranks that cut their batches into different '
                 "numbers of micro-batches would hang. Give micro_bs a number, or use sync_bn=False."
@@ -54,7 +54,7 @@ class MicroBatchCallback(HookedCallback):
             with self._running(None):
                 inner()
             return
-        step = shared or Step(learn, self.hooks.reduction, items_of(self.hooks.current_iterator))
+        step = shared or Step(learn, self.hooks.reduction, loaded_item_count(self.hooks.current_iterator))
         runner = MicroBatchRunner(learn, step, inner)
         rows = runner.rows
         size = self.sizes[phase] or rows
@@ -63,7 +63,7 @@ class MicroBatchCallback(HookedCallback):
         with ExitStack() as stack:
             stack.enter_context(self._running(runner))
             if shared is None:
-                stack.enter_context(step.counting_whole_batches())
+                stack.enter_context(step.accumulating_whole_batches())
             held, self._gradients_held = self._gradients_held, self._gradients_held or runner.training
             runner.run(size, self._smaller, held or (runner.training and self._left_by_callbacks(step)))
             if (self.sizes[phase] or rows) < size:
@@ -111,7 +111,7 @@ class MicroBatchCallback(HookedCallback):
         return smaller
 
     def _require_stateless(self, what: str, kind: type[Exception] = ValueError, cause: Any = None) -> None:
-        if carries_state(self.learn.model):
+        if is_stateful(self.learn.model):
             raise kind(
                 f"{what}, but this model cannot be split: it is stateful (it has a `reset` method, as an RNN does), so "
                 "each row goes on from the batch before. Use a smaller bs, val_bs or seq_len, and GradientAccumulation "

@@ -11,13 +11,13 @@ from fastai.data.load import SkipItemException
 from torch.utils.data import get_worker_info
 
 from fastbatch import compat
-from fastbatch.data import large
+from fastbatch.data import memory_reuse
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache.dataset_cache import DatasetCache
 from fastbatch.data.cache.determinism import NotDeterministicError
+from fastbatch.data.changes.opened_files import Files
 from fastbatch.data.generators import TOO_MANY, OwnedGenerators
 from fastbatch.data.item_pipeline import ItemPipeline
-from fastbatch.data.opened_files import Files
 from fastbatch.data.options import Options
 from fastbatch.data.shared_memory import Bytes
 from fastbatch.data.sources import Source, stock
@@ -56,7 +56,7 @@ class Builder:
     ) -> None:
         self.source, self.options = source, options
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
-        self.allocate: Callable[[int], Bytes] = large.recycled  # gives the memory for a large batch
+        self.allocate: Callable[[int], Bytes] = memory_reuse.recycled  # gives the memory for a large batch
         self._fetch = source.fetcher() if pipeline is None else None
 
     def __call__(self, request: BatchRequest) -> BatchResult:
@@ -65,7 +65,7 @@ class Builder:
         if (batch := self._at_once(request)) is not None:
             return BatchResult(batch)
         self.source.begin(request)
-        with rng.as_in_a_worker(), self._generators.kept(), stock.sized_for(self.source.dl, request):
+        with rng.as_in_a_worker(), self._generators.restored(), stock.sized_for(self.source.dl, request):
             return self._fetched(request) or self._item_by_item(request, request.keys, self._item)
 
     @cached_property
@@ -87,8 +87,8 @@ class Builder:
             return None
 
     def _from_cache(self, dataset_cache: DatasetCache, request: BatchRequest) -> Any:
-        lacking = dataset_cache.lacking(request.keys)
-        if lacking is None or (lacking and not dataset_cache.serves_alone(request.bs)):
+        lacking = dataset_cache.missing_keys(request.keys)
+        if lacking is None or (lacking and not dataset_cache.needs_no_workers(request.bs)):
             return None
         if lacking:
             with rng.as_in_a_worker():
@@ -101,7 +101,7 @@ class Builder:
         if self._fetch is None or self._generators:
             return None
         try:
-            fetched, drew = rng.watched(_batch_seed(request), partial(self._fetch, list(request.keys)))
+            fetched, drew = rng.call_seeded(_batch_seed(request), partial(self._fetch, list(request.keys)))
         except Exception:  # as in `_at_once`
             logger.debug("Loading this batch item by item: __getitems__ has failed", exc_info=True)
             return None
@@ -117,7 +117,7 @@ class Builder:
     def load_item(self, key: Any, seed: int) -> Any:
         """Return one item without collating it, or None if it is skipped or fails to load."""
         request = BatchRequest([key], seed, start=0, bs=1, shuffle=False)
-        with rng.as_in_a_worker(), self._generators.kept():
+        with rng.as_in_a_worker(), self._generators.restored():
             items = self._items(request, [key], self._item, BatchResult())
         return items[0] if items else None
 
@@ -185,14 +185,14 @@ class Builder:
     def _collate(self, items: list[Any]) -> Any:
         """Collate as the source does, except that large images are stacked straight into reusable memory."""
         if all(type(item) is tuple and len(item) > 1 for item in items) and self.source.stacks():
-            images = large.stacked([item[0] for item in items], self.allocate)
+            images = memory_reuse.stack_uint8([item[0] for item in items], self.allocate)
             if images is not None:
                 return images, *self.source.collate([item[1:] for item in items])
         return self.source.collate(items)
 
     def _bad_item(self, key: Any, position: int, error: Exception) -> BadItem:
         trace = "".join(traceback.format_exception(error))
-        cause = error if get_worker_info() is None else pickling.portable(error)
+        cause = error if get_worker_info() is None else pickling.picklable_error(error)
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
 
 

@@ -36,7 +36,7 @@ class EpochIterator:
         self.dl_state = dl_state
         dl_state.source.epoch = dl_state.epoch_seed.passes
         stock.call_pass_hooks(dl_state.source.dl, dl_state.epoch_seed.peek())
-        self.clock_state, self.seed = dl_state.epoch_seed.get_state(), dl_state.epoch_seed.peek()
+        self.epoch_seed_state, self.seed = dl_state.epoch_seed.get_state(), dl_state.epoch_seed.peek()
         self._plan(first_step)
         self.read: list[Summary] = []  # samples of what a stream or sampler has given so far, for ranks to compare
         if dl_state.shard.world > 1:
@@ -73,7 +73,7 @@ class EpochIterator:
             yield from self._at_training_size(builder, error)
         dl_state.source.dl.after_iter()
         if dl_state.shard.world == 1:
-            self.settle_order()
+            self.drop_skipped_from_order()
         if compat.pinned_order(dl_state.source.dl) is None:
             work_ahead(dl_state)
 
@@ -146,7 +146,7 @@ class EpochIterator:
         count = dl_state.workers_for(builder)
         if not count and dl_state.worker_count():
             dl_state.pool.close()
-        if count and (reason := starting.obstacle(builder)) is not None:
+        if count and (reason := starting.why_cannot_start(builder)) is not None:
             warnings.warn(f"Loading in the main process in place of {count} workers: {reason}.", stacklevel=2)
             count, dl_state.options = 0, replace(dl_state.options, num_workers=0)
         logger.debug("Starting a pass of %d batches with %d workers", self.length, count)
@@ -154,7 +154,7 @@ class EpochIterator:
             return dl_state.pool.run(builder, worker_settings(dl_state, builder, count), self._steps, self._id)
         return _build_here(builder, self._steps, dl_state.pinned)
 
-    def settle_order(self) -> None:
+    def drop_skipped_from_order(self) -> None:
         """Take the skipped items out of the list by which `get_preds` sorts its rows, and warn of them."""
         order = compat.pinned_order(self.dl_state.source.dl)
         if order is None or not self.lost:
@@ -172,7 +172,7 @@ class EpochIterator:
 def one_batch(dl_state: LoaderState) -> Any:
     """Return the first batch of a pass that leaves the count of passes and the random state alone."""
     uncounted = replace(dl_state, epoch_seed=dl_state.epoch_seed.branch("one_batch"), shard=Shard())
-    with rng.fork_rng(uncounted.epoch_seed.seed, cuda=True), rolled_back(*dl_state.source.ordering()):
+    with rng.fork_rng(uncounted.epoch_seed.seed, cuda=True), rolled_back(*dl_state.source.order_state()):
         return EpochIterator(uncounted).first_batch()
 
 

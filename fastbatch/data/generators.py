@@ -66,7 +66,7 @@ class OwnedGenerators:
             rng.seed_generator(generator, derive_seed(seed, "owned", salt))
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """Restore their states after the block, as if it had run in a worker. Other code may draw from them too."""
         states = [(generator, rng.generator_state(generator)) for generator, _ in self._generators]
         try:

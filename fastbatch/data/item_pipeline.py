@@ -24,16 +24,16 @@ class ItemPipeline:
     """Loads an item in two stages, as `finish(start(key))`. Only the result of `start` may be cached."""
 
     get: Callable[[Any], Any]  # from a key to the item before its transforms
-    fixed: list[Callable[[Any], Any]] = field(default_factory=list)
-    fresh: list[Callable[[Any], Any]] = field(default_factory=list)  # from the first that may be random
+    deterministic_tfms: list[Callable[[Any], Any]] = field(default_factory=list)
+    remaining_tfms: list[Callable[[Any], Any]] = field(default_factory=list)  # from the first that may be random
 
     def start(self, key: Any) -> Any:
         """Load an item, and apply the deterministic transforms."""
-        return _apply(self.fixed, self.get(key))
+        return _apply(self.deterministic_tfms, self.get(key))
 
     def finish(self, item: Any) -> Any:
         """Apply the remaining transforms to a result of `start`."""
-        return _apply(self.fresh, item)
+        return _apply(self.remaining_tfms, item)
 
 
 def _apply(tfms: list[Callable[[Any], Any]], item: Any) -> Any:
@@ -53,11 +53,11 @@ class _TransformCall:
         return self.tfm(item, split_idx=self.split_idx)
 
 
-def cut(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
+def split_pipeline(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
     """Return the pipeline for `after_item(get(key))`, split before the first transform that may be random."""
     tfms = stock.transforms(after_item)
     if type(after_item) is not Pipeline:
-        return ItemPipeline(get, tfms) if _is_declared(after_item) else ItemPipeline(get, fresh=tfms)
+        return ItemPipeline(get, tfms) if _is_declared(after_item) else ItemPipeline(get, remaining_tfms=tfms)
     split_idx = after_item.split_idx
     # Leaving these out shifts the random numbers of later transforms, so it is only done if none of those is random.
     active = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]

@@ -41,7 +41,7 @@ class PlannedLoader:
 
     dl_state: LoaderState
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
-    next_up: "PlannedLoader | None"  # the loader whose pass comes after this one's
+    next_loader: "PlannedLoader | None"  # the loader whose pass comes after this one's
     current: EpochIterator | None  # the pass under way, or the one planned for the next `iter`
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
@@ -50,7 +50,7 @@ class PlannedLoader:
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        vars(self).update(dl_state=dl_state, followers=[], next_up=None, current=None, _planned=False)
+        vars(self).update(dl_state=dl_state, followers=[], next_loader=None, current=None, _planned=False)
         foreign = None if isinstance(replaced, DataLoader) else replaced
         vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
 
@@ -211,7 +211,7 @@ class PlannedLoader:
     def __iter__(self) -> Iterator[Any]:
         current = self.current if self._planned and self.current is not None else self.plan_pass()
         self._planned = False
-        later = self.followers[0] if self.followers else self.next_up
+        later = self.followers[0] if self.followers else self.next_loader
         with PlannedLoader.around_pass(_consumer(), self):
             yield from current.batches(then=None if later is None else later.dl_state)
 

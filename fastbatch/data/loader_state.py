@@ -20,7 +20,7 @@ from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import Layout
 from fastbatch.data.worker_count import choose_workers
-from fastbatch.data.workers.pool import Pool
+from fastbatch.data.workers.pool import WorkerPool
 from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.plan import Shard
 from fastbatch.utils.log import logger
@@ -60,7 +60,7 @@ class LoaderState:
     options: Options
     epoch_seed: EpochSeed
     shard: Shard = field(default_factory=Shard)
-    pool: Pool = field(default_factory=Pool)
+    pool: WorkerPool = field(default_factory=WorkerPool)
     bad_item_log: BadItemLog = field(default_factory=BadItemLog)
     shared: SharedLoaderState = field(default_factory=SharedLoaderState)
     probed: ProbeResults = field(default_factory=ProbeResults)
@@ -128,7 +128,7 @@ class LoaderState:
             if not source.loads_by_key():
                 raise UncacheableError(f"this {type(source.dl).__name__} does not load its items one by one, by index")
             if len(source.dl.dataset) > 1 and not source.in_memory():
-                pipeline = fast or item_pipeline.cut(source.get, source.dl.after_item)
+                pipeline = fast or item_pipeline.split_pipeline(source.get, source.dl.after_item)
                 return self.shared.cache.dataset_cache(source, pipeline, self.options.cache, self.probe)
             logger.debug("Not using the cache: the items are in memory already, or there is only one")
         except UncacheableError as reason:
@@ -161,7 +161,11 @@ class LoaderState:
         if not self.source.in_workers or not len(self):
             return 0
         cache = builder.dataset_cache
-        if cache and cache.serves_alone(self.layout.bs) and not (cache.store.missing and self.reads_in_workers_only):
+        if (
+            cache
+            and cache.needs_no_workers(self.layout.bs)
+            and not (cache.store.missing and self.reads_in_workers_only)
+        ):
             logger.debug("Using no workers: copying batches out of the cache is faster")
             return 0
         return self.worker_count()

@@ -44,14 +44,14 @@ def _try_to_work_ahead(dl_state: LoaderState) -> str | None:
     unseen = "the dataset is the user's own class, or a change to its items might not be seen"
     if not options.persistent_workers:
         return "persistent_workers=False"
-    if not source.in_workers or not source.foreseeable():
+    if not source.in_workers or not source.can_plan_ahead():
         return "drawing its order may have side effects"
     if not dl_state.worker_count():
         return "the loader has no workers"
     if not dl_state.probed.may_work_ahead:  # spares a scan; the next pass scans anyway, and may change this
         return unseen
     source.set_split()
-    if options.cache and not dl_state.shared.cache.is_settled(source):
+    if options.cache and not dl_state.shared.cache.can_check_by_scan(source):
         return "the cache must be checked first"
     builder = dl_state.builder()
     if not (count := dl_state.workers_for(builder)):
@@ -59,10 +59,10 @@ def _try_to_work_ahead(dl_state: LoaderState) -> str | None:
     settings = worker_settings(dl_state, builder, count)
     if not settings.works_ahead:
         return unseen
-    if (obstacle := starting.obstacle(builder)) is not None:
+    if (obstacle := starting.why_cannot_start(builder)) is not None:
         return obstacle
     layout, seed = dl_state.layout, dl_state.epoch_seed.peek()
     planned = source.steps(layout, seed)
     logger.debug("Working ahead on the next pass, with %d workers", count)
-    dl_state.pool.prime(builder, settings, planned.steps, PassId(planned.digest, layout, seed))
+    dl_state.pool.prefetch(builder, settings, planned.steps, PassId(planned.digest, layout, seed))
     return None

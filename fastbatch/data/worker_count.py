@@ -58,7 +58,7 @@ def _choose(source: Source, options: Options, layout: Layout, batch_bytes: int) 
 
 def _batch_bytes(source: Source, options: Options, layout: Layout) -> int | None:
     """Estimate the size of a batch from its first item. Return 0 if it is unknown, and None if items take a GPU."""
-    step_info = next(source.steps(layout, 0).steps, None) if source.foreseeable() else None
+    step_info = next(source.steps(layout, 0).steps, None) if source.can_plan_ahead() else None
     if step_info is None:
         return 0
     measure = partial(_item_bytes, Builder(source, options), step_info.request)

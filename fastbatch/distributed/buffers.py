@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastbatch.distributed import agreement, copies
+from fastbatch.distributed import consistency, tensor_copy
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.utils.log import logger
 
 
 @contextmanager
-def first_ranks_model(comm: Communicator, where: str, model: nn.Module, trained: nn.Module) -> Iterator[None]:
+def using_rank0_model(comm: Communicator, where: str, model: nn.Module, trained: nn.Module) -> Iterator[None]:
     """Give `model` rank 0's buffers and weights for a validation pass.
 
     A callback may just have swapped in other weights, or another model than the `trained` one, and those can differ
     between ranks. Each rank gets its own weights back afterwards if they are ones that go on training.
     """
     params = list(model.parameters())
-    differing = [] if agreement.same_checksum(comm, where, params) else params
+    differing = [] if consistency.same_checksum(comm, where, params) else params
     if differing:
         logger.debug("The ranks' weights differ at %s, so all use rank 0's for this pass", where)
     in_training = set(map(id, trained.parameters()))
@@ -32,10 +32,10 @@ def first_ranks_model(comm: Communicator, where: str, model: nn.Module, trained:
         yield
     finally:
         for p, values in saved:
-            copies.overwrite(p, values)
+            tensor_copy.overwrite(p, values)
 
 
-def align_callback_modules(comm: Communicator, where: str, learn: Any) -> None:
+def broadcast_callback_modules(comm: Communicator, where: str, learn: Any) -> None:
     """Give the modules that callbacks hold rank 0's values. A teacher copied from unseeded weights would differ."""
     in_model = set(map(id, learn.model.parameters())) | set(map(id, learn.model.buffers()))
     tensors = {
@@ -56,7 +56,9 @@ def align_callback_modules(comm: Communicator, where: str, learn: Any) -> None:
 def _positional_checksum(tensor: Tensor) -> float:
     """Return a sum that weighs each value by its position, since counts that are spread differently have one total."""
     dense = tensor.layout == torch.strided
-    values = (copies.stored_part(tensor) if dense else tensor.detach().to_sparse_coo().coalesce().values()).flatten()
+    values = (
+        tensor_copy.unexpanded_view(tensor) if dense else tensor.detach().to_sparse_coo().coalesce().values()
+    ).flatten()
     values = values[:: 1 + len(values) // 2**20].detach().cpu()  # a million values are enough
     if values.is_quantized:
         values = values.dequantize()

@@ -19,7 +19,7 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from fastbatch import fastai_patches
-from fastbatch.distributed import copies, process_group
+from fastbatch.distributed import process_group, tensor_copy
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.utils import pickling
@@ -129,7 +129,7 @@ class Communicator:
         try:
             outcome = produce(), None
         except Exception as error:
-            self.all_gather_object(where, (None, pickling.portable(error)))
+            self.all_gather_object(where, (None, pickling.picklable_error(error)))
             raise
         outcomes = self.all_gather_object(where, outcome)
         for rank, (_, failure) in enumerate(outcomes):
@@ -145,7 +145,7 @@ class Communicator:
                 value = produce()
             except Exception as error:  # raised below, once the others have it
                 failure = error
-            data = bytearray(pickling.pack((value, failure and pickling.portable(failure))))
+            data = bytearray(pickling.pack((value, failure and pickling.picklable_error(failure))))
         size = int(self.sync(where, [len(data)]).follow().values[0][0])
         data = data or bytearray(size)
         with waiting(where, self.rank, self.timeout):
@@ -170,10 +170,10 @@ class Communicator:
             received = self.broadcast_object(where, lambda: [t.detach().cpu() for t in sparse])
             if self.rank:
                 for tensor, value in zip(sparse, received, strict=True):
-                    copies.overwrite(tensor, value)
+                    tensor_copy.overwrite(tensor, value)
         with waiting(where, self.rank, self.timeout):
-            for bucket in _buckets(copies.stored_part(t) for t in alike if t.layout == torch.strided):
-                flat = torch.cat([copies.as_bytes(t).to(self.device) for t in bucket])
+            for bucket in _buckets(tensor_copy.unexpanded_view(t) for t in alike if t.layout == torch.strided):
+                flat = torch.cat([tensor_copy.as_bytes(t).to(self.device) for t in bucket])
                 dist.broadcast(flat, 0, group=self.data_group)
                 if self.rank:
                     for tensor, data in zip(bucket, flat.split([t.nbytes for t in bucket]), strict=True):
@@ -202,7 +202,7 @@ class SingleProcessCommunicator(Communicator):
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
     """Return all that two tensors must have in common for one to overwrite the other."""
-    stored = tuple(copies.stored_part(tensor).shape) if tensor.layout == torch.strided else ()
+    stored = tuple(tensor_copy.unexpanded_view(tensor).shape) if tensor.layout == torch.strided else ()
     return str(tensor.dtype), str(tensor.layout), tuple(tensor.shape), stored
 
 

@@ -53,13 +53,13 @@ class _LossPassThrough(nn.Module):
         return loss
 
 
-def nothing_of(tensors: Iterable[Tensor]) -> Tensor:
+def zero_loss_from(tensors: Iterable[Tensor]) -> Tensor:
     """Return a zero loss that depends on each of `tensors`, and gives each a gradient of zeros whatever it holds."""
     parts = [t.as_subclass(Tensor).unsqueeze(0)[:0].sum().float() for t in tensors if t.requires_grad]
     return torch.stack(parts).sum() if parts else torch.zeros((), requires_grad=True)
 
 
-def parameters_behind(loss: Tensor) -> set[int] | None:
+def parameters_in_graph(loss: Tensor) -> set[int] | None:
     """Return the ids of the parameters in the graph of `loss`, or None if reentrant checkpointing hides some."""
     found, seen = set(), set()
     stack: list[Any] = [loss.grad_fn]
@@ -99,7 +99,7 @@ class GradientReducer:
         Without a `loss`, only the gradients that are there already are averaged.
         """
         with self.around_backward():
-            reached = set() if loss is None else parameters_behind(loss)
+            reached = set() if loss is None else parameters_in_graph(loss)
             if loss is not None and reached is None:  # the graph hides parameters, so average after a plain backward
                 run(loss)
                 loss = None
@@ -107,16 +107,16 @@ class GradientReducer:
             unused = [p for p in params if id(p) not in (reached or ())]
             had_no_grad = [p for p in unused if p.grad is None]
             if loss is None:
-                loss = nothing_of(unused)
+                loss = zero_loss_from(unused)
             elif unused:
-                loss = loss + nothing_of(unused)
+                loss = loss + zero_loss_from(unused)
             with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
                 run(self._ddp_for(params)(loss))
             for p in had_no_grad:
                 if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
                     p.grad = None
 
-    def flush(self, params: list[nn.Parameter]) -> None:
+    def average_accumulated(self, params: list[nn.Parameter]) -> None:
         """Average the accumulated gradients of `params`, which no further backward will reach.
 
         fastai's optimizers apply the gradient of a frozen parameter too, and carry gradients into the next fit.
@@ -130,7 +130,7 @@ class GradientReducer:
                     dist.all_reduce(total, group=self.comm.data_group)
                     p.grad = torch.empty_like(p).copy_(total / self.comm.world)
 
-    def add_up(self, params: list[nn.Parameter]) -> None:
+    def sum_gradients(self, params: list[nn.Parameter]) -> None:
         """Replace each gradient by its sum over the ranks. A gradient that no rank has stays None."""
         where = "the gradients of a callback's call of backward"
         by_rank = self.comm.all_gather_object(where, [p.grad is not None for p in params])
@@ -164,6 +164,6 @@ class GradientReducer:
         grads = [p.grad for p in self._params]
         for p in self._params:
             p.grad = None
-        ddp(nothing_of(self._params)).backward()
+        ddp(zero_loss_from(self._params)).backward()
         for p, grad in zip(self._params, grads, strict=True):
             p.grad = grad

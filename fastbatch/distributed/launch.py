@@ -120,7 +120,7 @@ def _run_rank(rank: int, world: int, folder: Path, call: Any, state: rng.State, 
             (folder / "result").write_bytes(pickling.pack(result))
     except BaseException as error:  # the parent raises it
         trace = traceback.format_exc()
-        failure = _Failure(isinstance(error, RankError), time.time(), rank, trace, pickling.portable(error))
+        failure = _Failure(isinstance(error, RankError), time.time(), rank, trace, pickling.picklable_error(error))
         (folder / f"error-{rank}").write_bytes(pickling.dumps(failure))
         _exit_now(1)
     _exit_now(0)
@@ -138,7 +138,7 @@ def _join_process_group(rank: int, world: int, folder: Path) -> None:
     """Join the other ranks on loopback only. The store is a file, since a `TCPStore` listens on every interface."""
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    process_group.claim(RankInfo(rank, world, local_rank=rank, local_world=world))
+    process_group.init_rank(RankInfo(rank, world, local_rank=rank, local_world=world))
     store = dist.FileStore(str(folder / "store"), world)
     dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)
 

@@ -12,7 +12,7 @@ def is_local() -> bool:
     return fastai_patches.other_ranks_are_hidden()
 
 
-def alone() -> AbstractContextManager[None]:
+def skip_collectives() -> AbstractContextManager[None]:
     """Skip fastbatch's and fastai's collectives inside the block. Unlike in `local_only`, only rank 0 writes files."""
     return fastai_patches.hiding_other_ranks()
 

@@ -28,7 +28,7 @@ from fastai.metrics import (
 )
 
 from fastbatch import compat, fastai_patches
-from fastbatch.distributed.single import SingleRank
+from fastbatch.distributed.single_rank import SingleRank
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -50,7 +50,7 @@ _PREDICTION_LISTS = ("inputs", "preds", "targets", "losses")
 
 
 @dataclass
-class Record:
+class BatchRecord:
     """What one rank's batch adds to the metrics and to the result of `get_preds`."""
 
     index: int = 0  # of the batch in the pass
@@ -74,7 +74,7 @@ def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
     return _SUMS.get(accumulate)
 
 
-def values_from_one_rank(own_group: Any) -> AbstractContextManager[None]:
+def single_rank_metric_values(own_group: Any) -> AbstractContextManager[None]:
     """Have metrics compute their value as a job of one rank, inside the block.
 
     They have seen the batches of all ranks, so they must not add up the ranks again, as torchmetrics would. A metric
@@ -110,9 +110,9 @@ class MetricGatherer:
         return None in self._summed
 
     @contextmanager
-    def recording(self, index: int) -> Iterator[Record]:
+    def recording(self, index: int) -> Iterator[BatchRecord]:
         """Put what the batch inside the block would add to the metrics and predictions into a record instead."""
-        record = Record(index)
+        record = BatchRecord(index)
         lists = self._prediction_lists()
         lengths = {name: len(values) for name, values in lists.items()}
         try:
@@ -129,7 +129,7 @@ class MetricGatherer:
         attrs = {} if self._gather_preds is None else vars(self._gather_preds)
         return {name: attrs[name] for name in _PREDICTION_LISTS if isinstance(attrs.get(name), list)}
 
-    def _record_metric(self, record: Record, position: int, learn: Any) -> None:
+    def _record_metric(self, record: BatchRecord, position: int, learn: Any) -> None:
         names = self._summed[position]
         if names is None:
             record.batch = record.batch or _current_batch(learn)
@@ -140,7 +140,7 @@ class MetricGatherer:
             self._accumulate[position].__func__(blank, learn)
         record.sums[position] = {name: nested.detached(getattr(blank, name)) for name in names}
 
-    def absorb(self, records: list[Record], slices: bool, device: Any) -> None:
+    def add_records(self, records: list[BatchRecord], slices: bool, device: Any) -> None:
         """Add `records` to the metrics and predictions. Each is a batch or, with `slices`, a slice of the same one."""
         for record in records:
             for position, sums in record.sums.items():
@@ -171,7 +171,7 @@ def _current_batch(learn: Any) -> dict[str, Any]:
     return dict(nested.detached(batch))
 
 
-def _join_slices(records: list[Record]) -> list[Record]:
+def _join_slices(records: list[BatchRecord]) -> list[BatchRecord]:
     """Return the slices of a batch as one record, or separately if each was padded to a width of its own."""
     records = [record for record in records if record.batch is not None or record.predictions]
     if not records:
@@ -179,6 +179,8 @@ def _join_slices(records: list[Record]) -> list[Record]:
     try:
         predictions = nested.join_rows([record.predictions for record in records])
         batches = [record.batch for record in records if record.batch is not None]
-        return [Record(records[0].index, batch=nested.join_rows(batches) if batches else None, predictions=predictions)]
+        return [
+            BatchRecord(records[0].index, batch=nested.join_rows(batches) if batches else None, predictions=predictions)
+        ]
     except ValueError:
         return records

@@ -42,7 +42,7 @@ def gpu_of(info: RankInfo) -> torch.device:
 
 
 @cache
-def claim(info: RankInfo) -> None:
+def init_rank(info: RankInfo) -> None:
     """Set this process up as a rank, once: export its rank, patch fastai, select its GPU and limit its threads."""
     launcher = environment.find_launcher()
     environment.export_rank_info(info)

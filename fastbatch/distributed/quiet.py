@@ -16,7 +16,7 @@ def _reporting_callbacks(learn: Any) -> list[Any]:
     return [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | CSVLogger | ShowGraphCallback)]
 
 
-def stand_down(learn: Any) -> None:
+def disable_reporting(learn: Any) -> None:
     """Switch off fastai's progress bar, CSV log and graph. fastai switches them on again at `after_fit`."""
     for cb in _reporting_callbacks(learn):
         cb.run = False
@@ -25,7 +25,7 @@ def stand_down(learn: Any) -> None:
 
 
 @contextmanager
-def silenced(learn: Any) -> Iterator[None]:
+def silence_output(learn: Any) -> Iterator[None]:
     """Drop the table of metrics and the lines that tracker callbacks print, for the fit inside the block."""
     try:
         with patched(learn, logger=noop), fastai_patches.silencing_trackers():

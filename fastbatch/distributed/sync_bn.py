@@ -52,7 +52,7 @@ def _call_in_mode(mode: _SyncBatchNormMode, forward: Callable[..., Any], *args: 
 
 
 @contextmanager
-def synchronised(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iterator[nn.SyncBatchNorm]:
+def sync_batch_norm(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iterator[nn.SyncBatchNorm]:
     """Give each BatchNorm layer the statistics of all ranks, also when checkpointing runs it again in backward."""
     mode = _SyncBatchNormMode(group, idle)
     with ExitStack() as stack:
@@ -62,13 +62,13 @@ def synchronised(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iter
         yield mode.sync_layer
 
 
-def converted_layers(model: nn.Module) -> list[Any]:
+def find_sync_bn_layers(model: nn.Module) -> list[Any]:
     """Return the SyncBatchNorm layers that the user has put in the model."""
     return [layer for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
 
 @contextmanager
-def without_stand_ins(layers: list[nn.Module], idle: Callable[[], bool]) -> Iterator[None]:
+def excluding_idle_ranks(layers: list[nn.Module], idle: Callable[[], bool]) -> Iterator[None]:
     """Keep the placeholder batch of an idle rank out of the statistics of the user's SyncBatchNorm `layers`."""
     with ExitStack() as stack:
         for layer in layers:

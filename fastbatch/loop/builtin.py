@@ -115,7 +115,7 @@ class Cleanup(_Builtin):
                 self.learn.loss_func = mixer.old_lf  # fastai leaves MixUp's loss in place after an error
 
     def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
-        autocast.unwinding(with_events, body)
+        autocast.run_restoring_autocast(with_events, body)
 
     def wrap_add_cbs(self, inner: Method, cbs: Any) -> Any:
         self.hooks.refuse_duplicates(cbs)  # before any is added: fastai would leave the earlier ones attached

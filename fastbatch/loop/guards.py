@@ -16,9 +16,9 @@ from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.losses import Reduction
-from fastbatch.step.micro_batches import MicroBatchRunner, carries_state
+from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.out_of_memory import is_out_of_memory
-from fastbatch.step.weighted_step import Step, items_of
+from fastbatch.step.weighted_step import Step, loaded_item_count
 
 _SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
@@ -49,7 +49,7 @@ class _ValidationGuard(Wrapper):
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
         self.learn, self.dl, self.reduction = learn, dl, Reduction()
-        self.probed, self.stateful = dl.dl_state.probed, carries_state(learn.model)
+        self.probed, self.stateful = dl.dl_state.probed, is_stateful(learn.model)
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         try:
@@ -65,7 +65,7 @@ class _ValidationGuard(Wrapper):
 
     def wrap_do_one_batch(self, inner: Body) -> None:
         learn = self.learn
-        runner = MicroBatchRunner(learn, Step(learn, self.reduction, items_of(self.dl.current)), inner)
+        runner = MicroBatchRunner(learn, Step(learn, self.reduction, loaded_item_count(self.dl.current)), inner)
         size, options = self.probed.fits or runner.rows, self.dl.dl_state.options
         if not is_doubled(options) or self.dl.dl_state.source.by_row or size <= (half := (options.bs or 2) // 2):
             runner.run(size, self._smaller)

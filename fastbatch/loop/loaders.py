@@ -51,7 +51,7 @@ class Loaders:
         dl_state.check()
         adjusted = PlannedLoader(dl_state, dl)
         if training and dl is self.learn.dls.loaders[0] and len(self.learn.dls.loaders) > 1:
-            adjusted.next_up = self.for_pass(self.learn.dls.loaders[1], False)
+            adjusted.next_loader = self.for_pass(self.learn.dls.loaders[1], False)
         return adjusted
 
     def _is_learners(self, dl: Any) -> bool:

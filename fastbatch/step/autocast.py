@@ -13,7 +13,7 @@ def _depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def unwinding(batch: Callable[..., None], *args: Any) -> None:
+def run_restoring_autocast(batch: Callable[..., None], *args: Any) -> None:
     """Run `batch`, and leave autocast if an error or a cancellation has skipped `after_loss`.
 
     Left on, autocast would keep its half-precision copies of the weights for good, and the model would stop learning.

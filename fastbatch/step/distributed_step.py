@@ -15,14 +15,14 @@ from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
 from fastbatch.data.epoch_iterator import EpochIterator
-from fastbatch.distributed.agreement import checksum
 from fastbatch.distributed.communicator import agreed_cancel, cancel_code
+from fastbatch.distributed.consistency import checksum
 from fastbatch.distributed.gradients import GradientReducer
 from fastbatch.step.extra_backward import not_intercepted
 from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.losses.reduction import Reduction
 from fastbatch.step.parts import AddedTerms, Part, combine
-from fastbatch.step.weighted_step import Step, items_of
+from fastbatch.step.weighted_step import Step, loaded_item_count
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
@@ -87,7 +87,7 @@ def _parse(kind: type[Message], rows: Sequence[Sequence[float]]) -> list[Message
     return [kind._make(row[: len(kind._fields)]) for row in rows]
 
 
-def holds_gradients(learn: Any) -> bool:
+def has_accumulated_gradients(learn: Any) -> bool:
     """Whether gradients have been accumulated, and so not averaged, since the last optimizer step."""
     return any(isinstance(cb, GradientAccumulation) and vars(cb).get("count") for cb in learn.cbs)
 
@@ -104,7 +104,7 @@ class DistributedStep(Step):
     def __init__(
         self, learn: Any, reduction: Reduction, reducer: GradientReducer, iterator: EpochIterator, forward_syncs: bool
     ) -> None:
-        super().__init__(learn, reduction, items_of(iterator))
+        super().__init__(learn, reduction, loaded_item_count(iterator))
         self.comm, self.reducer = reducer.comm, reducer
         self.forward_syncs = forward_syncs  # the forward pass is itself a collective, as with SyncBatchNorm
         self.ranks, self.bs_multiplier = self.comm.world, iterator.layout.shard.global_bs(1)
@@ -189,8 +189,8 @@ class DistributedStep(Step):
         if not self.whole.rows:
             learn.loss = self._previous_loss
             raise EmptyStepError
-        if self.reducer.frozen not in (None, frozen) and holds_gradients(learn):
-            self.reducer.flush([p for p in params if not p.requires_grad])
+        if self.reducer.frozen not in (None, frozen) and has_accumulated_gradients(learn):
+            self.reducer.average_accumulated([p for p in params if not p.requires_grad])
         self.reducer.frozen = frozen
         if StepFlags.GATHERS in on_any_rank:
             self.reduction.gathers = True
@@ -238,7 +238,7 @@ class DistributedStep(Step):
             raise agreed_cancel(synced.cancel)
         return _parse(SizeMessage, synced.values)
 
-    def before_forward(self, rows: int) -> None:
+    def sync_before_forward(self, rows: int) -> None:
         """Sync before the forward pass, for a step that needs the size of the whole, or every rank, by then."""
         own = self._estimate_before_forward(rows)
         messages = self._sync_sizes("the start of a training step", SizeMessage(own.rows, own.weight))
@@ -260,18 +260,18 @@ class DistributedStep(Step):
         return combine([Part(m.rows, m.weight) for m in messages])
 
     def sum_gradients(self) -> None:
-        self.reducer.add_up(list(named_parameters(self.learn).values()))
+        self.reducer.sum_gradients(list(named_parameters(self.learn).values()))
 
-    def before_optimizer(self, cancel: int = 0) -> int:
+    def sync_before_optimizer(self, cancel: int = 0) -> int:
         """Sync a second time if some rank may have cancelled since the first, and return the widest cancellation."""
         if not self._second_sync_due:
             return cancel
         self._second_sync_due = False
         return self.comm.sync("the optimizer step", cancel=cancel).cancel
 
-    def announce(self, cancel: int) -> int:
+    def send_cancel(self, cancel: int) -> int:
         """Send this rank's cancellation to the sync at which the others are waiting, and return the widest."""
-        return self.before_optimizer(cancel) if self._has_synced else self._sync(cancel)
+        return self.sync_before_optimizer(cancel) if self._has_synced else self._sync(cancel)
 
     # Micro-batches
 
@@ -282,7 +282,7 @@ class DistributedStep(Step):
     def start_micro_batches(self, rows: int) -> None:
         self.in_micro_batches = True
         if not self._largest_slice:
-            self.before_forward(rows)
+            self.sync_before_forward(rows)
 
     def finish_micro_batches(self, combined: Part, cancelled: bool) -> bool:
         self._combined = combined

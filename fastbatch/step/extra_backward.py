@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fastbatch import compat
-from fastbatch.distributed.agreement import checksum
-from fastbatch.distributed.gradients import parameters_behind
+from fastbatch.distributed.consistency import checksum
+from fastbatch.distributed.gradients import parameters_in_graph
 from fastbatch.distributed.local import is_local
 from fastbatch.step.losses.graph import GraphReader, last_operations
 from fastbatch.step.losses.problems import LossProblem
@@ -118,7 +118,7 @@ class ExtraBackwards:
         ids = set(map(id, self._parameters()))
         if inputs is not None:
             return any(id(t) in ids for t in nested.tensors(inputs))
-        return any(found is None or found & ids for found in map(parameters_behind, losses))
+        return any(found is None or found & ids for found in map(parameters_in_graph, losses))
 
     def _current_part(self) -> Part:
         """Return the part that the callback sees, with the weight of the learner's own loss if there is one yet."""

@@ -18,7 +18,7 @@ from fastbatch.step.extra_backward import not_intercepted
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.parts import AddedTerms, Part, combine
 from fastbatch.step.retry import RetryPoint
-from fastbatch.step.weighted_step import Step, tolerating_one_item
+from fastbatch.step.weighted_step import Step, batch_norm_for_one_item
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -27,7 +27,7 @@ from fastbatch.utils.patches import patched
 NextSize = Callable[[int, BaseException], int]
 
 
-def carries_state(model: Any) -> bool:
+def is_stateful(model: Any) -> bool:
     """Whether each row of a batch continues that row of the last batch. In fastai's text classifier it does not."""
     return hasattr(model, "reset") and not any(isinstance(module, SentenceEncoder) for module in model.modules())
 
@@ -188,7 +188,7 @@ class MicroBatchRunner:
                     drawn = {name: vars(mixer)[name] for name in ("lam", "yb1") if name in vars(mixer)}
                     stack.enter_context(patched(mixer, **nested.take_rows(drawn, rows, self.rows)))
                 if size == 1:
-                    stack.enter_context(tolerating_one_item(learn.model))
+                    stack.enter_context(batch_norm_for_one_item(learn.model))
             for autocast in self._autocasts:
                 autocast.__enter__()  # its callback leaves it, in `after_loss`
             yield

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastbatch.distributed.copies import overwrite
+from fastbatch.distributed.tensor_copy import overwrite
 from fastbatch.utils import rng
 from fastbatch.utils.parameters import named_parameters
 

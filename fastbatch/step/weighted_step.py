@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastbatch import compat
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.sources.stock import inherits
-from fastbatch.distributed.gradients import nothing_of
+from fastbatch.distributed.gradients import zero_loss_from
 from fastbatch.step.extra_backward import ExtraBackwards
 from fastbatch.step.losses.library import denominator
 from fastbatch.step.losses.part_loss import PartLoss, scale_later
@@ -24,7 +24,7 @@ from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
 
 
-def items_of(iterator: EpochIterator | None) -> int | None:
+def loaded_item_count(iterator: EpochIterator | None) -> int | None:
     """Return how many items our loader has put in the current batch, or None if it did not build the batch."""
     if iterator is None or iterator.step_info is None or not iterator.dl_state.source.in_workers:
         return None
@@ -93,7 +93,7 @@ class Step:
     def weighted_loss(self) -> Tensor:
         """Return the loss that this part backpropagates. The factor `ranks` cancels DDP's averaging."""
         if self.loss is None or not self.part.rows:
-            return nothing_of(nested.tensors(self.learn.pred))  # SyncBatchNorm's backward is a collective
+            return zero_loss_from(nested.tensors(self.learn.pred))  # SyncBatchNorm's backward is a collective
         loss: Tensor = self.learn.loss_grad.as_subclass(Tensor) * (self.ranks * self.loss.share())
         return loss
 
@@ -114,7 +114,7 @@ class Step:
         outer = self.items, self.idle
         self.items, self.idle, self.loss = rows, self.idle or idle, None
         try:
-            with self.watching():
+            with self.watching_events():
                 yield
         finally:
             self.items, self.idle = outer
@@ -139,7 +139,7 @@ class Step:
     # Events
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching_events(self) -> Iterator[None]:
         """Pass the learner's events through `_fire` inside the block."""
         if self._watching:  # a micro-batch of a slice that is already being watched
             yield
@@ -186,7 +186,7 @@ class Step:
     # Gradient accumulation
 
     @contextmanager
-    def counting_whole_batches(self) -> Iterator[None]:
+    def accumulating_whole_batches(self) -> Iterator[None]:
         """Make `GradientAccumulation` count the items of the whole. Left alone, it counts a part's, which vary."""
         cb = self.accumulator = _find_accumulator(self.learn) if self.learn.training else None
         if cb is None:
@@ -222,7 +222,7 @@ def _find_accumulator(learn: Any) -> Any:
 
 
 @contextmanager
-def tolerating_one_item(model: nn.Module) -> Iterator[None]:
+def batch_norm_for_one_item(model: nn.Module) -> Iterator[None]:
     """Let BatchNorm use its running statistics where a part of one item gives it a single value per channel."""
     switched: list[nn.Module] = []
 

@@ -67,7 +67,7 @@ class _WorkerFinder:
         self.results: dict[int, list[list[TrialResult]]] = {}  # by number of workers, then by trial, then by rank
         self._available_memory = resources.available_memory()  # before any worker has started
         self._startup_seconds = 0.0  # what the last trial took besides its steps
-        for reason in session.run_and_gather(lambda: starting.obstacle(self.dl_state.builder())):
+        for reason in session.run_and_gather(lambda: starting.why_cannot_start(self.dl_state.builder())):
             if reason:
                 raise ValueError(f"No workers can be started: {reason}. Use num_workers=0.")
 

@@ -14,7 +14,7 @@ def package_of(definition: Any) -> str:
 
 
 @cache
-def is_users(package: str) -> bool:
+def is_user_package(package: str) -> bool:
     """Whether `package` is a script, a notebook or a module of the user's project."""
     if package == "__main__":
         return True

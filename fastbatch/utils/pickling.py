@@ -46,7 +46,7 @@ def unpack(data: bytes | memoryview) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-def portable(error: BaseException) -> BaseException:
+def picklable_error(error: BaseException) -> BaseException:
     """Return a copy of `error` that survives pickling, or else a `RuntimeError` with its type and text."""
     try:
         copied: BaseException = pickle.loads(dumps(error))

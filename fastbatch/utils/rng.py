@@ -78,7 +78,7 @@ def as_in_a_worker() -> Iterator[None]:
                 torch.set_num_threads(threads)
 
 
-def watched(seed: int, f: Callable[[], T]) -> tuple[T, bool]:
+def call_seeded(seed: int, f: Callable[[], T]) -> tuple[T, bool]:
     """Return `f()` and whether it drew from the global generators, which are at `seed` both before and after."""
     seed_cpu(seed)
     untouched = _position_then_seed(seed)

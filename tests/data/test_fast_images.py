@@ -192,10 +192,10 @@ def large_dls(photos, **kwargs):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "prefetch_factor": 1}, {"cache": True}])
-@pytest.mark.parametrize("as_floats", [True, False])
-def test_large_batches_are_fastais_and_stay_so_while_they_are_held(photos, options, as_floats):
+@pytest.mark.parametrize("int_to_float", [True, False])
+def test_large_batches_are_fastais_and_stay_so_while_they_are_held(photos, options, int_to_float):
     stock = large_dls(photos)
-    if not as_floats:
+    if not int_to_float:
         stock.train.after_batch.fs.clear()
     dl = rebatch(stock, **options).train
     next(iter(dl))

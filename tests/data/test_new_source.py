@@ -156,7 +156,7 @@ def test_no_speed_up_bypasses_a_new_adapter(num_workers, monkeypatch):
 
 def test_a_new_adapter_assumes_nothing():
     source = ShiftingSource(TfmdDL(TensorDataset(torch.arange(4)), bs=4))
-    for name in ("plain_order", "foreseeable", "in_memory", "safe_to_read_here", "stacks", "loads_by_key"):
+    for name in ("plain_order", "can_plan_ahead", "in_memory", "safe_to_read_here", "stacks", "loads_by_key"):
         assert getattr(source, name)() is False and getattr(IndexedSource(source.dl), name)() is True
     assert source.batcher() is None and source.fetcher() is None
 

@@ -67,7 +67,7 @@ def test_srun_variables_and_a_rank_that_raises_with_no_launcher_to_end_the_other
 
 
 def test_a_world_size_without_a_master_address(monkeypatch):
-    monkeypatch.setattr(process_group, "claim", lambda info: None)
+    monkeypatch.setattr(process_group, "init_rank", lambda info: None)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"no MASTER_ADDR or MASTER_PORT.*torchrun"):
         learner(cbs=DDPCallback()).fit(1)

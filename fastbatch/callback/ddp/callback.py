@@ -24,14 +24,14 @@ from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import following
-from fastbatch.distributed import agreement, buffers, communicator, gradients, process_group, quiet
+from fastbatch.distributed import buffers, communicator, consistency, gradients, process_group, quiet
 from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
-from fastbatch.distributed.local import alone, is_local
-from fastbatch.distributed.metrics import values_from_one_rank
-from fastbatch.distributed.single import SingleRank
+from fastbatch.distributed.local import is_local, skip_collectives
+from fastbatch.distributed.metrics import single_rank_metric_values
+from fastbatch.distributed.single_rank import SingleRank
 from fastbatch.loop.wrapper import Body, OneBatch, WithEvents, chain
 from fastbatch.plan import Shard, derive_seed
-from fastbatch.step.distributed_step import DistributedStep, holds_gradients
+from fastbatch.step.distributed_step import DistributedStep, has_accumulated_gradients
 from fastbatch.utils import checks, rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import named_parameters
@@ -72,7 +72,7 @@ class DDPCallback(RankCallback):
         given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
         self._broadcast_buffers = checks.flag(*given[0]) if given else None
         if self.active:
-            process_group.claim(process_group.current_rank_info())
+            process_group.init_rank(process_group.current_rank_info())
 
     @property
     def shard(self) -> Shard:
@@ -100,7 +100,7 @@ class DDPCallback(RankCallback):
 
     def before_fit(self) -> None:
         if self.active and self.shard.rank:
-            quiet.stand_down(self.learn)
+            quiet.disable_reporting(self.learn)
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         if not self.active:
@@ -111,8 +111,8 @@ class DDPCallback(RankCallback):
         sync_bn = self._wants_sync_bn(comm.device)
         logger.debug("Rank %d of %d starts a fit on %s, with sync_bn=%s.", comm.rank, comm.world, comm.device, sync_bn)
         self._agree_on_setup(comm, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
-        agreement.align_optimizer(comm, learn.opt)
-        buffers.align_callback_modules(comm, where, learn)
+        consistency.broadcast_optimizer_state(comm, learn.opt)
+        buffers.broadcast_callback_modules(comm, where, learn)
         train = self.hooks.loaders.for_pass(learn.dls.loaders[0], training=True).dl_state
         self._refuse_what_cannot_be_shared(train)
         with rng.fork_rng():  # one process would not draw here
@@ -124,13 +124,13 @@ class DDPCallback(RankCallback):
             fit = SharedFit(gradients.GradientReducer(comm, self.ddp_kwargs), sync_bn, self._broadcast_buffers)
             stack.enter_context(self._sharing(comm, fit, self._pass))
             if comm.rank:
-                stack.enter_context(quiet.silenced(learn))
+                stack.enter_context(quiet.silence_output(learn))
             with_events(chain(partial(self._fetch_preds_alone, stack), body, partial(self._sync, "the end of fit")))
 
     def after_fit(self) -> None:
         if self._fit is not None and self.hooks.comm.world > 1 and self.hooks.stages == ["fit"]:
-            if holds_gradients(self.learn):
-                self._fit.reducer.flush(list(named_parameters(self.learn).values()))
+            if has_accumulated_gradients(self.learn):
+                self._fit.reducer.average_accumulated(list(named_parameters(self.learn).values()))
             self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
 
     def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
@@ -189,7 +189,7 @@ class DDPCallback(RankCallback):
         elif isinstance(self.learn.dl, PlannedLoader):
             self._share_pass(with_events, body, training)
         else:  # a list of batches, as from `show_results`
-            with alone(), self._sharing(SingleProcessCommunicator(), self._fit, None):
+            with skip_collectives(), self._sharing(SingleProcessCommunicator(), self._fit, None):
                 with_events(body)
 
     def _share_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
@@ -207,7 +207,7 @@ class DDPCallback(RankCallback):
             shared = SharedTraining(hooks, comm, where, self._fit)
         else:
             shared = SharedValidation(hooks, comm, where)
-        with self._sharing(comm, self._fit, shared), values_from_one_rank(comm.own_group):
+        with self._sharing(comm, self._fit, shared), single_rank_metric_values(comm.own_group):
             with_events(partial(shared.run, body))
         shared.broadcast_logged_values()
 
@@ -263,7 +263,7 @@ class DDPCallback(RankCallback):
         if (step := self._shared_step()) is None:
             self._scaled_step(inner)
             return
-        if cancel := step.before_optimizer():
+        if cancel := step.sync_before_optimizer():
             raise communicator.agreed_cancel(cancel)
         with step.running_users_code("the optimizer"):  # it may run a second backward pass, as SAM does
             self._scaled_step(inner)
@@ -294,7 +294,7 @@ class DDPCallback(RankCallback):
             if self.hooks.stages[-1] not in ("batch", "backward", "step"):
                 widest = self.hooks.comm.sync("a cancellation", cancel=code).cancel
             elif (step := self._shared_step()) is not None:
-                widest = step.announce(code)
+                widest = step.send_cancel(code)
         if widest > code:
             raise communicator.agreed_cancel(widest)
 

@@ -12,8 +12,8 @@ from fastcore.xtras import join_path_file
 
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, load_sample
-from fastbatch.distributed import agreement, communicator, process_group
-from fastbatch.distributed.local import alone, is_local
+from fastbatch.distributed import communicator, consistency, process_group
+from fastbatch.distributed.local import is_local, skip_collectives
 from fastbatch.fastai_patches import in_distrib_ctx
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
@@ -49,7 +49,7 @@ class RankCallback(HookedCallback):
                 "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
                 "wrap the model. Remove the `with learn.distrib_ctx():` line."
             )
-        process_group.claim(rank_info)
+        process_group.init_rank(rank_info)
         wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
         device = process_group.gpu_of(rank_info) if wanted.type == "cuda" else wanted
         if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
@@ -77,8 +77,8 @@ class RankCallback(HookedCallback):
             facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
         for role, dl in loaders.items():
             facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
-        agreement.require_same(comm, where, facts)
-        agreement.require_same_items(comm, where, {role: self._sample(dl) for role, dl in loaders.items()})
+        consistency.require_same(comm, where, facts)
+        consistency.require_same_items(comm, where, {role: self._sample(dl) for role, dl in loaders.items()})
         comm.broadcast_tensors(where, [*parameters.values(), *learn.model.buffers()])
 
     def _sample(self, dl: Any) -> tuple[LoaderState, Sample]:
@@ -89,7 +89,7 @@ class RankCallback(HookedCallback):
 
     def _locally(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         """Call a method on this rank alone: a script may well predict or show results on one rank only."""
-        with alone():
+        with skip_collectives():
             return inner(*args, **kwargs)
 
     wrap_predict = wrap_show_results = wrap_summary = _locally

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastbatch import compat
 from fastbatch.data.epoch_iterator import EpochIterator
-from fastbatch.distributed import agreement
+from fastbatch.distributed import consistency
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.metrics import MetricGatherer
 from fastbatch.loop.hooks import Hooks
@@ -55,8 +55,8 @@ class SharedPass:
             (self.role, "cache setting"): cached,
         }
         everyone = comm.all_gather_object(self.where, (own_facts, iterator.read))
-        agreement.require_same_stream(self.role, [read for _, read in everyone])
-        agreement.require_same_facts([facts for facts, _ in everyone])
+        consistency.require_same_stream(self.role, [read for _, read in everyone])
+        consistency.require_same_facts([facts for facts, _ in everyone])
         if cached:
             iterator.share_cache(partial(comm.all_gather_object, self.where))
         self.gatherer = MetricGatherer(learn, self.training, layout.sliced or self.training, comm.own_group)
@@ -78,9 +78,9 @@ class SharedPass:
         self.flush_metrics()
         own = iterator.lost, list(dl_state.bad_item_log.items.values()), iterator.read
         reports = self.comm.all_gather_object(f"the end of {self.where}", own)
-        agreement.require_same_stream(self.role, [read for _, _, read in reports])
+        consistency.require_same_stream(self.role, [read for _, _, read in reports])
         iterator.lost = [position for lost, _, _ in reports for position in lost]
-        iterator.settle_order()
+        iterator.drop_skipped_from_order()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the rank that met a bad item has already warned
             dl_state.bad_item_log.add((bad for _, found, _ in reports for bad in found), dl_state.options.max_bad_items)

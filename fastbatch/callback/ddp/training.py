@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastbatch.callback.ddp.shared_pass import SharedPass
-from fastbatch.distributed import agreement, buffers
+from fastbatch.distributed import buffers, consistency
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.gradients import GradientReducer
-from fastbatch.distributed.metrics import Record
-from fastbatch.distributed.sync_bn import converted_layers, synchronised, without_stand_ins
+from fastbatch.distributed.metrics import BatchRecord
+from fastbatch.distributed.sync_bn import excluding_idle_ranks, find_sync_bn_layers, sync_batch_norm
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Body, OneBatch
 from fastbatch.step.distributed_step import DistributedStep, EmptyStepError
-from fastbatch.step.weighted_step import tolerating_one_item
+from fastbatch.step.weighted_step import batch_norm_for_one_item
 from fastbatch.utils.parameters import named_parameters
 
 
@@ -35,9 +35,9 @@ class SharedTraining(SharedPass):
         super().__init__(hooks, comm, where)
         self.fit = fit
         self.step: DistributedStep | None = None  # the step under way
-        self.sync_bn_layers = converted_layers(self.learn.model)  # those that the user has converted
+        self.sync_bn_layers = find_sync_bn_layers(self.learn.model)  # those that the user has converted
         self.forward_is_collective = fit.sync_bn or bool(self.sync_bn_layers)
-        self._unsent: list[Record] = []
+        self._unsent: list[BatchRecord] = []
 
     def one_batch(self, inner: OneBatch, batch: Any) -> None:
         hooks, step_info = self.hooks, self.iterator.step_info
@@ -53,7 +53,7 @@ class SharedTraining(SharedPass):
             finally:
                 self.step, hooks.step = outer
                 if self.gatherer.metrics:
-                    self._unsent.append(Record(step_info.index) if step_info.idle else record)
+                    self._unsent.append(BatchRecord(step_info.index) if step_info.idle else record)
         if self.gatherer.needs_batches:
             self.flush_metrics()
 
@@ -64,18 +64,18 @@ class SharedTraining(SharedPass):
             return
         rows = step.count()
         with ExitStack() as stack:
-            stack.enter_context(step.watching())
-            stack.enter_context(step.counting_whole_batches())
+            stack.enter_context(step.watching_events())
+            stack.enter_context(step.accumulating_whole_batches())
             if self.forward_is_collective or fit.broadcast_buffers or step.reduction.gathers:
-                step.before_forward(rows)  # a rank that has cancelled would never join those collectives
+                step.sync_before_forward(rows)  # a rank that has cancelled would never join those collectives
             if fit.broadcast_buffers:
                 self.comm.broadcast_tensors("the start of a training step", model.buffers())
             if self.forward_is_collective:
-                stack.enter_context(without_stand_ins(self.sync_bn_layers, lambda: step.idle))
+                stack.enter_context(excluding_idle_ranks(self.sync_bn_layers, lambda: step.idle))
             if fit.sync_bn:
-                stack.enter_context(synchronised(model, self.comm.data_group, lambda: step.idle))
+                stack.enter_context(sync_batch_norm(model, self.comm.data_group, lambda: step.idle))
             elif rows == 1:
-                stack.enter_context(tolerating_one_item(model))
+                stack.enter_context(batch_norm_for_one_item(model))
             inner()
 
     def flush_metrics(self) -> None:
@@ -84,12 +84,12 @@ class SharedTraining(SharedPass):
             self._unsent = []
             for index in sorted({record.index for records in everyone for record in records}):
                 slices = [record for records in everyone for record in records if record.index == index]
-                self.gatherer.absorb(slices, slices=True, device=self.comm.device)
+                self.gatherer.add_records(slices, slices=True, device=self.comm.device)
 
     def finish(self) -> None:
         super().finish()
         learn, warned = self.learn, self.hooks.warned
-        agreement.require_same_weights(self.comm, named_parameters(learn).values())
+        consistency.require_same_weights(self.comm, named_parameters(learn).values())
         may_diverge = self.fit.broadcast_buffers is None and "buffers" not in warned
         if may_diverge and buffers.warn_of_diverged_buffers(self.comm, learn.model, learn.loss_func):
             warned.add("buffers")

@@ -21,7 +21,7 @@ class SharedValidation(SharedPass):
         self.forward = ValidationForward(hooks)
 
     def run(self, all_batches: Body) -> None:
-        with buffers.first_ranks_model(self.comm, self.where, self.learn.model, self.trained):
+        with buffers.using_rank0_model(self.comm, self.where, self.learn.model, self.trained):
             super().run(all_batches)
 
     def one_batch(self, inner: OneBatch, batch: Any) -> None:
@@ -40,7 +40,7 @@ class SharedValidation(SharedPass):
         records, cancels = zip(*messages, strict=True)
         # One process would have stopped at the batch that was cancelled, and never seen those after it.
         seen = len(records) if sliced else next((rank + 1 for rank, code in enumerate(cancels) if code), len(records))
-        self.gatherer.absorb(list(records[:seen]), sliced, self.comm.device)
+        self.gatherer.add_records(list(records[:seen]), sliced, self.comm.device)
         if any(cancels):
             raise agreed_cancel(max(cancels))
 

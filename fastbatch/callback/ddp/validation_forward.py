@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fastbatch import compat
 from fastbatch.distributed.communicator import Communicator
-from fastbatch.distributed.single import CollectiveError, RefuseFunctionalCollectives, SingleRank
+from fastbatch.distributed.single_rank import CollectiveError, RefuseFunctionalCollectives, SingleRank
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Body
 from fastbatch.step.out_of_memory import is_out_of_memory

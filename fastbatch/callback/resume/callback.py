@@ -19,7 +19,7 @@ from fastbatch.checkpoint import files
 from fastbatch.checkpoint.identity.data import STREAM_BATCHES
 from fastbatch.checkpoint.state import csv_logs
 from fastbatch.data.epoch_iterator import EpochIterator
-from fastbatch.distributed.agreement import checksum
+from fastbatch.distributed.consistency import checksum
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents

@@ -13,7 +13,7 @@ from fastbatch.checkpoint.identity.script import Checkpoint, Script, script_of
 from fastbatch.checkpoint.state import loader_options
 from fastbatch.checkpoint.state.tracker import Key, State
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.distributed.agreement import checksum
+from fastbatch.distributed.consistency import checksum
 from fastbatch.loop.hooks import Hooks
 from fastbatch.utils.log import logger
 

@@ -85,10 +85,10 @@ class InterruptedFit(Restorer):
         """Find a sampler's counters and generators. Drawing the pass again updates them, so they are not restored."""
         dl_state = self.hooks.loaders.for_pass(self.learn.dls.loaders[0], training=True).dl_state
         source = dl_state.source
-        if self.attributes is None or source.foreseeable() or not len(source.sample_keys()):
+        if self.attributes is None or source.can_plan_ahead() or not len(source.sample_keys()):
             return
         before = self.tracker.present_values(self._data_keys())
-        with rolled_back(*source.ordering()), rng.fork_rng():
+        with rolled_back(*source.order_state()), rng.fork_rng():
             past_the_end = len(dl_state) + 1
             deque(islice(source.steps(dl_state.layout, dl_state.epoch_seed.peek())[1], past_the_end), maxlen=0)
             after = self.tracker.present_values(self._data_keys())["values"]

@@ -120,7 +120,7 @@ class Saver:
             "epoch": learn.epoch,
             "step": 0 if iterator is None or iterator.step_info is None else iterator.step_info.index + 1,
             "plan": None if iterator is None else iterator.digest,
-            EPOCH_SEEDS: epoch_seeds if iterator is None else [iterator.clock_state, *epoch_seeds[1:]],
+            EPOCH_SEEDS: epoch_seeds if iterator is None else [iterator.epoch_seed_state, *epoch_seeds[1:]],
             "options": self.options,
             BS_FACTOR: self.bs_factor,
             "transforms": inspection.describe_transforms(learn.dls.loaders[0]),

@@ -15,7 +15,7 @@ from fastbatch.data.sources import source_for
 from fastbatch.loop.callback import HookedCallback, say
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, WithEvents
-from fastbatch.step.weighted_step import items_of
+from fastbatch.step.weighted_step import loaded_item_count
 from fastbatch.utils import checks, nested
 
 #: The runs of one epoch, by rank and phase.
@@ -128,7 +128,7 @@ class ShapeLogCallback(HookedCallback):
     def _new_run(self, form: str, shapes: list[tuple[int, ...]], idle: bool, runs: Runs) -> Run:
         if idle:
             return Run("nothing", (), (0, 0), "too few items for every process; this one only joins the averaging")
-        rows = nested.count_items((*self.learn.xb, *self.learn.yb), items_of(self.hooks.current_iterator))
+        rows = nested.count_items((*self.learn.xb, *self.learn.yb), loaded_item_count(self.hooks.current_iterator))
         ranges = tuple(tuple((int(n), int(n)) for n in shape) for shape in shapes)
         return Run(form, ranges, (rows, rows), self._reason(rows, runs))
 

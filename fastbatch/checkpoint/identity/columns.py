@@ -109,7 +109,11 @@ def _members(x: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{i}]", value) for i, value in enumerate(x[:64]))
     elif not issubclass(kind, torch.nn.Module | type):
         package = packages.package_of(kind)
-        if packages.is_users(package) or hasattr(kind, "__len__") or package in ("fastai", "fasttransform", "types"):
+        if (
+            packages.is_user_package(package)
+            or hasattr(kind, "__len__")
+            or package in ("fastai", "fasttransform", "types")
+        ):
             yield from ((f".{name}", value) for name, value in getattr(x, "__dict__", {}).items())
         if callable(x) or hasattr(kind, "__getitem__"):
             outer = outer_variables(x, ("__getitem__", "__getitems__", "__call__"))
@@ -176,7 +180,7 @@ def _sum_objects(values: list[Any], path: str, depth: int) -> Iterator[tuple[str
                 yield from _sum_objects(list(part), f"{path}[:][{i}]", depth - 1)
         elif sum(map(len, values)) <= 8 * _MAX_OBJECTS:
             yield from _sum_objects([member for v in values for member in v], path, depth - 1)
-    elif depth and all(packages.is_users(packages.package_of(kind)) for kind in kinds):  # records of the user's
+    elif depth and all(packages.is_user_package(packages.package_of(kind)) for kind in kinds):  # records of the user's
         yield from _sum_objects([getattr(v, "__dict__", {}) for v in values], path, depth)
 
 

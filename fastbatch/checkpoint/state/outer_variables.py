@@ -45,14 +45,14 @@ def _find(obj: Any, methods: Iterable[str] | None) -> list[_Variable]:
     found: list[_Variable] = []
     members: dict[str, Any] = {}
     for kind in reversed(type(obj).__mro__):
-        if packages.is_users(packages.package_of(kind)):
+        if packages.is_user_package(packages.package_of(kind)):
             members.update(vars(kind), __init__=None)
             values = {name: x for name, x in vars(kind).items() if name[0] != "_" and not hasattr(type(x), "__get__")}
             found += [_Variable(name, x, partial(type.__setattr__, kind, name)) for name, x in values.items()]
     members.update(getattr(obj, "__dict__", {}))
     for f in (obj, *(value for name, value in members.items() if methods is None or name in methods)):
         f = f.__func__ if type(f) is MethodType else f
-        if type(f) is FunctionType and packages.is_users(packages.package_of(f)):
+        if type(f) is FunctionType and packages.is_user_package(packages.package_of(f)):
             scope = f.__globals__
             names = (name for name in global_names(f.__code__) if name in scope)
             found += [_Variable(name, scope[name], partial(scope.__setitem__, name)) for name in names]

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbatch import resources
-from fastbatch.data import changes, opened_files, shared_memory
+from fastbatch.data import changes, shared_memory
 from fastbatch.data.cache import packing
 from fastbatch.data.cache.determinism import SpotCheck, UncacheableError, spot_check, start_deterministically
 from fastbatch.data.cache.store import Budget, Store
+from fastbatch.data.changes import opened_files
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.sources import Source
 from fastbatch.environment import find_rank_info
@@ -55,7 +56,7 @@ class DatasetCache:
     def _is_index(self, key: Any) -> bool:
         return type(key) is int and 0 <= key < self.store.n
 
-    def lacking(self, keys: Sequence[Any]) -> list[int] | None:
+    def missing_keys(self, keys: Sequence[Any]) -> list[int] | None:
         """Return those of `keys` that are not cached yet, or None if `batch` could not read them anyway."""
         if not self.reads_batches or not self._is_index(keys[0]):
             return None
@@ -82,7 +83,7 @@ class DatasetCache:
                 return False
         return not any(differences(summarize(now), summarize(before)) for now, before in pairs)
 
-    def serves_alone(self, bs: int) -> bool:
+    def needs_no_workers(self, bs: int) -> bool:
         """Whether batches only need copying out of the cache, which costs less than receiving them from a worker."""
         # `drop_last` leaves up to a batch of items unseen in the first epoch.
         return self.reads_batches and self.store.missing < min(bs, self.store.n / 2)
@@ -128,8 +129,14 @@ class CacheRegistry:
         """
         if not shared_memory.SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
-        for_stacking = not pipeline.fresh and source.stacks()
-        depends_on = source.getters(), pipeline.fixed, type(pipeline.get), for_stacking, repr(budget)
+        for_stacking = not pipeline.remaining_tfms and source.stacks()
+        depends_on = (
+            source.get_dependencies(),
+            pipeline.deterministic_tfms,
+            type(pipeline.get),
+            for_stacking,
+            repr(budget),
+        )
         take_scan = partial(changes.Scan, depends_on, changes.THOROUGH, ignored=[source.dl])
         key, scan = _key(source), take_scan()
         resets = 0
@@ -153,7 +160,7 @@ class CacheRegistry:
             )
         return cache
 
-    def is_settled(self, source: Source) -> bool:
+    def can_check_by_scan(self, source: Source) -> bool:
         """Whether `source` has a cache that `dataset_cache` can check by a scan alone, without loading any item."""
         entry = self._entries.get(_key(source))
         return entry is not None and entry.conclusive

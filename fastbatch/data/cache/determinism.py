@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fastbatch.data.cache import packing
+from fastbatch.data.changes.opened_files import Files, recorded
 from fastbatch.data.item_pipeline import ItemPipeline
-from fastbatch.data.opened_files import Files, recorded
 from fastbatch.data.sources import Source
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
@@ -33,7 +33,7 @@ class SpotCheck(NamedTuple):
 
 def start_deterministically(pipeline: ItemPipeline, key: int, seed: int) -> Any:
     """Return `pipeline.start(key)`, or raise `NotDeterministicError` if it draws from the global generators."""
-    item, drew = rng.watched(seed, partial(pipeline.start, key))
+    item, drew = rng.call_seeded(seed, partial(pipeline.start, key))
     if drew:
         raise _not_deterministic(key, "used the global random generators")
     return item
@@ -59,7 +59,7 @@ def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, recor
             records[key] = record
             stackable &= packing.is_stackable(item)
         _check_getitems(source, list(records))
-    digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.fresh))).encode(), usedforsecurity=False)
+    digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.remaining_tfms))).encode(), usedforsecurity=False)
     for record in records.values():
         digest.update(record)
     return SpotCheck(stackable, digest.hexdigest(), files)

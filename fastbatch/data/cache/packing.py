@@ -17,7 +17,7 @@ from PIL import Image, ImageFile
 from torch import Tensor
 
 from fastbatch import compat
-from fastbatch.data import large
+from fastbatch.data import memory_reuse
 from fastbatch.data.shared_memory import Bytes
 from fastbatch.utils.tensors import is_plain_data, with_type
 
@@ -68,11 +68,11 @@ def unpack_stacked(data: Bytes, offsets: NDArray[np.int64]) -> Any:
 
     def gather(start: int, size: int) -> Bytes:
         """Copy `size` bytes, from `start` on, out of each record into a row of one array."""
-        if len(offsets) * size < large.LARGE_BYTES:
+        if len(offsets) * size < memory_reuse.LARGE_BYTES:
             windows: Bytes = as_strided(data, (len(data) - size + 1, size), (1, 1))
             return windows[offsets + start]
         parts = [data[offset : offset + size] for offset in (offsets + start).tolist()]
-        return np.concatenate(parts, out=large.recycled(len(parts) * size)).reshape(-1, size)
+        return np.concatenate(parts, out=memory_reuse.reusable_bytes(len(parts) * size)).reshape(-1, size)
 
     pickled, sizes, stackable, start = _read_header(data, int(offsets[0]))
     if not stackable or offsets.max() + start > len(data):

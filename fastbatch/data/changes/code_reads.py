@@ -42,7 +42,7 @@ class Reach:
             self.outside_world |= module.startswith(_OPENS_FILES_IN_C)
         elif package in sys.stdlib_module_names:
             self.outside_world = True
-        elif packages.is_users(package):
+        elif packages.is_user_package(package):
             self.users_code = True
             return True
         else:
@@ -78,7 +78,7 @@ def readable_values(obj: Any, reach: Reach) -> list[Any] | None:
         return []
     if kind in (staticmethod, classmethod, _CACHED_FUNCTION):
         # A worker's copy of the user's cache would outlive `cache_clear`.
-        reach.unseen_state |= kind is _CACHED_FUNCTION and packages.is_users(packages.package_of(obj))
+        reach.unseen_state |= kind is _CACHED_FUNCTION and packages.is_user_package(packages.package_of(obj))
         return [obj.__wrapped__]
     if kind in (property, cached_property):
         return [obj.fget if kind is property else obj.func]
@@ -96,7 +96,7 @@ def _read_by_class(kind: type, reach: Reach) -> list[Any]:
     if not kind.__module__.startswith("fastai"):  # which invites users to add methods to its classes
         return []
     functions = (value for value in members.values() if type(value) is FunctionType)
-    added = [f for f in functions if packages.is_users(packages.package_of(f))]
+    added = [f for f in functions if packages.is_user_package(packages.package_of(f))]
     return [*added, members.get("encodes"), *kind.__bases__]
 
 

@@ -43,8 +43,8 @@ def fast_pipeline(source: Source) -> ItemPipeline:
     finisher = _Finisher(dl.after_item, opener.kind)
     logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, [opener.create, *finisher.tfms])))
     if all(is_deterministic(tfm, finisher.split_idx) for tfm in finisher.tfms):
-        return ItemPipeline(opener, fixed=[finisher])
-    return ItemPipeline(opener, fresh=[finisher])
+        return ItemPipeline(opener, deterministic_tfms=[finisher])
+    return ItemPipeline(opener, remaining_tfms=[finisher])
 
 
 class _Opener:
@@ -121,7 +121,7 @@ class _Finisher:
         """Whether no transform acts on `value`. If one does, as on a bounding box, it needs the Pillow image too."""
         kind = type(value)
         if kind not in self._left_alone:
-            self._left_alone[kind] = stock.leave_alone(self.tfms, value)
+            self._left_alone[kind] = stock.pass_unchanged(self.tfms, value)
             if not self._left_alone[kind]:
                 logger.debug("fast_images leaves items with a %s to fastai: a transform acts on it.", kind.__name__)
         return bool(self._left_alone[kind])

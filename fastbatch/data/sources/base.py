@@ -77,7 +77,7 @@ class SpeedUps:
         """Whether a pass takes each index below `dl.n` once, so that fastbatch may shuffle them itself."""
         return False
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         """Whether drawing an order has no side effects, so that workers may begin a pass before it is asked for."""
         return False
 
@@ -120,7 +120,7 @@ class SpeedUps:
         """Return one item before its transforms."""
         return self.dl.create_item(key)
 
-    def getters(self) -> Any:
+    def get_dependencies(self) -> Any:
         """Return everything that `get` depends on. The cache is emptied when it changes."""
         return self.watched()
 
@@ -151,9 +151,9 @@ class Ordering(SpeedUps):
         keys: Iterable[Any] = self.dl.get_idxs()
         return keys
 
-    def ordering(self) -> list[Any]:
+    def order_state(self) -> list[Any]:
         """Return the objects that drawing an order may change. They are restored when fastbatch only looks at one."""
-        return [] if self.foreseeable() else [self.dl]
+        return [] if self.can_plan_ahead() else [self.dl]
 
     def layout(self, options: Options, shard: Shard) -> Layout:
         """Return how a pass is cut and shared: ranks slice training batches, and take whole validation batches."""
@@ -166,7 +166,7 @@ class Ordering(SpeedUps):
         if self.plain_order():
             return int(self.dl.n)
         if self._drawn is None:
-            with rolled_back(*self.ordering(), self.dl.dataset):  # a shuffle may also resample the dataset
+            with rolled_back(*self.order_state(), self.dl.dataset):  # a shuffle may also resample the dataset
                 return len(self.order(layout, 0))
         return self._drawn
 
@@ -195,7 +195,7 @@ class Ordering(SpeedUps):
 
     def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
         """Return the keys of each batch if they must be drawn as the pass goes on, or None if a plan will do."""
-        if self.foreseeable() or not self.size(layout) or not self._is_iterator:
+        if self.can_plan_ahead() or not self.size(layout) or not self._is_iterator:
             return None
         settings = {"bs": layout.bs, "shuffle": layout.shuffle, "rng": random.Random(seed)}
         batches = drawing.chunks(partial(self.draw_keys, layout), layout, self.size(layout))

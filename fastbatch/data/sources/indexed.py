@@ -54,7 +54,7 @@ class IndexedSource(Source):
     def plain_order(self) -> bool:
         return stock.inherits(self.dl, DataLoader, "get_idxs", "shuffle_fn")
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return self.plain_order()
 
     def watched(self) -> Any:
@@ -80,7 +80,7 @@ class IndexedSource(Source):
     def _gives_dataset_items(self) -> bool:
         return self.loads_by_key() and stock.inherits(self.dl, DataLoader, "create_item")
 
-    def getters(self) -> Any:
+    def get_dependencies(self) -> Any:
         return self.dl.dataset if self._gives_dataset_items() else self.watched()
 
     def fetcher(self) -> Callable[[list[Any]], Any] | None:

@@ -93,7 +93,7 @@ class OpaqueSource(Source):
     def batches(self, layout: Layout) -> int:
         return len(self._loader(0))
 
-    def ordering(self) -> list[Any]:
+    def order_state(self) -> list[Any]:
         return [self.dl, self.foreign]
 
     def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:

@@ -15,7 +15,7 @@ class WeightedSource(IndexedSource):
 
     loader_class = WeightedDL
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return stock.inherits(self.dl, WeightedDL, "get_idxs")
 
     def carry_over(self, new: Any) -> None:
@@ -28,11 +28,11 @@ class PartialSource(IndexedSource):
 
     loader_class = PartialDL
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return stock.inherits(self.dl, PartialDL, "get_idxs")
 
     def size(self, layout: Layout) -> int:
-        return int(self.dl.partial_n or self.dl.n) if self.foreseeable() else super().size(layout)
+        return int(self.dl.partial_n or self.dl.n) if self.can_plan_ahead() else super().size(layout)
 
     def unshuffled(self) -> Source:
         cloned = self.clone()

@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import compat
-from fastbatch.data import large
+from fastbatch.data import memory_reuse
 from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import rng
 from fastbatch.utils.patches import patched
@@ -89,11 +89,11 @@ def apply_batch_transforms(dl: Any, batch: Any, done: int = 0) -> Any:
     if type(dl.after_batch) is not Pipeline:
         return dl.after_batch(batch)
     tfms = dl.after_batch.fs.items[done:]
-    if tfms and not done and (floats := large.as_floats(batch, tfms[0])) is not None:
+    if tfms and not done and (floats := memory_reuse.int_to_float(batch, tfms[0])) is not None:
         batch, tfms = floats, tfms[1:]
     if tfms:
         batch = compose_tfms(batch, tfms, split_idx=dl.after_batch.split_idx)
-        large.release_leftovers(batch)
+        memory_reuse.collect_garbage(batch)
     return batch
 
 
@@ -115,7 +115,7 @@ def encoders(tfm: Any, value: Any) -> list[Any]:
     return [method.implementation for method in type(tfm).encodes.methods if method.signature.match((tfm, value))]
 
 
-def leave_alone(tfms: list[Any], *values: Any) -> bool:
+def pass_unchanged(tfms: list[Any], *values: Any) -> bool:
     """Whether `tfms` are known to pass `values` on unchanged, as image transforms do with a label."""
     known = all(type(tfm) in (ToTensor, Resize, RandomResizedCrop) for tfm in tfms)
     return known and not any(isinstance(v, tuple) or encoders(tfm, v) for tfm in tfms for v in values)

@@ -50,7 +50,7 @@ class StreamSource(Source):
     def plain_order(self) -> bool:
         return True
 
-    def ordering(self) -> list[Any]:
+    def order_state(self) -> list[Any]:
         return [self.dl.dataset]
 
     def _read(self, check_end: bool) -> Iterator[Any]:

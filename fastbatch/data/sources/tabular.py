@@ -35,8 +35,8 @@ class TabularSource(IndexedSource):
             self.fastai_order = False
         return super().order(layout, seed)
 
-    def foreseeable(self) -> bool:
-        return self._weighted() or super().foreseeable()
+    def can_plan_ahead(self) -> bool:
+        return self._weighted() or super().can_plan_ahead()
 
     def carry_over(self, new: Any) -> None:
         super().carry_over(new)

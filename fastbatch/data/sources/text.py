@@ -25,11 +25,11 @@ class SortedSource(IndexedSource):
 
     loader_class = SortedDL
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return stock.inherits(self.dl, SortedDL, "get_idxs", "shuffle_fn")
 
     def size(self, layout: Layout) -> int:
-        return int(self.dl.n) if self.foreseeable() and not layout.shuffle else super().size(layout)
+        return int(self.dl.n) if self.can_plan_ahead() and not layout.shuffle else super().size(layout)
 
     def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
         return self.dl.new(dataset, **{"sort_func": self.dl.sort_func, **kwargs})
@@ -71,7 +71,7 @@ class LanguageSource(IndexedSource, speed_ups_hold=True):
     def carry_over(self, new: Any) -> None:
         """Copy nothing, since `n` follows from the batch size."""
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return True
 
     def size(self, layout: Layout) -> int:
@@ -89,7 +89,7 @@ class LanguageSource(IndexedSource, speed_ups_hold=True):
 
     def _reads_plainly(self) -> bool:
         plain = stock.inherits(self.dl, LMDataLoader, "do_item", "create_item", "make_chunks") and self.stacks()
-        return plain and stock.leave_alone(stock.transforms(self.dl.after_item))
+        return plain and stock.pass_unchanged(stock.transforms(self.dl.after_item))
 
     def batcher(self) -> Batcher | None:
         """Slice batches from an array of all tokens, which is kept while the dataset is known to be unchanged."""

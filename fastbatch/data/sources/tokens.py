@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastbatch import compat
-from fastbatch.data import opened_files
-from fastbatch.data.changes import Scan
+from fastbatch.data.changes import Scan, opened_files
 from fastbatch.data.sources import stock
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
@@ -51,12 +50,12 @@ class Tokens:
     def _load(self, indices: list[int]) -> None:
         noting_files = opened_files.recorded(self._files) if self._scan.reach.users_code else nullcontext()
         with rng.as_in_a_worker(), noting_files:
-            documents, drew = rng.watched(0, lambda: [self._document(i) for i in indices])
+            documents, drew = rng.call_seeded(0, lambda: [self._document(i) for i in indices])
             if self._kind is None and not drew and isinstance(first := documents[0], Tensor):
                 self._kind = type(first), first.dtype
                 # Reading the first ones twice shows up a transform with a generator of its own.
                 repeats = all(np.array_equal(self._document(i), d) for i, d in zip(indices, documents, strict=True))
-                self.usable = repeats and stock.leave_alone(self._tfms, first, LMTensorText(first))
+                self.usable = repeats and stock.pass_unchanged(self._tfms, first, LMTensorText(first))
         self.usable = self.usable and not drew and all(map(self._keep, indices, documents))
         if not self.usable:
             logger.debug("Building batches item by item from now on: a document is random, or not a plain tensor")

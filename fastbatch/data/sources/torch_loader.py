@@ -98,7 +98,7 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
     def plain_order(self) -> bool:
         return self.sampler is None and self.batch_sampler is None
 
-    def foreseeable(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         return self.plain_order() or type(self.sampler) in _RANDOM
 
     def _sampler(self, layout: Layout) -> Any:
@@ -120,12 +120,12 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         """Return the numbers of items and of batches in a pass, for a sampler that has no length."""
         if self.plain_order():
             return int(self.dl.n), 0
-        with rolled_back(*self.ordering(), self.dl.dataset):
+        with rolled_back(*self.order_state(), self.dl.dataset):
             plan = self.plan(layout, 0)
         return len(plan.order), len(plan)
 
-    def ordering(self) -> list[Any]:
-        return [] if self.foreseeable() else [self.sampler, self.batch_sampler, self._told]
+    def order_state(self) -> list[Any]:
+        return [] if self.can_plan_ahead() else [self.sampler, self.batch_sampler, self._told]
 
     def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
         """Return all that a sampler gives in the pass that has `seed`."""

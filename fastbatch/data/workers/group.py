@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from fastbatch import compat
-from fastbatch.data import opened_files
 from fastbatch.data.build import BatchResult, Builder
+from fastbatch.data.changes import opened_files
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.failures import CONNECTION_ERRORS, explain_failure

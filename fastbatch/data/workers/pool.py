@@ -13,10 +13,10 @@ MAX_IDLE_WORKERS = 8  # of all loaders together
 _ALWAYS_KEPT = 2  # the pools that were used last: those of a fit's training and validation
 
 #: The number of idle workers in each pool that has any, with the pool that was used longest ago first.
-_idle_counts: "weakref.WeakKeyDictionary[Pool, int]" = weakref.WeakKeyDictionary()
+_idle_counts: "weakref.WeakKeyDictionary[WorkerPool, int]" = weakref.WeakKeyDictionary()
 
 
-class Pool:
+class WorkerPool:
     """Runs the passes of one loader in workers, and keeps those for the next pass. A copy or a pickle has none."""
 
     def __init__(self) -> None:
@@ -43,7 +43,9 @@ class Pool:
             else:
                 group.close("they were started for one pass" if healthy else "the pass has raised an error")
 
-    def prime(self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], pass_id: Hashable) -> None:
+    def prefetch(
+        self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], pass_id: Hashable
+    ) -> None:
         """Begin a pass before it is asked for. `run` uses these batches if `settings` and `pass_id` still match."""
         group = self._take(builder, settings)
         if group.pending_pass != pass_id:
@@ -77,7 +79,7 @@ class Pool:
                 oldest.close(f"more than {MAX_IDLE_WORKERS} workers are idle, and these were used longest ago")
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Pool, ()
+        return WorkerPool, ()
 
 
 def _why_outdated(group: WorkerGroup, settings: WorkerSettings) -> str | None:

@@ -13,7 +13,7 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import BatchRequest, StepInfo
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.pool import Pool
+from fastbatch.data.workers.pool import WorkerPool
 from fastbatch.data.workers.process import WorkerSettings
 from fastbatch.utils import pickling
 from fastbatch.utils.log import logger
@@ -37,18 +37,18 @@ class _FunctionCall(Builder):
         try:
             return BatchResult(self.f())
         except Exception as error:  # raised again by `call_in_a_worker`; torch would rebuild it from its text
-            return BatchResult(_Failure(pickling.portable(error), traceback.format_exc()))
+            return BatchResult(_Failure(pickling.picklable_error(error), traceback.format_exc()))
 
 
 def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
     """Return `f()`, called in a new worker for `source`, or in this process if no worker can be started."""
     call = _FunctionCall(source, options, f)
-    if (reason := starting.obstacle(call)) is not None:
+    if (reason := starting.why_cannot_start(call)) is not None:
         logger.debug("Probing the data in the main process: %s.", reason)
         return f()
     logger.debug("Probing the data in a temporary worker.")
     step_info = StepInfo(index=0, request=BatchRequest(keys=[], seed=0, start=0, bs=1, shuffle=False), planned=0)
-    [(_, result)] = Pool().run(call, WorkerSettings(num_workers=1), iter([step_info]), pass_id="probe")
+    [(_, result)] = WorkerPool().run(call, WorkerSettings(num_workers=1), iter([step_info]), pass_id="probe")
     if type(result.batch) is _Failure:
         raise result.batch.error from RuntimeError(f"in a worker:\n{result.batch.traceback}")
     value: T = result.batch

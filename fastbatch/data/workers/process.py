@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from fastbatch.data import opened_files, shared_memory
+from fastbatch.data import shared_memory
 from fastbatch.data.build import BatchResult, Builder
-from fastbatch.data.changes import THOROUGH
+from fastbatch.data.changes import THOROUGH, opened_files
 from fastbatch.data.steps import BatchRequest
 from fastbatch.data.workers.failures import shared_memory_error
 from fastbatch.data.workers.shared_buffers import SharedBufferPool

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from fastbatch.data import large
+from fastbatch.data import memory_reuse
 from fastbatch.data.shared_memory import Bytes, SharedFile
 from fastbatch.utils.log import logger
 
@@ -59,7 +59,7 @@ class SharedBufferPool:
     @staticmethod
     def copy_out(name: str, index: int, size: int) -> Bytes:
         """Return a copy of a full buffer of the pool whose file has this `name`, and free the buffer."""
-        pool, copy = _pools_by_name[name], large.recycled(size)
+        pool, copy = _pools_by_name[name], memory_reuse.reusable_bytes(size)
         copy[:] = pool._buffer(index, size)
         pool.file.bytes[index] = 0
         return copy

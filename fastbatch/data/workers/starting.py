@@ -41,7 +41,7 @@ def sigterm_blocked(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
-def obstacle(builder: Builder) -> str | None:
+def why_cannot_start(builder: Builder) -> str | None:
     """Return the reason why no worker can be started for `builder`, or None if workers can be."""
     if multiprocessing.current_process().daemon:
         return "this process is a daemon, which may have no children"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastbatch.distributed.gradients import nothing_of
+from fastbatch.distributed.gradients import zero_loss_from
 from fastbatch.step.losses.graph import GraphReader, Terms, last_operations, reduction_of
 from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.parts import AddedTerms, Part
@@ -42,8 +42,8 @@ def _zero_loss(pred: Any) -> Tensor:
     """Return a loss of 0 that still goes back through the model, since SyncBatchNorm's backward is a collective."""
     outputs = [t for t in nested.tensors(pred) if t.requires_grad]
     if clean := [t for t in outputs if t.ndim and not t.isnan().any()]:
-        return nothing_of(clean)
-    return nothing_of(scale_later(t, lambda: None) for t in outputs)  # a 0/0 would turn even zeros into NaN
+        return zero_loss_from(clean)
+    return zero_loss_from(scale_later(t, lambda: None) for t in outputs)  # a 0/0 would turn even zeros into NaN
 
 
 def _value(loss: Tensor) -> Tensor:

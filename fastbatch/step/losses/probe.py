@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastbatch.distributed.single import no_collectives
+from fastbatch.distributed.single_rank import forbid_collectives
 from fastbatch.step.losses.graph import GraphReader, nodes_behind
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
@@ -51,7 +51,7 @@ class Probe:
             rolled_back(self.loss_func),
             torch.set_grad_enabled(grad),
             torch.autocast(self.device.type, enabled=False),
-            no_collectives(),
+            forbid_collectives(),
         ):
             loss: Tensor = self.loss_func(*arguments)
         return loss

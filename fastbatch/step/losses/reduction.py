@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from fastbatch.distributed.single import CollectiveError
+from fastbatch.distributed.single_rank import CollectiveError
 from fastbatch.step.handlers import DeclaredWeight, Handlers
 from fastbatch.step.losses.library import has_sum_reduction, is_library_loss
 from fastbatch.step.losses.probe import Probe

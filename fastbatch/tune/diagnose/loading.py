@@ -130,7 +130,9 @@ def _timed_builder(builder: Builder, watch: Stopwatch) -> Builder:
     pipeline, cache = builder.pipeline, builder.dataset_cache
     if pipeline is not None:
         get = partial(watch.run, getitem, pipeline.get)
-        pipeline = ItemPipeline(get, list(map(timed, pipeline.fixed)), list(map(timed, pipeline.fresh)))
+        pipeline = ItemPipeline(
+            get, list(map(timed, pipeline.deterministic_tfms)), list(map(timed, pipeline.remaining_tfms))
+        )
         cache = cache and replace(cache, pipeline=pipeline)
     return Builder(source, builder.options, pipeline, cache)
 

@@ -213,7 +213,7 @@ class _EndlessPass(Wrapper):
         dl, steps = self.learn.dl, self.timer.result.steps
         with ExitStack() as stack:
             if isinstance(dl, PlannedLoader):
-                dl.next_up = None  # no validation follows, so its workers must not start
+                dl.next_loader = None  # no validation follows, so its workers must not start
             else:  # through fastai's modules, since the loader itself may be pickled for its workers
                 batch_tfms = getattr(getattr(dl, "after_batch", None), "fs", ())
                 in_after_batch = partial(self._reporting, when=lambda kwargs: kwargs.get("tfms") is batch_tfms)

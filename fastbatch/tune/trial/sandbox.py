@@ -24,8 +24,8 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.data.sources.base import Source
-from fastbatch.distributed.local import alone
-from fastbatch.distributed.sync_bn import converted_layers
+from fastbatch.distributed.local import skip_collectives
+from fastbatch.distributed.sync_bn import find_sync_bn_layers
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Method, Wrapper
@@ -95,7 +95,7 @@ class Sandbox:
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
             stack.enter_context(fastai_patches.without_gathers())
             if solo:
-                stack.enter_context(alone())
+                stack.enter_context(skip_collectives())
                 _drop_collectives(learn)
             hooks = Hooks.of(learn)
             stack.callback(hooks.loaders.close_stock_loaders)
@@ -159,5 +159,5 @@ def _drop_collectives(learn: Learner) -> None:
     """Take the model out of a `DistributedDataParallel` of the user's own, and make its SyncBatchNorm local."""
     if isinstance(learn.model, DistributedDataParallel):
         learn.model = learn.model.module
-    for layer in converted_layers(learn.model):
+    for layer in find_sync_bn_layers(learn.model):
         vars(layer)["forward"] = partial(nn.BatchNorm2d.forward, layer)

@@ -19,7 +19,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, dls_from_dsets, rebatch
-from fastbatch.distributed.sync_bn import synchronised
+from fastbatch.distributed.sync_bn import sync_batch_norm
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, without_batch_effects
 from tests.helpers.planted import CLASS_WEIGHTS, LOSSES
 from tests.helpers.processes import on_ranks, rank, ranks, same_as_one_process, world
@@ -323,6 +323,6 @@ def test_batch_norm_calls_are_handed_to_sync_batch_norm_with_the_layers_own_tens
         return outputs, layer.weight.grad, dict(layer.state_dict()), type(outputs[0]).__name__
 
     calls = []
-    ours = run(lambda layer: synchronised(layer, None, idle=lambda: False))
+    ours = run(lambda layer: sync_batch_norm(layer, None, idle=lambda: False))
     assert len(calls) == 3
     assert_close(ours, run(nullcontext), 1e-6)

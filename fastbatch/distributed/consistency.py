@@ -101,7 +101,7 @@ def require_same_weights(comm: Communicator, params: Iterable[Tensor]) -> None:
         )
 
 
-def align_optimizer(comm: Communicator, opt: Any) -> None:
+def broadcast_optimizer_state(comm: Communicator, opt: Any) -> None:
     """Give all ranks rank 0's optimizer state if theirs differs, as it does after one rank has trained locally."""
     where = "the start of fit"
     if not same_checksum(comm, where, nested.tensors(opt.state_dict())):

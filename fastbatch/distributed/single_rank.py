@@ -86,7 +86,7 @@ class RefuseFunctionalCollectives(TorchFunctionMode):
 
 
 @contextmanager
-def no_collectives() -> Iterator[None]:
+def forbid_collectives() -> Iterator[None]:
     """Raise `CollectiveError` at any collective, before it is sent. The world keeps its size, which code may ask."""
     if not dist.is_initialized():
         yield

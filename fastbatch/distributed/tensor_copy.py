@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def stored_part(tensor: Tensor) -> Tensor:
+def unexpanded_view(tensor: Tensor) -> Tensor:
     """Return a view of a dense tensor without the repeats of `expand`, so that it can be written to."""
     tensor = tensor.detach().as_subclass(Tensor)
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
@@ -21,7 +21,7 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
                 tensor.resize_as_sparse_(source.to(tensor.device))
             tensor.copy_(source)
         return
-    target = stored_part(tensor)
+    target = unexpanded_view(tensor)
     target.copy_(source[tuple(map(slice, target.shape))])
 
 

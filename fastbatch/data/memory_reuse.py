@@ -31,7 +31,7 @@ _ALIGNMENT = 64  # as torch's own tensors have
 _free_blocks: defaultdict[int, deque[Bytes]] = defaultdict(lambda: deque(maxlen=2))
 
 
-def recycled(size: int) -> Bytes:
+def reusable_bytes(size: int) -> Bytes:
     """Return `size` uninitialised bytes, whose memory is used again once nothing refers to them."""
     power = (size + _ALIGNMENT).bit_length()
     try:
@@ -45,7 +45,7 @@ def recycled(size: int) -> Bytes:
     return result
 
 
-def stacked(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | None:
+def stack_uint8(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | None:
     """Return `torch.stack(tensors)` in memory from `allocate`, or None unless they are large, uint8 and all alike."""
     kind = type(tensors[0])
     if kind is not Tensor and not issubclass(kind, TensorBase):
@@ -64,7 +64,7 @@ def stacked(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | No
     return compat.retyped(torch.from_numpy(batch), kind)
 
 
-def as_floats(batch: Any, tfm: Any) -> Any:
+def int_to_float(batch: Any, tfm: Any) -> Any:
     """Return `tfm(batch)` if `tfm` is fastai's `IntToFloatTensor` and `batch` has uint8 images on the CPU, or None.
 
     fastai's version goes over the images twice, in fresh memory, and with threads that then spin on the workers' cores.
@@ -80,7 +80,7 @@ def as_floats(batch: Any, tfm: Any) -> Any:
     extended = not all(method.implementation.__module__.startswith("fastai.") for method in type(tfm).encodes.methods)
     if extended or type(tfm.div) not in (int, float) or not _numpy_divides_alike(tfm.div):
         return None
-    floats = recycled(4 * plain.numel()).view(np.float32).reshape(plain.shape)
+    floats = reusable_bytes(4 * plain.numel()).view(np.float32).reshape(plain.shape)
     np.divide(plain.numpy(), np.float32(tfm.div), out=floats)
     result = compat.retyped(torch.from_numpy(floats), type(images))
     vars(result).update(vars(images))
@@ -94,7 +94,7 @@ def _numpy_divides_alike(divisor: float) -> bool:
     return divisor != 0 and np.array_equal(values.numpy() / np.float32(divisor), values.float().div_(divisor).numpy())
 
 
-def release_leftovers(batch: Any) -> None:
+def collect_garbage(batch: Any) -> None:
     """Collect the garbage that the batch transforms have left behind, if `batch` is large.
 
     A transform that skips a label leaves an exception in a reference cycle, and with it the whole batch. Python
