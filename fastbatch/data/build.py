@@ -56,7 +56,7 @@ class Builder:
     ) -> None:
         self.source, self.options = source, options
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
-        self.allocate: Callable[[int], Bytes] = memory_reuse.recycled  # gives the memory for a large batch
+        self.allocate: Callable[[int], Bytes] = memory_reuse.reusable_bytes  # gives the memory for a large batch
         self._fetch = source.fetcher() if pipeline is None else None
 
     def __call__(self, request: BatchRequest) -> BatchResult:

@@ -181,9 +181,8 @@ def _of_loader(path: str, source: Source) -> dict[str, Owner]:
     found = {at: _data_owner(part, kind) for at, part in parts.items()}
     if not is_fastai_code(type(dl)) or hasattr(dl, "wgts"):
         found[path] = Owner(dl, kind, lambda name, x: not (name in _LOADER_INTERNALS or "__" in name or name[0] == "_"))
-    if records := [
-        part for part in source.order_state() if type(part) is dict
-    ]:  # of the epochs that we set on a sampler
+    # These dicts hold the epochs that we have set on a sampler.
+    if records := [part for part in source.order_state() if type(part) is dict]:
         found[f"{path}.source"] = Owner(source, kind, lambda name, value: any(value is record for record in records))
     kind = Kind.DATA if source.in_workers or foreign is not None else Kind.STREAM
     for i, tfm in enumerate(inspection.transforms_of(dl)):
