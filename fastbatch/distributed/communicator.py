@@ -63,7 +63,7 @@ class _Header(NamedTuple):
 class SyncResult:
     """What the ranks told each other in a sync."""
 
-    values: list[list[float]]  # one row for each rank
+    values: list[list[float]]  # a row for each rank, as long as this rank's own
     cancel: int  # the widest cancellation of any rank, or 0
 
     def follow(self) -> "SyncResult":
@@ -108,7 +108,7 @@ class Communicator:
                 f"The ranks are out of step: {calls}. Every rank must make the same calls in the same order; put what "
                 "one does alone in local_only()."
             )
-        return SyncResult([row[len(header) :] for row in rows], widest)
+        return SyncResult([row[len(header) : len(header) + len(values)] for row in rows], widest)
 
     def _all_gather(self, where: str, mine: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(mine) for _ in range(self.world)]

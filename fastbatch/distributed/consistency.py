@@ -12,15 +12,13 @@ from torch import Tensor
 
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.samples import Sample, sample_differences
+from fastbatch.data.samples import load_sample, sample_differences
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.utils import nested, summaries
 from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import load_optimizer
 
-#: Values that must be equal on all ranks. A key is a loader's role (or "") and a property: ("training", "size").
-Facts = Mapping[tuple[str, str], Any]
-
+_COMPARED_ITEMS = 16
 _DO_NOT_SHARD = "Give every rank the whole dataset or stream, not a shard of it: fastbatch shares it out."
 _ADVICE = {
     **ADVICE,
@@ -32,13 +30,8 @@ _ADVICE = {
 }
 
 
-def require_same(comm: Communicator, where: str, facts: Facts) -> None:
-    """Raise unless all ranks pass the same `facts`."""
-    require_same_facts(comm.all_gather_object(where, dict(facts)))
-
-
-def require_same_facts(by_rank: Sequence[Facts]) -> None:
-    """Raise unless the facts that have been gathered from the ranks are equal, with advice for each difference."""
+def require_same_facts(by_rank: Sequence[Mapping[tuple[str, str], Any]]) -> None:
+    """Raise unless all ranks have the same facts. A key is a loader's role or "", and a property such as "size"."""
     differences, advice = [], []
     for role, what in dict.fromkeys(key for facts in by_rank for key in facts):
         values = [facts.get((role, what)) for facts in by_rank]
@@ -51,16 +44,17 @@ def require_same_facts(by_rank: Sequence[Facts]) -> None:
         raise ValueError(f"The ranks differ in: {'; '.join(differences)}. {' '.join(dict.fromkeys(advice))}")
 
 
-def require_same_items(comm: Communicator, where: str, samples: Mapping[str, tuple[LoaderState, Sample]]) -> None:
-    """Raise unless the ranks have loaded the same sample of items from each loader. `samples` is keyed by role."""
-    by_rank = comm.all_gather_object(where, {role: sample for role, (_, sample) in samples.items()})
+def require_same_items(comm: Communicator, where: str, dl_states: Mapping[str, LoaderState]) -> None:
+    """Raise unless the ranks load the same sample of items from each loader. `dl_states` is keyed by role."""
+    samples = {role: load_sample(dl_state, _COMPARED_ITEMS) for role, dl_state in dl_states.items()}
+    by_rank = comm.all_gather_object(where, samples)
     if all(own == by_rank[0] for own in by_rank):
         return
     # Summaries may differ by rounding or by chance, so each rank takes a closer look at its own.
     differences = [
         f"{role} items ({', '.join(places)}, as loaded on ranks 0 and {comm.rank})"
-        for role, (dl_state, sample) in samples.items()
-        if (places := sample_differences(dl_state, sample, by_rank[0].get(role, [])))
+        for role, dl_state in dl_states.items()
+        if (places := sample_differences(dl_state, samples[role], by_rank[0].get(role, [])))
     ]
     for found in comm.all_gather_object(where, differences):
         if found:

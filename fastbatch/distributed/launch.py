@@ -67,7 +67,6 @@ def launch(
         raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
     if nprocs == 1:
-        logger.debug("launch calls the function in this process, since nprocs=1")
         fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
         return fn(*args)
     if process_group.current_rank_info().world > 1 or dist.is_initialized():
@@ -109,7 +108,11 @@ def _release_openmp() -> None:
 
 def _run_rank(rank: int, world: int, folder: Path, call: Any, state: rng.State, start_method: str | None) -> None:
     try:
-        _reset_inherited_state(start_method)
+        multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if session := getattr(sys.stdout, "session", None):
+            session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
         _join_process_group(rank, world, folder)
         fn, args = pickle.loads(call) if isinstance(call, bytes) else call
         rng.set_state(state)
@@ -124,14 +127,6 @@ def _run_rank(rank: int, world: int, folder: Path, call: Any, state: rng.State, 
         (folder / f"error-{rank}").write_bytes(pickling.dumps(failure))
         _exit_now(1)
     _exit_now(0)
-
-
-def _reset_inherited_state(start_method: str | None) -> None:
-    multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if session := getattr(sys.stdout, "session", None):
-        session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
 
 
 def _join_process_group(rank: int, world: int, folder: Path) -> None:

@@ -3,11 +3,11 @@
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import IntFlag, auto
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import CancelBackwardException
@@ -77,14 +77,6 @@ class SizeMessage(NamedTuple):
     rows: float
     weight: float
     parameters: float = 0  # a checksum of the model's weights, sent before a callback's backward
-
-
-Message = TypeVar("Message", StepMessage, SizeMessage)
-
-
-def _parse(kind: type[Message], rows: Sequence[Sequence[float]]) -> list[Message]:
-    """Return the message of each rank, without the communicator's padding."""
-    return [kind._make(row[: len(kind._fields)]) for row in rows]
 
 
 def has_accumulated_gradients(learn: Any) -> bool:
@@ -168,7 +160,7 @@ class DistributedStep(Step):
         self._trainable = [p for p in params if p.requires_grad]
         frozen = zlib.crc32(bytes(p.requires_grad for p in params))
         synced = self.comm.sync("a training step", self._message(frozen), cancel)
-        messages = _parse(StepMessage, synced.values)
+        messages = [StepMessage(*row) for row in synced.values]
 
         on_any_rank = StepFlags(reduce(or_, (int(m.flags) for m in messages)))
         self._second_sync_due = synced.cancel <= _CANCEL_BACKWARD and StepFlags.MAY_CANCEL_LATE in on_any_rank
@@ -236,7 +228,7 @@ class DistributedStep(Step):
         if synced.cancel:  # the rank that cancelled has spent the step's sync on this one, and will join no other
             self._has_synced, self._second_sync_due = True, False
             raise agreed_cancel(synced.cancel)
-        return _parse(SizeMessage, synced.values)
+        return [SizeMessage(*row) for row in synced.values]
 
     def sync_before_forward(self, rows: int) -> None:
         """Sync before the forward pass, for a step that needs the size of the whole, or every rank, by then."""

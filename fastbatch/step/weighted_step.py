@@ -188,7 +188,10 @@ class Step:
     @contextmanager
     def accumulating_whole_batches(self) -> Iterator[None]:
         """Make `GradientAccumulation` count the items of the whole. Left alone, it counts a part's, which vary."""
-        cb = self.accumulator = _find_accumulator(self.learn) if self.learn.training else None
+        active = (cb for cb in self.learn.cbs if isinstance(cb, GradientAccumulation) and cb.run)
+        # A subclass that has changed how it counts is left alone.
+        stock = (cb for cb in active if inherits(cb, GradientAccumulation, "after_loss", "before_step"))
+        cb = self.accumulator = next(stock, None) if self.learn.training else None
         if cb is None:
             yield
             return
@@ -213,12 +216,6 @@ class Step:
         """Whether this batch ends without an optimizer step."""
         cb = self.accumulator
         return cb is not None and bool(cb.count + self.whole.rows < cb.n_acc * self.bs_multiplier)
-
-
-def _find_accumulator(learn: Any) -> Any:
-    """Return the learner's active `GradientAccumulation`, unless a subclass has changed how it counts."""
-    active = (cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run)
-    return next((cb for cb in active if inherits(cb, GradientAccumulation, "after_loss", "before_step")), None)
 
 
 @contextmanager

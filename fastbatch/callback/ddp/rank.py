@@ -10,8 +10,6 @@ from fastai.callback.training import GradientAccumulation
 from fastai.losses import BaseLoss
 from fastcore.xtras import join_path_file
 
-from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.samples import Sample, load_sample
 from fastbatch.distributed import communicator, consistency, process_group
 from fastbatch.distributed.local import is_local, skip_collectives
 from fastbatch.fastai_patches import in_distrib_ctx
@@ -19,8 +17,6 @@ from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Method, Wrapper
 from fastbatch.utils.parameters import named_parameters
-
-_COMPARED_ITEMS = 16
 
 
 class RankCallback(HookedCallback):
@@ -77,13 +73,10 @@ class RankCallback(HookedCallback):
             facts["", "n_acc"] = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
         for role, dl in loaders.items():
             facts.update({(role, what): value for what, value in self.hooks.loaders.fingerprint(dl).items()})
-        consistency.require_same(comm, where, facts)
-        consistency.require_same_items(comm, where, {role: self._sample(dl) for role, dl in loaders.items()})
+        consistency.require_same_facts(comm.all_gather_object(where, facts))
+        states = {role: self.hooks.loaders.dl_state(dl) for role, dl in loaders.items()}
+        consistency.require_same_items(comm, where, states)
         comm.broadcast_tensors(where, [*parameters.values(), *learn.model.buffers()])
-
-    def _sample(self, dl: Any) -> tuple[LoaderState, Sample]:
-        dl_state = self.hooks.loaders.dl_state(dl)
-        return dl_state, load_sample(dl_state, _COMPARED_ITEMS)
 
     # Methods of the learner
 
