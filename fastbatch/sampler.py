@@ -31,10 +31,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
         world_size: int | None = None,  # Likewise
     ) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        rank_info = find_rank_info()
         if dist.is_initialized():
             default_rank, default_world = dist.get_rank(), dist.get_world_size()
         else:
+            rank_info = find_rank_info()
             default_rank, default_world = rank_info.rank, rank_info.world
         rank = checks.whole_number("rank", default_rank if rank is None else rank, 0)
         world = checks.whole_number("world_size", default_world if world_size is None else world_size)

@@ -14,7 +14,6 @@ def worker_settings(dl_state: LoaderState, builder: Builder, count: int) -> Work
     options, asked = dl_state.options, dl_state.options.asked_to_persist
     settings = WorkerSettings(count, options.prefetch_factor, dl_state.pinned)
     if not options.persistent_workers:
-        logger.debug("Not keeping workers after the pass: persistent_workers=False")
         return settings
     if dl_state.pool.changes_itself and not asked:
         logger.debug("Not keeping workers after the pass: loading items has changed their copy of the data")
@@ -34,24 +33,23 @@ def worker_settings(dl_state: LoaderState, builder: Builder, count: int) -> Work
 
 def work_ahead(dl_state: LoaderState) -> None:
     """Have the workers begin the next pass now, if any change to its items in the meantime would be seen."""
-    if (reason := _try_to_work_ahead(dl_state)) is not None:
+    keeps_workers = dl_state.options.persistent_workers and dl_state.source.in_workers
+    if keeps_workers and (reason := _try_to_work_ahead(dl_state)) is not None:
         logger.debug("Not working ahead on the next pass: %s", reason)
 
 
 def _try_to_work_ahead(dl_state: LoaderState) -> str | None:
     """Begin the next pass, or return the reason not to. The cheap checks come first."""
-    source, options = dl_state.source, dl_state.options
+    source = dl_state.source
     unseen = "the dataset is the user's own class, or a change to its items might not be seen"
-    if not options.persistent_workers:
-        return "persistent_workers=False"
-    if not source.in_workers or not source.can_plan_ahead():
+    if not source.can_plan_ahead():
         return "drawing its order may have side effects"
     if not dl_state.worker_count():
         return "the loader has no workers"
     if not dl_state.probed.may_work_ahead:  # spares a scan; the next pass scans anyway, and may change this
         return unseen
     source.set_split()
-    if options.cache and not dl_state.shared.cache.can_check_by_scan(source):
+    if dl_state.options.cache and not dl_state.shared.cache.can_check_by_scan(source):
         return "the cache must be checked first"
     builder = dl_state.builder()
     if not (count := dl_state.workers_for(builder)):
@@ -59,8 +57,8 @@ def _try_to_work_ahead(dl_state: LoaderState) -> str | None:
     settings = worker_settings(dl_state, builder, count)
     if not settings.works_ahead:
         return unseen
-    if (obstacle := starting.why_cannot_start(builder)) is not None:
-        return obstacle
+    if (reason := starting.why_cannot_start(builder)) is not None:
+        return reason
     layout, seed = dl_state.layout, dl_state.epoch_seed.peek()
     planned = source.steps(layout, seed)
     logger.debug("Working ahead on the next pass, with %d workers", count)

@@ -90,7 +90,7 @@ class PlannedSteps(NamedTuple):
 
     digest: str  # equal on ranks that agree about the pass
     steps: Iterator[StepInfo]
-    batches: int  # of all ranks; a stream or sampler may step out to give another number
+    batches: int  # of all ranks; a stream or sampler may in the end give another number
 
 
 class PassId(NamedTuple):

@@ -1,7 +1,6 @@
 """What `num_workers="auto"` comes to for a loader."""
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -19,41 +18,33 @@ from fastbatch.utils.log import logger
 _FEWEST_ITEMS_TO_SPAWN = 1000
 
 
-class _Choice(NamedTuple):
-    workers: int
-    reason: str
-
-
 def choose_workers(source: Source, options: Options, layout: Layout) -> int:
     """Return the number of workers that pays for passes with `layout`. It may load one item, to learn its size."""
-    choice = _choose(source, options, layout, batch_bytes=0)
-    if choice.workers:
-        batch_bytes = _batch_bytes(source, options, layout)
-        if batch_bytes is None:
-            choice = _Choice(0, "loading an item takes a GPU, which a forked worker cannot use")
+    count, reason = _choose(source, options, layout, batch_bytes=0)
+    if count:
+        if (batch_bytes := _batch_bytes(source, options, layout)) is None:
+            count, reason = 0, "loading an item takes a GPU, which a forked worker cannot use"
         else:
-            choice = _choose(source, options, layout, batch_bytes)
-    logger.debug('num_workers="auto" is %d for a %s: %s', choice.workers, type(source.dl).__name__, choice.reason)
-    return choice.workers
+            count, reason = _choose(source, options, layout, batch_bytes)
+    logger.debug('num_workers="auto" is %d for a %s: %s', count, type(source.dl).__name__, reason)
+    return count
 
 
-def _choose(source: Source, options: Options, layout: Layout, batch_bytes: int) -> _Choice:
+def _choose(source: Source, options: Options, layout: Layout, batch_bytes: int) -> tuple[int, str]:
     runs_users_code = not source.safe_to_read_here() and source.dl.n not in (0, 1)
     # A dataset may rely on the hook, or on working on a copy, as one that augments its arrays in place does.
     needs_one = source.has_worker_hook() or (options.had_workers and runs_users_code)
-    one = _Choice(1, "the user's code may rely on running in a worker")
     if source.in_memory() and (source.safe_to_read_here() or not source.in_workers):
-        return one if needs_one else _Choice(0, "the items are in memory, or the loader makes its own batches")
-    if starting.method_for(source) != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN:
-        return one if needs_one else _Choice(0, "there are too few items to pay for spawning a worker")
-    # However short a validation pass is, it may open a file that the training workers would inherit.
-    if not layout.training and runs_users_code and resources.cores_per_rank() > 1:
-        needs_one = True
-    steps = layout.steps_per_rank(source.batches(layout))
-    count = resources.auto_workers(steps, batch_bytes, options.prefetch_factor)
-    if needs_one and not count:
-        return one
-    return _Choice(count, f"what the cores and shared memory allow for {steps} batches of {batch_bytes} bytes")
+        count, reason = 0, "the items are in memory, or the loader makes its own batches"
+    elif starting.method_for(source) != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN:
+        count, reason = 0, "there are too few items to pay for spawning a worker"
+    else:
+        # However short a validation pass is, it may open a file that the training workers would inherit.
+        needs_one |= not layout.training and runs_users_code and resources.cores_per_rank() > 1
+        steps = layout.steps_per_rank(source.batches(layout))
+        count = resources.auto_workers(steps, batch_bytes, options.prefetch_factor)
+        reason = f"what the cores and shared memory allow for {steps} batches of {batch_bytes} bytes"
+    return (1, "the user's code may rely on running in a worker") if needs_one and not count else (count, reason)
 
 
 def _batch_bytes(source: Source, options: Options, layout: Layout) -> int | None:

@@ -1,7 +1,7 @@
 """Replacing attributes of other libraries' objects for the length of a `with` block."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 _ABSENT: Any = object()
@@ -26,8 +26,6 @@ def patched(obj: Any, **values: Any) -> Iterator[None]:
             _put(obj, name, value)
 
 
-@contextmanager
-def without(obj: Any, *names: str) -> Iterator[None]:
+def without(obj: Any, *names: str) -> AbstractContextManager[None]:
     """Take these attributes off an instance inside the block."""
-    with patched(obj, **dict.fromkeys(names, _ABSENT)):
-        yield
+    return patched(obj, **dict.fromkeys(names, _ABSENT))

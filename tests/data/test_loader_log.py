@@ -33,7 +33,7 @@ CASES = {
     'num_workers="auto" is 2 for a TfmdDL: what the cores': lambda: made(Counting(40)),
     "Building whole batches, by indexing": lambda: made(ONES),
     "Building whole batches, from an array of all tokens": lambda: rebatch(language_dls(), num_workers=0),
-    "item by item: the loader has item transforms, or": lambda: made(ONES, collate_fn=tuple, num_workers=0),
+    "item by item: they are not just the rows of a": lambda: made(ONES, collate_fn=tuple, num_workers=0),
     "Not using the cache: the items are in memory": lambda: made(points(8), cache=True),
     "Not using the cache: this LMDataLoader does not load": lambda: rebatch(language_dls(), cache=True),
     "Not using fast_images: ": lambda: made(points(8), fast_images=True),

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -89,13 +89,9 @@ class DatasetCache:
         return self.reads_batches and self.store.missing < min(bs, self.store.n / 2)
 
 
-class _Key(NamedTuple):
-    dataset_id: int
-    split_idx: Any  # `tta` goes through a validation set as if it were training, and so needs a cache of its own
-
-
-def _key(source: Source) -> _Key:
-    return _Key(id(source.dl.dataset), getattr(source.dl.dataset, "split_idx", None))
+def _key(source: Source) -> tuple[int, Any]:
+    # `tta` goes through a validation set as if it were training, and so needs a cache of its own.
+    return id(source.dl.dataset), getattr(source.dl.dataset, "split_idx", None)
 
 
 @dataclass
@@ -116,7 +112,7 @@ class CacheRegistry:
     """The caches of the loaders of one `DataLoaders`, which share a budget."""
 
     def __init__(self) -> None:
-        self._entries: dict[_Key, _Entry] = {}
+        self._entries: dict[tuple[int, Any], _Entry] = {}
         self._budget: Budget | None = None
         self._memory = 0  # the bytes that were available to this rank at first use
 
@@ -130,13 +126,8 @@ class CacheRegistry:
         if not shared_memory.SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
         for_stacking = not pipeline.remaining_tfms and source.stacks()
-        depends_on = (
-            source.get_dependencies(),
-            pipeline.deterministic_tfms,
-            type(pipeline.get),
-            for_stacking,
-            repr(budget),
-        )
+        deterministic = source.get_dependencies(), type(pipeline.get), pipeline.deterministic_tfms
+        depends_on = *deterministic, for_stacking, repr(budget)
         take_scan = partial(changes.Scan, depends_on, changes.THOROUGH, ignored=[source.dl])
         key, scan = _key(source), take_scan()
         resets = 0
@@ -167,7 +158,7 @@ class CacheRegistry:
 
     def drop(self, source: Source) -> None:
         """Free the caches of the dataset of `source`."""
-        for key in [key for key in self._entries if key.dataset_id == id(source.dl.dataset)]:
+        for key in [key for key, entry in self._entries.items() if entry.dataset is source.dl.dataset]:
             store = self._entries.pop(key).cache.store
             store.budget.spent[store.account] = 0
 
@@ -180,12 +171,10 @@ class CacheRegistry:
             return
         entry.offered = True
         store, digest = entry.cache.store, entry.checked.digest
-        for rank, offer in enumerate(all_gather_object((digest, store.file.address))):
-            if offer is not None:
-                offered_digest, address = offer
-                if offered_digest == digest and store.move_to(address):
-                    logger.debug("Using the cache of rank %d, the first on this node with the same items.", rank)
-                    return
+        for offered_digest, address in filter(None, all_gather_object((digest, store.file.address))):
+            if offered_digest == digest and store.move_to(address):
+                logger.debug("Using the cache at %s, the first on this node with the same items.", address.path)
+                return
 
     def _new_store(self, n: int, budget: bool | int) -> Store:
         ranks = find_rank_info().local_world

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
 
 from fastbatch.utils import packages
 from fastbatch.utils.introspection import names_used, nested_code
@@ -115,31 +116,18 @@ def _read_by_function(f: FunctionType, reach: Reach) -> list[Any]:
     # Its globals tell where it was written: `functools.wraps` gives a wrapper the `__module__` of what it wraps.
     if not reach.note(str(f.__globals__.get("__name__", f.__module__))):
         return found
-    names = _names(f.__code__)
-    found += [vars(f), *(f.__globals__.get(name) for name in names.globals)]
-    found += [sys.modules.get(name) for name in names.imports]
-    if "getenv" in names.every:
+    code = f.__code__
+    global_names = names_used(code, "LOAD_GLOBAL")
+    names = dict.fromkeys(name for each in nested_code(code) for name in each.co_names)  # attributes included
+    found += [vars(f), *map(f.__globals__.get, global_names), *map(sys.modules.get, names_used(code, "IMPORT_NAME"))]
+    if "getenv" in names:
         found.append(os.environ)
-    reach.unseen_state |= not _DYNAMIC.isdisjoint(names.globals)
-    return _expand_modules(found, names, reach)
+    reach.unseen_state |= not _DYNAMIC.isdisjoint(global_names)
+    return _expand_modules(found, names, global_names, reach)
 
 
-class _Names(NamedTuple):
-    """The names in the code of a function, and of the functions and comprehensions inside it."""
-
-    every: tuple[str, ...]  # attributes included
-    globals: tuple[str, ...]
-    imports: tuple[str, ...]
-
-
-@lru_cache(maxsize=4096)
-def _names(code: CodeType) -> _Names:
-    every = dict.fromkeys(name for each in nested_code(code) for name in each.co_names)
-    return _Names(tuple(every), names_used(code, "LOAD_GLOBAL"), names_used(code, "IMPORT_NAME"))
-
-
-def _expand_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]:
-    """Return `values`, with each module replaced by its attributes that a function names, as in `config.SIZE`."""
+def _expand_modules(values: list[Any], names: Iterable[str], global_names: Iterable[str], reach: Reach) -> list[Any]:
+    """Return `values`, with each module replaced by its attributes that a function `names`, as in `config.SIZE`."""
     found, modules = [], set()
     for value in values:  # the list grows meanwhile, since an attribute may be a module too
         if not issubclass(type(value), ModuleType):
@@ -147,6 +135,6 @@ def _expand_modules(values: list[Any], names: _Names, reach: Reach) -> list[Any]
         elif id(value) not in modules:
             modules.add(id(value))
             is_users = reach.note(value.__name__)
-            reach.unseen_state |= value is sys or (is_users and not {"getattr", "vars"}.isdisjoint(names.globals))
-            values += [vars(value)[name] for name in names.every if name in vars(value)]
+            reach.unseen_state |= value is sys or (is_users and not {"getattr", "vars"}.isdisjoint(global_names))
+            values += [vars(value)[name] for name in names if name in vars(value)]
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastai.data.core import Datasets, TfmdLists
 from fastai.data.load import DataLoader
@@ -21,13 +21,9 @@ from fastbatch.data.item_pipeline import ItemPipeline, is_deterministic, tfm_nam
 from fastbatch.data.sources import Source, stock
 from fastbatch.utils.log import LogOnce, logger
 
-
-class _ImageKind(NamedTuple):
-    mode: str  # in which Pillow opens the file
-    tensor_type: type  # that `ToTensor` gives
-
-
-_KINDS = {PILImage: _ImageKind("RGB", TensorImage), PILImageBW: _ImageKind("L", TensorImageBW)}
+#: For each class of image, the mode in which Pillow opens the file, and the type that `ToTensor` gives.
+_MODES = {PILImage: "RGB", PILImageBW: "L"}
+_TENSOR_TYPES = {PILImage: TensorImage, PILImageBW: TensorImageBW}
 
 
 class NotCoveredError(Exception):
@@ -58,9 +54,9 @@ class _Opener:
         if type(self.images) is not TfmdLists or not tfms:
             raise NotCoveredError("the first block is not an ImageBlock")
         *self.getters, self.create = tfms
-        kind = next((kind for kind in _KINDS if stock.wrapped_function(self.create) == kind.create), None)
+        kind = next((kind for kind in _MODES if stock.wrapped_function(self.create) == kind.create), None)
         applies_always = self.create.split_idx is None
-        if kind is None or not applies_always or compat.open_arguments(kind) != {"mode": _KINDS[kind].mode}:
+        if kind is None or not applies_always or compat.open_arguments(kind) != {"mode": _MODES[kind]}:
             raise NotCoveredError(
                 f"the first block ends in {tfm_name(self.create)}, and not in fastai's PILImage.create"
             )
@@ -77,7 +73,7 @@ class _Opener:
         image = None
         if isinstance(file, str | PathLike):
             with open(file, "rb", buffering=0) as opened:
-                image = decode(opened.read(), _KINDS[self.kind].mode)
+                image = decode(opened.read(), _MODES[self.kind])
         if image is None:
             reason = "it is not an intact file of an 8-bit RGB, grey or palette image"
             self._log_once.debug("fast_images leaves item %s, and others like it, to fastai: %s.", key, reason)
@@ -90,7 +86,7 @@ class _Finisher:
 
     def __init__(self, after_item: Any, kind: type) -> None:
         self.tfms, self.kind = stock.transforms(after_item), kind
-        sample = kind(Image.new(_KINDS[kind].mode, (1, 1)))
+        sample = kind(Image.new(_MODES[kind], (1, 1)))
         allowed: tuple[type, ...] = (Resize, RandomResizedCrop, ToTensor)
         for tfm in self.tfms:
             own_draws = "before_call" in vars(tfm) and not stock.inherits(tfm, type(tfm), "before_call")
@@ -115,7 +111,7 @@ class _Finisher:
         for tfm, encodes in self._resizers:
             tfm.before_call(image, self.split_idx)
             image = encodes(tfm, image)
-        return compat.retyped(image.tensor(), _KINDS[self.kind].tensor_type), *others
+        return compat.retyped(image.tensor(), _TENSOR_TYPES[self.kind]), *others
 
     def _is_left_alone(self, value: Any) -> bool:
         """Whether no transform acts on `value`. If one does, as on a bounding box, it needs the Pillow image too."""

@@ -91,24 +91,20 @@ class IndexedSource(Source):
         return dataset.__getitems__ if callable(nearest.get("__getitems__")) and self._gives_dataset_items() else None
 
     def batcher(self) -> Batcher | None:
-        if (reason := self._why_not_tensor_rows(_without_subsets(self.dl.dataset, [])[0])) is not None:
-            logger.debug("Building batches item by item: %s", reason)
+        if not self._gives_tensor_rows(_without_subsets(self.dl.dataset, [])[0]):
+            logger.debug("Building batches item by item: they are not just the rows of a dense TensorDataset")
             return None
         logger.debug("Building whole batches, by indexing the tensors of a TensorDataset")
         return self._tensor_rows
 
-    def _why_not_tensor_rows(self, dataset: Any) -> str | None:
-        if type(dataset) is not TensorDataset:
-            return "the dataset is not a plain TensorDataset"
-        if not self._gives_dataset_items() or not self.stacks() or stock.transforms(self.dl.after_item):
-            return "the loader has item transforms, or its own way to load or collate"
-        if not all(map(_is_dense, dataset.tensors)):
-            return "a tensor of the dataset is sparse, or of an unknown subclass"
-        return None
+    def _gives_tensor_rows(self, dataset: Any) -> bool:
+        if type(dataset) is not TensorDataset or not all(map(_is_dense, dataset.tensors)):
+            return False
+        return self._gives_dataset_items() and self.stacks() and not stock.transforms(self.dl.after_item)
 
     def _tensor_rows(self, request: BatchRequest) -> Any:
         dataset, keys = _without_subsets(self.dl.dataset, request.keys)
-        if self._why_not_tensor_rows(dataset) is not None:  # a callback may add a transform in the middle of a pass
+        if not self._gives_tensor_rows(dataset):  # a callback may add a transform in the middle of a pass
             return None
         rows = torch.from_numpy(np.asarray(keys))
         return tuple(tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in dataset.tensors)

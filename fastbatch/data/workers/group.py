@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from fastcore.imports import noop
 from torch.utils.data import DataLoader
 
 from fastbatch import compat
@@ -46,10 +47,6 @@ class _RequestSampler:
         except CONNECTION_ERRORS:
             self.source_failed = True
             raise
-
-
-def _no_collation(result: Any) -> Any:
-    return result
 
 
 class WorkerGroup:
@@ -132,7 +129,7 @@ class WorkerGroup:
             batch_size=None,
             sampler=self._sampler,
             num_workers=settings.num_workers,
-            collate_fn=_no_collation,
+            collate_fn=noop,
             pin_memory=settings.pin_memory,
             timeout=dl.timeout,
             worker_init_fn=init_worker,
