@@ -58,8 +58,9 @@ class Wrapper:
         if unknown := [name for name in vars(cls) if name.startswith("wrap_") and name not in known]:
             raise TypeError(f"{cls.__name__}.{unknown[0]} is not a hook point. Use one of {', '.join(known)}.")
 
-    # Stages. Code around the call of `with_events` runs outside the stage's two events, and code around `body` runs
-    # between them. Each wrapper hands its body to the next, so between the events an inner wrapper's code runs first.
+    # Stages. `with_events(body)` fires `before_x`, runs `body` and fires `after_x`. To run code outside the two events,
+    # put it around that call. To run it between them, pass another body, as in `with_events(chain(mine, body))`.
+    # The next wrapper wraps that body in turn, so its addition runs before `mine`.
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         """Wrap all the epochs of a fit. `get_preds` and `validate` fire `before_fit` too, but do not come here."""
@@ -104,7 +105,11 @@ class Wrapper:
         inner()
 
     def wrap_opt_step(self, inner: Body) -> None:
-        """Wrap the optimizer's step, between `before_step` and `after_step`."""
+        """Wrap the optimizer's step, between `before_step` and `after_step`. The ranks' gradients are averaged by now.
+
+        To skip the step, raise `CancelStepException`. Below `Position.DDP` all ranks must do so alike, so decide from
+        the gradients or after a `hooks.comm.sync`.
+        """
         inner()
 
     def wrap_event(self, inner: Callable[[str], None], name: str) -> None:

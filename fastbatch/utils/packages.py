@@ -6,11 +6,19 @@ from functools import cache
 from typing import Any
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+#: The callbacks whose events never cancel, read gradients or change the loss, and whose state no checkpoint needs.
+_KNOWN_CALLBACKS = {"ddp", "loss_weight", "micro", "resume", "shapes", "sizes", "workers"}
 
 
 def package_of(definition: Any) -> str:
-    """Return the name of the top-level package or module that defines a class or function."""
-    return str(getattr(definition, "__module__", "")).partition(".")[0]
+    """Return the name of the top-level package or module that defines a class or function.
+
+    A callback of ours that is not in `_KNOWN_CALLBACKS` counts as a package of its own, and so is treated as a user's.
+    """
+    module = str(getattr(definition, "__module__", ""))
+    if module.startswith("fastbatch.callback.") and module.split(".")[2] not in _KNOWN_CALLBACKS:
+        return module
+    return module.partition(".")[0]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A new kind of loader takes one short adapter and one entry in `ADAPTERS`."""
+"""A new kind of loader takes one short adapter and one import of it."""
 
 import os
 import random
@@ -11,13 +11,14 @@ from torch.utils.data import TensorDataset, default_collate
 
 from fastbatch import DDPCallback, ResumeCallback, rebatch
 from fastbatch.data import sources
-from fastbatch.data.sources import Source
+from fastbatch.data.sources import Source, registry
+from fastbatch.data.sources.batched import BatchedSource
 from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.sources.opaque import OpaqueSource
 from fastbatch.data.sources.torch_loader import TorchSource
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import same_as_one_process, world
-from tests.helpers.support import Counting, Noisy, learner, weights
+from tests.helpers.support import Counting, Noisy, Seen, learner, weights
 
 # Two loaders that fastbatch does not know, and their adapters. Both take even indices before odd ones.
 
@@ -81,7 +82,8 @@ class OwnLoopSource(Source):
 
 
 def register(adapter, monkeypatch):
-    monkeypatch.setattr(sources, "ADAPTERS", [adapter, *sources.ADAPTERS])
+    monkeypatch.setattr(registry, "ADAPTERS", list(registry.ADAPTERS))
+    registry.register(adapter)
 
 
 @pytest.fixture(params=[(LibraryLoader, LibrarySource), (OwnLoop, OwnLoopSource)], ids=["foreign", "fastai"])
@@ -166,3 +168,67 @@ def test_a_new_adapter_assumes_nothing():
 def test_a_subclass_of_a_built_in_adapter_cannot_inherit_speed_ups_that_would_bypass_it(parent, method):
     with pytest.raises(TypeError, match=rf"overrides {method}.*Subclass Source"):
         type("Unsafe", (parent,), {method: lambda self, argument: None})
+
+
+def test_another_dataset_never_loses_an_adapters_own_items(monkeypatch):
+    class Negating(LibrarySource):
+        def item(self, key):
+            return -self.dl.dataset[key][0], 0
+
+    register(LibrarySource, monkeypatch)
+    plain = rebatch(DataLoaders(LibraryLoader(Counting(8), 4)), num_workers=0).train
+    assert [x.tolist() for x, _ in plain.new(Counting(4))] == [[0, 1, 2, 3]]
+    register(Negating, monkeypatch)
+    with pytest.raises(TypeError, match="would lose the `item` and `collate` of Negating"):
+        rebatch(DataLoaders(LibraryLoader(Counting(8), 4)), num_workers=0).train.new(Counting(4))
+
+
+# A loader whose batches differ in size
+
+
+class Buckets:
+    def __init__(self, rows, sizes, shuffled=False):
+        self.rows, self.sizes, self.shuffled = rows, sizes, shuffled
+
+
+class BucketSource(BatchedSource):
+    @classmethod
+    def accepts(cls, dl):
+        return isinstance(dl, Buckets)
+
+    @classmethod
+    def wrap(cls, dl):
+        source = cls(TfmdDL(dl.rows, bs=max(dl.sizes), shuffle=dl.shuffled, num_workers=0))
+        source.sizes = dl.sizes
+        return source
+
+    def draw_batch_keys(self, layout):
+        keys = iter(evens_first(self.dl.n, layout.shuffle))
+        return [[next(keys) for _ in range(size)] for size in self.sizes]
+
+
+def train_on_buckets(*cbs, **options):
+    stock = DataLoaders(Buckets(Noisy(36), [16, 8, 12], True), Buckets(Noisy(10, 1), [3, 5, 2]))
+    learn = learner(rebatch(stock, seed=0, **options), cbs=list(cbs))
+    learn.fit(2)
+    return weights(learn), learn.get_preds()
+
+
+def test_batches_of_different_sizes_are_kept_and_a_batch_size_is_refused(monkeypatch):
+    register(BucketSource, monkeypatch)
+    stock, seen = DataLoaders(Buckets(Counting(6), [1, 3, 2])), Seen()
+    assert [x.tolist() for x, _ in rebatch(stock, num_workers=0).train] == [[0], [2, 4, 1], [3, 5]]
+    with pytest.raises(ValueError, match="sizes its own batches, so bs=4"):
+        rebatch(stock, bs=4)
+    _, (_, targets) = train_on_buckets(seen, num_workers=0)
+    assert [len(x) for x in seen.valid_batches] == [3, 5, 2]
+    assert targets.tolist() == [int(y) for _, y in Noisy(10, 1).points]
+
+
+def test_batches_of_different_sizes_train_alike_with_workers_on_ranks_and_after_a_resume(monkeypatch):
+    register(BucketSource, monkeypatch)
+    expected, _ = same_as_one_process(lambda: train_on_buckets(DDPCallback(split_batches=True), num_workers=0), 2)
+    assert torch.equal(train_on_buckets(num_workers=2)[0], expected)
+    with suppress(PowerCut):
+        train_on_buckets(ResumeCallback("run", every=1), Cut(8))
+    assert torch.equal(train_on_buckets(ResumeCallback("run", every=1))[0], expected)

@@ -54,10 +54,6 @@ class Settings:
         if options.num_workers != "auto":
             compat.set_stock_workers(self.dl, options.num_workers)
 
-    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
-        """Return a stock loader like this one, for another dataset."""
-        return self.dl.new(dataset, **kwargs)
-
     def carry_over(self, new: Any) -> None:
         """Copy the settings that fastai's `new` forgets into `new`, a stock loader of the same dataset."""
         new.n = self.dl.n
@@ -186,7 +182,7 @@ class Ordering(SpeedUps):
         return order
 
     def plan(self, layout: Layout, seed: int) -> Plan:
-        """Return the batches of that pass. Override this and `batches` for batches of different sizes."""
+        """Return the batches of that pass."""
         return layout.cut(self.order(layout, seed))
 
     def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
@@ -262,6 +258,8 @@ class Source(Settings, Ordering, Building):
     Pickled loaders hold their source, so give a new attribute a default in the class.
     """
 
+    dl_gives_the_same_items = False  # as this adapter's `item` and `collate`, so a plain copy of `dl` can stand in
+
     def __init__(self, dl: Any) -> None:
         self.dl = dl  # always a fastai loader, since users call its `show_batch`, `new` and `decode`
         self.own_bs = dl.bs
@@ -275,6 +273,17 @@ class Source(Settings, Ordering, Building):
     def wrap(cls, dl: Any) -> "Source":
         """Return an adapter around `dl`, without copying it. For a loader that is not fastai's, make one that is."""
         return cls(dl)
+
+    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
+        """Return a stock loader like this one, for another dataset. `source_for` then finds its adapter."""
+        new, kind = self.dl.new(dataset, **kwargs), type(self)
+        builds_itself = (kind.item, kind.collate) != (Building.item, Building.collate)
+        if dataset is not None and new.n and builds_itself and not (self.dl_gives_the_same_items or self.accepts(new)):
+            raise TypeError(
+                f"A loader for another dataset would lose the `item` and `collate` of {kind.__name__}. Make a loader "
+                "of the original kind for that dataset and pass it to rebatch, or override `new_loader`."
+            )
+        return new
 
     def rewrapped(self, dl: Any) -> "Source":
         """Return a new adapter around `dl`, after a script has changed its settings."""

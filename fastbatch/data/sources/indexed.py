@@ -21,6 +21,7 @@ from fastbatch.utils.log import logger
 class IndexedSource(Source):
     """Turns on each speed-up for which the loader is seen to have left fastai's own methods in place."""
 
+    dl_gives_the_same_items = True
     loader_class: ClassVar[type[Any]] = DataLoader
 
     def __init_subclass__(cls, speed_ups_hold: bool = False) -> None:

@@ -26,6 +26,7 @@ class OpaqueSource(Source):
     That is correct for any loader, but every rank loads everything, and workers are the loader's own.
     """
 
+    dl_gives_the_same_items = True
     in_workers = False
 
     def __init__(self, dl: Any) -> None:

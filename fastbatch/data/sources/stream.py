@@ -23,6 +23,7 @@ class StreamSource(Source):
     Reading in one place is what makes each item come once, whether or not the dataset knows about workers.
     """
 
+    dl_gives_the_same_items = True
     _reads_to_the_end = False  # as a torch loader does, whatever length the stream reports
 
     @classmethod

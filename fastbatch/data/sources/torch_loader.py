@@ -17,6 +17,7 @@ from torch.utils import data
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.batched import plan_of, with_keys
 from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout, as_order
 from fastbatch.plan import Plan, Shard
@@ -159,19 +160,12 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
     def plan(self, layout: Layout, seed: int) -> Plan:
         if self.batch_sampler is None:
             return super().plan(layout, seed)
-        batches = self._draw(self.batch_sampler, seed, list)
-        return Plan(as_order(key for batch in batches for key in batch), np.cumsum([0, *map(len, batches)]))
+        return plan_of(self._draw(self.batch_sampler, seed, list))
 
     def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
         if self.batch_sampler is None:
             return super().pinned_plan(keys, layout, seed)
-        plan = self.plan(layout, seed)
-        if len(plan.order) != len(keys):
-            raise ValueError(
-                f"This loader's batch sampler gave {len(keys)} items when get_preds asked for their order, and then "
-                f"{len(plan.order)}, so the predictions could not be sorted. Use get_preds(reorder=False)."
-            )
-        return replace(plan, order=as_order(keys))
+        return with_keys(self.plan(layout, seed), keys)
 
     def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
         """Draw from a user's sampler batch by batch, as torch does: it may never end, or may follow the training."""

@@ -10,6 +10,7 @@ from fastai.callback.training import ShortEpochCallback
 from fastai.learner import Recorder, SkipToEpoch
 
 from fastbatch.loop.wrapper import Wrapper
+from fastbatch.utils.packages import package_of
 
 STEP_EVENTS = (
     "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
@@ -40,4 +41,4 @@ def is_observer(cb: Any) -> bool:
 
 def is_user_callback(cb: Any) -> bool:
     """Whether `cb` comes from neither fastai nor fastbatch."""
-    return type(cb).__module__.partition(".")[0] not in ("fastai", "fastbatch")
+    return package_of(type(cb)) not in ("fastai", "fastbatch")
