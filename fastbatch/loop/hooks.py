@@ -56,13 +56,13 @@ class Hooks:
                 "set the class's `position` to it."
             )
         self._set_wrappers(sorted([*self.wrappers, wrapper], key=lambda w: w.position))
+        logger.debug("Wrappers from the outermost: %s.", [type(w).__name__ for w in self.wrappers])
 
     def detach(self, wrapper: Wrapper) -> None:
         """Take `wrapper` off. After the last one, the learner's methods are as they were."""
         self._set_wrappers([w for w in self.wrappers if w is not wrapper])
 
     def _set_wrappers(self, wrappers: list[Wrapper]) -> None:
-        logger.debug("Wrappers from the outermost: %s.", [type(w).__name__ for w in wrappers])
         patcher.uninstall(self.learn, self.replaced)
         self.wrappers, self.replaced = wrappers, {}
         # The seeds of stock loaders must last from fit to fit, so the hooks then stay, and `export` must stay wrapped.

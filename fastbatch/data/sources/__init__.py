@@ -28,7 +28,7 @@ fastbatch's workers are not used. To support a new kind of loader:
 
 Workers, ranks, seeding and resuming then work. Every speed-up is off until you override its method of `SpeedUps`.
 If your loader differs from an ordinary fastai one only in its settings, subclass `IndexedSource` instead, which has
-the speed-ups on: see sampled.py. tests/data/test_new_source.py has two complete adapters.
+the speed-ups on: see sampled.py. tests/data/test_new_source.py has three complete adapters.
 """
 
 from fastbatch.data.sources.base import Source

@@ -84,9 +84,9 @@ class SpeedUps:
         """
         return stock.item_state(self.dl), type(self), vars(self)
 
-    def scan(self, limit: int, longest: int | None = None) -> Scan:
+    def scan(self, limit: int, max_length: int | None = None) -> Scan:
         """Scan what is `watched`, for a signature and for random generators."""
-        return Scan(self.watched(), limit, longest, ignored=[self.dl])
+        return Scan(self.watched(), limit, max_length, ignored=[self.dl])
 
     def in_memory(self) -> bool:
         """Whether items cost so little that handing them over from a worker would cost more."""
@@ -117,7 +117,7 @@ class SpeedUps:
         return self.dl.create_item(key)
 
     def get_dependencies(self) -> Any:
-        """Return everything that `get` depends on. The cache is emptied when it changes."""
+        """Return everything that `get` depends on. The cache is emptied when it changes: by default, in every pass."""
         return self.watched()
 
     def transform(self, item: Any) -> Any:
