@@ -27,7 +27,9 @@ from fastbatch import (
     WorkersCallback,
     dls_from_dsets,
 )
+from fastbatch.data.sources.tokens import Tokens
 from fastbatch.distributed import gradients
+from fastbatch.tune.diagnose.loading import profile_loading
 from fastbatch.tune.trial import runner
 from fastbatch.tune.trial.sandbox import Sandbox
 from tests.helpers.planted import Busy, Waiting
@@ -35,6 +37,7 @@ from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import (
     Noisy,
     Stream,
+    language_dls,
     learner,
     mlp,
     point_dls,
@@ -288,3 +291,23 @@ def test_a_model_made_for_one_batch_size_still_gets_a_report(caplog):
         report = learn.diagnose(time_limit=3)
     assert any("Another batch size failed" in note for note in report.notes)
     assert any("gives up larger batches" in record.message and record.exc_info for record in caplog.records)
+
+
+def test_documents_that_a_pass_has_read_do_not_count_as_loading_again(monkeypatch):
+    dl, loads = fastbatch.rebatch(language_dls(), num_workers=0).train, []
+    list(dl)
+    load = Tokens._load
+    monkeypatch.setattr(Tokens, "_load", lambda self, indices: loads.append(load(self, indices)))
+    assert profile_loading(dl.dl_state, 1).seconds > 0 and not loads
+
+
+def test_a_callback_may_start_a_training_pass_of_its_own():
+    class Rehearsing(Callback):
+        busy = False
+
+        def after_batch(self):
+            if not self.busy:
+                self.busy = True
+                self.learn.fit(1)
+
+    assert learner(point_dls(400, bs=8), cbs=Rehearsing()).workers_find(max_workers=1, time_limit=2, show_plot=False)

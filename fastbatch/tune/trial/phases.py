@@ -39,8 +39,8 @@ class PhaseTimer(Wrapper):
         with ExitStack() as stack:
             for cb in filter(is_user_callback, learn.cbs):
                 stack.enter_context(patched(cb, **self._timed_handlers(cb)))
+            stack.callback(setattr, comm, "around_sync", comm.around_sync)
             comm.around_sync = partial(self.watch.phase, "messages")
-            stack.callback(delattr, comm, "around_sync")
             if comm.world > 1 or isinstance(learn.model, DistributedDataParallel):
                 trainable = [p for p in learn.model.parameters() if p.requires_grad]
                 self._trainable = len(trainable)

@@ -123,7 +123,7 @@ class _StepTimer(Wrapper):
             self._first_step_ended = perf_counter()
         if len(self.result.steps) >= self._next_check and self._is_over():
             self.result.available_memory = resources.available_memory()
-            raise _TrialOverError
+            raise _TrialOverError("The trial is over.")  # fastai needs a message of an error that leaves a callback
         self.watch.switch("data")
 
     def _count_items(self, batch: Any) -> int:
