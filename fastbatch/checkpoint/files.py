@@ -65,9 +65,8 @@ class FitFiles:
 
     def __init__(self, folder: Path, fit: int) -> None:
         self.folder = folder
-        self.newest, self.previous, self.partial = (
-            folder / f"fit-{fit}{end}" for end in (".pt", ".previous.pt", ".tmp")
-        )
+        self.newest, self.previous = folder / f"fit-{fit}.pt", folder / f"fit-{fit}.previous.pt"
+        self.partial = folder / f"fit-{fit}.tmp"
         self._newest_is_damaged = False
         self._intact: set[Path] = set()  # files of frozen tensors that this process has written or checked
         self._files_named: list[list[str] | None] = [None, None]  # by the last two checkpoints written
@@ -86,10 +85,7 @@ class FitFiles:
                 else:
                     frozen_files.append(self._write_once(group))
                     tensors = {digest: t for digest, t in tensors.items() if digest not in group}
-            _save(
-                {"format": FORMAT, "version": VERSION, **content, "tensors": tensors, "files": frozen_files},
-                self.partial,
-            )
+            _save({**content, "tensors": tensors, "files": frozen_files}, self.partial)
             if self.newest.exists() and not self._newest_is_damaged:
                 os.replace(self.newest, self.previous)
             os.replace(self.partial, self.newest)
@@ -116,7 +112,7 @@ class FitFiles:
         digest = hashlib.sha1(" ".join(sorted(group)).encode(), usedforsecurity=False).hexdigest()
         path = self.folder / f"frozen-{digest[:16]}.pt"
         if not (path.exists() and (path in self._intact or _is_intact(path))):
-            _save({"format": FORMAT, "version": VERSION, "tensors": group}, self.partial)
+            _save({"tensors": group}, self.partial)
             os.replace(self.partial, path)
         self._intact.add(path)
         return path.name
@@ -136,7 +132,6 @@ class FitFiles:
                 continue
             for file in needed:
                 content["tensors"].update(_load(file)["tensors"])
-            logger.debug("Read the checkpoint %s%s.", path, "".join(f", since {fault}" for fault in faults))
             if faults:
                 self._newest_is_damaged = True
                 warnings.warn(f"{faults[0]}, so the run goes on from {path}.", stacklevel=2)
@@ -165,7 +160,7 @@ class _File(io.BufferedWriter):
 def _save(content: dict[str, Any], path: Path) -> None:
     with _File(io.FileIO(path, "wb")) as file:
         try:
-            torch.save(content, file)
+            torch.save({"format": FORMAT, "version": VERSION, **content}, file)
         except RuntimeError as error:
             raise file.error or error from None
         file.flush()

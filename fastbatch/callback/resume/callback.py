@@ -72,7 +72,7 @@ class ResumeCallback(HookedCallback):
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         if self.hooks.fitting:
-            self._run_fit(partial(with_events, partial(self._train, body)))
+            self._run_fit(with_events, body)
         else:
             with_events(body)
 
@@ -83,11 +83,11 @@ class ResumeCallback(HookedCallback):
         elif self.learn.epoch < restorer.saved["epoch"]:
             restorer.replay(restorer.skip_epoch)
         else:
-            restorer.replay(partial(self._run_and_require_restored, partial(with_events, body)))
+            restorer.replay(partial(self._run_and_require_restored, with_events, body))
 
     # Starting
 
-    def _run_fit(self, run: Body) -> None:
+    def _run_fit(self, with_events: WithEvents, body: Body) -> None:
         with ExitStack() as stack:
             termination = stack.enter_context(self._catching_sigterm())
             on_first_rank(self.hooks, lambda: stack.enter_context(files.locked(self.folder)))
@@ -107,7 +107,7 @@ class ResumeCallback(HookedCallback):
                     finished.load()
                     say(f"This fit has already finished. Its result was loaded from {self.path}.")
                 else:
-                    self._run_and_require_restored(run)
+                    self._run_and_require_restored(with_events, partial(self._train, saver, body))
                     self._write(fit, saver.snapshot(None))
             except (Exception, KeyboardInterrupt):
                 finding.note_interruption(script, saver)
@@ -122,16 +122,14 @@ class ResumeCallback(HookedCallback):
         """Return the restorer while this fit has a checkpoint still to restore. `lr_find` and `get_preds` get None."""
         return self._fit.restorer if self._fit is not None and self.hooks.fitting else None
 
-    def _run_and_require_restored(self, run: Body) -> None:
-        """Call `run`, and raise if the checkpoint has still not been restored by its end."""
-        run()
+    def _run_and_require_restored(self, with_events: WithEvents, body: Body) -> None:
+        """Run a stage, and raise if the checkpoint has still not been restored by its end."""
+        with_events(body)
         if self._fit is not None and self._fit.restorer is not None:
             raise self._fit.restorer.not_reached_error()
 
-    def _train(self, body: Body) -> None:
+    def _train(self, saver: Saver, body: Body) -> None:
         """Run all that lies between `before_fit` and `after_fit`."""
-        assert self._fit is not None
-        saver = self._fit.saver
         saver.tracker.note_before_fit_done()
         try:
             body()

@@ -52,9 +52,7 @@ def find(hooks: Hooks, folder: Path, seed: int | None) -> tuple[Script, Saver, C
 
         def data_differences(saved: Checkpoint) -> list[str]:
             if trusted or "data" not in saved:
-                logger.debug(
-                    "Items are not compared: %s.", "these datasets are known" if trusted else "format 1 has none"
-                )
+                logger.debug("Items are not compared: %s.", "the datasets are known" if trusted else "none are stored")
                 return []
             found = data.differences(saved["data"], record, dl_states, len(saved["ranks"]) == train.shard.world)
             return found if saved["stream"] is None else found + data.stream_differences(saved["stream"], train)

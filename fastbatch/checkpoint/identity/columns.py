@@ -87,11 +87,8 @@ class _ColumnFinder:
             parts = (x.iloc[:, i].to_numpy() if kind is pd.DataFrame else x.column(i) for i in range(len(names)))
             yield from ((f"{path}[{name!r}]", part) for name, part in zip(names, parts, strict=True))
         elif issubclass(kind, Tensor | np.ndarray | pd.Series) or (package == "pyarrow" and hasattr(x, "take")):
-            if (
-                getattr(x, "ndim", 1)
-                and getattr(x, "layout", torch.strided) == torch.strided
-                and len(x) >= self.min_length
-            ):
+            is_dense = getattr(x, "layout", torch.strided) == torch.strided
+            if is_dense and getattr(x, "ndim", 1) and len(x) >= self.min_length:
                 yield path, x.to_numpy() if kind is pd.Series else x
         elif issubclass(kind, list | tuple | dict) and len(x) >= max(self.min_length, 17):
             yield path, x
@@ -109,11 +106,8 @@ def _members(x: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{i}]", value) for i, value in enumerate(x[:64]))
     elif not issubclass(kind, torch.nn.Module | type):
         package = packages.package_of(kind)
-        if (
-            packages.is_user_package(package)
-            or hasattr(kind, "__len__")
-            or package in ("fastai", "fasttransform", "types")
-        ):
+        may_hold_data = packages.is_user_package(package) or package in ("fastai", "fasttransform", "types")
+        if may_hold_data or hasattr(kind, "__len__"):
             yield from ((f".{name}", value) for name, value in getattr(x, "__dict__", {}).items())
         if callable(x) or hasattr(kind, "__getitem__"):
             outer = outer_variables(x, ("__getitem__", "__getitems__", "__call__"))

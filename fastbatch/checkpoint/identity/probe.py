@@ -206,10 +206,9 @@ def _may_have_state(x: Any) -> bool:
 
 def _sampled_values(output: Any) -> list[Tensor]:
     """Return evenly spaced values of an output's floats. Integers may be ranks or signs, which rounding can flip."""
-    floats = [
-        detach_plain(t).to_dense().flatten() for t in nested.tensors(output) if t.is_floating_point() and t.numel()
-    ]
-    return [t[:: (len(t) // _VALUES) | 1].to("cpu", torch.float64, copy=True) for t in floats[:_OUTPUTS]]
+    floats = [t for t in nested.tensors(output) if t.is_floating_point() and t.numel()]
+    flat = [detach_plain(t).to_dense().flatten() for t in floats[:_OUTPUTS]]
+    return [t[:: (len(t) // _VALUES) | 1].to("cpu", torch.float64, copy=True) for t in flat]
 
 
 def _gap(a: list[Tensor] | None, b: list[Tensor] | None, least: float = 1e-3) -> float:

@@ -52,10 +52,9 @@ class Script:
             logger.debug("There is no %s, so the fit starts afresh.", files.newest)
         elif saved.get("untrained") and (other_settings or other_data or is_new):
             # The script failed before it had trained, and may have been mended since.
-            logger.debug(
-                "%s is passed over: it holds no training. Differences: %s.", files.newest, other_settings + other_data
-            )
-            saved = None if other_settings or other_data else {**saved, "abandoned": True}
+            differences = other_settings + other_data
+            logger.debug("%s is passed over: it holds no training. Differences: %s.", files.newest, differences)
+            saved = None if differences else {**saved, "abandoned": True}
         elif other_settings:
             raise settings.other_settings_error(files.newest, saved["settings"], now, shard)
         elif other_data:

@@ -10,7 +10,6 @@ from fastbatch.checkpoint.state import encoding
 from fastbatch.checkpoint.state.encoding import Encoder, Node
 from fastbatch.checkpoint.state.outer_variables import outer_variables
 from fastbatch.checkpoint.state.owners import Kind, Owner
-from fastbatch.utils.log import logger
 
 
 class UnsavedState:
@@ -35,7 +34,6 @@ class UnsavedState:
         new = {at: why for at, why in reasons.items() if at.partition("[")[0] not in self._named}
         self._named.update(at.partition("[")[0] for at in new)
         if new:
-            logger.debug("Left out of checkpoints: %s.", new)
             names = ", ".join(f"{at} ({why})" for at, why in list(new.items())[:8])
             warnings.warn(
                 f"ResumeCallback cannot save {names}. A resumed run starts these afresh, and may end differently. Keep "

@@ -130,10 +130,8 @@ def _timed_builder(builder: Builder, watch: Stopwatch) -> Builder:
     source.collate = partial(watch.run, "collation", source.collate)
     pipeline, cache = builder.pipeline, builder.dataset_cache
     if pipeline is not None:
-        get = partial(watch.run, getitem, pipeline.get)
-        pipeline = ItemPipeline(
-            get, list(map(timed, pipeline.deterministic_tfms)), list(map(timed, pipeline.remaining_tfms))
-        )
+        first, rest = list(map(timed, pipeline.deterministic_tfms)), list(map(timed, pipeline.remaining_tfms))
+        pipeline = ItemPipeline(partial(watch.run, getitem, pipeline.get), first, rest)
         cache = cache and replace(cache, pipeline=pipeline)
     return Builder(source, builder.options, pipeline, cache)
 

@@ -126,9 +126,8 @@ class Diagnosis:
         ]
         tables = [_text(self._summary_table(), "<"), _text(self._phase_table(), ">"), _text(self._loading_table(), ">")]
         notes = "\n".join(_wrapped(f"Note: {note}") for note in self.notes)
-        return "\n\n".join(
-            filter(None, [self._headline(), *tables, "\n".join([self._advice_heading(), *advice]), notes])
-        )
+        verdict = "\n".join([self._advice_heading(), *advice])
+        return "\n\n".join(filter(None, [self._headline(), *tables, verdict, notes]))
 
     def _repr_html_(self) -> str:
         advice = "".join(
