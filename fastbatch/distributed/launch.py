@@ -143,7 +143,8 @@ def _warn_of_first_fit_without_ddp(world: int, folder: Path) -> None:
 
     def check(learn: Any, cbs: list[Any]) -> None:
         nonlocal warned
-        if warned or is_local() or isinstance(learn.model, DistributedDataParallel):
+        is_trial = "lr_finder" in vars(learn)  # of `diagnose` or a finder, whose own report names a missing callback
+        if warned or is_trial or is_local() or isinstance(learn.model, DistributedDataParallel):
             return
         classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
         if not any(base.__name__ in _RANK_AWARE_CALLBACKS for cls in classes for base in cls.__mro__):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+import warnings
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -152,6 +153,7 @@ def test_ranks_without_the_callback_repeat_each_other_unless_something_shards_th
     }
 
     def run():
+        warnings.filterwarnings("error", ".*a fit had no DDPCallback")  # a trial is not the user's fit
         return {name: learner(dls()).diagnose(time_limit=0.4) for name, (dls, _) in cases.items()}
 
     for name, report in on_ranks(run, 2)[0].items():
