@@ -129,4 +129,7 @@ def garbage_for_children(make):
     cycle.append(cycle)
     gc.collect()
     del cycle
-    yield
+    try:
+        yield
+    finally:
+        gc.collect()  # or a child of a later test would
