@@ -9,6 +9,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `disable_gathers`        | `maybe_gather`                     | for good, once a rank is set up to train     |
 | `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
+| `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`      |
 | `hiding_other_ranks`     | `num_distrib`                      | while a rank works on its own                |
 | `saving_on_every_rank`   | `rank_distrib`                     | inside `local_only`                          |
 | `without_gathers`        | `maybe_gather`                     | during a tuning trial                        |
@@ -154,6 +155,24 @@ def replace_barrier(wait: Callable[[], Any]) -> None:
 
 
 # Fits and their output
+
+
+@cache
+def allow_no_loss_func(kind: type) -> None:
+    """Let a `Learner` be made without a `loss_func` if one of its `cbs` is a `kind`, which then brings the loss."""
+    init = Learner.__init__
+    signature = inspect.signature(init)
+
+    @wraps(init)
+    def init_without_loss(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind_partial(*args, **kwargs)
+        cbs = call.arguments.get("cbs")
+        given = cbs if isinstance(cbs, list | tuple | L) else [cbs]
+        if call.arguments.get("loss_func") is None and any(isinstance(cb, kind) for cb in given):
+            call.arguments["loss_func"] = noop
+        init(*call.args, **call.kwargs)
+
+    Learner.__init__ = init_without_loss
 
 
 def call_before_every_fit(check: Callable[[Learner, list[Any]], None]) -> None:
