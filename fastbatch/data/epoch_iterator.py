@@ -44,6 +44,7 @@ class EpochIterator:
             self._steps = chain(list(islice(sampled, 1)), sampled)
         self.step_info: StepInfo | None = None  # the step whose batch was yielded last
         self.lost: list[int] = []  # the positions of the items skipped so far
+        self.on_step: Callable[[StepInfo], None] | None = None  # is told of each step before its batch is yielded
 
     def _plan(self, first_step: int) -> None:
         self.layout = self.dl_state.layout
@@ -119,6 +120,8 @@ class EpochIterator:
             self.dl_state.warn_once(built.warning)
         self.lost += built.lost
         self.step_info, step_info.lost, step_info.idle = step_info, built.lost, built.batch is None
+        if self.on_step is not None:
+            self.on_step(step_info)
 
     def _at_training_size(self, builder: Builder, error: Exception) -> Generator[Any, None, None]:
         """Yield the rest of a validation pass at half its size, after `error` at the doubled size that we chose."""
@@ -200,7 +203,7 @@ def _stand_in(builder: Builder, request: BatchRequest, spare: list[Any]) -> Any:
     """Return a batch of two items for an idle rank, which must still run the model to take part in the step."""
 
     def build(keys: list[Any]) -> Any:
-        return builder(request._replace(keys=keys, start=0, whole=False)).batch
+        return builder(request._replace(keys=keys, start=0, whole=False, around=((), ()))).batch
 
     for key in spare:
         if build([key]) is not None and (batch := build([key, key])) is not None:

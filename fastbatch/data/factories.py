@@ -64,6 +64,8 @@ def rebatch(
     for i, (dl, dl_state) in enumerate(zip(dls.loaders, dl_states, strict=True)):
         keeps_size = isinstance(dl, PlannedLoader) or not dl_state.source.in_workers  # or it makes its own batches
         options = dl_state.options if keeps_size else doubled_by_default(dl_state.options, old_bs)
+        if not keeps_size and dl_state.source.dl.n == 0 and old_bs and options.bs == 2 * old_bs:
+            options = doubled_by_default(options, options.bs)  # an export holds the size that we had doubled
         if "seed" in given:
             dl_state.epoch_seed = EpochSeed(derive_seed(given["seed"], "loader", i) if i else given["seed"])
         dl_state.shared = dl_states[0].shared

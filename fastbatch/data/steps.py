@@ -21,6 +21,7 @@ class BatchRequest(NamedTuple):
     bs: int  # the size of a whole batch; with `shuffle` and `seed` it lays out a language model's text
     shuffle: bool
     whole: bool = True  # False for one rank's slice of a batch
+    around: tuple[Sequence[Any], Sequence[Any]] = ((), ())  # the keys of the batch before and after a slice
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> It
         whole = plan.span(batch)
         start, stop = layout.part(*whole)
         keys = plan.order[start:stop].tolist()
-        request = BatchRequest(keys, seed, start, layout.bs, layout.shuffle, whole=(start, stop) == whole)
+        around = plan.order[whole[0] : start].tolist(), plan.order[stop : whole[1]].tolist()
+        request = BatchRequest(keys, seed, start, layout.bs, layout.shuffle, (start, stop) == whole, around)
         yield StepInfo(step if layout.training else batch, request, whole[1] - whole[0], _keys_from(plan, whole[0]))
 
 
@@ -125,7 +127,8 @@ def drawn_steps(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iter
         checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
         whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
         start, stop = layout.part(*whole)
-        request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, (start, stop) == whole)
+        is_whole, around = (start, stop) == whole, (keys[whole[0] : start], keys[stop : whole[1]])
+        request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, is_whole, around)
         index = step if layout.training else layout.batch_of(step)
         yield StepInfo(index, request, planned=whole[1] - whole[0], spare=keys + earlier, read=checksum)
         first, earlier = first + len(keys), keys

@@ -1,7 +1,7 @@
 """The adapter for iterable datasets."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -103,6 +103,8 @@ class StreamSource(Source):
                 start, stop = layout.part(*whole)
                 own = read[start - first : stop - first]
                 request = BatchRequest(own, seed, start, layout.bs, shuffle=False, whole=[start, stop] == whole)
+                if layout.sliced and isinstance(read[0], Mapping):  # only their collators ask for the other rows
+                    request = request._replace(around=(read[: start - first], read[stop - first :]))
                 yield StepInfo(batch, request, planned=whole[1] - whole[0], spare=read + earlier, read=read[0])
             if end < last:
                 return
