@@ -1,10 +1,12 @@
 """Items that fail to load: naming them in an error, or listing them if `max_bad_items` lets them be skipped."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fastbatch.errors import ItemError as ItemError  # also public under this module
+
+_NAMED = 100  # the most items that the error for missing rows names
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,18 @@ class BadItem:
 class BadItemLog:
     """Records the distinct bad items of a loader. The loaders of a `DataLoaders` share `items`, and so one limit."""
 
+    of_test_set = False  # the loader is from `test_dl`, so its rows are matched to its items by position
+
     def __init__(self, role: str = "", items: dict[str, BadItem] | None = None) -> None:
         self.role = role  # tells apart the loaders that share `items`
         self.items = {} if items is None else items
+
+    @classmethod
+    def for_test_set(cls) -> "BadItemLog":
+        """Return the log for a loader that `test_dl` has made."""
+        log = cls("test")
+        log.of_test_set = True
+        return log
 
     def add(self, found: Iterable[BadItem], most: int) -> None:
         """Record the items `found` here or on another rank, and raise an `ItemError` if that makes more than `most`."""
@@ -38,12 +49,23 @@ class BadItemLog:
 
     def _too_many(self, name: str, bad: BadItem, most: int) -> str:
         message = f"Could not load {name}: {bad.error}"
+        if not most and self.of_test_set:
+            return f"{message}\nRepair or remove the item. To find up to N such items in one pass, set max_bad_items=N."
         if not most:
             return f"{message}\nRepair or remove the item, or let some be skipped with max_bad_items=N."
         earlier = "".join(f"\n  {item.name}: {item.error}" for item in self.items.values())
         return (
             f"{message}\nThat is more than max_bad_items={most}. Repair them or raise the limit. The others:{earlier}"
         )
+
+
+def missing_rows_error(names: Sequence[str]) -> ItemError:
+    """Return the error for a test set from which the items with these `names` were skipped."""
+    listed = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
+    return ItemError(
+        f"The test set has no row for {listed}, so later predictions would not line up with their items. Each has "
+        "failed to load or has raised SkipItemException. Repair them, or leave them out of the test set."
+    )
 
 
 def _cause(bad: BadItem) -> BaseException:
