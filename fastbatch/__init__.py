@@ -18,6 +18,7 @@ from fastbatch.distributed.launch import launch
 from fastbatch.distributed.local import local_only
 from fastbatch.errors import ItemError, RankError
 from fastbatch.loop import guards  # noqa: F401  (guards passes over our loaders)
+from fastbatch.loop.gather import gather_batches
 from fastbatch.sampler import DistributedBatchSampler
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "WorkersCallback",
     "dls_from_dblock",
     "dls_from_dsets",
+    "gather_batches",
     "launch",
     "local_only",
     "rebatch",

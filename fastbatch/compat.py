@@ -1,7 +1,7 @@
 """Every private name of fastai and torch that fastbatch relies on. tests/test_compat.py checks each of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any
@@ -75,6 +75,12 @@ def pinned_order(dl: Any) -> list[Any] | None:
     """Return the list by which `get_preds` will sort its rows after the pass, if `dl` was made for that."""
     get_idxs = inspect.getattr_static(dl, "get_idxs", None)
     return get_idxs.o if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list) else None
+
+
+def last_order(dl: Any) -> list[Any] | None:
+    """Return the indices that a fastai loader drew for its last pass, or None if it has not kept them."""
+    order = vars(dl).get("_DataLoader__idxs")
+    return list(order) if isinstance(order, Sized) and isinstance(order, Iterable) else None
 
 
 def recorder_metrics(recorder: Any, training: bool) -> list[Any]:

@@ -84,6 +84,11 @@ def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
     assert torch.equal(learn.get_preds(cbs=Reverse())[0], learn.get_preds()[0].flip(0)), CHANGED
 
 
+def test_a_fastai_loader_keeps_the_order_of_its_last_pass():
+    dl = TfmdDL(list(range(9)), bs=4, shuffle=True, num_workers=0)
+    assert compat.last_order(dl) is None and torch.cat(list(dl)).tolist() == compat.last_order(dl), CHANGED
+
+
 def test_the_recorders_metrics():
     learn = learner(metrics=accuracy)
     assert compat.recorder_metrics(learn.recorder, training=False) == [learn.recorder.loss, *learn.metrics], CHANGED

@@ -9,6 +9,7 @@ from fastai.callback.mixup import MixHandler
 from fastcore.foundation import L
 
 from fastbatch import compat
+from fastbatch.loop.last_pass import logging_for
 from fastbatch.loop.loaders import OpenPass
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, Wrapper, chain
@@ -59,7 +60,8 @@ class PassLoader(_Builtin):
         learn.dl = current.dl
         loaders.open_passes.append(current)
         try:
-            yield
+            with logging_for(learn, current):
+                yield
         finally:
             loaders.open_passes.pop()
             if learn.dl is current.dl:

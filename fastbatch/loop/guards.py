@@ -13,6 +13,7 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.options import is_doubled
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.last_pass import start_log
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.losses import Reduction
@@ -116,6 +117,7 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     if in_learner:
         if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
             consumer.n_iter = dl.current.length
+            start_log(consumer, dl)
         if dl.dl_state.options.num_workers:
             guards.append(_WorkerGuard(dl))
         derived = dl.dl_state.options.val_mult is not None and not consumer.training
