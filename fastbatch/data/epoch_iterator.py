@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from fastbatch import compat
+from fastbatch.data.bad_items import missing_rows_error
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import is_doubled
@@ -31,6 +32,7 @@ class EpochIterator:
     """One pass over a loader. It is planned on creation, so that ranks can compare `digest` before it starts."""
 
     _steps: Iterator[StepInfo]
+    needs_every_row = False  # as for a test set, whose rows are matched to its items by position
 
     def __init__(self, dl_state: LoaderState, first_step: int = 0) -> None:
         self.dl_state = dl_state
@@ -157,8 +159,19 @@ class EpochIterator:
             return dl_state.pool.run(builder, worker_settings(dl_state, builder, count), self._steps, self._id)
         return _build_here(builder, self._steps, dl_state.pinned)
 
+    def check_rows(self) -> None:
+        """Raise an `ItemError` that names the items skipped so far, if there are any and every row is needed."""
+        if not (self.needs_every_row and self.lost):
+            return
+        source, lost = self.dl_state.source, sorted(self.lost)
+        keys = compat.pinned_order(source.dl)
+        if keys is None and source.can_plan_ahead():
+            keys = source.order(self.layout, self.seed).tolist()
+        raise missing_rows_error([f"position {at}" if keys is None else source.describe(keys[at], at) for at in lost])
+
     def drop_skipped_from_order(self) -> None:
         """Take the skipped items out of the list by which `get_preds` sorts its rows, and warn of them."""
+        self.check_rows()
         order = compat.pinned_order(self.dl_state.source.dl)
         if order is None or not self.lost:
             return
