@@ -37,7 +37,8 @@ def dumps(obj: Any) -> bytes:
 def pack(obj: Any) -> bytes:
     """Return `obj` as bytes for `unpack`. It is slower than `dumps`, and meant for objects that may be on a GPU."""
     buffer = io.BytesIO()
-    torch.save(obj, buffer, pickle_module=sys.modules[__name__])
+    # torch's default, protocol 2, stores bytes as text: half as long again, and refused from 4 GiB.
+    torch.save(obj, buffer, pickle_module=sys.modules[__name__], pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
