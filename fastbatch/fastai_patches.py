@@ -8,6 +8,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `patch_lr_find_on_ranks` | `LRFinder.before_fit`, `after_fit` | for good, once a rank uses fastbatch         |
 | `disable_gathers`        | `maybe_gather`                     | for good, once a rank is set up to train     |
 | `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
+| `load_files_with`        | `load_learner`, `load_encoder`     | for good, once the ranks have a communicator |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
 | `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`      |
 | `hiding_other_ranks`     | `num_distrib`                      | while a rank works on its own                |
@@ -24,6 +25,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
 import fastai.callback.tracker
@@ -37,6 +39,7 @@ from fastai.learner import Learner
 from fastai.torch_core import maybe_gather
 from fastcore.foundation import L
 from fastcore.imports import noop
+from fastcore.xtras import join_path_file
 
 from fastbatch import compat
 from fastbatch.environment import find_rank_info
@@ -147,11 +150,49 @@ def replace_barrier(wait: Callable[[], Any]) -> None:
         if fastai.torch_core.num_distrib() > 1:
             wait()
 
-    def body(*, call: Callable[[], None]) -> None:  # it runs with fastai's globals, so it can use none of ours
-        call()
+    _replace_body(fastai.torch_core.distrib_barrier, wait_for_other_ranks)
 
-    barrier = inspect.unwrap(fastai.torch_core.distrib_barrier)
-    barrier.__code__, barrier.__kwdefaults__ = body.__code__, {"call": wait_for_other_ranks}
+
+@cache
+def load_files_with(fetch: Callable[[Any], Any]) -> None:
+    """Make `load_learner` and `load_encoder` read `fetch(path)` among ranks. `fetch` takes the place of their barrier.
+
+    fastai writes these files on rank 0 only, and reads them on every rank, so nodes would need a shared folder.
+    """
+    text_learner = fastai.text.learner.TextLearner
+    stock_load_encoder = text_learner.load_encoder
+
+    def load(stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        if fastai.torch_core.num_distrib() <= 1:
+            return stock(path, *args, **kwargs)
+        file = fetch(path)
+        with hiding_other_ranks():
+            return stock(file, *args, **kwargs)
+
+    def load_learner(fname: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(stock_load_learner, fname, *args, **kwargs)
+
+    @wraps(stock_load_encoder)
+    def load_encoder(learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
+        path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+        own = partial(stock_load_encoder, learn)
+        return load(lambda found: own(file if found is path else found, *args, **kwargs), path)
+
+    stock_load_learner = _replace_body(fastai.learner.load_learner, load_learner)
+    text_learner.load_encoder = load_encoder
+
+
+def _replace_body(function: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function call `replacement`, wherever it has been imported. Return a copy of it as it was."""
+
+    def body(*args: Any, call: Callable[..., Any], **kwargs: Any) -> Any:  # it runs with fastai's globals, not ours
+        return call(*args, **kwargs)
+
+    function = inspect.unwrap(function)
+    stock = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    stock.__kwdefaults__ = function.__kwdefaults__
+    function.__code__, function.__kwdefaults__ = body.__code__, {"call": replacement}
+    return stock
 
 
 # Fits and their output

@@ -1,14 +1,17 @@
-"""The cores, memory and shared memory that this process may really use, which in a container is less than it sees."""
+"""The cores, memory and GPU that this process may really use, which in a container or a job is less than it sees."""
 
 import math
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
-from fastbatch.environment import find_rank_info
+from fastbatch import environment
+from fastbatch.environment import RankInfo, find_rank_info
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -32,19 +35,50 @@ def _cgroups(controller: str) -> Iterator[Path]:
             yield from (root / folder for folder in (own, *own.parents))
 
 
-def cpu_count() -> int:
-    """Return the number of cores that affinity and the cgroup quota allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _within_quota(cores: int) -> int:
     for folder in _cgroups("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(1, cores)
+    return cores
+
+
+def cpu_count() -> int:
+    """Return the number of cores that affinity and the cgroup quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, _within_quota(cores))
 
 
 def cores_per_rank() -> int:
-    """Return this rank's share of the cores on its node."""
-    return max(1, cpu_count() // find_rank_info().local_world)
+    """Return this rank's share of the cores on its node. Cores that the launcher has bound it to are its own."""
+    info, own = find_rank_info(), cpu_count()
+    on_node = max(own, _within_quota(_cores_of_launcher(info)))
+    return max(1, min(own, on_node // info.local_world))
+
+
+def _cores_of_launcher(info: RankInfo) -> int:
+    """Return the cores that the launcher has for all its ranks on this node, or 0 if that is unknown."""
+    if (launcher := environment.launcher_of(info)) is None:
+        return 0
+    if (starter := environment.starting_process(launcher)) is not None and hasattr(starter, "cpu_affinity"):
+        with suppress(psutil.Error):
+            return len(starter.cpu_affinity())
+    return launcher.cores_on_node()
+
+
+def gpu_index(info: RankInfo) -> int | None:
+    """Return the index of a rank's GPU, or None if there are too few. A rank that sees only one takes that one."""
+    gpus = torch.cuda.device_count()
+    if gpus == 1:
+        return 0
+    return info.local_rank if max(info.local_world, info.local_rank + 1) <= gpus else None
+
+
+def select_gpu() -> None:
+    """Make this rank's GPU the current one, unless CUDA is in use. Otherwise every rank would take memory on GPU 0."""
+    info = find_rank_info()
+    if info.world > 1 and not torch.cuda.is_initialized() and (index := gpu_index(info)):
+        torch.cuda.set_device(index)
 
 
 def available_memory() -> int:
@@ -55,7 +89,9 @@ def available_memory() -> int:
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
             stat = _words(folder / "memory.stat")
-            reclaimable = int(stat[stat.index("inactive_file") + 1]) if "inactive_file" in stat else 0
+            # In cgroup v1 the usage includes the groups below, and only the first of these names does too.
+            name = next((name for name in ("total_inactive_file", "inactive_file") if name in stat), None)
+            reclaimable = 0 if name is None else int(stat[stat.index(name) + 1])
             free = min(free, int(limit[0]) - int(used[0]) + reclaimable)
     return max(0, free)
 

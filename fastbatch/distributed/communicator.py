@@ -4,13 +4,17 @@ Every exchange opens with the same small message, `Communicator.sync`. So a rank
 others wherever they are waiting, and ranks that have reached different calls get an error and not each other's bytes.
 """
 
+import io
+import os
 import pickle
+import socket
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,7 +23,7 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from fastbatch import fastai_patches
-from fastbatch.distributed import process_group, tensor_copy
+from fastbatch.distributed import process_group, rendezvous, tensor_copy
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.utils import pickling
@@ -83,12 +87,29 @@ class Communicator:
 
     def __init__(self, rank_info: RankInfo, timeout: timedelta, device: torch.device) -> None:
         self.rank, self.world, self.timeout, self.device = rank_info.rank, rank_info.world, timeout, device
-        # Small messages go through gloo, so that they never queue behind a GPU.
-        self._control_group: Any = dist.new_group(backend="gloo", timeout=timeout)
         nccl = device.type == "cuda" and dist.get_backend() != "gloo"
-        self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
-        # A group of this rank alone. torch makes every rank take part in the creation of every group.
-        self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
+        with rendezvous.connecting(self.rank, "gloo"):
+            # Small messages go through gloo, so that they never queue behind a GPU.
+            self._control_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+            self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
+            # A group of this rank alone. torch makes every rank take part in the creation of every group.
+            self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
+        if nccl:
+            self.connect_gpus()
+
+    def connect_gpus(self) -> None:
+        """Refuse ranks that share a GPU, and make NCCL connect now, while a failure can only be one to connect."""
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+        mine = host, str(torch.cuda.get_device_properties(self.device).uuid)
+        gpus = self.all_gather_object("the choice of GPUs", mine)
+        busiest = max(gpus, key=gpus.count)
+        if len(sharing := [rank for rank, gpu in enumerate(gpus) if gpu == busiest]) > 1:
+            raise ValueError(
+                f"Ranks {sharing} need one GPU each, but have the same one on {busiest[0]}. Start one process "
+                'for each GPU, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+            )
+        with rendezvous.connecting(self.rank, "nccl"):
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.data_group)
 
     def sync(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> SyncResult:
         """Wait for all ranks, and exchange a few numbers and any cancellation with them."""
@@ -248,11 +269,12 @@ def join(where: str, timeout: timedelta, device: torch.device) -> Communicator:
     """Return the communicator of this job. The first call, which all ranks must make, creates it."""
     rank_info = process_group.current_rank_info()
     with waiting(where, rank_info.rank, timeout):
-        process_group.ensure_group(rank_info, timeout)
+        process_group.ensure_group(where, rank_info, timeout)
         communicators = _communicators.setdefault(dist.group.WORLD, {})
         if (timeout, device) not in communicators:
             communicators[timeout, device] = Communicator(rank_info, timeout, device)
             fastai_patches.replace_barrier(_barrier)
+            fastai_patches.load_files_with(_file_of_first_rank)
     return communicators[timeout, device]
 
 
@@ -264,7 +286,17 @@ def last_joined() -> Communicator | None:
 
 def _barrier() -> None:
     """Stand in for fastai's barrier with a sync, so that a rank which loads alone gets an error and not a timeout."""
-    if (comm := last_joined()) is not None:
-        comm.sync("load_learner, or another call of fastai's distrib_barrier").follow()
-    elif dist.is_initialized():
-        dist.barrier()
+    _file_of_first_rank(None)
+
+
+def _file_of_first_rank(file: Any) -> Any:
+    """Wait for all ranks. If they all name the same path, return rank 0's file, which only its node may have."""
+    if (comm := last_joined()) is None:
+        if dist.is_initialized():
+            dist.barrier()
+        return file
+    where = "load_learner, load_encoder or another call of fastai's distrib_barrier"
+    name = 1 + zlib.crc32(os.fsencode(file)) if isinstance(file, str | os.PathLike) else 0
+    if all(name and row == [name] for row in comm.sync(where, [name]).follow().values):
+        return io.BytesIO(comm.broadcast_object(where, Path(file).read_bytes))
+    return file

@@ -1,7 +1,11 @@
 """Setting this process up as a rank and creating the default process group, however the job was started."""
 
 import atexit
+import faulthandler
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 
@@ -9,8 +13,12 @@ import torch
 import torch.distributed as dist
 
 from fastbatch import environment, fastai_patches, resources
+from fastbatch.distributed import rendezvous
 from fastbatch.environment import RankInfo
 from fastbatch.utils.log import logger
+
+EXIT_SECONDS = 30.0  # for a rank to end after an error
+_fit_has_failed = False
 
 
 def current_rank_info() -> RankInfo:
@@ -21,6 +29,11 @@ def current_rank_info() -> RankInfo:
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", min(world, torch.cuda.device_count() or world)))
         return RankInfo(rank, world, int(os.environ.get("LOCAL_RANK", rank % local_world)), local_world)
     return info
+
+
+def checked_rank_info() -> RankInfo:
+    """Return `current_rank_info()`, and refuse variables that leave it in doubt. Too slow to call in every step."""
+    return current_rank_info() if dist.is_initialized() else environment.require_rank_info()
 
 
 def check_gpus(ranks: int) -> None:
@@ -34,17 +47,21 @@ def check_gpus(ranks: int) -> None:
 
 
 def gpu_of(info: RankInfo) -> torch.device:
-    """Return the GPU that a rank on this node uses."""
-    if torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # each task sees only its own
-        return torch.device("cuda", 0)
-    check_gpus(max(info.local_world, info.local_rank + 1))
-    return torch.device("cuda", info.local_rank)
+    """Return the GPU that a rank on this node uses. `Communicator` checks that no other rank has the same one."""
+    if (index := resources.gpu_index(info)) is None:
+        raise ValueError(
+            f"{max(info.local_world, info.local_rank + 1)} processes on this node need one GPU each, but "
+            f"{torch.cuda.device_count()} can be seen. Start fewer, let each see only its own GPU, or set "
+            'CUDA_VISIBLE_DEVICES="" to train on the CPU. If they are on several nodes, set LOCAL_RANK and '
+            "LOCAL_WORLD_SIZE."
+        )
+    return torch.device("cuda", index)
 
 
 @cache
 def init_rank(info: RankInfo) -> None:
     """Set this process up as a rank, once: export its rank, patch fastai, select its GPU and limit its threads."""
-    launcher = environment.find_launcher()
+    launcher = environment.launcher_of(info)
     environment.export_rank_info(info)
     fastai_patches.patch_lr_find_on_ranks()
     fastai_patches.disable_gathers()
@@ -65,27 +82,35 @@ def default_backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
 
 
-def ensure_group(info: RankInfo, timeout: timedelta) -> None:
+def ensure_group(where: str, info: RankInfo, timeout: timedelta) -> None:
     """Create the default process group unless there is one."""
     if dist.is_initialized():
         return
-    environment.export_rendezvous()
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise ValueError(
-            f"This process is rank {info.rank} of {info.world}, but has no {' or '.join(missing)} to find the others "
-            "by. Start the job with torchrun, set those variables, or unset WORLD_SIZE to train in one process."
-        )
-    backend, address, port = default_backend(), os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-    logger.debug("Rank %d joins the process group at %s:%s, with backend %s", info.rank, address, port, backend)
-    store, _, _ = next(dist.rendezvous("env://", info.rank, info.world, timeout=timeout))
-    store.set_timeout(timeout)
-    # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
-    store = dist.PrefixStore(f"fastbatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.world, timeout=timeout)
+    backend = default_backend()
+    store = rendezvous.open_store(where, info, timeout, backend)
+    with rendezvous.connecting(info.rank, "gloo"):  # NCCL connects at its first collective
+        dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.world, timeout=timeout)
     atexit.register(_destroy_group, os.getpid())
     fastai_patches.disable_gathers()
 
 
+@contextmanager
+def noting_failure() -> Iterator[None]:
+    """Remember whether the block has ended in an error, which the script may catch before it exits."""
+    global _fit_has_failed
+    _fit_has_failed = False
+    try:
+        yield
+    except Exception:
+        _fit_has_failed = True
+        raise
+
+
 def _destroy_group(creator_pid: int) -> None:
-    if creator_pid == os.getpid() and dist.is_initialized():  # forked children inherit exit handlers
-        dist.destroy_process_group()
+    if creator_pid != os.getpid() or not dist.is_initialized():  # forked children inherit exit handlers
+        return
+    if _fit_has_failed or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception
+        # A group waits for its queued collectives when it is destroyed or freed, while the other ranks wait for this
+        # one. Aborting does not end gloo's wait, and can hang with NCCL. This timer runs outside the interpreter.
+        faulthandler.dump_traceback_later(EXIT_SECONDS, exit=True, file=2)
+    dist.destroy_process_group()

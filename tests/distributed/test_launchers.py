@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,16 +14,11 @@ import torch.distributed as dist
 from fastbatch import DDPCallback
 from fastbatch.distributed import process_group
 from tests.helpers import job
+from tests.helpers.job import assert_two_ranks_gave_the_result_of_one
 from tests.helpers.processes import TESTS, TORCHRUN, free_port, run_command, together
-from tests.helpers.support import assert_close, learner
+from tests.helpers.support import learner
 
 JOB = TESTS / "helpers" / "job.py"
-
-
-def assert_two_ranks_gave_the_result_of_one(*runs):
-    assert all(run.returncode == 0 for run in runs), "".join(run.stdout + run.stderr for run in runs)
-    results = [torch.load(file, weights_only=False) for file in Path().rglob("job-?.pt")]
-    assert_close(results, [(2, job.train("alone"))] * 2, 1e-6)
 
 
 def test_torchrun_restarts_a_killed_job_which_then_resumes():
@@ -69,6 +65,7 @@ def test_srun_variables_and_a_rank_that_raises_with_no_launcher_to_end_the_other
 def test_a_world_size_without_a_master_address(monkeypatch):
     monkeypatch.setattr(process_group, "init_rank", lambda info: None)
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match=r"no MASTER_ADDR or MASTER_PORT.*torchrun"):
         learner(cbs=DDPCallback()).fit(1)
 
@@ -99,3 +96,38 @@ def in_own_group(rank, folder):
 def test_a_process_group_that_the_user_has_made(tmp_path):
     torch.multiprocessing.start_processes(in_own_group, (tmp_path,), 2, start_method="fork")
     assert_two_ranks_gave_the_result_of_one()
+
+
+STUCK_AT_EXIT = """
+import os, sys, time, torch, torch.distributed as dist
+from fastai.callback.core import Callback
+from fastbatch import DDPCallback
+from fastbatch.distributed import process_group
+from tests.helpers.support import learner
+
+def fail(cb):
+    if dist.get_rank() == 0:  # busy, so that it does not notice
+        while not os.path.exists("ended"):
+            time.sleep(0.1)
+        os._exit(0)
+    dist.all_reduce(torch.ones(1), group=cb.ddp.hooks.comm.data_group, async_op=True)  # as a bucket of gradients is
+    raise ZeroDivisionError
+
+process_group.EXIT_SECONDS = 2
+try:
+    learner(cbs=[DDPCallback(), Callback(after_batch=fail)]).fit(1)
+except ZeroDivisionError:
+    sys.exit(1)
+"""
+
+
+def test_a_rank_that_fails_with_a_collective_queued_still_ends():
+    Path("stuck.py").write_text(STUCK_AT_EXIT)
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(run_command, sys.executable, "stuck.py", env={**env, "RANK": "0"})
+        try:
+            failed = run_command(sys.executable, "stuck.py", env={**env, "RANK": "1"}, timeout=100)
+        finally:
+            Path("ended").touch()
+    assert (busy.result().returncode, failed.returncode) == (0, 1) and "Timeout (0:00:02)" in failed.stderr

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -11,19 +12,30 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.metrics import accuracy
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets
-from tests.helpers.processes import rank
-from tests.helpers.support import Noisy, learner, weights
+from tests.helpers.processes import rank, world
+from tests.helpers.support import Noisy, assert_close, learner, weights
 
 
 class Fault(Callback):
+    """Strikes rank 1 at step 7, once. It may "raise", "kill" it, do so while rank 0 is "busy", or "await" SIGTERM."""
+
     def __init__(self, kind):
         self.kind = kind
 
     def after_batch(self):
-        if rank() == 1 and self.train_iter == 7 and not Path("struck").exists():
-            Path("struck").touch()
-            if self.kind == "raise":
-                raise ZeroDivisionError("planted")
+        if self.train_iter != 7 or Path(f"struck-{rank()}").exists():
+            return
+        Path(f"struck-{rank()}").touch()
+        if rank() == 0:
+            if self.kind == "busy":  # so that it does not notice, and its torchrun has to end it
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                time.sleep(200)
+        elif self.kind == "raise":
+            raise ZeroDivisionError("planted")
+        elif self.kind == "await":
+            while not self.learn.ddp.hooks.comm.wants_to_stop:
+                time.sleep(0.1)
+        else:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -35,6 +47,13 @@ def train(name, fault=None):
     return weights(learn), list(learn.final_record), learn.get_preds()[0].as_subclass(torch.Tensor)
 
 
+def assert_two_ranks_gave_the_result_of_one(*runs):
+    """Check that the commands have succeeded, and the results that ranks have left in this folder or below it."""
+    assert all(run.returncode == 0 for run in runs), "".join(run.stdout + run.stderr for run in runs)
+    results = [torch.load(file, weights_only=False) for file in Path().rglob("job-?.pt")]
+    assert_close(results, [(2, train("alone"))] * 2, 1e-6)
+
+
 if __name__ == "__main__":
     result = train(*sys.argv[1:])
-    torch.save((torch.distributed.get_world_size(), result), f"{sys.argv[1]}-{rank()}.pt")
+    torch.save((world(), result), f"{sys.argv[1]}-{rank()}.pt")

@@ -1,10 +1,12 @@
 """Running a function on real ranks, and a command under a deadline."""
 
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +38,31 @@ def on_ranks(fn, nprocs):
 
     launch(run, nprocs=nprocs)
     return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]
+
+
+def with_variables(fn, *envs, timeout=100):
+    """Return what `fn()` gives or raises in one forked process for each set of variables. They have no group yet."""
+
+    def run(number, env):
+        os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **{name: str(value) for name, value in env.items()}})
+        try:
+            outcome = fn()
+        except Exception as error:
+            outcome = error
+        (folder / f"outcome-{number}").write_bytes(cloudpickle.dumps(outcome))
+
+    folder, deadline = Path.cwd(), time.monotonic() + timeout
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=pair) for pair in enumerate(envs)]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert [process.exitcode for process in processes] == [0] * len(envs)
+    finally:
+        for process in filter(lambda process: process.is_alive(), processes):
+            process.kill()
+    return [cloudpickle.loads((folder / f"outcome-{number}").read_bytes()) for number in range(len(envs))]
 
 
 def same_as_one_process(fn, nprocs, tolerance=1e-6):

@@ -72,7 +72,7 @@ class DDPCallback(RankCallback):
         given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
         self._broadcast_buffers = checks.flag(*given[0]) if given else None
         if self.active:
-            process_group.init_rank(process_group.current_rank_info())
+            process_group.init_rank(process_group.checked_rank_info())
 
     @property
     def shard(self) -> Shard:
@@ -104,6 +104,8 @@ class DDPCallback(RankCallback):
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         if not self.active:
+            if not is_local():  # an unknown launcher must not get a copy of the fit from each of its processes
+                process_group.checked_rank_info()
             with_events(body)
             return
         learn, where = self.learn, "the start of fit"
@@ -119,6 +121,7 @@ class DDPCallback(RankCallback):
             seed = derive_seed(rng.draw_seed(), train.epoch_seed.peek())
         seed = int(comm.sync(where, [seed]).follow().values[0][0])
         with ExitStack() as stack:
+            stack.enter_context(process_group.noting_failure())
             # Each rank draws its own dropout and batch augmentation. After the fit, the generators are as before it.
             stack.enter_context(rng.fork_rng(derive_seed(seed, comm.rank), cuda=True))
             fit = SharedFit(gradients.GradientReducer(comm, self.ddp_kwargs), sync_bn, self._broadcast_buffers)

@@ -1,6 +1,7 @@
 """A learner as one rank of a job, apart from its training loop: joining the others, predicting, saving and loading."""
 
 import io
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,27 @@ from fastcore.xtras import join_path_file
 
 from fastbatch.distributed import communicator, consistency, process_group
 from fastbatch.distributed.local import is_local, skip_collectives
+from fastbatch.environment import RankInfo
 from fastbatch.fastai_patches import in_distrib_ctx
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Method, Wrapper
 from fastbatch.utils.parameters import named_parameters
+
+
+def _device_for(wanted: torch.device, rank_info: RankInfo) -> torch.device:
+    """Return the device on which this rank works, when its loaders are on `wanted`."""
+    if wanted.type == "cuda":
+        return process_group.gpu_of(rank_info)
+    if wanted.type != "mps":
+        return wanted
+    if rank_info.rank == 0:
+        warnings.warn(
+            f"torch cannot share an Apple GPU (MPS) among processes, so these {rank_info.world} use the CPU. To train "
+            "on the GPU, start one process.",
+            stacklevel=2,
+        )
+    return torch.device("cpu")
 
 
 class RankCallback(HookedCallback):
@@ -39,7 +56,7 @@ class RankCallback(HookedCallback):
 
     def join(self, where: str) -> communicator.Communicator:
         """Move the learner to this rank's device, and return the job's communicator. All ranks must call it."""
-        learn, rank_info = self.learn, process_group.current_rank_info()
+        learn, rank_info = self.learn, process_group.checked_rank_info()
         if in_distrib_ctx(learn):
             raise ValueError(
                 "DDPCallback cannot be used with fastai's distrib_ctx or to_distributed: both would shard the data and "
@@ -47,10 +64,10 @@ class RankCallback(HookedCallback):
             )
         process_group.init_rank(rank_info)
         wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
-        device = process_group.gpu_of(rank_info) if wanted.type == "cuda" else wanted
+        device = _device_for(wanted, rank_info)
         if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
             learn.dls.to(device)  # they were built before this rank had chosen its GPU
-        if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and device.type == "cuda":
+        if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and wanted.type in ("cuda", "mps"):
             learn.dl.to(device)  # the copy that `get_preds` has made, or a test set
         for part in (learn.model, learn.loss_func):
             if isinstance(part, torch.nn.Module | BaseLoss):

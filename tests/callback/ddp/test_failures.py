@@ -154,6 +154,7 @@ def test_more_ranks_than_gpus(monkeypatch):
         launch(print, nprocs=3)
     monkeypatch.setattr(environment, "export_rank_info", lambda info: None)
     monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match=r"4 processes.*2 can be seen"):
         DDPCallback()
 
