@@ -1,7 +1,7 @@
 """Building the batch of a request, with the same result in a worker and in the main process."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,7 @@ from fastai.data.load import SkipItemException
 from torch.utils.data import get_worker_info
 
 from fastbatch import compat
-from fastbatch.data import memory_reuse
+from fastbatch.data import mappings, memory_reuse
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache.dataset_cache import DatasetCache
 from fastbatch.data.cache.determinism import NotDeterministicError
@@ -132,10 +132,30 @@ class Builder:
     ) -> BatchResult:
         built = BatchResult(warning=TOO_MANY if self._generators.too_many else None)
         if items := self._items(request, inputs, make, built):
-            self._generators.seed(_batch_seed(request))
-            built.batch = self._collate(items)
+            built.batch = self._collate_seeded(request, items)
             self._check_rows(request, items, built.batch)
         return built
+
+    def _collate_seeded(self, request: BatchRequest, items: list[Any]) -> Any:
+        """Collate from the seed of the batch. A mapping gets the same random numbers on any number of ranks."""
+        seed = _batch_seed(request)
+        self._generators.seed(seed)
+        batch = self._collate(items)
+        if not isinstance(batch, Mapping):
+            return batch
+        if self._generators.found_more_in_collating():
+            return self._collate_seeded(request, items)
+        if any(map(len, request.around)) and self._generators.drew_since(seed):
+            return self._cut_from_whole(request, len(items)) or batch
+        return batch
+
+    def _cut_from_whole(self, request: BatchRequest, count: int) -> Any:
+        """Build the whole batch as one process would, and return the `count` rows of this slice, if it has rows."""
+        before, after = request.around
+        keys = [*before, *request.keys, *after]
+        whole = self(request._replace(keys=keys, start=request.start - len(before), whole=True, around=((), ())))
+        first = len(before) - sum(position < request.start for position in whole.lost)
+        return mappings.slice_of(whole.batch, slice(first, first + count), len(keys) - len(whole.lost))
 
     def _items(
         self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: BatchResult
@@ -188,6 +208,8 @@ class Builder:
             images = memory_reuse.stack_uint8([item[0] for item in items], self.allocate)
             if images is not None:
                 return images, *self.source.collate([item[1:] for item in items])
+        if isinstance(items[0], Mapping):
+            return mappings.collate_copies(self.source.collate, items)
         return self.source.collate(items)
 
     def _bad_item(self, key: Any, position: int, error: Exception) -> BadItem:

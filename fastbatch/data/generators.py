@@ -6,6 +6,7 @@ Left alone, each worker would draw the same numbers from its copy, and the items
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class OwnedGenerators:
         self._source = source
         self._generators: list[tuple[Any, int]] = []  # each generator, and the salt of its seeds
         self._may_grow = True  # a transform may make its generator when it is first called
+        self._has_collated = False
         self.too_many = False
         self._find()
 
@@ -58,6 +60,18 @@ class OwnedGenerators:
         grew = self._find()
         self._may_grow = False
         return grew
+
+    def found_more_in_collating(self) -> bool:
+        """Likewise for the first batch. Given a `seed`, transformers' collators make a generator in each process."""
+        first, self._has_collated = not self._has_collated, True
+        return first and self._find()
+
+    def drew_since(self, seed: int) -> bool:
+        """Whether anything has drawn from these generators or the global ones since they were given `seed`."""
+        state, own = rng.get_state(), [_state_bytes(generator) for generator, _ in self._generators]
+        self.seed(seed)
+        _, drew = rng.call_seeded(seed, partial(rng.set_state, state))
+        return drew or own != [_state_bytes(generator) for generator, _ in self._generators]
 
     def seed(self, seed: int) -> None:
         """Seed these generators and the global ones."""

@@ -26,4 +26,5 @@ class Position(IntEnum):
     SHAPE_LOG = auto()  # inside both of those, so that it sees a batch as the model does
     TRIAL_BATCHES = auto()  # inside DDP, so that each pass that it repeats is one that the ranks share
     TRIAL_PHASES = auto()  # inside all that add work, so that a phase's time is fastai's method alone
+    TRANSFORMERS = auto()  # inside all that read `learn.model`, which it replaces until fastai calls it
     REFRESH_LOADER = auto()  # last, so that it runs right after `before_train` and `before_validate`

@@ -12,6 +12,7 @@ total weight: with 3 labels in one part and 9 in the other, the shares are 1/4 a
     losses/              Whether a loss is a mean or a sum, and what it divides by.
     handlers.py          Which events the user's callbacks handle. The others need no checks.
     extra_backward.py    Weights the backward passes that callbacks run themselves.
+    model_call.py        Calls the model outside the loop, for a learner whose callback changes how it is called.
     retry.py             What must be restored before a batch is run again.
     out_of_memory.py     Recognises a failed allocation, and frees what the attempt held.
     autocast.py          Keeps mixed precision right across micro-batches and errors.

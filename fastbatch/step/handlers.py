@@ -19,9 +19,13 @@ _EVENTS = (
 
 
 class DeclaredWeight:
-    """Base class of `LossWeightCallback`, by which a step recognises it without importing the callbacks."""
+    """A callback or loss that says what the loss divides by. By this base class, a step need not import either."""
 
     fn: Callable[[Any], Any]
+
+    def is_confirmed(self) -> bool | None:
+        """Whether the weight has been seen to be right, or None if the step should probe the loss to find out."""
+        return None
 
     def weight_of(self, learn: Any) -> float:
         """Return what the mean loss over the learner's current batch divides by."""
@@ -51,10 +55,10 @@ def _has_user_handler(cb: Any, event: str) -> bool:
 class Handlers:
     """Where the user's callbacks run in a step. fastai's and ours do not count, since we know what they do."""
 
-    def __init__(self, cbs: list[Any]) -> None:
-        self.cbs = cbs
+    def __init__(self, cbs: list[Any], loss_func: Any = None) -> None:
+        self.cbs, self.loss_func = cbs, loss_func
         self.events = frozenset(event for event in _EVENTS if any(_has_user_handler(cb, event) for cb in cbs))
-        self.declared = next((cb for cb in cbs if isinstance(cb, DeclaredWeight)), None)
+        self.declared = next((each for each in (*cbs, loss_func) if isinstance(each, DeclaredWeight)), None)
         # Some run between backward and the optimizer, where they may cancel the step on one rank only.
         self.may_cancel_late = not self.events.isdisjoint(("after_backward", "before_step"))
         # Some run after backward even in batches that `GradientAccumulation` ends without an optimizer step.
@@ -64,6 +68,7 @@ class Handlers:
         )
 
     def refreshed(self, learn: Any) -> "Handlers":
-        """Return this object, or a new one if the learner's callbacks have changed."""
+        """Return this object, or a new one if the learner's callbacks or loss function have changed."""
         cbs = learn.cbs.items
-        return self if list(map(id, cbs)) == list(map(id, self.cbs)) else Handlers(list(cbs))
+        same = learn.loss_func is self.loss_func and list(map(id, cbs)) == list(map(id, self.cbs))
+        return self if same else Handlers(list(cbs), learn.loss_func)

@@ -7,7 +7,7 @@ from typing import Any
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 #: The callbacks whose events never cancel, read gradients or change the loss, and whose state no checkpoint needs.
-_KNOWN_CALLBACKS = {"ddp", "loss_weight", "micro", "resume", "shapes", "sizes", "workers"}
+_KNOWN_CALLBACKS = {"ddp", "loss_weight", "micro", "resume", "shapes", "sizes", "transformers", "workers"}
 
 
 def package_of(definition: Any) -> str:

@@ -52,3 +52,8 @@ class LossProblem(Enum):
         f"{_DIVIDING}. For the parameters, call backward and read `p.grad`. For a penalty on the gradient of the "
         "inputs, differentiate a sum over items, not a mean."
     )
+    UNKNOWN_FORMULA = (
+        "The model's loss is not seen to be a plain mean of cross-entropy or squared error over its labels, so "
+        f"TransformersCallback can only guess what it divides by, and {_DIVIDING}. To make it exact, {_DECLARE} that "
+        "number. A term over the whole batch, such as the balance of a mixture of experts, stays that of each part."
+    )

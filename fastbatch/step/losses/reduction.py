@@ -140,6 +140,11 @@ class Reduction:
 
     def check_declared(self, learn: Any, rows: int, declared: DeclaredWeight) -> None:
         """Probe, if that is due, whether the loss is a mean over its declared weight."""
+        if (confirmed := declared.is_confirmed()) is not None:
+            self.log_once("the model computes it, and its labels are counted")
+            if not confirmed:
+                self.warn(LossProblem.UNKNOWN_FORMULA)
+            return
         self.log_once("what it divides by is declared by LossWeightCallback")
         if not self.check_due:
             return
