@@ -12,6 +12,7 @@ from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.callback.sizes import BatchSizeCallback
+from fastbatch.callback.transformers import TransformersCallback
 from fastbatch.callback.workers import WorkersCallback
 from fastbatch.data.factories import dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.distributed.launch import launch
@@ -31,6 +32,7 @@ __all__ = [
     "RankError",
     "ResumeCallback",
     "ShapeLogCallback",
+    "TransformersCallback",
     "WorkersCallback",
     "dls_from_dblock",
     "dls_from_dsets",
