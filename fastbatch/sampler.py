@@ -1,15 +1,38 @@
 """The plan as a batch sampler for plain torch."""
 
 # %% ../nbs/sampler.ipynb #api
+import inspect
 from collections.abc import Iterator, Sized
 
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from fastbatch import fastai_patches
-from fastbatch.environment import find_rank_info
+from fastbatch.environment import require_rank_info
 from fastbatch.plan import Plan, Shard, batch_bounds, count_batches, derive_seed, item_order, rank_slice
 from fastbatch.utils import checks
+
+#: The classes of Accelerate that share out a loader's batches among its processes.
+_ACCELERATE_SHARDERS = ("BatchSamplerShard", "DataLoaderDispatcher")
+
+
+def _rank_and_world() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, from the process group or else from the launcher."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank_info = require_rank_info()
+    return rank_info.rank, rank_info.world
+
+
+def _is_read_by_accelerate() -> bool:
+    """Whether Accelerate is sharing out the caller's batches. It tells a sampler nothing, so only the stack can."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_globals.get("__name__") == "accelerate.data_loader" else None
+        if any(kind.__name__ in _ACCELERATE_SHARDERS for kind in type(owner).__mro__):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class DistributedBatchSampler(Sampler[list[int]]):
@@ -31,13 +54,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
         world_size: int | None = None,  # Likewise
     ) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        if dist.is_initialized():
-            default_rank, default_world = dist.get_rank(), dist.get_world_size()
-        else:
-            rank_info = find_rank_info()
-            default_rank, default_world = rank_info.rank, rank_info.world
-        rank = checks.whole_number("rank", default_rank if rank is None else rank, 0)
-        world = checks.whole_number("world_size", default_world if world_size is None else world_size)
+        if rank is None or world_size is None:
+            own_rank, own_world = _rank_and_world()
+            rank, world_size = own_rank if rank is None else rank, own_world if world_size is None else world_size
+        rank, world = checks.whole_number("rank", rank, 0), checks.whole_number("world_size", world_size)
         if rank >= world:
             raise ValueError(f"rank={rank} does not exist with world_size={world}. Ranks run from 0 to {world - 1}.")
         self.dataset = dataset if isinstance(dataset, Sized) else range(checks.whole_number("dataset", dataset, 0))
@@ -69,6 +89,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # Being a generator matters: torch makes iterators that it never reads, and those must not count as a pass.
+        if self.shard.world > 1 and _is_read_by_accelerate():
+            raise ValueError(
+                f"DistributedBatchSampler has cut each batch into slices for {self.shard.world} processes, and "
+                "accelerator.prepare would share those out again, so an epoch would miss items. Leave this loader out "
+                "of prepare, and move its batches to accelerator.device yourself."
+            )
         order = item_order(len(self.dataset), derive_seed(self.seed, self.epoch), self.shuffle)
         plan = Plan(order, batch_bounds(*self._batching()))
         self.epoch += 1
