@@ -59,21 +59,24 @@ def zero_loss_from(tensors: Iterable[Tensor]) -> Tensor:
     return torch.stack(parts).sum() if parts else torch.zeros((), requires_grad=True)
 
 
-def parameters_in_graph(loss: Tensor) -> set[int] | None:
-    """Return the ids of the parameters in the graph of `loss`, or None if reentrant checkpointing hides some."""
-    found, seen = set(), set()
+def graph_nodes(loss: Tensor) -> set[Any]:
+    """Return the autograd nodes that a backward pass from `loss` runs."""
+    seen = set()
     stack: list[Any] = [loss.grad_fn]
     while stack:
         node = stack.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            found.add(id(node.variable))
-        elif type(node).__name__ == "CheckpointFunctionBackward":
-            return None
-        stack.extend(child for child, _ in node.next_functions)
-    return found
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+    return seen
+
+
+def parameters_in_graph(loss: Tensor) -> set[int] | None:
+    """Return the ids of the parameters in the graph of `loss`, or None if reentrant checkpointing hides some."""
+    nodes = graph_nodes(loss)
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+        return None
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 def _has_nonzero_grad(p: nn.Parameter) -> bool:
@@ -93,24 +96,27 @@ class GradientReducer:
         self._params: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
 
-    def backward(self, params: list[nn.Parameter], loss: Tensor | None, run: Callable[[Tensor], None]) -> None:
-        """Backpropagate `loss` by calling `run`, and meanwhile average the gradients, accumulated ones included.
+    def backward(
+        self, params: list[nn.Parameter], loss: Tensor | None, run: Callable[[Tensor], None], overlap: bool = True
+    ) -> None:
+        """Backpropagate `loss` by calling `run`, and average the gradients, accumulated ones included.
 
+        With `overlap`, each bucket is averaged as soon as it is ready, and otherwise all of them after backward.
         Without a `loss`, only the gradients that are there already are averaged.
         """
         with self.around_backward():
             reached = set() if loss is None else parameters_in_graph(loss)
-            if loss is not None and reached is None:  # the graph hides parameters, so average after a plain backward
-                run(loss)
-                loss = None
-            # DDP waits for every parameter, so those that this rank did not use report zeros.
-            unused = [p for p in params if id(p) not in (reached or ())]
-            had_no_grad = [p for p in unused if p.grad is None]
-            if loss is None:
-                loss = zero_loss_from(unused)
-            elif unused:
-                loss = loss + zero_loss_from(unused)
             with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
+                if loss is not None and (reached is None or not overlap):
+                    run(loss)
+                    loss = None
+                # DDP waits for every parameter, so those that this rank did not use report zeros.
+                unused = [p for p in params if id(p) not in (reached or ())]
+                had_no_grad = [p for p in unused if p.grad is None]
+                if loss is None:
+                    loss = zero_loss_from(params)
+                elif unused:
+                    loss = loss + zero_loss_from(unused)
                 run(self._ddp_for(params)(loss))
             for p in had_no_grad:
                 if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it

@@ -17,8 +17,9 @@ from torch import Tensor
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.communicator import agreed_cancel, cancel_code
 from fastbatch.distributed.consistency import checksum
-from fastbatch.distributed.gradients import GradientReducer
+from fastbatch.distributed.gradients import GradientReducer, parameters_in_graph
 from fastbatch.step.extra_backward import not_intercepted
+from fastbatch.step.losses.part_loss import zero_loss_like
 from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.losses.reduction import Reduction
 from fastbatch.step.parts import AddedTerms, Part, combine
@@ -45,6 +46,7 @@ class StepFlags(IntFlag):
     GATHERS = auto()  # the loss calls a collective
     HAS_SAMPLE = auto()  # the rank has a row on which the others can probe the loss
     EXTRA_BACKWARD = auto()  # a callback has called backward in a micro-batch
+    NO_OVERLAP = auto()  # so all ranks must finish backward before they average any gradient
 
 
 class StepMessage(NamedTuple):
@@ -103,6 +105,7 @@ class DistributedStep(Step):
         self.idle = iterator.step_info is not None and iterator.step_info.idle
         self._second_sync_due = self.handlers.may_cancel_late  # this rank's answer until the sync, then any rank's
         self._may_read_gradients = self.handlers.may_read_gradients  # likewise
+        self._no_overlap = False  # likewise
         self._previous_loss = learn.loss
         self._has_synced = False
         self._largest_slice = 0  # known only if the ranks have synced before the forward pass
@@ -117,6 +120,7 @@ class DistributedStep(Step):
 
     def backward(self, inner: Callable[[], None]) -> None:
         """Sync, then run the learner's backward, `inner`, on the weighted loss. Micro-batches do not come here."""
+        self._no_overlap = self._may_reorder_collectives()
         if cancel := self._sync():
             raise agreed_cancel(cancel)
 
@@ -127,7 +131,24 @@ class DistributedStep(Step):
         if self._keeps_gradients_local:
             run(self.weighted_loss())
         else:
-            self.reducer.backward(self._trainable, self.weighted_loss(), run)
+            self.reducer.backward(self._trainable, self.weighted_loss(), run, overlap=not self._no_overlap)
+
+    def weighted_loss(self) -> Tensor:
+        if self.forward_syncs and self.loss is not None and not self.part.rows:
+            return zero_loss_like(self.learn.loss_grad, self.learn.pred)
+        return super().weighted_loss()
+
+    def _may_reorder_collectives(self) -> bool:
+        """Whether this rank could start averaging a bucket at another place among the collectives of backward.
+
+        Ranks must start all collectives in one order. The gradient of a parameter that a rank has not used is ready
+        at once, ahead of SyncBatchNorm's collectives, while on the other ranks it may come after them.
+        """
+        if not (self.forward_syncs or self.reduction.gathers):
+            return False
+        reached = parameters_in_graph(self.learn.loss_grad) if self.part.divisor else None
+        trainable = {id(p) for p in named_parameters(self.learn).values() if p.requires_grad}
+        return reached is None or not trainable <= reached
 
     def _message(self, frozen: int) -> StepMessage:
         part = self.part
@@ -140,6 +161,7 @@ class DistributedStep(Step):
             StepFlags.GATHERS: self.reduction.gathers,
             StepFlags.HAS_SAMPLE: self._has_sample,
             StepFlags.EXTRA_BACKWARD: self.extra_backwards.in_micro_batches,
+            StepFlags.NO_OVERLAP: self._no_overlap,
         }
         return StepMessage(
             rows=part.rows,
@@ -165,6 +187,7 @@ class DistributedStep(Step):
         on_any_rank = StepFlags(reduce(or_, (int(m.flags) for m in messages)))
         self._second_sync_due = synced.cancel <= _CANCEL_BACKWARD and StepFlags.MAY_CANCEL_LATE in on_any_rank
         self._may_read_gradients = StepFlags.MAY_READ_GRADIENTS in on_any_rank
+        self._no_overlap = StepFlags.NO_OVERLAP in on_any_rank
         self.extra_backwards.in_micro_batches = StepFlags.EXTRA_BACKWARD in on_any_rank
         if problem := _PROBLEMS[int(max(m.problem for m in messages))]:
             self.reduction.warn(problem)

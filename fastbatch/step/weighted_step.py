@@ -14,6 +14,7 @@ from fastbatch import compat
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import zero_loss_from
+from fastbatch.distributed.sync_bn import is_synchronised
 from fastbatch.step.extra_backward import ExtraBackwards
 from fastbatch.step.losses.library import denominator
 from fastbatch.step.losses.part_loss import PartLoss, scale_later
@@ -229,7 +230,7 @@ def batch_norm_for_one_item(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and not is_synchronised(module):
                 stack.enter_context(module.register_forward_pre_hook(switch))
         try:
             yield

@@ -16,12 +16,12 @@ from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam
 from fastai.torch_core import TensorImage, set_seed
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from fastbatch import DDPCallback, MicroBatchCallback, ShapeLogCallback, dls_from_dblock, rebatch
 from fastbatch.errors import RankError
-from tests.helpers import job
+from tests.helpers import batch_norms, job
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, without_batch_effects
+from tests.helpers.cpu_sync_bn import Collectives
 from tests.helpers.gpus import GPUS, VISIBLE, needs_gpu, on_gpu, on_gpu_ranks
 from tests.helpers.planted import LOSSES, Holds, PowerCut
 from tests.helpers.processes import TESTS, TORCHRUN, free_port, rank, ranks, run_python, together, world
@@ -68,17 +68,12 @@ def test_every_loss_on_uneven_and_empty_slices():
     assert_close(on_gpu_ranks(run, 3), [run()] * 3, 1e-5)
 
 
-class Recomputed(nn.Sequential):
-    def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
-
-
 @ranks
 @pytest.mark.parametrize("kind", ["plain", "checkpointed", "converted"])
 def test_batch_norm_is_synchronised_with_fastais_tensor_types(kind, nprocs, images):
     def run():
         norm = {"converted": nn.SyncBatchNorm}.get(kind, nn.BatchNorm2d)(4)
-        model = convnet().insert(1, Recomputed(norm) if kind == "checkpointed" else norm)
+        model = convnet().insert(1, batch_norms.Recomputed(norm) if kind == "checkpointed" else norm)
         # 45 items at 14 end in a batch of 3, which leaves all ranks but the first with nothing.
         dls = dls_from_dblock(image_block(), images, bs=14, val_bs=4, drop_last=False, seed=0, num_workers=0)
         assert type(dls.one_batch()[0]) is TensorImage
@@ -87,6 +82,43 @@ def test_batch_norm_is_synchronised_with_fastais_tensor_types(kind, nprocs, imag
         return dict(model.state_dict()), list(learn.final_record), learn.get_preds()
 
     same_as_one_gpu(run, nprocs, 1e-4)
+
+
+def with_the_same_collectives(fit, nprocs):
+    def run():
+        with Collectives() as collectives:
+            return fit(), collectives.calls
+
+    results, calls = zip(*on_gpu_ranks(run, nprocs), strict=True)
+    assert calls[0] and all(own == calls[0] for own in calls)
+    return results
+
+
+@ranks
+@pytest.mark.parametrize("name", batch_norms.FITS)
+def test_sync_batch_norm_and_averaging_come_in_one_order_on_all_ranks(name, nprocs):
+    fit = batch_norms.FITS[name]
+    assert_close(with_the_same_collectives(fit, nprocs), [fit()] * nprocs, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_idle_rank_sends_its_statistics_in_the_dtype_of_the_others(dtype):
+    fit = partial(batch_norms.in_half_precision, dtype)
+    assert_close(with_the_same_collectives(fit, 2), [on_gpu(fit)] * 2, 2e-2)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_a_micro_batch_of_one_item_uses_the_running_statistics(norm):
+    results = with_the_same_collectives(partial(batch_norms.micro_batches_of_one_item, norm), 2)
+    assert_close(results, [batch_norms.micro_batches_of_one_item(nn.BatchNorm1d)] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_torch_compile_with_sync_batch_norm_is_done_after_one_epoch(norm):
+    expected = batch_norms.compilations(norm)[1]
+    for counts, state in on_gpu_ranks(partial(batch_norms.compilations, norm, "aot_eager"), 2):
+        assert counts[0] > 0 and counts == [counts[0]] * 3
+        assert_close(state, expected, 1e-6)
 
 
 @pytest.mark.parametrize("mode", ["fp16", "bf16"])
@@ -256,6 +288,16 @@ def test_launch_twice_with_results_from_the_gpu_and_the_parents_seed():
     assert_close(drawn_by_rank, drawn_here, 0)
 
 
+def test_ranks_that_share_a_gpu_are_refused():
+    def run():
+        os.environ["NCCL_HOSTID"] = "one-node"
+        with pytest.raises(ValueError, match="need one GPU each"):
+            learner(cbs=ddp()).fit(1)
+
+    on_gpu_ranks(run, len(GPUS) + 1)
+
+
+@pytest.mark.skipif(len(GPUS) == 1, reason="a rank that sees one GPU takes it")
 def test_more_ranks_than_gpus_are_refused():
     def run():
         os.environ.update(RANK="0", WORLD_SIZE=str(len(GPUS) + 1))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastbatch.distributed.gradients import zero_loss_from
+from fastbatch.distributed.gradients import graph_nodes, zero_loss_from
 from fastbatch.step.losses.graph import GraphReader, Terms, last_operations, reduction_of
 from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.parts import AddedTerms, Part
@@ -38,12 +38,14 @@ def scale_later(loss: Tensor, factor: Callable[[], float | None]) -> Tensor:
     return scaled
 
 
-def _zero_loss(pred: Any) -> Tensor:
-    """Return a loss of 0 that still goes back through the model, since SyncBatchNorm's backward is a collective."""
-    outputs = [t for t in nested.tensors(pred) if t.requires_grad]
-    if clean := [t for t in outputs if t.ndim and not t.isnan().any()]:
-        return zero_loss_from(clean)
-    return zero_loss_from(scale_later(t, lambda: None) for t in outputs)  # a 0/0 would turn even zeros into NaN
+def zero_loss_like(loss: Tensor, pred: Any) -> Tensor:
+    """Return a loss of 0 that goes back through the same layers as `loss`: SyncBatchNorm's backward is a collective.
+
+    `loss` may be 0/0, which would turn even zeros into NaN. So it is given no gradient, and the zeros start at `pred`.
+    """
+    nodes = graph_nodes(loss)
+    outputs = [t for t in nested.tensors(pred) if t.grad_fn in nodes and t.ndim and not t.isnan().any()]
+    return zero_loss_from([*outputs, scale_later(loss, lambda: None)])
 
 
 def _value(loss: Tensor) -> Tensor:
@@ -100,7 +102,7 @@ class PartLoss:
 
     def _insert_correction(self) -> None:
         learn, weak_correction = self.learn, weakref.WeakMethod(self._correction)
-        loss = _zero_loss(learn.pred).to(self.value.dtype) if self.left_out else self.original
+        loss = zero_loss_like(self.original, learn.pred).to(self.value.dtype) if self.left_out else self.original
         learn.loss_grad = scale_later(loss, lambda: correction() if (correction := weak_correction()) else 1.0)
         self.node = learn.loss_grad.grad_fn
         if "after_loss" in self.step.handlers.events and not self.left_out:  # a callback may build on either one
@@ -170,7 +172,7 @@ class PartLoss:
         clamped = self._is_clamped(weight)
         self.part = replace(self.part, weight=weight, added_terms=added, coefficients=coefficients, clamped=clamped)
         if learn.training and self.weighted_as_one and not self.part.divisor:
-            learn.loss_grad = _zero_loss(learn.pred)
+            learn.loss_grad = zero_loss_like(learn.loss_grad, learn.pred)
         elif self.left_out and weight and (terms is None or terms.has_learner_loss):  # the NaN was real after all
             original, self.left_out = self.original.as_subclass(Tensor), False
             learn.loss_grad, learn.loss = learn.loss_grad + original, learn.loss + original
@@ -226,7 +228,7 @@ class PartLoss:
         learn = self.learn
         if replaced:
             self.part = replace(self.part, weight=0)
-            learn.loss_grad = _zero_loss(learn.pred)
+            learn.loss_grad = zero_loss_like(learn.loss_grad, learn.pred)
             return
         if learn.training:
             self._insert_correction()
