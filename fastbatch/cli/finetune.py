@@ -11,7 +11,7 @@ import fastai.callback.schedule  # noqa: F401  (adds `fine_tune`)
 from fastai.callback.core import Callback
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.transforms import IndexSplitter, ItemGetter
-from fastai.torch_core import set_seed
+from fastai.torch_core import default_device, set_seed
 from fastai.vision.augment import Flip, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage, PILImageBW
 from fastai.vision.data import ImageBlock
@@ -107,6 +107,9 @@ def _loaders(options: Namespace, split: Split) -> Any:
 
 def _train(options: Namespace, split: Split) -> None:
     ddp = DDPCallback(split_batches=True)  # first, so that this rank has its GPU before any tensor is made
+    if ddp.active and default_device().type == "mps":
+        say("Training on the CPU, since processes cannot share an Apple GPU. Use --nprocs 1 to train on the GPU.")
+        default_device(False)
     set_seed(options.seed)
     dls = _loaders(options, split)
     learn = models.small_learner(dls) if options.arch is None else models.pretrained_learner(dls, options.arch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_DEVICES = ("cpu", "cuda")
+_DEVICES = ("cpu", "cuda", "mps")
 
 
 def _depth() -> int:

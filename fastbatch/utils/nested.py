@@ -10,6 +10,8 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastbatch.utils.tensors import as_double
+
 
 def _children(x: Any) -> list[Any] | None:
     if isinstance(x, Mapping):
@@ -118,8 +120,10 @@ def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
         return first  # what has no row for each item was left whole
     if isinstance(first, Tensor | np.ndarray) and len({tuple(part.shape[1:]) for part in parts}) > 1:
         raise ValueError(f"Cannot join parts of shapes {[tuple(part.shape) for part in parts]}.")
+    if isinstance(first, Tensor) and not first.ndim:
+        return as_double(torch.stack(list(parts))).mean().to(first.dtype).to(first.device)
     if isinstance(first, Tensor):
-        return torch.cat(list(parts)) if first.ndim else torch.stack(list(parts)).double().mean().to(first.dtype)
+        return torch.cat(list(parts))
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
     listed = isinstance(first, list) and [len(part) for part in parts] == list(sizes)

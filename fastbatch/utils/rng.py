@@ -31,20 +31,24 @@ def chosen_seed() -> int | None:
 
 
 def get_state(cuda: bool = False) -> State:
-    """Return the state of the global generators. With `cuda`, add that of the current GPU if it is in use."""
+    """Return the state of the global generators. With `cuda`, add that of the GPU in use, be it an Apple one."""
     state = {"random": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if cuda and torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
+    if cuda and torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
     return state
 
 
 def set_state(state: State) -> None:
-    """Restore the global generators to a `state` from `get_state`."""
+    """Restore the global generators to a `state` from `get_state`, which may come from another kind of machine."""
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
 
 
 @contextmanager
@@ -56,6 +60,8 @@ def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
             seed_cpu(seed)
             if "cuda" in state:
                 torch.cuda.manual_seed(seed)
+            if "mps" in state:
+                torch.mps.manual_seed(seed)
         yield
     finally:
         set_state(state)

@@ -1,4 +1,4 @@
-"""Converting between tensor subclasses, such as fastai's `TensorImage`, and plain tensors. Nothing is copied."""
+"""Converting between tensor subclasses, such as fastai's `TensorImage`, and plain tensors, and between dtypes."""
 
 from typing import Any
 
@@ -28,3 +28,8 @@ def with_type(tensor: Tensor, kind: type, state: dict[str, Any]) -> Any:
 def is_plain_data(tensor: Tensor) -> bool:
     """Whether `tensor` can be rebuilt from its values, shape and attributes: dense, and with no gradient to track."""
     return not tensor.requires_grad and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def as_double(tensor: Tensor) -> Tensor:
+    """Return `tensor` in float64. An Apple GPU has no such type, so a tensor on one moves to the CPU first."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()

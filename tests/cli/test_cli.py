@@ -38,6 +38,12 @@ def test_nprocs_and_workers_do_not_change_what_is_learned():
     assert_close(weights(load_learner("new/three.pkl")), weights(load_learner("one.pkl")), 1e-4)
 
 
+def test_several_processes_leave_an_apple_gpu_alone_and_say_so(monkeypatch, capfd):
+    monkeypatch.setattr("fastai.torch_core._has_mps", lambda: True)  # this torch fails on any tensor that goes there
+    assert main(["finetune", "--epochs", "1", "--bs", "400", "--workers", "0", "--nprocs", "2"]) == 0
+    assert capfd.readouterr().out.count("Training on the CPU") == 1
+
+
 def test_diagnose(capsys, monkeypatch):
     monkeypatch.setattr(Learner, "diagnose", partialmethod(Learner.diagnose, time_limit=3))
     assert main(["finetune", "--diagnose", "--workers", "0"]) == 0

@@ -162,7 +162,7 @@ def _sum_objects(values: list[Any], path: str, depth: int) -> Iterator[tuple[str
     elif all_are(Tensor | np.ndarray):
         sizes = [int(np.prod(v.shape)) for v in values[:: 1 + len(values) // 16]]
         if max(sizes) * len(values) <= _MAX_VALUES and len(values) <= _MAX_OBJECTS // 4:
-            arrays = [detach_plain(v).double().numpy(force=True) if isinstance(v, Tensor) else v for v in values]
+            arrays = [detach_plain(v).cpu().double().numpy(force=True) if isinstance(v, Tensor) else v for v in values]
             if (joined := np.concatenate([a.ravel() for a in arrays])).dtype.kind in "biuf":
                 yield path, _sum_numbers(joined)
     elif depth and all_are(Mapping):

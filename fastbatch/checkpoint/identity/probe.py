@@ -21,6 +21,7 @@ from fastbatch.checkpoint.state.decoding import Decoder
 from fastbatch.checkpoint.state.encoding import Encoder, Limits, TooLargeError, digest_of, hooks_of, view_of
 from fastbatch.checkpoint.state.outer_variables import outer_variables, outer_variables_rolled_back
 from fastbatch.checkpoint.state.owners import MODULE_INTERNALS
+from fastbatch.step.model_call import calling_model
 from fastbatch.utils import nested, rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -94,8 +95,9 @@ class Probe:
         if callable(getattr(model, "reset", None)):
             model.reset()
         # A model or a loss may ask the learner for these, which a rerun has not set yet.
-        with patched(self.learn, xb=xb, yb=yb, training=model.training, iter=0, n_iter=1):
-            output = model(*xb)
+        as_in_a_step = patched(self.learn, xb=xb, yb=yb, training=model.training, iter=0, n_iter=1)
+        with as_in_a_step, calling_model(self.learn) as call:
+            output = call(*xb)
             results[mode] = {"output": _sampled_values(output)}
             with patched(self.learn, pred=output):
                 results[mode]["loss"] = _sampled_values(loss(output, *yb)) if len(yb) else []
@@ -208,7 +210,7 @@ def _sampled_values(output: Any) -> list[Tensor]:
     """Return evenly spaced values of an output's floats. Integers may be ranks or signs, which rounding can flip."""
     floats = [t for t in nested.tensors(output) if t.is_floating_point() and t.numel()]
     flat = [detach_plain(t).to_dense().flatten() for t in floats[:_OUTPUTS]]
-    return [t[:: (len(t) // _VALUES) | 1].to("cpu", torch.float64, copy=True) for t in flat]
+    return [t[:: (len(t) // _VALUES) | 1].cpu().to(torch.float64, copy=True) for t in flat]
 
 
 def _gap(a: list[Tensor] | None, b: list[Tensor] | None, least: float = 1e-3) -> float:

@@ -8,6 +8,8 @@ from fastai.losses import BaseLoss, DiceLoss, FocalLoss
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastbatch.utils.tensors import as_double
+
 _CROSS_ENTROPIES = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
 _ELEMENTWISE = (
     *(
@@ -69,4 +71,4 @@ def denominator(loss_func: Any, yb: Any, rows: int) -> float:
     targets = yb[0].as_subclass(Tensor).long()
     counted = targets != _argument(loss_func, "ignore_index", -100)
     weight = _argument(loss_func, "weight")
-    return float(counted.sum() if weight is None else weight.to(targets.device)[targets[counted]].double().sum())
+    return float(counted.sum() if weight is None else as_double(weight.to(targets.device)[targets[counted]]).sum())
