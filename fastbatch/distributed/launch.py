@@ -1,7 +1,7 @@
 """Starting local ranks from a script or a notebook.
 
 The ranks and their parent share a private temporary folder. It holds the store through which the ranks find each
-other, and the files in which they leave the result or an error.
+other, the files in which they leave the result or an error, and in a notebook their output.
 """
 
 # %% ../../nbs/distributed.ipynb #api
@@ -9,15 +9,18 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,11 +28,11 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import start_processes
+from fastcore.imports import noop
 from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import fastai_patches
-from fastbatch.distributed import process_group
+from fastbatch.distributed import imports, notebook, process_group
 from fastbatch.distributed.local import is_local
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
@@ -39,12 +42,26 @@ from fastbatch.utils.log import logger
 T = TypeVar("T")
 _GRACE_AFTER_FAILURE = 5.0  # seconds that a rank has to end by itself after another has failed
 _GRACE_AFTER_SIGTERM = 30.0  # longer, since it may be writing a checkpoint
+#: Processes that free shared memory and semaphores, and then end, once those that used them have gone.
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 #: Callbacks that are aware of the other ranks, by name since this layer cannot import them. `lr_find` may run anywhere.
 _RANK_AWARE_CALLBACKS = {"DDPCallback", "DistributedTrainer", "LRFinder"}
 _NO_DDP_WARNING = (
     "launch started {} ranks, but a fit had no DDPCallback, so each rank does all the work on a model of its own. "
     "Add DDPCallback() to the learner's cbs. If each rank is meant to fit alone, put the fit in local_only()."
 )
+
+
+class _Job(NamedTuple):
+    """What every rank is started with."""
+
+    world: int
+    folder: Path
+    call: Callable[[], Any] | None  # None if it is pickled in the folder, so that spawned ranks start side by side
+    modules: list[str]  # to import before that
+    rng_state: rng.State
+    start_method: str | None  # the user's choice, for workers
+    output: notebook.CellOutput | None
 
 
 class _Failure(NamedTuple):
@@ -61,35 +78,38 @@ def launch(
     fn: Callable[..., T],  # Builds the loaders and the learner, and trains; it may be defined in a notebook
     *args: Any,
     nprocs: int | None = None,  # One for each GPU unless given; 1 without any
+    **kwargs: Any,
 ) -> T:
-    """Run `fn(*args)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise the first real error."""
+    """Run `fn(*args, **kwargs)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise their error."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
     nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
     if nprocs == 1:
         fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
-        return fn(*args)
+        return fn(*args, **kwargs)
     if process_group.current_rank_info().world > 1 or dist.is_initialized():
         raise RuntimeError("launch was called in a process that is already a rank. Call the function directly there.")
-    if torch.cuda.is_initialized():
-        raise RuntimeError(
-            "CUDA is already initialised in this process, so it holds a GPU that a rank needs. Restart the kernel, and "
-            "create the loaders and the learner inside the function that you pass to launch."
-        )
     process_group.check_gpus(nprocs)
     users_method = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
     fork = sys.platform == "linux" and users_method in (None, "fork") and not torch.cuda.device_count()
     method = "fork" if fork else "spawn"
     logger.debug("launch starts %d ranks by %s, with backend %s", nprocs, method, process_group.default_backend())
-    call = (fn, args) if fork else pickling.dumps((fn, args))
     if fork:
         _release_openmp()
+    elif torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # what an earlier fit in this process has left, and a rank will need
+    call = partial(fn, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix="fastbatch-") as name:
         folder = Path(name)
-        rank_args = (nprocs, folder, call, rng.get_state(), users_method)
-        context: Any = start_processes(_run_rank, rank_args, nprocs, join=False, start_method=method)
-        _supervise(context.processes, folder)
+        if not fork:
+            (folder / "call").write_bytes(pickling.dumps(call))
+        output = notebook.CellOutput(folder / "output") if notebook.in_kernel() else None
+        modules = [] if fork else imports.patching_modules()
+        job = _Job(nprocs, folder, call if fork else None, modules, rng.get_state(), users_method, output)
+        target = _run_rank if fork or output is None else notebook.with_shell(_run_rank)
+        context: Any = multiprocessing.get_context(method)
+        _supervise([context.Process(target=target, args=(rank, job)) for rank in range(nprocs)], job)
         if (folder / "no-ddp").exists():  # a rank's warning does not reach the caller's filters or log
             warnings.warn(_NO_DDP_WARNING.format(nprocs), stacklevel=2)
         result: T = pickling.unpack((folder / "result").read_bytes())
@@ -106,27 +126,54 @@ def _release_openmp() -> None:
 # In each rank
 
 
-def _run_rank(rank: int, world: int, folder: Path, call: Any, state: rng.State, start_method: str | None) -> None:
+def _run_rank(rank: int, job: _Job) -> None:
+    code = 1
     try:
-        multiprocessing.set_start_method(start_method, force=True)  # for workers, as the parent would start them
+        multiprocessing.set_start_method(job.start_method, force=True)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if session := getattr(sys.stdout, "session", None):
-            session.pid = os.getpid()  # or Jupyter drops this rank's progress bars, as messages "from fork"
-        _join_process_group(rank, world, folder)
-        fn, args = pickle.loads(call) if isinstance(call, bytes) else call
-        rng.set_state(state)
-        torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
-        _warn_of_first_fit_without_ddp(world, folder)
-        result = fn(*args)
-        if rank == 0:
-            (folder / "result").write_bytes(pickling.pack(result))
+        threading.Thread(target=_exit_with_parent, args=(job.folder,), daemon=True, name="fastbatch-parent").start()
+        with nullcontext() if job.output is None else job.output.capturing(rank):
+            result = _call_as_rank(rank, job)
+            if rank == 0:
+                (job.folder / "result").write_bytes(pickling.pack(result))
+        code = 0
     except BaseException as error:  # the parent raises it
         trace = traceback.format_exc()
         failure = _Failure(isinstance(error, RankError), time.time(), rank, trace, pickling.picklable_error(error))
-        (folder / f"error-{rank}").write_bytes(pickling.dumps(failure))
-        _exit_now(1)
-    _exit_now(0)
+        (job.folder / f"error-{rank}").write_bytes(pickling.dumps(failure))
+        if isinstance(error, KeyboardInterrupt):  # once this rank has gone, the parent cannot find what it has started
+            _kill(_descendants([os.getpid()]))
+    finally:
+        _exit_now(code)
+
+
+def _call_as_rank(rank: int, job: _Job) -> Any:
+    imports.import_all(job.modules)
+    _join_process_group(rank, job.world, job.folder)
+    call = job.call or pickle.loads((job.folder / "call").read_bytes())
+    rng.set_state(job.rng_state)
+    torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
+    _warn_of_first_fit_without_ddp(job.world, job.folder)
+    result = call()
+    # An NCCL collective returns once it is queued, and the other ranks would wait for ever for one that never runs.
+    # Destroying the group would also wait for it, but could hang on a rank that expects a further call from this one.
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result
+
+
+def _exit_with_parent(folder: Path) -> None:
+    """End this rank and all that it has started once the parent has gone, whatever the main thread is waiting for."""
+    parent: Any = multiprocessing.parent_process()
+    started_by = os.getppid()
+    while os.getppid() == started_by and parent.is_alive():  # a forked sibling keeps the pipe behind `is_alive` open
+        time.sleep(0.2)
+    try:
+        _kill(_descendants([os.getpid()]))
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(1)
 
 
 def _join_process_group(rank: int, world: int, folder: Path) -> None:
@@ -171,39 +218,61 @@ def _exit_now(code: int) -> None:
 # In the parent
 
 
-def _supervise(ranks: list[Any], folder: Path) -> None:
-    """Wait until all ranks have ended. Once one has failed, end the others and raise its error."""
+def _supervise(ranks: list[Any], job: _Job) -> None:
+    """Start the ranks and wait until all have ended. Once one has failed, end the others and raise its error."""
 
     def on_sigterm() -> None:
         raise signals.terminated()
 
-    grace = _GRACE_AFTER_FAILURE
+    grace, show_output = _GRACE_AFTER_FAILURE, noop if job.output is None else job.output.show
     with signals.on_sigterm(on_sigterm):
         try:
+            for process in ranks:
+                process.start()
             while (running := [p for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
                 wait([p.sentinel for p in running], timeout=0.2)  # a rank's workers keep its sentinel open
+                show_output()
             exit_codes = {rank: p.exitcode for rank, p in enumerate(ranks) if p.exitcode}
         except SystemExit:
             grace = _GRACE_AFTER_SIGTERM
             raise
         finally:
-            _stop(ranks, grace)
-    if exit_codes or not (folder / "result").exists():
-        raise _root_cause(folder, exit_codes)
+            _stop([p for p in ranks if p.is_alive()], grace)
+            show_output()
+    if exit_codes or not (job.folder / "result").exists():
+        raise _root_cause(job.folder, exit_codes)
 
 
 def _stop(ranks: list[Any], grace: float) -> None:
-    """Send the ranks SIGTERM, and kill those that are left after `grace` seconds."""
-    deadline = time.monotonic() + grace
+    """Send the ranks SIGTERM. After `grace` seconds kill those that are left, and all that any of them has started."""
+    deadline, started = time.monotonic() + grace, []
     try:
+        started = _descendants([p.pid for p in ranks])
         for process in ranks:
             process.terminate()
         while any(p.is_alive() for p in ranks) and time.monotonic() < deadline:
             time.sleep(0.02)
     finally:
+        started += _descendants([p.pid for p in ranks if p.is_alive()])
         for process in ranks:
             process.kill()
             process.join()
+        _kill(started)
+
+
+def _descendants(pids: list[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):  # it has just ended
+            found += psutil.Process(pid).children(recursive=True)
+    return found
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # it has ended; psutil does not mistake a new process with its id for it
+            if not any(name in part for part in process.cmdline() for name in _CLEANERS):
+                process.kill()
 
 
 def _root_cause(folder: Path, exit_codes: dict[int, int]) -> BaseException:

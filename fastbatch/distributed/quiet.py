@@ -12,6 +12,12 @@ from fastbatch import fastai_patches
 from fastbatch.utils.patches import patched
 
 
+class _SilentMasterBar(MasterBar):
+    """Has the methods that bars and callbacks call in a notebook. It outlasts the fit, and `predict` then finds it."""
+
+    show = show_imgs = update = update_graph = staticmethod(noop)
+
+
 def _reporting_callbacks(learn: Any) -> list[Any]:
     return [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | CSVLogger | ShowGraphCallback)]
 
@@ -21,7 +27,7 @@ def disable_reporting(learn: Any) -> None:
     for cb in _reporting_callbacks(learn):
         cb.run = False
         if isinstance(cb, ProgressCallback):  # bars that show nothing, for callbacks that write to them
-            cb.mbar, cb.pbar = MasterBar([], ProgressBar), ProgressBar([])
+            cb.mbar, cb.pbar = _SilentMasterBar([], ProgressBar), ProgressBar([])
 
 
 @contextmanager

@@ -1,41 +1,47 @@
-"""`launch`, from a script and from a notebook."""
+"""`launch`, from a script. test_notebook.py has it in a kernel."""
 
 import ipaddress
+import threading
 from pathlib import Path
 
-import nbformat
 import psutil
 import pytest
 import torch
-from nbclient import NotebookClient
+import torch.distributed as dist
 
 from fastbatch import DDPCallback, launch, resources
-from tests.helpers.processes import TESTS, on_ranks, run_python
+from tests.helpers.processes import on_ranks, rank, run_python
 from tests.helpers.support import learner
 
 
-def test_launch_twice_from_a_jupyter_kernel(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS.parent))
-    cells = [
-        "from tests.helpers.support import learner, point_dls, weights\nfrom fastbatch import *",
-        "def train(bs):\n"
-        "    learn = learner(point_dls(bs=bs), cbs=[DDPCallback(), ShapeLogCallback()])\n"
-        "    learn.fit(1)\n"
-        "    return weights(learn)",
-        "alone = train(12)",
-        "first = launch(train, 6, nprocs=2)",
-        "second = launch(train, 4, nprocs=3)",
-        "launch(lambda: learner(cbs=DDPCallback()).fit(1), nprocs=2)  # shows a table before it has printed anything",
-        "bool(max((first - alone).abs().max(), (second - alone).abs().max()) < 1e-6)",
-    ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    NotebookClient(notebook, timeout=120, kernel_name="python3").execute()
-    assert notebook.cells[-1].outputs[-1].data["text/plain"] == "True"
-    assert any("valid_loss" in o.get("data", {}).get("text/html", "") for o in notebook.cells[-2].outputs)
-    for cell, processes in zip(notebook.cells[2:5], (1, 2, 3), strict=True):
-        printed = "".join(output.get("text", "") for output in cell.outputs)
-        tables = [o for o in cell.outputs if "valid_loss" in o.get("data", {}).get("text/html", "")]
-        assert printed.count(f"12 global on {processes} process") == len(tables) == 1 and "\r" not in printed
+@pytest.mark.parametrize("nprocs", [1, 2])
+def test_arguments_and_keywords_reach_the_function(nprocs):
+    assert launch(max, 1, -2, key=abs, nprocs=nprocs) == -2
+    with pytest.raises(TypeError, match="unexpected keyword argument 'nproc'"):
+        launch(lambda: None, nproc=2, nprocs=nprocs)
+
+
+def test_a_rank_lets_its_queued_collectives_run_before_it_exits():
+    """A timer stands in for the GPU's queue: as with NCCL, rank 1 returns before its part has been sent."""
+
+    def run():
+        total = torch.ones(1)
+        if rank() == 0:
+            dist.all_reduce(total)
+            return int(total)
+        queue = threading.Timer(0.5, dist.all_reduce, [total])
+        queue.start()
+        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, queue.join
+
+    assert launch(run, nprocs=2) == 2
+
+
+def test_an_error_in_queued_work_is_raised():
+    def run():
+        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, lambda: 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        launch(run, nprocs=2)
 
 
 def test_launch_by_spawning_and_after_the_parent_has_used_its_threads():
@@ -54,9 +60,10 @@ if __name__ == "__main__":
     torch.ones(10**6).add(1).sum()
     print(launch(total, 10**6, nprocs=2))
     multiprocessing.set_start_method("spawn")
-    print(launch(lambda: total(3), nprocs=2))
+    from fastai.callback.fp16 import Learner  # a spawned rank does not run this line, which adds `to_fp16`
+    print(*launch(lambda n: (total(n), hasattr(Learner, "to_fp16")), n=3, nprocs=2))
 """)
-    assert run_python("script.py").split() == ["4000000", "12"]
+    assert run_python("script.py").split() == ["4000000", "12", "True"]
 
 
 def test_a_spawned_rank_raises_fastais_own_cancellations():
@@ -100,17 +107,13 @@ def test_launch_listens_on_loopback_only_and_divides_the_threads():
         assert threads == max(1, resources.cpu_count() // 2)
 
 
-def test_launch_refuses_what_cannot_work(monkeypatch):
-    assert launch(max, 1, 2, nprocs=1) == 2
+def test_launch_refuses_what_cannot_work():
     with pytest.raises(ValueError, match="nprocs=0"):
         launch(print, nprocs=0)
     with pytest.raises(TypeError, match=r"launch\(train\)"):
         launch(None)
     with pytest.raises(RuntimeError, match="already a rank"):
         launch(lambda: launch(print, nprocs=2), nprocs=2)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    with pytest.raises(RuntimeError, match=r"CUDA is already initialised.*Restart the kernel"):
-        launch(print, nprocs=2)
 
 
 def test_the_log_says_how_the_ranks_are_started(caplog):

@@ -1,0 +1,164 @@
+"""`launch` in a real Jupyter kernel, with forked ranks and with spawned ones, as on GPUs."""
+
+import base64
+import io
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from jupyter_client.manager import start_new_kernel
+from PIL import Image
+
+from tests.helpers.processes import TESTS
+
+SETUP = """
+import multiprocessing, os, signal, subprocess, sys, time
+from fastai.vision.all import *
+from fastbatch import *
+from tests.helpers.processes import rank, world
+from tests.helpers.support import convnet, image_block, learner, point_dls, weights
+
+multiprocessing.set_start_method({method!r})
+plt.rcParams["figure.dpi"] = 20
+
+def train(dls=None, *, bs=12):
+    dls = dls or dls_from_dblock(image_block(), {images!r}, bs=bs, seed=0, num_workers=0)
+    learn = learner(dls, convnet(), cbs=[DDPCallback(timeout=100), ShapeLogCallback()])
+    learn.fit(1)
+    prediction = learn.predict(dls.valid.items[0])[2]
+    learn.get_preds()
+    learn.show_results(max_n=2, shuffle=False)
+    print(f"rank {{rank()}} draws at {{plt.rcParams['figure.dpi']}} dpi")
+    return torch.cat([weights(learn), prediction.as_subclass(Tensor)])
+
+class Stuck(list):
+    def __getitem__(self, i):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        Path(f"stuck-{{os.getpid()}}").touch()
+        time.sleep(1000)
+
+def hang():
+    multiprocessing.set_start_method("fork", force=True)
+    subprocess.Popen(["sleep", "1000"], start_new_session=True)
+    if rank():  # as one that waits inside a collective, and runs no handler
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    next(iter(torch.utils.data.DataLoader(Stuck([0]), num_workers=1)))
+"""
+
+
+class Kernel:
+    def __init__(self, folder):
+        env = {**os.environ, "PYTHONPATH": str(TESTS.parent), "TMPDIR": str(folder)}
+        env.pop("MPLBACKEND", None)
+        self.folder = folder
+        self.manager, self.client = start_new_kernel(startup_timeout=120, cwd=folder, env=env)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+
+    def run(self, code):
+        """Run a cell, and return its text, its figures, and the last state of each display that has an id."""
+        text, figures, displays = [], [], {}
+
+        def note(message):
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                text.append(content["text"])
+            elif kind in ("display_data", "update_display_data"):
+                if "image/png" in content["data"]:
+                    figures.append(content["data"]["image/png"])
+                elif name := content["transient"].get("display_id"):
+                    assert (name in displays) == (kind == "update_display_data")
+                    displays[name] = content["data"].get("text/html", "")
+
+        reply = self.client.execute_interactive(code, timeout=200, output_hook=note)["content"]
+        assert reply["status"] == "ok", "\n".join(reply["traceback"])
+        return "".join(text), figures, list(displays.values())
+
+    def start_hanging(self):
+        """Start ranks that hang, each with a worker that hangs and another child. Return those six processes."""
+        for file in self.folder.glob("stuck-*"):
+            file.unlink()
+        self.request = self.client.execute("launch(hang, nprocs=2)", stop_on_error=False)
+        assert comes_true(lambda: len(list(self.folder.glob("stuck-*"))) == 2, 200)
+        workers = [psutil.Process(int(file.name.removeprefix("stuck-"))) for file in self.folder.glob("stuck-*")]
+        self.started = [p for worker in workers for p in (worker.parent(), *worker.parent().children())]
+        assert len(self.started) == 6
+        return self.started
+
+    def close(self):
+        for process in getattr(self, "started", ()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+
+def comes_true(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def kernel(request, images):
+    kernel = Kernel(Path.cwd())
+    try:
+        kernel.run(SETUP.format(method=request.param, images=str(images)))
+        kernel.forks = request.param == "fork"
+        yield kernel
+    finally:
+        kernel.close()
+
+
+def check_training(kernel, cell, ranks, own_figures=0):
+    """Check the output of a cell that runs `train`. Return its text, and the size of its first figure."""
+    text, figures, displays = kernel.run(cell)
+    assert len(figures) == 1 + own_figures and len(set(figures)) == len(figures)
+    tables = [html for html in displays if "valid_loss" in html]
+    assert len(tables) == 1 and "<td>0</td>" in tables[0] and "\r" not in text
+    assert text.count(f"12 global on {ranks} process") == 1
+    assert all(text.count(f"rank {rank} draws at 20.0 dpi\n") == 1 for rank in range(ranks))
+    return text, Image.open(io.BytesIO(base64.b64decode(figures[0]))).size
+
+
+def test_a_session(kernel, images):
+    """One test, since starting a kernel takes most of the time."""
+    _, alone = check_training(kernel, "alone = train()", 1)
+    kernel.run("@patch\ndef greet(self: Learner): pass")
+    text, shared = check_training(kernel, "plt.plot([1, 2]); shared = launch(train, bs=6, nprocs=2)", 2, own_figures=1)
+    assert shared == alone  # the grid of `fastai.vision`, which `train` does not refer to, in the kernel's style
+    assert text.count("Warning:") == text.count("has patched Learner.greet,") == (0 if kernel.forks else 1)
+    kernel.run("assert (shared - alone).abs().max() < 1e-5")
+    if kernel.forks:  # with loaders whose workers are running in the kernel
+        kernel.run(f"dls = dls_from_dblock(image_block(), {str(images)!r}, bs=4, num_workers=1); train(dls);")
+        check_training(kernel, "launch(train, dls, nprocs=3);", 3)
+        text, figures, _ = kernel.run(
+            "def fail():\n    if not rank(): plt.plot([1]); print('so far', end=''); raise KeyError\n"
+            "try: launch(fail, nprocs=2)\nexcept KeyError: pass"
+        )
+        assert "so far" in text and len(figures) == 1
+
+    started = kernel.start_hanging()
+    kernel.manager.interrupt_kernel()
+    reply = kernel.client.get_shell_msg(timeout=60)
+    assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (kernel.request, "KeyboardInterrupt")
+    assert comes_true(lambda: all(map(has_ended, started)), 10)
+    assert not list(kernel.folder.glob("fastbatch-*"))
+
+    started = kernel.start_hanging()
+    everything = kernel.process.children(recursive=True)
+    kernel.process.send_signal(signal.SIGKILL)  # not its process group, as when it runs out of memory
+    assert comes_true(lambda: all(map(has_ended, [*started, *everything])), 20)
+    assert not list(kernel.folder.glob("fastbatch-*"))
