@@ -14,7 +14,9 @@ from fastcore.foundation import L
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastbatch.data.sources import Source, stock
+from fastbatch.data.batch_transforms import overwriting_statistics
+from fastbatch.data.loader_state import LoaderState
+from fastbatch.data.sources import stock
 
 _SAMPLED = 2000  # evenly spaced items of a large dataset
 _VALUES = 64  # evenly spaced values of an item that is held in memory
@@ -27,23 +29,29 @@ ADVICE = {
     "size": "Use the same data and the same split in every process.",
     "vocabulary": "Pass the same `vocab`, or give a random split a `seed`.",
     "column order": "Pass `cat_names` and `cont_names` as lists: fastai infers them from a set, in any order.",
-    "statistics": "Use Normalize.from_stats, or call set_seed before the loaders are built.",
+    **dict.fromkeys(
+        ("statistics", "fixed statistics"), "Use Normalize.from_stats, or call set_seed before the loaders are built."
+    ),
 }
 
 
-def fingerprint(source: Source) -> dict[str, Any]:
-    """Return a small value for each key of `ADVICE`. They come from what the dataset holds, and no item is loaded."""
-    dl, dataset = source.dl, source.dl.dataset
+def fingerprint(dl_state: LoaderState) -> dict[str, Any]:
+    """Return small values, under keys of `ADVICE`. They come from what the dataset and the batch transforms hold."""
+    dl, dataset = dl_state.source.dl, dl_state.source.dl.dataset
     columns = [list(getattr(dataset, name, None) or ()) for name in ("cat_names", "cont_names", "y_names")]
     vocabularies = [getattr(dataset, name, None) for name in ("vocab", "classes")]
-    attributes: list[Any] = [getattr(tfm, "__dict__", {}) for tfm in stock.transforms(dl.after_batch)]
-    statistics = [[own["mean"], own.get("std")] for own in attributes if isinstance(own.get("mean"), Tensor)]
+    tfms = [t for t in stock.transforms(dl.after_batch) if isinstance(getattr(t, "__dict__", {}).get("mean"), Tensor)]
+    overwriting = overwriting_statistics(dl_state, tfms)
+    fixed = [vars(tfm) for tfm in tfms if not any(tfm is other for other in overwriting)]
+    tensors = [[own[name] for name in ("mean", "std") if isinstance(own.get(name), Tensor)] for own in fixed]
+    statistics = [[f"{v:.4g}" for t in pair for v in t.flatten().tolist()] for pair in tensors]
     return {
         "column order": [str(name) for names in columns for name in names],
         "size": dl.n,
         "items": _digest(_items(dataset, _DEPTH)),
         "vocabulary": _digest(_vocabulary(vocabularies)),
-        "statistics": _digest([[f"{v:.4g}" for t in pair for v in t.flatten().tolist()] for pair in statistics]),
+        # Under another name if some are left out, since the "statistics" of a stored checkpoint include them all.
+        "fixed statistics" if overwriting else "statistics": _digest(statistics),
     }
 
 
@@ -72,7 +80,10 @@ def _items(x: Any, depth: int) -> Any:
         rows = pd.DataFrame(x.iloc[:: 1 + len(x) // _SAMPLED])
         return _column(list(rows.index)), sorted((str(name), _column(list(values))) for name, values in rows.items())
     if _has_rows(x):
-        return _column([x[i] for i in range(0, len(x), 1 + len(x) // _SAMPLED)])
+        # A subclass's own `__getitem__` may load, augment or raise, so the stored entries are read past it.
+        kind: Any = next((base for base in (list, tuple) if isinstance(x, base)), type(x))
+        size = kind.__len__(x)
+        return _column([kind.__getitem__(x, i) for i in range(0, size, 1 + size // _SAMPLED)])
     return _attributes(x, depth)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastbatch.data.batch_transforms import sample_effect
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import load_sample, sample_differences
@@ -19,14 +20,18 @@ from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import load_optimizer
 
 _COMPARED_ITEMS = 16
-_DO_NOT_SHARD = "Give every rank the whole dataset or stream, not a shard of it: fastbatch shares it out."
+_DO_NOT_SHARD = (
+    "Give every rank the whole dataset or stream, since fastbatch shares it out, or pass sharded=True for a stream "
+    "that is split by rank."
+)
 _ADVICE = {
     **ADVICE,
     "items": f"{ADVICE['items']} {_DO_NOT_SHARD}",
     "size": f"{ADVICE['size']} {_DO_NOT_SHARD}",
     "model": "Build the same model on every rank.",
     "order": "A sampler or stream must give every rank the same full order: fastbatch does the sharing out. Remove any "
-    "sharding of your own, and draw from the global generators or from a fixed seed.",
+    "sharding of your own, and draw from the global generators or from a fixed seed. For a stream that is split by "
+    "rank, pass sharded=True and n to dls_from_dsets or rebatch.",
 }
 
 
@@ -45,9 +50,11 @@ def require_same_facts(by_rank: Sequence[Mapping[tuple[str, str], Any]]) -> None
 
 
 def require_same_items(comm: Communicator, where: str, dl_states: Mapping[str, LoaderState]) -> None:
-    """Raise unless the ranks load the same sample of items from each loader. `dl_states` is keyed by role."""
+    """Raise unless the ranks load and transform a sample of each loader's items alike. `dl_states` is keyed by role."""
     samples = {role: load_sample(dl_state, _COMPARED_ITEMS) for role, dl_state in dl_states.items()}
-    by_rank = comm.all_gather_object(where, samples)
+    effects = {role: sample_effect(dl_state) for role, dl_state in dl_states.items()}
+    by_rank, effects_by_rank = zip(*comm.all_gather_object(where, (samples, effects)), strict=True)
+    _require_same_effects(effects_by_rank)
     if all(own == by_rank[0] for own in by_rank):
         return
     # Summaries may differ by rounding or by chance, so each rank takes a closer look at its own.
@@ -62,6 +69,20 @@ def require_same_items(comm: Communicator, where: str, dl_states: Mapping[str, L
                 f"The ranks differ in: {'; '.join(found)}. {ADVICE['items']} For a Hugging Face Dataset, pass the same "
                 f"`seed` to train_test_split and shuffle. {_DO_NOT_SHARD}"
             )
+
+
+def _require_same_effects(by_rank: Sequence[Mapping[str, Any]]) -> None:
+    """Raise if the batch transforms of two ranks have made different things of the same batch."""
+    for rank, effects in enumerate(by_rank):
+        for role, effect in effects.items():
+            if effect is None or (first := by_rank[0].get(role)) is None or summaries.differences(first[0], effect[0]):
+                continue
+            if summaries.differences(first[1], effect[1]):
+                raise ValueError(
+                    f"The ranks differ in: {role} batch transforms (ranks 0 and {rank} make different things of the "
+                    "same batch). Most likely one has taken its statistics from a random batch. Give it fixed ones, or "
+                    "call set_seed before the loaders are built."
+                )
 
 
 def require_same_stream(role: str, by_rank: Sequence[Sequence[summaries.Summary]]) -> None:

@@ -93,10 +93,10 @@ class Loaders:
 
     def fingerprint(self, dl: Any) -> dict[str, Any]:
         """Return the fingerprint of the data in `dl`. For a learner's own dataset it is taken once for each size."""
-        source = self.dl_state(dl).source
-        dataset, n = source.dl.dataset, source.dl.n
+        dl_state = self.dl_state(dl)
+        dataset, n = dl_state.source.dl.dataset, dl_state.source.dl.n
         if id(dataset) not in self._fingerprints or self._fingerprints[id(dataset)][1] != n:
             if not any(getattr(own, "dataset", own) is dataset for own in self.learn.dls.loaders):
-                return fingerprint(source)
-            self._fingerprints[id(dataset)] = dataset, n, fingerprint(source)
+                return fingerprint(dl_state)
+            self._fingerprints[id(dataset)] = dataset, n, fingerprint(dl_state)
         return self._fingerprints[id(dataset)][2]

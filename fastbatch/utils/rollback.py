@@ -27,6 +27,7 @@ COLLECTIONS = (list, deque, set)
 DATA = (DataLoaders, DataLoader, FilteredBase, data.DataLoader, data.Dataset)
 FEW = 100  # a collection with more members than this may be a dataset's items, or a history of losses
 _STATEFUL = (*DATA, Learner, Callback, Metric, Transform, data.Sampler, SimpleNamespace)
+_DATA: Any = Tensor.data  # torch's own attribute, which a subclass such as tsai's replaces with a read-only one
 _MAX_VALUES = 1_000_000  # of an array that `rolled_back` copies
 
 
@@ -147,7 +148,7 @@ def _tensor_undo(tensor: Tensor) -> Callable[[], None]:
     """Return a function that restores the values, device and gradient of `tensor`, and removes any new hooks."""
     if not tensor.is_leaf or tensor.is_inference() or tensor.is_meta or tensor.layout != torch.strided:
         return lambda: None
-    storage, trainable = tensor.data, tensor.requires_grad
+    storage, trainable = _DATA.__get__(tensor), tensor.requires_grad
     values = None if 0 in storage.stride() else storage.to("cpu", copy=True)  # an expanded tensor cannot be written
     grad = None if tensor.grad is None else tensor.grad.detach().to("cpu", copy=True)
     hooks = {key for table in compat.gradient_hooks(tensor) for key in table}
@@ -156,7 +157,7 @@ def _tensor_undo(tensor: Tensor) -> Callable[[], None]:
         tensor.grad = None
         if values is not None and not (storage.is_cpu and storage.equal(values)):  # it may be a read-only mapping
             storage.copy_(values)
-        tensor.data = storage  # a callback may have moved or cast it
+        _DATA.__set__(tensor, storage)  # a callback may have moved or cast it
         tensor.requires_grad_(trainable)
         tensor.grad = None if grad is None else grad.to(storage.device, copy=True)
         for table in compat.gradient_hooks(tensor):

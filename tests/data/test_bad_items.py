@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.metrics import accuracy
 from fastai.vision.augment import Resize
@@ -104,6 +105,22 @@ def test_the_limit_counts_the_items_of_all_ranks():
         return True
 
     assert on_ranks(run, 2) == [True, True]
+
+
+def test_ranks_skip_the_items_of_a_list_that_loads_them_itself():
+    class Listed(list):
+        def __getitem__(self, i):
+            if i == 3:
+                raise SkipItemException
+            x, y = super().__getitem__(i)
+            return x + torch.rand(6, dtype=x.dtype), y
+
+    def run():
+        learn = learner(dls_from_dsets(Listed(points(24)), bs=8 // world(), seed=0, num_workers=0), cbs=DDPCallback())
+        learn.fit(1)
+        return weights(learn)
+
+    same_as_one_process(run, 2)
 
 
 def test_predict_never_skips_its_only_item(images):

@@ -78,7 +78,7 @@ class InterruptedFit(Restorer):
         if (steps := optimizer_steps(self.learn)) != saved.get("optimizer_steps", steps):
             raise self._other_run_error("the optimizer, which that run had replaced")
         for i, then in saved.get("new_datasets", {}).items():
-            if fingerprint(self.hooks.loaders.dl_state(loaders[i]).source) != then:
+            if fingerprint(self.hooks.loaders.dl_state(loaders[i])) != then:
                 raise self._other_run_error(f"the dataset of loader {i}, which that run had replaced")
 
     def _find_what_planning_changes(self) -> None:

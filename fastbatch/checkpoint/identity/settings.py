@@ -96,6 +96,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         name
         for name, old in saved.items()
         if (arguments.changed(old, now[name]) if name == ARGUMENTS else not _same(old, now.get(name)))
+        and not (name.endswith(" statistics") and name not in now)  # see `fingerprint`
     ]
 
 

@@ -73,7 +73,7 @@ def _dataset_id(dl_state: LoaderState) -> Any:
     builder, layout = dl_state.builder(), dl_state.layout
     request = BatchRequest([0, dl_state.source.size(layout) - 1], 0, 0, layout.bs, False)
     once, again = (tuple(row_digests(builder(request).batch)) for _ in range(2))
-    return once if once and once == again else fingerprint(dl_state.source)["items"]
+    return once if once and once == again else fingerprint(dl_state)["items"]
 
 
 def distinct_share(items: Sequence[set[Any]]) -> float:
