@@ -2,8 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from fasttransform import Pipeline
 from torch.utils.data import BatchSampler
 
 from fastbatch import compat, fastai_patches
-from fastbatch.data.bad_items import BadItem
+from fastbatch.data.bad_items import BadItem, BadItemLog
 from fastbatch.data.epoch_iterator import EpochIterator, one_batch
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader_state import LoaderState
@@ -144,7 +144,9 @@ class PlannedLoader:
 
     def configure(self, options: Options) -> None:
         """Switch to `options`. If they are refused, the loader stays as it was."""
-        replace(self.dl_state, options=options).check()
+        # An export has no items to train on, and is there for `test_dl`. A fit on it is refused in `__iter__`.
+        checked_options = replace(options, training=False) if _is_exported(self.dl_state.source) else options
+        replace(self.dl_state, options=checked_options).check()
         if self.dl_state.options.cache and not options.cache:
             self.dl_state.shared.cache.drop(self.dl_state.source)
         self.dl_state.options = options
@@ -159,6 +161,9 @@ class PlannedLoader:
             kwargs["bs"] = kwargs.pop("batch_size")
         given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
         seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
+        test_set = dataset is not None and _called_by_test_dl()
+        if test_set:  # one row for each item, in order, whatever the validation loader does
+            given = {"shuffle": False, "drop_last": False, **checked(given)}
         options = _with_assigned(dl_state.options, given)
         same_data = dataset is None or dataset is self.dataset
         unshuffles = dl_state.options.shuffle and not options.shuffle
@@ -186,6 +191,8 @@ class PlannedLoader:
             new_state.shared, new_state.probed = dl_state.shared, dl_state.probed
             if not options.training:  # `get_preds` makes a loader for every call, and should not start workers for each
                 new_state.pool = dl_state.pool
+        if test_set:
+            new_state.bad_item_log = BadItemLog.for_test_set()
         result = PlannedLoader(new_state)
         result.configure(options)
         order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
@@ -201,7 +208,7 @@ class PlannedLoader:
     def __len__(self) -> int:
         # `lr_find` asks for the length first, and this process may have become a rank since `__init__`.
         fastai_patches.patch_lr_find_on_ranks()
-        return len(self.dl_state)
+        return 0 if _is_exported(self.dl_state.source) else len(self.dl_state)  # an empty `SortedDL` cannot shuffle
 
     def plan_pass(self, first_step: int = 0) -> EpochIterator:
         """Plan the pass that the next `iter` will run."""
@@ -209,11 +216,20 @@ class PlannedLoader:
         return self.current
 
     def __iter__(self) -> Iterator[Any]:
+        consumer = _consumer()
+        if _is_exported(self.dl_state.source) and self.dl_state.options.training:
+            raise ValueError(
+                "This training loader has no items, as in an exported learner. To train, assign loaders with items to "
+                "learn.dls. To predict, use learn.dls.test_dl(items)."
+            )
         current = self.current if self._planned and self.current is not None else self.plan_pass()
         self._planned = False
         later = self.followers[0] if self.followers else self.next_loader
-        with PlannedLoader.around_pass(_consumer(), self):
-            yield from current.batches(then=None if later is None else later.dl_state)
+        with PlannedLoader.around_pass(consumer, self):
+            batches = current.batches(then=None if later is None else later.dl_state)
+            if consumer is None and self.dl_state.bad_item_log.of_test_set:  # `around_pass` sees to a learner's pass
+                batches = _while_complete(current, batches)
+            yield from batches
 
     def get_idxs(self) -> list[Any]:
         """Return the keys of the next pass, in order."""
@@ -255,6 +271,27 @@ def _consumer() -> Any:
     return loop.f_locals.get("self") if loop and loop.f_code.co_name == "all_batches" else None
 
 
+def _called_by_test_dl() -> bool:
+    """Whether `new` was called by a `test_dl`. Its arguments are those of any `valid.new(dataset)`, and cannot tell."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return caller is not None and caller.f_code.co_name == "test_dl"
+
+
+def _is_exported(source: Source) -> bool:
+    """Whether the stock loader has had items, from which it knows the types in its batches, and now has none."""
+    return source.dl.n == 0 and compat.knows_types(source.dl)
+
+
+def _while_complete(current: EpochIterator, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Yield the `batches` of a pass, but raise in place of the first whose rows are out of line with the items."""
+    current.needs_every_row = True
+    with closing(batches):
+        for batch in batches:
+            current.check_rows()
+            yield batch
+
+
 # Pickled loaders refer to this function by name.
 def _restore(dl_state: LoaderState, followers: list[PlannedLoader]) -> PlannedLoader:
     loader = PlannedLoader(dl_state)
@@ -285,7 +322,7 @@ def _new_source(source: Source, dataset: Any, cls: type | None, options: Options
     if dataset is not None:
         vars(template.dl).pop("get_idxs", None)
         # Whether the old dataset could be indexed says nothing about the new one.
-        kwargs = {"indexed": None, **kwargs} if not template.dl.indexed else kwargs
+        kwargs = {"indexed": None, **kwargs} if not template.dl.indexed or template.dl.n == 0 else kwargs
     if template.dl.n == 0:
         compat.skip_type_probe(template.dl)
     sizes = {"bs": options.bs or template.dl.bs, "shuffle": options.shuffle, "drop_last": options.drop_last}

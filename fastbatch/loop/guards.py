@@ -117,6 +117,7 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     if in_learner:
         if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
             consumer.n_iter = dl.current.length
+            dl.current.needs_every_row = "gather_preds" in vars(consumer) and _is_test_set(consumer, dl)
             start_log(consumer, dl)
         if dl.dl_state.options.num_workers:
             guards.append(_WorkerGuard(dl))
@@ -130,14 +131,23 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     finally:
         for guard in guards:
             Hooks.of(consumer).detach(guard)
-    # A pass whose rows `get_preds` will sort gives this warning itself, with the items.
-    unsorted = in_learner and "gather_preds" in vars(consumer) and compat.pinned_order(dl.dl_state.source.dl) is None
-    if unsorted and dl.current is not None and (lost := dl.current.lost):
+    if not in_learner or dl.current is None or not (lost := dl.current.lost) or dl.current.needs_every_row:
+        return
+    if dl.dl_state.bad_item_log.of_test_set:
+        warnings.warn(f"The loss and metrics leave out {len(lost)} skipped items of the test set.", stacklevel=2)
+    elif "gather_preds" in vars(consumer) and compat.pinned_order(dl.dl_state.source.dl) is None:
+        # A pass whose rows `get_preds` will sort gives this warning itself, with the items.
         warnings.warn(
             f"The predictions have no row for {len(lost)} skipped items, so later rows have moved up. They were at "
             f"positions {sorted(lost)} of the loader's order.",
             stacklevel=2,
         )
+
+
+def _is_test_set(learn: Learner, dl: PlannedLoader) -> bool:
+    """Whether `dl` is from `test_dl`, or has any other data that is not the learner's own."""
+    own = any(getattr(loader, "dataset", loader) is dl.dataset for loader in learn.dls.loaders)
+    return dl.dl_state.bad_item_log.of_test_set or not own
 
 
 # The data layer knows nothing of learners, so it is handed this function from above.
