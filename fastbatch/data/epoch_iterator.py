@@ -16,7 +16,10 @@ from fastbatch.data.options import is_doubled
 from fastbatch.data.persistence import work_ahead, worker_settings
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.drawing import too_many
+from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.data.steps import BatchRequest, PassId, StepInfo
+from fastbatch.data.streams.reader import ShortStreamError
+from fastbatch.data.streams.sharded_pass import ShardedPass
 from fastbatch.data.workers import starting
 from fastbatch.errors import ItemError
 from fastbatch.plan import Shard
@@ -33,6 +36,7 @@ class EpochIterator:
 
     _steps: Iterator[StepInfo]
     needs_every_row = False  # as for a test set, whose rows are matched to its items by position
+    sharded: ShardedPass | None = None  # gives the steps if each rank has its own stream
 
     def __init__(self, dl_state: LoaderState, first_step: int = 0) -> None:
         self.dl_state = dl_state
@@ -41,7 +45,7 @@ class EpochIterator:
         self.epoch_seed_state, self.seed = dl_state.epoch_seed.get_state(), dl_state.epoch_seed.peek()
         self._plan(first_step)
         self.read: list[Summary] = []  # samples of what a stream or sampler has given so far, for ranks to compare
-        if dl_state.shard.world > 1:
+        if dl_state.shard.world > 1 and self.sharded is None:
             sampled = _sampling_reads(self._steps, self.read)
             self._steps = chain(list(islice(sampled, 1)), sampled)
         self.step_info: StepInfo | None = None  # the step whose batch was yielded last
@@ -50,7 +54,11 @@ class EpochIterator:
 
     def _plan(self, first_step: int) -> None:
         self.layout = self.dl_state.layout
-        self.digest, self._steps, batches = self.dl_state.source.steps(self.layout, self.seed, first_step)
+        if isinstance(self.dl_state.source, ShardedSource):
+            self.sharded = sharded = ShardedPass(self.dl_state, self.seed, first_step)
+            self.digest, self._steps, batches = sharded.plan.digest(), sharded.steps, len(sharded.plan)
+        else:
+            self.digest, self._steps, batches = self.dl_state.source.steps(self.layout, self.seed, first_step)
         self.length = self.layout.length(batches)  # the loader's `len` for this pass
         self._id = PassId(self.digest, self.layout, self.seed, first_step)
         self._next_step = first_step
@@ -71,9 +79,12 @@ class EpochIterator:
         try:
             yield from self._batches(builder, then)
         except Exception as error:
-            if isinstance(error, ItemError) or not is_doubled(dl_state.options) or dl_state.probed.undoubled:
+            may_be_the_size = is_doubled(dl_state.options) and not isinstance(error, ItemError | ShortStreamError)
+            if not may_be_the_size or dl_state.probed.undoubled or self.sharded is not None:
                 raise
             yield from self._at_training_size(builder, error)
+        finally:
+            self._stop_reading()
         dl_state.source.dl.after_iter()
         if dl_state.shard.world == 1:
             self.drop_skipped_from_order()
@@ -83,12 +94,21 @@ class EpochIterator:
     def first_batch(self) -> Any:
         """Return the first batch that has any items, without starting the loader's workers."""
         dl_state, builder = self.dl_state, self.dl_state.builder()
-        for step_info in self._steps:
-            built = dl_state.probe(partial(builder, step_info.request))
-            self._record(step_info, built)
-            if not step_info.idle:
-                return dl_state.note_types(dl_state.finish(built.batch))
+        if self.sharded is not None:
+            self.sharded.most_workers = 1
+        try:
+            for step_info in self._steps:
+                built = dl_state.probe(partial(builder, step_info.request))
+                self._record(step_info, built)
+                if not step_info.idle:
+                    return dl_state.note_types(dl_state.finish(built.batch))
+        finally:
+            self._stop_reading()
         raise ValueError("This DataLoader does not contain any batches")
+
+    def _stop_reading(self) -> None:
+        if self.sharded is not None:
+            self.sharded.steps.close()
 
     def _batches(self, builder: Builder, then: LoaderState | None) -> Generator[Any, None, None]:
         dl_state = self.dl_state
@@ -102,15 +122,18 @@ class EpochIterator:
                     then = None
                 if not step_info.idle:
                     batch = dl_state.finish(built.batch)
-                    yield batch if self._next_step else dl_state.note_types(batch)
+                    yield batch if self._next_step > self._id.first_step else dl_state.note_types(batch)
                 elif dl_state.shard.world > 1 and self.layout.training:
                     spare = list(islice(step_info.spare, _SPARE_KEYS))
-                    yield dl_state.finish(dl_state.probe(partial(_stand_in, builder, step_info.request, spare)))
+                    batch = dl_state.finish(dl_state.probe(partial(_stand_in, builder, step_info.request, spare)))
+                    yield batch if self._next_step > self._id.first_step else dl_state.note_types(batch)
                 elif dl_state.shard.world > 1:
                     yield None
                 self._next_step += 1
 
     def _record(self, step_info: StepInfo, built: BatchResult) -> None:
+        if step_info.error is not None:
+            raise step_info.error
         if step_info.index > self.length and step_info.index > too_many(self.length):
             raise RuntimeError(
                 f"This loader has given {step_info.index} batches in one pass, though its length is {self.length}, "

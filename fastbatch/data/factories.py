@@ -14,13 +14,14 @@ from fastai.torch_core import default_device
 from fastcore.foundation import L
 from torch.utils.data import IterableDataset
 
-from fastbatch import compat
+from fastbatch import compat, resources
 from fastbatch.data.bad_items import BadItem, BadItemLog
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
-from fastbatch.data.sources import source_for, stock
+from fastbatch.data.sources import Source, stock
+from fastbatch.data.streams.choosing import sources_for
 from fastbatch.plan import derive_seed
 from fastbatch.utils import checks, rng
 
@@ -43,6 +44,9 @@ def rebatch(
     cache: bool | int | None = None,  # Keep items in memory; a number is a budget in bytes
     fast_images: bool | None = None,  # Run the standard image pipeline on uint8 tensors
     max_bad_items: int | None = None,  # Skip up to this many distinct items that fail to load
+    n: int | None = None,  # Items in an epoch of a training stream, on all ranks together
+    val_n: int | None = None,  # Likewise for a validation stream
+    sharded: bool | None = None,  # Each rank's streams are already its own share, and are read in workers
     **unknown: Any,
 ) -> DataLoaders:
     """Return a copy of `dls` with other batch sizes and workers. Options that are not given keep their value."""
@@ -54,7 +58,8 @@ def rebatch(
             f"rebatch takes a DataLoaders with at least one loader, not {type(dls).__name__}. Wrap loaders as "
             "DataLoaders(train, valid), or use dls_from_dsets for datasets."
         )
-    dl_states = [_own_state(dl) for dl in dls.loaders]
+    resources.select_gpu()
+    dl_states = list(map(_own_state, dls.loaders, sources_for(dls.loaders, given)))
     old_bs = dl_states[0].options.bs
     bad_items: dict[str, BadItem] = {}
     if seed is None and not isinstance(dls.loaders[0], PlannedLoader):
@@ -76,11 +81,10 @@ def rebatch(
     return _repack(dls, loaders, device)
 
 
-def _own_state(dl: Any) -> LoaderState:
-    """Return a new state around a copy of `dl`, which may be a stock loader or one of ours."""
+def _own_state(dl: Any, source: Source) -> LoaderState:
+    """Return a new state around the `source` of `dl`, which may be a stock loader or one of ours."""
     if isinstance(dl, PlannedLoader):
-        return LoaderState(dl.dl_state.source.clone(), dl.dl_state.options, copy(dl.dl_state.epoch_seed))
-    source = source_for(dl).clone()
+        return LoaderState(source, dl.dl_state.options, copy(dl.dl_state.epoch_seed))
     options = source.options()
     return LoaderState(source, replace(options, num_workers="auto" if options.num_workers else 0), EpochSeed(0))
 
@@ -114,7 +118,7 @@ def _without_items(dls: DataLoaders) -> DataLoaders:
 
 
 def dls_from_dsets(
-    train: Any,  # A torch-style dataset: indexed, or iterable with a `__len__`
+    train: Any,  # A torch-style dataset: indexed, or iterable with a `__len__` or with `n`
     valid: Any = None,  # Likewise; without one, validation is empty
     *,
     bs: int = 64,  # Training batch size per process
@@ -132,8 +136,9 @@ def dls_from_dsets(
             raise TypeError(f"`{name}` is a loader, not a dataset. Use rebatch(DataLoaders(train, valid)) for loaders.")
         if not hasattr(dataset, "__iter__") and not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise TypeError(
-                f"`{name}` must have `__getitem__` or `__iter__`, and `__len__`; got {type(dataset).__name__}."
+                f"`{name}` must have `__getitem__` and `__len__`, or `__iter__`; got {type(dataset).__name__}."
             )
+    resources.select_gpu()
     with rng.fork_rng():
         dls = DataLoaders(
             *(TfmdDL(d, bs=given["bs"], create_batch=stock.as_hook(collate_fn)) for d in datasets), path=path
@@ -158,6 +163,7 @@ def dls_from_dblock(
     given = checked({"bs": bs, **options})
     if not isinstance(dblock, DataBlock):
         raise TypeError(f"dls_from_dblock takes a DataBlock, not {type(dblock).__name__}. For DataLoaders use rebatch.")
+    resources.select_gpu()
     # Without dropping, so that a transform's set-up finds a batch and the error for a large `bs` is ours.
     dls = dblock.dataloaders(source, path=path, bs=bs, drop_last=False, dl_kwargs=dl_kwargs, device=given.get("device"))
     own = (dl_kwargs or [{}])[0]

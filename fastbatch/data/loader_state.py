@@ -18,6 +18,7 @@ from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.images.fast import NotCoveredError, fast_pipeline
 from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
+from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.data.steps import Layout
 from fastbatch.data.worker_count import choose_workers
 from fastbatch.data.workers.pool import WorkerPool
@@ -47,6 +48,7 @@ class ProbeResults:
     fits: int | None = None  # how many items of a validation batch fit in memory, if not all of them
     undoubled: bool = False  # validation batches could not be built at twice the training size
     may_work_ahead: bool = True  # False if the last scan of the data has ruled that out
+    stream_splits: tuple[int, bool] | None = None  # a stream's `id`, and whether it splits itself among workers
 
 
 @dataclass
@@ -157,8 +159,10 @@ class LoaderState:
         return call_in_a_worker(self.source, self.options, load) if self.reads_in_workers_only else load()
 
     def workers_for(self, builder: Builder) -> int:
-        """Return the number of workers that a pass with `builder` really uses."""
+        """Return the number of workers that really build the batches of a pass with `builder`."""
         if not self.source.in_workers or not len(self):
+            return 0
+        if isinstance(self.source, ShardedSource):  # its workers read, and build no batches
             return 0
         cache = builder.dataset_cache
         if (

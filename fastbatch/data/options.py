@@ -52,6 +52,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "cache": _cache_budget,
     "fast_images": checks.flag,
     "max_bad_items": partial(checks.whole_number, least=0),
+    "n": checks.whole_number,
+    "val_n": checks.whole_number,
+    "sharded": checks.flag,
     "device": lambda name, value: value,
 }
 #: The options that the factories take, and those of them that can be read and assigned on a single loader.

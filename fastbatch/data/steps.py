@@ -79,6 +79,10 @@ class StepInfo:
     read: Any = None  # what all ranks have read for this step from a stream or sampler, if the plan cannot tell
     idle: bool = False  # the rank has no items in this step
     lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
+    progress: Any = None  # a stream's `Progress` after this step, from which a rerun can go on
+    error: Exception | None = (
+        None  # raised when the step is due, and so on all ranks alike, however far they read ahead
+    )
 
     @property
     def loaded(self) -> int:

@@ -53,10 +53,13 @@ class SharedPass:
             (self.role, "drop_last"): layout.drop_last,
             (self.role, "order"): iterator.digest,
             (self.role, "cache setting"): cached,
+            (self.role, "sharded setting"): iterator.sharded is not None,
         }
         everyone = comm.all_gather_object(self.where, (own_facts, iterator.read))
         consistency.require_same_stream(self.role, [read for _, read in everyone])
         consistency.require_same_facts([facts for facts, _ in everyone])
+        if iterator.sharded is not None:
+            iterator.sharded.ranks = comm
         if cached:
             iterator.share_cache(partial(comm.all_gather_object, self.where))
         self.gatherer = MetricGatherer(learn, self.training, layout.sliced or self.training, comm.own_group)

@@ -18,6 +18,8 @@ from fastbatch.checkpoint.state.owners import is_data_path, loader_rolled_back
 from fastbatch.checkpoint.state.tracker import Key, State
 from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
 from fastbatch.data.samples import load_sample
+from fastbatch.data.sources.stream import ShardedSource, StreamSource
+from fastbatch.data.streams.reader import CANNOT_GO_ON, Progress
 from fastbatch.utils import nested, rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import named_parameters
@@ -43,8 +45,9 @@ class Restorer:
         self._has_loaded = False  # any part of the checkpoint
         self._drop_what_is_opened_on_first_use()
         # A loader that has not given a batch yet loads one to answer this, which the unbroken run never did.
-        with rng.fork_rng(0, cuda=True), loader_rolled_back(loader_states(self.hooks)[0].source):
-            getattr(self.learn.dls, "n_inp", None)
+        if not isinstance(source := loader_states(self.hooks)[0].source, ShardedSource):  # whose share may be empty
+            with rng.fork_rng(0, cuda=True), loader_rolled_back(source):
+                getattr(self.learn.dls, "n_inp", None)
 
     def _stored_attributes(self, name: str) -> State | None:
         return {**self.rank_state[name], "tensors": self.saved["tensors"]} if name in self.rank_state else None
@@ -142,9 +145,20 @@ class Restorer:
             dl_state.epoch_seed.set_state(seed_state)
         learner.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
         self.saver.stream = self.saved.get("stream")
+        self._load_stream_progress()
         mixer = getattr(self.learn.loss_func, "__self__", None)
         if not getattr(mixer, "run", True):  # MixUp has put in its own loss, and is now switched off
             self.learn.loss_func = loss_of(self.learn)
+
+    def _load_stream_progress(self) -> None:
+        """Tell a training stream where the interrupted pass had come to."""
+        source, stored = loader_states(self.hooks)[0].source, self.rank_state.get("stream")
+        if stored is None or not isinstance(source, StreamSource):
+            return
+        if self.same_world or not isinstance(source, ShardedSource):
+            source.resume_from = Progress.from_stored(stored)
+        elif self.saved["step"] < self.saved["settings"]["steps an epoch"]:
+            self._warn(CANNOT_GO_ON.format(f"had {len(self.saved['ranks'])} ranks"))
 
     def _weight_names(self) -> set[str]:
         return {*self.learn.model.state_dict(), *named_parameters(self.learn)}

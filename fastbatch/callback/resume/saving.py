@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastbatch.checkpoint import inspection
-from fastbatch.checkpoint.files import MIN_FROZEN_BYTES, FitFiles
+from fastbatch.checkpoint.files import MIN_FROZEN_BYTES, FitFiles, plain
 from fastbatch.checkpoint.identity import columns, data
 from fastbatch.checkpoint.identity.probe import Probe
 from fastbatch.checkpoint.identity.settings import optimizer_steps
@@ -16,9 +16,11 @@ from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample
+from fastbatch.data.streams.reader import Progress
 from fastbatch.data.workers.starting import start_method
 from fastbatch.loop.hooks import Hooks
 from fastbatch.utils import nested
+from fastbatch.utils.log import logger
 
 _BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_epoch", "before_epoch", "before_train")
 
@@ -77,7 +79,7 @@ class Saver:
         """Record one of the first batches of the first pass, if they come from a stream."""
         if self.stream is None and not self.tracker.data_has_changed:
             self.stream = data.new_stream_record(iterator)
-        if self.stream is not None:
+        if self.stream is not None and not (iterator.sharded and iterator.sharded.exchanged):  # a rerun reads alone
             self.stream["batches"].append(data.batch_summary(batch))
 
     def choose_probe(self) -> None:
@@ -101,6 +103,8 @@ class Saver:
         epoch_seeds = [dl_state.epoch_seed.get_state() for dl_state in dl_states]
         own = learner.rank_state(learn, self.rank)
         own["attributes"] = self.tracker.capture(mid_pass=iterator is not None, warn=self.rank == 0)
+        if iterator is not None and iterator.step_info is not None and iterator.step_info.progress is not None:
+            own["stream"] = _stored(iterator.step_info.progress)
         tensors = own["attributes"].pop("tensors")
         finished, earlier_weights = iterator is None and not untrained, None
         if finished and self._before_after_fit is not None and callbacks_needing_before_fit(learn, own["attributes"]):
@@ -170,6 +174,14 @@ def callbacks_needing_before_fit(learn: Any, attributes: State | None) -> list[A
     made = () if attributes is None else attributes["made_by_before_fit"]
     named = inspection.named_callbacks(learn).items()
     return [cb for name, cb in named if has_event(cb, "before_fit") and (name in made or inspection.has_state_dict(cb))]
+
+
+def _stored(progress: Progress) -> Any:
+    try:
+        return plain(progress)
+    except TypeError as error:
+        logger.debug("The stream's state_dict is not stored, so resuming will replay the stream: %s", error)
+        return plain(progress.without_states())
 
 
 def _differing_weights(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.samples import Sample, load_sample, repeatable_differences, sample_differences
+from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 from fastbatch.utils.log import logger
@@ -107,6 +108,8 @@ def new_stream_record(iterator: EpochIterator) -> dict[str, Any] | None:
         return None
     # A loader that makes its own batches seeds its own workers, so what it gives depends on their number.
     num_workers = 0 if dl_state.source.in_workers else dl_state.options.num_workers
+    if iterator.sharded is not None and iterator.step_info is not None:  # and so does what a sharded stream gives
+        num_workers = iterator.step_info.progress.workers
     return {
         "seed": iterator.seed,
         "passes": dl_state.epoch_seed.passes - 1,
@@ -127,6 +130,9 @@ def stream_differences(saved: Mapping[str, Any], dl_state: LoaderState) -> list[
     if any(isinstance(value, Iterator) for value in held) or len(dl_state.source.sample_keys()):
         logger.debug("The stream is not compared with the checkpoint's: it holds an iterator, or now has keys.")
         return []  # it may be one that can be read only once
+    if isinstance(dl_state.source, ShardedSource) and dl_state.shard.world != saved["shard"][0]:
+        logger.debug("The stream is not compared with the checkpoint's: rank 0 has another share of it.")
+        return []
 
     def read(seed: int, reseeded: list[Any]) -> Sample:
         epoch_seed, shard = _FixedEpochSeed(saved["seed"], saved["passes"]), Shard(0, *saved["shard"])

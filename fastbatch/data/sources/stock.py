@@ -33,15 +33,22 @@ def inherits(obj: Any, owner: type, *methods: str) -> bool:
 
 def iterates_as_usual(dl: Any) -> bool:
     """Whether a fastai or torch loader makes its batches as its base class does, so that we can do that for it."""
-    # Our workers never read a stream, so a worker hook would not reach one.
+    # Our workers read a stream only if it is sharded, so a worker hook would not reach another.
+    if isinstance(dl, DataLoader):
+        needs_hook = not dl.indexed and transforms(dl.wif) and compat.stock_workers(dl)
+    else:
+        needs_hook = isinstance(dl.dataset, IterableDataset) and dl.worker_init_fn and dl.num_workers
+    return batches_as_usual(dl) and not needs_hook
+
+
+def batches_as_usual(dl: Any) -> bool:
+    """Whether a fastai or torch loader leaves it to its base class to cut the items into batches."""
     if isinstance(dl, DataLoader):
         usual = dl.bs is not None and inherits(dl, DataLoader, "__iter__", "create_batches", "sample", "chunkify")
         own_length = inherits(dl, DataLoader, "get_idxs") and _has_own_length(dl, DataLoader)
-        needs_hook = not dl.indexed and transforms(dl.wif) and compat.stock_workers(dl)
-        return usual and not own_length and not needs_hook
+        return usual and not own_length
     usual = dl.batch_sampler is not None and inherits(dl, TorchLoader, "__iter__")
-    needs_hook = isinstance(dl.dataset, IterableDataset) and dl.worker_init_fn and dl.num_workers
-    return usual and not _has_own_length(dl, TorchLoader) and not needs_hook
+    return usual and not _has_own_length(dl, TorchLoader)
 
 
 def _has_own_length(dl: Any, base: Any) -> bool:

@@ -1,20 +1,33 @@
-"""The adapter for iterable datasets."""
+"""The adapters for iterable datasets. data/streams/ reads them."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
 
+import numpy as np
 from fastai.data.load import DataLoader, SkipItemException
 from torch.utils import data
 
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
+from fastbatch.data.sources.set_epoch import set_epoch, unshare_epoch
 from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
-from fastbatch.plan import Plan
+from fastbatch.data.streams.reader import NOT_REPEATED, Bookmark, Progress, StreamReader, has_state_dict, too_short
+from fastbatch.plan import Plan, batch_bounds
 from fastbatch.utils import summaries
-from fastbatch.utils.rng import PrivateRNG
+
+
+def no_length_error(dataset: Any, option: str = "n") -> TypeError:
+    """Return the error for a stream whose length `option` would have given."""
+    return TypeError(
+        f"{type(dataset).__name__} is a stream with no length, and fastai must know the steps in an epoch to run its "
+        f"schedules. Pass {option}=, the number of items in one epoch, to dls_from_dsets or rebatch, or give the "
+        "dataset a `__len__`."
+    )
 
 
 class StreamSource(Source):
@@ -24,6 +37,9 @@ class StreamSource(Source):
     """
 
     dl_gives_the_same_items = True
+    n_is_given = False  # the user has passed `n` or `val_n`, so `dl.n` is not the stream's own `__len__`
+    resume_from: Progress | None = None  # for the next pass that starts in the middle
+    worker_init_fn: Any = None  # of a torch loader
     _reads_to_the_end = False  # as a torch loader does, whatever length the stream reports
 
     @classmethod
@@ -35,14 +51,28 @@ class StreamSource(Source):
 
     @classmethod
     def wrap(cls, dl: Any) -> Source:
-        self = cls(dl if isinstance(dl, DataLoader) else stock.from_torch(dl))
-        self._reads_to_the_end = not isinstance(dl, DataLoader)
+        self = cls.around(dl)
         if self.dl.n is None:
-            raise TypeError(
-                f"{type(dl.dataset).__name__} is a stream with no length, and fastai must know the steps in an epoch "
-                "to run its schedules. Give the dataset a `__len__` that returns the number of items in one epoch."
-            )
+            raise no_length_error(dl.dataset)
         return self
+
+    @classmethod
+    def around(cls, dl: Any) -> "StreamSource":
+        """Return an adapter around a fastai or torch loader, whose stream need not have a length."""
+        if isinstance(dl, DataLoader):
+            return cls(dl)
+        self = cls(stock.from_torch(dl))
+        self._reads_to_the_end, self.worker_init_fn = True, dl.worker_init_fn if dl.num_workers else None
+        self.start_method = dl.multiprocessing_context and dl.multiprocessing_context.get_start_method()
+        return self
+
+    def with_settings(self, n: int | None, sharded: bool) -> "StreamSource":
+        """Return an adapter around a copy of the loader, with `n` items in an epoch if that is given."""
+        source = (ShardedSource if sharded else StreamSource)(self.dl)
+        vars(source).update(vars(self.clone()))
+        if n is not None:
+            source.dl.n, source.n_is_given = n, True
+        return source
 
     def check(self, options: Options) -> None:
         if options.shuffle:
@@ -52,49 +82,70 @@ class StreamSource(Source):
         return True
 
     def order_state(self) -> list[Any]:
-        return [self.dl.dataset]
+        return [self.dl.dataset, self._told]
 
-    def _read(self, check_end: bool) -> Iterator[Any]:
-        """Yield the raw items, with None for each that is skipped."""
-        self.dl.it = iter(self.dl.dataset)
+    @cached_property
+    def _told(self) -> dict[str, Any]:
+        """The record of the last `set_epoch`. Checkpoints store it under this name."""
+        return {}
+
+    def bounds(self, layout: Layout) -> Plan:
+        """Return where the batches of a pass begin and end. The plan has no keys, of which there may be billions."""
+        return Plan(np.empty(0, np.int64), batch_bounds(self.dl.n, layout.bs, layout.drop_last, layout.min_tail))
+
+    def begin_pass(self, layout: Layout, first_step: int) -> Progress | None:
+        """Tell the stream of a training pass its epoch, and return where a resumed pass had come to."""
+        if layout.training:
+            if layout.shard.world > 1:
+                unshare_epoch(self.dl.dataset)
+            set_epoch(self.dl.dataset, self.epoch, self._told)
+        return vars(self).pop("resume_from", None) if first_step else None
+
+    def reader(self, seed: int, resumable: bool) -> StreamReader:
+        """Return a reader of the raw items, which gives None for each that is skipped."""
+        return StreamReader(self.dl.dataset, self._items_of, seed, resumable)
+
+    def _items_of(self, dataset: Any) -> Iterator[Any]:
+        # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
+        dl = stock.clone(self.dl)
+        dl.dataset, dl.it = dataset, iter(dataset)
         try:
-            for _ in range(self.dl.n):
+            while True:
                 try:
-                    yield self.dl.create_item(None)
+                    yield dl.create_item(None)
                 except SkipItemException:
                     yield None
                 except StopIteration:
                     return
-            if check_end and list(islice(self.dl.it, 1)):
-                warnings.warn(
-                    f"The stream has more items than its length of {self.dl.n}, and a pass ends there. To use all of "
-                    "them, have `__len__` return their number.",
-                    stacklevel=2,
-                )
         finally:
-            vars(self.dl).pop("it", None)
+            del dl.it
 
     def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
-        # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
-        reader = StreamSource(stock.clone(self.dl))._read(self._reads_to_the_end)
-        random_state = PrivateRNG(seed)
-        with random_state.resumed():
-            head = list(islice(reader, 1))
-        plan = layout.cut(self.order(layout, seed))
-        steps = self._share(chain(head, reader), random_state, plan, layout, seed)
-        digest = plan.digest() + summaries.digest(summaries.summarize(head))
+        progress, plan = self.begin_pass(layout, first_step), self.bounds(layout)
+        reader = self.reader(seed, resumable=layout.training and has_state_dict(self.dl.dataset))
+        if progress is not None and progress.bookmarks[0].position == plan.span(first_step)[0]:
+            if not reader.seek(progress.bookmarks[0]):
+                warnings.warn(NOT_REPEATED, stacklevel=2)
+            steps = self._share(reader, [], plan, layout, seed, first_step, progress.digest)
+            return PlannedSteps(progress.digest, steps, len(plan))
+        head = reader.read(min(1, self.dl.n))
+        keyed = plan if self.n_is_given else replace(plan, order=np.arange(self.dl.n))  # as older checkpoints have it
+        digest = keyed.digest() + summaries.digest(summaries.summarize(head))
+        steps = self._share(reader, head, plan, layout, seed, 0, digest)
         return PlannedSteps(digest, islice(steps, first_step, None), len(plan))
 
     def _share(
-        self, items: Iterator[Any], state: PrivateRNG, plan: Plan, layout: Layout, seed: int
+        self, reader: StreamReader, head: list[Any], plan: Plan, layout: Layout, seed: int, first_step: int, digest: str
     ) -> Iterator[StepInfo]:
         per_step = 1 if layout.sliced else layout.shard.world
         earlier: list[Any] = []
-        for step in range(layout.steps_per_rank(len(plan))):
+        for step in range(first_step, layout.steps_per_rank(len(plan))):
             first, last = plan.span(step * per_step)[0], plan.span((step + 1) * per_step - 1)[1]
-            with state.resumed():
-                read = list(islice(items, last - first))
+            read, head = head + reader.read(last - first - len(head)), []
             end = first + len(read)
+            if end < last and self.n_is_given:
+                yield self._failed_step(end, layout)
+                return
             if end < last:
                 warnings.warn(f"The stream ended after {end} items, though its length is {self.dl.n}.", stacklevel=2)
             if read:
@@ -105,19 +156,43 @@ class StreamSource(Source):
                 request = BatchRequest(own, seed, start, layout.bs, shuffle=False, whole=[start, stop] == whole)
                 if layout.sliced and isinstance(read[0], Mapping):  # only their collators ask for the other rows
                     request = request._replace(around=(read[: start - first], read[stop - first :]))
-                yield StepInfo(batch, request, planned=whole[1] - whole[0], spare=read + earlier, read=read[0])
+                progress = reader.landmark and Progress([Bookmark(end, reader.landmark)], digest=digest)
+                yield StepInfo(batch, request, whole[1] - whole[0], read + earlier, read[0], progress=progress)
             if end < last:
                 return
             earlier = read
-        if plan.span(len(plan))[0] == self.dl.n:  # no tail was dropped, so let the reader check that the stream ends
-            with state.resumed():
-                next(items, None)
+        yield from self._check_the_end(reader, layout)
+
+    def _check_the_end(self, reader: StreamReader, layout: Layout) -> Iterator[StepInfo]:
+        n = self.dl.n
+        if self.n_is_given:  # the dropped tail and one more item are read, so that a stream of `n` gets to its end
+            reader.read(max(0, n + 1 - reader.position))
+            if reader.position < n:
+                yield self._failed_step(reader.position, layout)
+        elif self._reads_to_the_end and reader.position == n and reader.read(1):
+            warnings.warn(
+                f"The stream has more items than its length of {n}, and a pass ends there. To use all of them, have "
+                "`__len__` return their number.",
+                stacklevel=2,
+            )
+
+    def _failed_step(self, found: int, layout: Layout) -> StepInfo:
+        nothing = BatchRequest([], seed=0, start=found, bs=layout.bs, shuffle=False)
+        return StepInfo(0, nothing, planned=0, error=too_short(found, self.dl.n, layout.training))
 
     def item(self, key: Any) -> Any:
         try:
             return None if key is None else self.dl.after_item(key)
         except SkipItemException:
             return None
+
+    def start_worker(self, worker: int) -> None:
+        super().start_worker(worker)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+    def has_worker_hook(self) -> bool:
+        return self.worker_init_fn is not None or super().has_worker_hook()
 
     def stacks(self) -> bool:
         return stock.only_stacks(self.dl)
@@ -136,3 +211,22 @@ class StreamSource(Source):
 
     def describe(self, key: Any, position: int) -> str:
         return f"item {position} of the stream"
+
+
+class Transformed(NamedTuple):
+    """An item of a sharded stream whose transforms have been applied where it was read."""
+
+    item: Any
+
+
+class ShardedSource(StreamSource):
+    """A stream of which each rank has its own share. Workers read and transform; the main process collates.
+
+    `EpochIterator` takes its steps from a `ShardedPass`. `steps` is only for looking at a few of this rank's items.
+    """
+
+    def item(self, key: Any) -> Any:
+        return key.item if type(key) is Transformed else super().item(key)
+
+    def in_memory(self) -> bool:
+        return False

@@ -1,11 +1,9 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
-import dis
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
 from fastbatch.data.sources.batched import plan_of, with_keys
 from fastbatch.data.sources.indexed import IndexedSource
+from fastbatch.data.sources.set_epoch import set_epoch
 from fastbatch.data.steps import Layout, as_order
 from fastbatch.plan import Plan, Shard
 from fastbatch.sampler import DistributedBatchSampler
@@ -131,23 +130,13 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
     def _draw(self, sampler: Any, seed: int, copied: Callable[[Any], Any] | None = None) -> list[Any]:
         """Return all that a sampler gives in the pass that has `seed`."""
         with rng.fork_rng(seed), _seeded(sampler, seed)():
-            self._set_epoch(sampler)
+            set_epoch(sampler, self.epoch, self._told)
             return drawing.one_pass(sampler, self.dl.n, copied)
 
     @cached_property
     def _told(self) -> dict[str, Any]:
-        """A record of the last `_set_epoch`. Checkpoints store it under this name and with these keys."""
+        """The record of the last `set_epoch`. Checkpoints store it under this name."""
         return {}
-
-    def _set_epoch(self, sampler: Any) -> None:
-        """Tell a sampler the count of passes, unless the script has been seen to call `set_epoch` itself."""
-        told, stored = self._told, _epoch_values(sampler)
-        if told.get("passes") == self.epoch - 1 and told["epoch"] != stored:
-            told["by the script"] = True
-        if hasattr(sampler, "set_epoch") and "by the script" not in told:
-            if self.epoch or not any(value > 0 for value in stored):  # else it may have been set before the first pass
-                sampler.set_epoch(self.epoch)
-            told.update(passes=self.epoch, epoch=_epoch_values(sampler))
 
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self.batch_sampler is not None:
@@ -173,7 +162,7 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         if not hasattr(sampler, "__len__") or type(sampler) in (*_RANDOM, range, list, tuple, np.ndarray):
             return None
         with rng.fork_rng(seed):
-            self._set_epoch(sampler)
+            set_epoch(sampler, self.epoch, self._told)
         if self.batch_sampler is None:
             batches = drawing.chunks(lambda: sampler, layout, len(sampler))
         else:
@@ -215,15 +204,6 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
     def sample_keys(self) -> Sequence[Any]:
         subset = isinstance(self.sampler, data.SubsetRandomSampler)
         return sorted(map(int, self.sampler.indices)) if subset else super().sample_keys()
-
-
-def _epoch_values(sampler: Any) -> list[float]:
-    """Return the numbers that `set_epoch` stores, in this sampler or in one to which it passes the call on."""
-    code = getattr(getattr(sampler, "set_epoch", None), "__code__", None)
-    stored = [] if code is None else [i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR"]
-    values = (getattr(sampler, name, None) for name in ("epoch", *stored))
-    inner = _epoch_values(sampler.sampler) if hasattr(sampler, "sampler") else []
-    return [float(value) for value in values if isinstance(value, Real)] + inner
 
 
 def _seeded(sampler: Any, seed: int) -> Callable[[], AbstractContextManager[Any]]:

@@ -37,23 +37,50 @@ class Prepickled:
         return pickle.loads, (self.data,)
 
 
+def dumps(content: Any) -> bytes:
+    """Return `content` as bytes that hold the values of each tensor, and not all of the storage behind a view."""
+    try:
+        return _dump(_Pickler, content)
+    except (pickle.PicklingError, AttributeError):  # a class that a function or a notebook defines
+        return _dump(_CloudPickler, content)
+
+
+def _dump(kind: "type[_Pickler | _CloudPickler]", content: Any) -> bytes:
+    pickler = kind(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.inline = True
+    pickler.dump(content)
+    return file.getvalue()
+
+
+def pack(content: Any) -> Tensor:
+    """Return `content` as one tensor of bytes, so that many large items need only one block of shared memory."""
+    return torch.frombuffer(bytearray(dumps(content)), dtype=torch.uint8)
+
+
+def unpack(packed: Tensor) -> Any:
+    """Return the content that was packed."""
+    return pickle.loads(packed.numpy().data)
+
+
 class _Pickler(pickle.Pickler):
-    buffers: SharedBufferPool | None
+    buffers: SharedBufferPool | None = None
+    inline = False  # no tensor goes through shared memory
 
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce(obj, self.buffers)
+        return _reduce_inline(obj) if self.inline else _reduce(obj, self.buffers)
 
 
 class _CloudPickler(pickling.Pickler):
     """Also pickles lambdas and what a notebook defines, which a spawned worker could not import."""
 
-    buffers: SharedBufferPool | None
+    buffers: SharedBufferPool | None = None
+    inline = False
 
     def reducer_override(self, obj: Any) -> Any:
         if packages.package_of(type(obj)) in ("multiprocessing", "ctypes"):  # a shared value must stay shared
             reducer = ForkingPickler(io.BytesIO()).dispatch_table.get(type(obj))
             return NotImplemented if reducer is None else reducer(obj)
-        reduced = _reduce(obj, self.buffers)
+        reduced = _reduce_inline(obj) if self.inline else _reduce(obj, self.buffers)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
@@ -69,9 +96,26 @@ def _reduce(obj: Any, buffers: SharedBufferPool | None) -> Any:
     if buffers and plain.is_cpu and (index := buffers.mark_full(plain.data_ptr())) is not None:
         return _from_buffer, (buffers.file.name, index, tuple(plain.shape), type(obj), vars(obj))
     if plain.is_cpu and 0 < plain.nbytes < _INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():
-        data = bytearray(plain.reshape(-1).view(torch.uint8).numpy().data)
-        return _from_bytes, (data, plain.dtype, tuple(plain.shape), type(obj), vars(obj))
+        return _reduce_inline(obj)
     return reduce_tensor(obj) if type(obj) is Tensor else (with_type, (plain, type(obj), vars(obj)))
+
+
+def _reduce_inline(obj: Any) -> Any:
+    """Reduce a tensor to the bytes of its values."""
+    if not isinstance(obj, Tensor) or not is_plain_data(obj):
+        return NotImplemented
+    plain = compat.retyped(obj, Tensor)
+    if not plain.is_cpu or not plain.numel():
+        return NotImplemented
+    values = plain.reshape(-1)
+    values = values if values.stride() == (1,) else values.clone(memory_format=torch.contiguous_format)
+    return _from_bytes, (
+        bytearray(values.view(torch.uint8).numpy().data),
+        plain.dtype,
+        tuple(plain.shape),
+        type(obj),
+        vars(obj),
+    )
 
 
 def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, state: dict[str, Any]) -> Any:
