@@ -46,6 +46,7 @@ class CellOutput:
         self.folder = folder
         folder.mkdir()
         matplotlib = importlib.import_module("matplotlib")
+        importlib.import_module("matplotlib.pyplot").draw_if_interactive()  # loads the backend, which changes settings
         self.shows_figures = matplotlib.get_backend().lower() != "agg"
         self.style = {name: value for name, value in matplotlib.rcParams.items() if name != "backend"}
 

@@ -25,13 +25,14 @@ from tests.helpers.support import convnet, image_block, learner, point_dls, weig
 multiprocessing.set_start_method({method!r})
 plt.rcParams["figure.dpi"] = 20
 
-def train(dls=None, *, bs=12):
+def train(dls=None, *, bs=12, figure=True):
     dls = dls or dls_from_dblock(image_block(), {images!r}, bs=bs, seed=0, num_workers=0)
     learn = learner(dls, convnet(), cbs=[DDPCallback(timeout=100), ShapeLogCallback()])
     learn.fit(1)
     prediction = learn.predict(dls.valid.items[0])[2]
     learn.get_preds()
-    learn.show_results(max_n=2, shuffle=False)
+    if figure:
+        learn.show_results(max_n=2, shuffle=False)
     print(f"rank {{rank()}} draws at {{plt.rcParams['figure.dpi']}} dpi")
     return torch.cat([weights(learn), prediction.as_subclass(Tensor)])
 
@@ -135,15 +136,15 @@ def check_training(kernel, cell, ranks, own_figures=0):
 
 def test_a_session(kernel, images):
     """One test, since starting a kernel takes most of the time."""
-    _, alone = check_training(kernel, "alone = train()", 1)
-    kernel.run("@patch\ndef greet(self: Learner): pass")
-    text, shared = check_training(kernel, "plt.plot([1, 2]); shared = launch(train, bs=6, nprocs=2)", 2, own_figures=1)
+    kernel.run("alone = train(figure=False)\n@patch\ndef greet(self: Learner): pass")
+    text, shared = check_training(kernel, "shared = launch(train, bs=6, nprocs=2)", 2)  # the kernel's first figure
+    _, alone = check_training(kernel, "train();", 1)
     assert shared == alone  # the grid of `fastai.vision`, which `train` does not refer to, in the kernel's style
     assert text.count("Warning:") == text.count("has patched Learner.greet,") == (0 if kernel.forks else 1)
     kernel.run("assert (shared - alone).abs().max() < 1e-5")
     if kernel.forks:  # with loaders whose workers are running in the kernel
         kernel.run(f"dls = dls_from_dblock(image_block(), {str(images)!r}, bs=4, num_workers=1); train(dls);")
-        check_training(kernel, "launch(train, dls, nprocs=3);", 3)
+        check_training(kernel, "plt.plot([1, 2]); launch(train, dls, nprocs=3);", 3, own_figures=1)
         text, figures, _ = kernel.run(
             "def fail():\n    if not rank(): plt.plot([1]); print('so far', end=''); raise KeyError\n"
             "try: launch(fail, nprocs=2)\nexcept KeyError: pass"
