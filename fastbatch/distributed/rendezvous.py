@@ -1,6 +1,8 @@
 """How ranks find each other: the store through which they exchange addresses, and the error when they cannot."""
 
+import atexit
 import os
+import shutil
 import socket
 import tempfile
 import time
@@ -36,7 +38,11 @@ def open_store(where: str, info: RankInfo, timeout: timedelta, backend: str) -> 
             store = dist.FileStore(str(file), info.world)
         store.set_timeout(timeout)
         store = dist.PrefixStore("fastbatch", store)
-        attempt = _ask_for_attempt(store, info.rank) if info.rank else _announce_attempt(store, info.world, timeout)
+        if info.rank:
+            attempt = _ask_for_attempt(store, info.rank)
+        else:
+            attempt = uuid.uuid4().hex if file is None else _folder_until_exit()
+            _announce_attempt(store, attempt, info.world, timeout)
     except (RuntimeError, TimeoutError) as error:
         network = (
             "MASTER_ADDR must be the host of rank 0, under a name that all nodes can reach, and MASTER_PORT a port "
@@ -48,7 +54,18 @@ def open_store(where: str, info: RankInfo, timeout: timedelta, backend: str) -> 
             f"{_summary(error)}\n{'' if file else network}Every rank must start and make this call within "
             f"{timeout.total_seconds():g} s; put a call that one makes alone inside local_only()."
         ) from error
-    return dist.PrefixStore(attempt, store)
+    if file is None:
+        return dist.PrefixStore(attempt, store)
+    # The first file has a name that the launcher's next script would use too, so it serves only to pass on this one.
+    store = dist.FileStore(os.path.join(attempt, "store"), info.world)
+    store.set_timeout(timeout)
+    return store
+
+
+def _folder_until_exit() -> str:
+    folder, owner = tempfile.mkdtemp(prefix="fastbatch-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))  # not in a fork
+    return folder
 
 
 def _prefer_loopback() -> None:
@@ -68,7 +85,7 @@ def _file_on_this_node(info: RankInfo, missing: list[str]) -> Path:
             f"by. It has {environment.describe_variables()}. {(launcher or environment.TORCHRUN).advice}, or start the "
             "job with torchrun."
         )
-    # All ranks derive this name, and no other job does. The store deletes the file when they have all ended.
+    # All ranks derive this name, and no other job does. The store deletes the file when they have all let go of it.
     started = starter.create_time() - psutil.boot_time()  # which setting the clock does not change
     file = Path(tempfile.gettempdir(), f"fastbatch-{socket.gethostname()}-{starter.pid}-{started:.2f}")
     with open(os.open(file, os.O_CREAT | os.O_NOFOLLOW, 0o600)) as opened:
@@ -82,9 +99,8 @@ def _file_on_this_node(info: RankInfo, missing: list[str]) -> Path:
 # one, and answers each rank under a key which that rank has drawn, so that no old answer can be taken for a new one.
 
 
-def _announce_attempt(store: dist.Store, world: int, timeout: timedelta) -> str:
-    attempt, absent = uuid.uuid4().hex, list(range(1, world))
-    deadline = time.monotonic() + timeout.total_seconds()
+def _announce_attempt(store: dist.Store, attempt: str, world: int, timeout: timedelta) -> None:
+    absent, deadline = list(range(1, world)), time.monotonic() + timeout.total_seconds()
     while absent := [rank for rank in absent if not store.check([f"{attempt}/arrived/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"these ranks never came: {absent}")
@@ -92,7 +108,6 @@ def _announce_attempt(store: dist.Store, world: int, timeout: timedelta) -> str:
             if store.check([key]):
                 store.set(f"answer/{store.get(key).decode()}", attempt)
         time.sleep(_POLL_SECONDS)
-    return attempt
 
 
 def _ask_for_attempt(store: dist.Store, rank: int) -> str:
