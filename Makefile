@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
 
-.PHONY: demo test test-jobs conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
+.PHONY: demo test test-jobs test-cluster conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
 
 # On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
@@ -17,10 +17,15 @@ demo: $(VENV)/.runtime
 # These start whole jobs, and spend most of their time importing fastai.
 JOBS := tests/cli/test_cli.py tests/callback/resume/test_kills.py tests/distributed/test_launch.py tests/distributed/test_launchers.py
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance" $(addprefix --ignore=,$(JOBS))
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not conformance" $(addprefix --ignore=,$(JOBS) tests/cluster)
 
 test-jobs: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal $(JOBS)
+
+# Real Slurm, Open MPI, MPICH and torchrun on two nodes, which are namespaces of this machine. It skips without root.
+test-cluster: $(VENV)/.dev
+	tests/cluster/install.sh
+	$(BIN)/pytest -q -rs tests/cluster
 
 conformance: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/integration/test_conformance.py

@@ -1,16 +1,19 @@
 """Reading each launcher's variables. tests/distributed and tests/cluster run the real launchers."""
 
+import json
 import os
 import socket
 from types import SimpleNamespace
 
 import pytest
 import torch
+from fastai.data.block import DataBlock
 
-from fastbatch import DDPCallback, environment, local_only, resources
+from fastbatch import DDPCallback, dls_from_dblock, environment, local_only, rebatch, resources
 from fastbatch.distributed import process_group
 from fastbatch.environment import Launcher, RankInfo
-from tests.helpers.support import learner
+from tests.helpers.processes import TESTS
+from tests.helpers.support import learner, point_dls, stock_dls
 
 SRUN = {"SLURM_STEP_NUM_TASKS": 11, "SLURM_PROCID": 9, "SLURM_LOCALID": 1}
 THIRD_NODE = {"SLURM_NODEID": 2, "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
@@ -211,6 +214,20 @@ def test_the_gpu_of_a_rank(env, gpus, expected, set_variables, monkeypatch):
     assert process_group.gpu_of(environment.require_rank_info()).index == chosen[-1] == expected
 
 
+@pytest.mark.parametrize(
+    "make",
+    [point_dls, lambda: rebatch(stock_dls()), lambda: dls_from_dblock(DataBlock(), list(range(20)), bs=4)],
+    ids=["dls_from_dsets", "rebatch", "dls_from_dblock"],
+)
+def test_a_factory_selects_the_ranks_gpu(make, set_variables, monkeypatch):
+    set_variables(TORCHRUN)
+    chosen = set()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.add)
+    make()
+    assert chosen == {1}
+
+
 def test_a_gpu_that_is_in_use_stays_selected(set_variables, monkeypatch):
     set_variables(TORCHRUN)
     chosen = []
@@ -219,3 +236,8 @@ def test_a_gpu_that_is_in_use_stays_selected(set_variables, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     resources.select_gpu()
     assert chosen == []
+
+
+def test_the_manual_shows_the_sbatch_file_that_is_tested():
+    cells = json.loads((TESTS.parent / "nbs" / "clusters.ipynb").read_text("utf-8"))["cells"]
+    assert any((TESTS.parent / "examples" / "requeue.sbatch").read_text() in "".join(c["source"]) for c in cells)
