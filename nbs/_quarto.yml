@@ -29,11 +29,16 @@ website:
           - workers.ipynb
           - shapes.ipynb
           - distributed.ipynb
+          - clusters.ipynb
+          - huggingface.ipynb
+          - streams.ipynb
+          - recipes.ipynb
           - sampler.ipynb
           - speed.ipynb
           - gpu.ipynb
           - tuning.ipynb
           - survival.ipynb
+          - serving.ipynb
           - command.ipynb
       - section: Help
         contents: [migrating.ipynb, troubleshooting.ipynb]
