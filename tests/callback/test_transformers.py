@@ -17,6 +17,7 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, Perplexity, accuracy, mse
+from fastai.optimizer import Adam
 from fastcore.imports import noop
 from sklearn.metrics import f1_score
 from torch import nn
@@ -27,12 +28,13 @@ from fastbatch import (
     DDPCallback,
     LossWeightCallback,
     MicroBatchCallback,
+    ResumeCallback,
     ShapeLogCallback,
+    TransformersCallback,
     dls_from_dsets,
 )
-from fastbatch.callback.transformers import TransformersCallback
 from tests.helpers.hugging_face import BS, TASKS, bert, gpt2, plain_fit, tokenizer
-from tests.helpers.processes import on_ranks, ranks
+from tests.helpers.processes import on_ranks
 from tests.helpers.support import assert_close, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastbatch")
@@ -43,6 +45,10 @@ SEQUENCES, TOKENS, CAUSAL, MASKED = (
 
 def shared():
     return DDPCallback(split_batches=True, timeout=60)
+
+
+def micro_batches(size):
+    return [MicroBatchCallback(size)] if size else []
 
 
 def fitted(learn, epochs=1):
@@ -64,17 +70,15 @@ def fit_all(make_cbs):
 # The update
 
 
-@pytest.mark.parametrize("micro_bs", [None, 3])
+@pytest.mark.parametrize("micro_bs", [None, 1, 3])
 def test_one_process_trains_as_plain_torch(micro_bs):
-    assert_close(fit_all(lambda: [MicroBatchCallback(micro_bs)] if micro_bs else []), by_plain_torch(), 1e-5)
+    assert_close(fit_all(lambda: micro_batches(micro_bs)), by_plain_torch(), 1e-5)
 
 
-@ranks
-def test_ranks_train_as_plain_torch(nprocs):
-    expected = by_plain_torch()
-    make_cbs = (lambda: [shared()]), (lambda: [shared(), MicroBatchCallback(2)])
-    for results in on_ranks(lambda: list(map(fit_all, make_cbs)), nprocs):
-        assert_close(results, [expected, expected], 1e-5)
+@pytest.mark.parametrize(("nprocs", "micro_bs"), [(2, 3), (3, None)])
+def test_ranks_train_as_plain_torch(nprocs, micro_bs):
+    results = on_ranks(lambda: fit_all(lambda: [shared(), *micro_batches(micro_bs)]), nprocs)
+    assert_close(results, [by_plain_torch()] * nprocs, 1e-5)
 
 
 def lora():
@@ -129,6 +133,23 @@ def test_an_unknown_divisor_is_warned_of_once_batches_are_divided_and_can_be_dec
         fitted(TOKENS.learner(MicroBatchCallback(3), model=make()))
     declared = LossWeightCallback(lambda learn: Weighted.CLASSES[learn.y[learn.y != -100]].sum())
     assert_close(fitted(TOKENS.learner(MicroBatchCallback(3), declared, model=make())), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "sum"}, {"weight": Weighted.CLASSES}], ids=["mean", "sum", "class weights"]
+)
+def test_micro_batches_of_one_row_where_all_these_losses_have_one_value(options):
+    class Classifier(hf.BertForSequenceClassification):
+        def forward(self, labels, **inputs):
+            logits = super().forward(**inputs).logits
+            return functional.cross_entropy(logits, labels, **options), logits
+
+    learn = SEQUENCES.learner(MicroBatchCallback(1), model=bert(Classifier, num_labels=3))
+    if options:
+        with pytest.warns(UserWarning, match="LossWeightCallback"):
+            fitted(learn)
+    else:
+        assert_close(fitted(learn), by_plain_torch()["sequence classification"], 1e-5)
 
 
 def test_logits_that_fit_several_formulas_are_not_trusted():
@@ -204,6 +225,25 @@ def test_mixed_precision():
     assert kinds == {torch.bfloat16}
 
 
+def test_a_model_in_half_precision():
+    learn = TOKENS.learner(MicroBatchCallback(3), model=TOKENS.model().bfloat16())
+    trained, loss = fitted(learn)
+    assert_close((trained.float(), loss), by_plain_torch()["token classification"], 0.05)
+
+
+def test_texts_that_are_packed_into_one_row():
+    def llama():
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        torch.manual_seed(0)
+        return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=30, use_cache=False, **sizes))  # a cache joins the texts
+
+    def dls():
+        return MASKED.dls(collate_fn=hf.DataCollatorWithFlattening())
+
+    trained = on_ranks(lambda: fitted(MASKED.learner(shared(), dls=dls(), model=llama()))[0], 2)
+    assert_close(trained, [plain_fit(llama(), dls())[0]] * 2, 1e-5)
+
+
 # Random collators
 
 
@@ -226,6 +266,15 @@ def test_masks_depend_on_the_plan_alone(seed):
     assert_close(masks(dls(num_workers=2)), expected, 0)
     steps = zip(*on_ranks(lambda: masks(dls(num_workers=1)), 2), strict=True)
     assert_close([list(map(torch.cat, zip(*slices, strict=True))) for slices in steps], expected, 0)
+
+
+def test_masks_of_a_stream_on_ranks():
+    def fit():
+        stream, collate = MASKED.rows(2 * BS).to_iterable_dataset(), MASKED.collator(tokenizer())
+        dls = dls_from_dsets(stream, n=2 * BS, bs=BS, collate_fn=collate, seed=0, num_workers=0)
+        return fitted(MASKED.learner(shared(), dls=dls))[0]
+
+    assert_close(on_ranks(fit, 2), [fit()] * 2, 1e-5)
 
 
 def test_masks_on_ranks_with_skipped_items_and_a_collator_that_changes_its_items():
@@ -334,6 +383,25 @@ def test_the_shape_log_names_the_inputs():
     fitted(SEQUENCES.learner(log := ShapeLogCallback()))
     width = max(map(len, SEQUENCES.rows(BS)["input_ids"]))
     assert log.to_df().shapes[0] == f"{{input_ids: [8, {width}], attention_mask: [8, {width}]}} -> [8]"
+
+
+@pytest.mark.parametrize("name", ["causal", "masked"])
+def test_a_resumed_fit_is_bit_identical(name):
+    def fit(*cbs):
+        task = TASKS[name]
+        cbs = [MicroBatchCallback(3), *cbs]
+        return fitted(task.learner(*cbs, dls=task.dls(shuffle=True), opt_func=Adam, lr=0.01, metrics=accuracy), 2)
+
+    def crash_once(cb):
+        with Path("steps").open("a") as steps:
+            print(cb.train_iter, file=steps)
+        if len(Path("steps").read_text().split()) == 10:
+            raise OSError("The disk has gone.")
+
+    with pytest.raises(OSError):
+        fit(ResumeCallback("run", every=1), Callback(before_batch=crash_once))
+    assert_close(fit(ResumeCallback("run", every=1), Callback(before_batch=crash_once)), fit(), 0)
+    assert Path("steps").read_text().split()[9:11] == ["6", "6"]
 
 
 def test_save_pretrained_gives_the_trained_model():

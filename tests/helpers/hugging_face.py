@@ -12,8 +12,7 @@ from fastai.optimizer import SGD
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from fastbatch import dls_from_dsets
-from fastbatch.callback.transformers import TransformersCallback
+from fastbatch import TransformersCallback, dls_from_dsets
 
 VOCAB, BS, LR = 30, 8, 0.1
 

@@ -20,6 +20,7 @@ from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, WithEvents
 from fastbatch.step.handlers import DeclaredWeight
+from fastbatch.step.losses import graph
 from fastbatch.step.model_call import CallsModel
 from fastbatch.utils import checks, nested, rng
 from fastbatch.utils.packages import package_of
@@ -41,7 +42,13 @@ class TransformersLoss(ModelLoss, DeclaredWeight):
         return self.count(learn.yb, nested.count_rows(learn.xb) or 1)
 
     def is_confirmed(self) -> bool:
-        return not self.unknown
+        """Values cannot tell all: on one row, a sum or a mean with class weights may equal a plain mean."""
+        if self.unknown or self.value is None or self.value.grad_fn is None:
+            return not self.unknown
+        terms = graph.last_nodes(self.value)
+        if any(map(graph.has_class_weights, terms)):
+            return False
+        return self.saw_several_rows or all(map(graph.is_mean_loss, terms))
 
 
 class TransformersCallback(ModelFeeder, CallsModel, HookedCallback):

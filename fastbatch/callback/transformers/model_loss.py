@@ -102,6 +102,7 @@ class ModelLoss:
         self.value: Tensor | None = None  # only while a batch runs
         self.formulas = _FORMULAS  # those that have given the model's loss, from the closest
         self.unknown = False  # none has, or some that divide by different numbers have. `formulas` is then a guess
+        self.saw_several_rows = False  # in a batch that was compared
         self.passes = 0
 
     def __repr__(self) -> str:
@@ -114,7 +115,7 @@ class ModelLoss:
                 "other data, use learn.model(**inputs, labels=labels).loss or learn.get_preds(with_loss=True)."
             )
         if self.reduction != "none":
-            return self.value
+            return self.value.float()  # fastai's Recorder fails on any other type
         if self.unknown:
             raise ValueError(
                 "with_loss=True needs the loss of each item, and this model's loss is not a plain mean from which "
@@ -149,6 +150,7 @@ class ModelLoss:
         closest = sorted(fitting, key=distances.__getitem__)
         matching = [formula for formula in closest if distances[formula] <= max(rounding, 2e-5 * size) + 1e-6]
         self.formulas = tuple([f for f in matching if f in self.formulas] or matching or closest[:1] or [CLASSES])
+        self.saw_several_rows |= bool(matching) and int(_counts(matching[0], yb[0]).count_nonzero()) > 1
         tied = [f for f in self.formulas if f in matching and distances[f] <= distances[matching[0]] + rounding]
         self.unknown = not matching or len({int(_counts(formula, yb[0]).sum()) for formula in tied}) > 1
 

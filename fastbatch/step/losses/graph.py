@@ -35,15 +35,30 @@ def operation_of(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
-def last_operations(loss: Tensor) -> list[str]:
-    """Return the operation that ends each term of `loss`. Two results of one loss function have the same list."""
+def last_nodes(loss: Tensor) -> list[Any]:
+    """Return the node that ends each term of `loss`."""
     found, stack = {}, [loss.grad_fn]
     while stack:
         node: Any = stack.pop()
         if node is not None and node not in found:
             found[node] = operation_of(node)
             stack.extend(_children(node) if found[node] in _ARITHMETIC else ())
-    return sorted(reduction_of(node) for node, operation in found.items() if operation not in _ARITHMETIC)
+    return [node for node, operation in found.items() if operation not in _ARITHMETIC]
+
+
+def last_operations(loss: Tensor) -> list[str]:
+    """Return the operation that ends each term of `loss`. Two results of one loss function have the same list."""
+    return sorted(map(reduction_of, last_nodes(loss)))
+
+
+def is_mean_loss(node: Any) -> bool:
+    """Whether `node` was made by one of torch's loss functions with `reduction="mean"`."""
+    return bool(compat.saved_value(node, "reduction") == _TORCH_MEAN)
+
+
+def has_class_weights(node: Any) -> bool:
+    """Whether `node` was made by a cross-entropy with a `weight`."""
+    return operation_of(node).startswith("NllLoss") and compat.saved_value(node, "weight") is not None
 
 
 def reduction_of(node: Any) -> str:
