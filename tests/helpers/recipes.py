@@ -56,6 +56,8 @@ class Recipe:
     make: object
     outcomes: dict
     seeded: bool  # it draws random numbers from the plan's seed, so the answer is `rebatch` without workers
+    stock: object = None  # makes the script for stock fastai, if that takes other code than `make`
+    tolerance: float = 1e-6
 
 
 def recipe(seeded=False, **outcomes):

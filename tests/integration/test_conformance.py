@@ -16,6 +16,7 @@ from fastai.torch_core import set_seed
 
 import fastbatch
 from fastbatch import DDPCallback, MicroBatchCallback, ResumeCallback, rebatch
+from tests.helpers import hugging_face_recipes  # noqa: F401  (registers its recipes)
 from tests.helpers.processes import on_ranks
 from tests.helpers.recipes import MODES, RECIPES, Outcome
 from tests.helpers.support import assert_close, weights
@@ -34,7 +35,8 @@ NOT_IN_THE_TABLE = {"Nondeterministic CUDA kernels", "`Normalize()` without stat
 def train(name, mode, *cbs):
     """Return the weights and the logged validation values after three epochs, and fastbatch's warnings."""
     set_seed(0)
-    learn, ours = RECIPES[name].make()
+    recipe = RECIPES[name]
+    learn, ours = recipe.stock() if mode == "stock" and recipe.stock else recipe.make()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if mode != "stock":
@@ -89,10 +91,10 @@ def test_recipe(name, mode):
     for result, _ in results:
         assert torch.isfinite(result[0]).all()
         if expected.exception is None:
-            assert_close(result, reference(name), 1e-6)
+            assert_close(result, reference(name), RECIPES[name].tolerance)
         else:
             with pytest.raises(AssertionError):  # or the manual lists an exception that there is not
-                assert_close(result, reference(name), 1e-6)
+                assert_close(result, reference(name), RECIPES[name].tolerance)
 
 
 def test_the_manual_lists_the_exceptions_of_the_table_and_no_others():
