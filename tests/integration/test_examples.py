@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fastai.learner import load_learner
 
 from tests.helpers.processes import TESTS, TORCHRUN, free_port, run_command
@@ -20,6 +21,17 @@ def test_example(name, ranks):
     assert run.returncode == 0, run.stderr
     assert f"global on {ranks} process" in run.stdout
     assert load_learner(f"{name}.pkl").final_record[-1] > 0.7
+
+
+def test_the_hugging_face_example_on_two_ranks():
+    start = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]
+    run = run_command(*start, TESTS.parent / "examples/huggingface.py", timeout=280)
+    assert run.returncode == 0, run.stderr
+    assert "global on 2 processes" in run.stdout
+    learn = load_learner("huggingface.pkl")
+    assert learn.final_record[-1] > 0.7
+    saved = type(learn.model).from_pretrained("huggingface")
+    assert all(map(torch.equal, saved.parameters(), learn.model.parameters()))
 
 
 def test_the_readme_shows_what_its_example_prints():
