@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from bench import gpu, loading, report, training
+from bench import gpu, hugging_face, loading, report, training
 from bench.timing import Row
 
 CASES: dict[str, Callable[[Path], list[Row]]] = {
@@ -25,6 +25,7 @@ CASES: dict[str, Callable[[Path], list[Row]]] = {
     "tabular-fit": training.tabular_fit,
     "photos-fit": training.photos_fit,
     "ddp": training.ddp,
+    "transformers": hugging_face.fine_tune,
     "shape-log": training.shape_log,
     "doubling": training.doubling,
     "gpu-photos": gpu.photos,

@@ -1,0 +1,108 @@
+"""Fine-tuning a small BERT, against transformers' own `Trainer`."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.learner import Learner
+from fastai.optimizer import Adam, OptimWrapper
+
+from bench.timing import Row, measure, rate, rows
+from fastbatch import DDPCallback, TransformersCallback, dls_from_dsets, launch
+
+_BS, _STEPS, _LR = 32, 16, 1e-4  # the batch of each process, and the steps of a timed fit
+#: The sizes of BERT-Tiny. Its weights are random, which changes nothing about the work.
+_SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+_FUSED_ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True, weight_decay=0)  # what `Trainer` uses
+#: Given the model, the texts, the collator and the number of processes, returns a function that trains for an epoch.
+Prepare = Callable[[Any, Any, Any, int], Callable[[], None]]
+
+
+def _by_trainer(folder: Path, model: Any, texts: Any, collate: Any, world: int) -> Callable[[], None]:
+    """Turn off all that the learner does not do either: clipping, logging, saving, and looking for unused weights."""
+    from transformers import Trainer, TrainingArguments
+
+    quiet = {"logging_strategy": "no", "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    shared = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    arguments = TrainingArguments(
+        str(folder / "trainer"),
+        per_device_train_batch_size=_BS,
+        num_train_epochs=1,
+        learning_rate=_LR,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        max_grad_norm=0,
+        use_cpu=True,
+        **quiet,
+        **(shared if world > 1 else {}),
+    )
+    trainer = Trainer(model, arguments, data_collator=collate, train_dataset=texts)
+
+    def train() -> None:
+        assert trainer.train().global_step == len(texts) // (_BS * world)  # so the ranks do share the texts
+
+    return train
+
+
+def _by_callback(opt_func: Any, model: Any, texts: Any, collate: Any, world: int) -> Callable[[], None]:
+    dls = dls_from_dsets(texts, bs=_BS, collate_fn=collate, num_workers=0, seed=0, device="cpu")
+    learn = Learner(dls, model, opt_func=opt_func, cbs=[TransformersCallback(), DDPCallback()])
+
+    def train() -> None:
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(1, _LR)
+
+    return train
+
+
+def _timed_fit(prepare: Prepare, world: int) -> float:
+    import transformers
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+
+    def made(steps: int) -> Callable[[], None]:
+        draw, n = np.random.default_rng(0), steps * _BS * world
+        ids = [draw.integers(1, model.config.vocab_size, length) for length in draw.integers(16, 65, n)]
+        train = prepare(model, Dataset.from_dict({"input_ids": ids, "label": np.arange(n) % 2}), collate, world)
+        torch.set_num_threads(1)
+        return train
+
+    torch.manual_seed(0)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**_SIZES))
+    padder = Tokenizer(models.WordLevel({"[PAD]": 0}, "[PAD]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=padder, pad_token="[PAD]")
+    collate = transformers.DataCollatorWithPadding(tokenizer)
+    with redirect_stdout(io.StringIO()):
+        made(2)()  # the first steps pay for set-up
+        return rate(_STEPS * _BS * world, made(_STEPS))
+
+
+def fine_tune(folder: Path) -> list[Row]:
+    # Ahead of the forks, so that no round pays for these. The other cases run without them.
+    import datasets  # noqa: F401
+    from transformers import BertForSequenceClassification, Trainer  # noqa: F401
+
+    def variant(prepare: Prepare, world: int) -> Iterator[float]:
+        yield 0  # every round warms up by itself
+        while True:
+            yield launch(_timed_fit, prepare, world, nprocs=world)
+
+    trainer = f"`Trainer` of transformers {version('transformers')}"
+    ours, usual = "fastbatch, the same optimizer", "fastbatch, fastai's `Adam`"
+    ways = {
+        trainer: partial(_by_trainer, folder),
+        ours: partial(_by_callback, _FUSED_ADAMW),
+        usual: partial(_by_callback, Adam),
+    }
+    table = []
+    for world, where in ((1, "1 process"), (2, "2 ranks")):
+        results = measure({name: partial(variant, prepare, world) for name, prepare in ways.items()})
+        found = rows(f"BERT-Tiny `fit`, {where}", results)
+        table += [found[trainer], found[ours].with_min_ratio(0.95), found[usual]]
+    return table
