@@ -171,7 +171,7 @@ class EpochIterator:
 
     def _results(self, builder: Builder) -> Generator[tuple[StepInfo, BatchResult], None, None]:
         dl_state = self.dl_state
-        count = dl_state.workers_for(builder)
+        count = dl_state.workers_for(builder) if self.sharded is None else 0  # whose workers read, and do not build
         if not count and dl_state.worker_count():
             dl_state.pool.close()
         if count and (reason := starting.why_cannot_start(builder)) is not None:

@@ -18,7 +18,6 @@ from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.images.fast import NotCoveredError, fast_pipeline
 from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
-from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.data.steps import Layout
 from fastbatch.data.worker_count import choose_workers
 from fastbatch.data.workers.pool import WorkerPool
@@ -159,10 +158,8 @@ class LoaderState:
         return call_in_a_worker(self.source, self.options, load) if self.reads_in_workers_only else load()
 
     def workers_for(self, builder: Builder) -> int:
-        """Return the number of workers that really build the batches of a pass with `builder`."""
+        """Return the number of workers that a pass with `builder` really uses."""
         if not self.source.in_workers or not len(self):
-            return 0
-        if isinstance(self.source, ShardedSource):  # its workers read, and build no batches
             return 0
         cache = builder.dataset_cache
         if (

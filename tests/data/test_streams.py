@@ -77,6 +77,16 @@ def test_the_options_apply_to_stock_loaders_and_are_kept(sharded):
 
 
 @both_ways
+def test_a_test_set_may_be_a_stream_before_any_batch_was_read(sharded):
+    dls = dls_from_dsets(Rows(range(16)), Rows(range(9)), n=16, val_n=9, bs=4, sharded=sharded, num_workers=0)
+    with pytest.raises(TypeError, match=r"no length.*n=.*test_dl"):
+        dls.test_dl(Rows(range(7)))
+    assert dls.test_dl([(1, 2, 3)] * 2).n_inp == 2
+    for dl in (dls.test_dl(Rows(range(7)), n=7), dls.test_dl(ROWS[:7])):
+        assert numbers(learner(dls).get_preds(dl=dl, with_input=True)[0]) == [*range(7)]
+
+
+@both_ways
 def test_n_cuts_an_endless_stream_and_may_be_huge(sharded):
     class Endless(IterableDataset):
         def __iter__(self):

@@ -11,6 +11,7 @@ import numpy as np
 from fastai.data.load import DataLoader, SkipItemException
 from torch.utils import data
 
+from fastbatch import compat
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
@@ -25,8 +26,8 @@ def no_length_error(dataset: Any, option: str = "n") -> TypeError:
     """Return the error for a stream whose length `option` would have given."""
     return TypeError(
         f"{type(dataset).__name__} is a stream with no length, and fastai must know the steps in an epoch to run its "
-        f"schedules. Pass {option}=, the number of items in one epoch, to dls_from_dsets or rebatch, or give the "
-        "dataset a `__len__`."
+        f"schedules. Pass {option}=, the number of items in one epoch, to dls_from_dsets, rebatch or test_dl, or "
+        "give the dataset a `__len__`."
     )
 
 
@@ -73,6 +74,17 @@ class StreamSource(Source):
         if n is not None:
             source.dl.n, source.n_is_given = n, True
         return source
+
+    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
+        if compat.knows_types(self.dl):
+            return super().new_loader(dataset, **kwargs)
+        # fastai would fail to load an item to learn the types. The new loader learns them from its first batch.
+        template = self.clone()
+        compat.skip_type_probe(template.dl)
+        new = template.new_loader(dataset, **kwargs)
+        for name in vars(template.dl).keys() & compat.LOADER_NOTES - vars(self.dl).keys():
+            vars(new).pop(name, None)
+        return new
 
     def check(self, options: Options) -> None:
         if options.shuffle:
