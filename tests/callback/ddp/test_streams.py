@@ -164,7 +164,7 @@ def test_bad_input_stops_every_rank():
                     None,
                     {"sharded": False, "num_workers": workers * rank()},
                 ),
-                "appears to shard itself": (Rows(share(32, 32)), None, {"sharded": False}),
+                "appears to shard itself.*sharded=True": (Rows(share(32, 32)), None, {"sharded": False}),
                 "training sharded setting": (
                     Rows(range(64)),
                     None,
