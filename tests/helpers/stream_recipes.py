@@ -57,3 +57,11 @@ def webdataset_whose_one_shard_leaves_ranks_and_workers_empty():
 @recipe(seeded=True, cache=NO_CACHE, ranks=Outcome(raises="the same items"))
 def whole_stream_said_to_be_sharded():
     return script(Rows(range(N)), Rows(range(VAL_N)), sharded=True)
+
+
+OTHER_ORDER = Outcome(exception="Sharded streams")
+
+
+@recipe(seeded=True, cache=NO_CACHE, workers=OTHER_ORDER, ranks=OTHER_ORDER)
+def stream_with_unequal_shards():
+    return script(Split(share(35, 15, 0)), Split(share(23, 7, 0)), sharded=True)

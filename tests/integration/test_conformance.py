@@ -16,7 +16,7 @@ from fastai.torch_core import set_seed
 
 import fastbatch
 from fastbatch import DDPCallback, MicroBatchCallback, ResumeCallback, rebatch
-from tests.helpers import hugging_face_recipes  # noqa: F401  (registers its recipes)
+from tests.helpers import hugging_face_recipes, stream_recipes  # noqa: F401  (they register their recipes)
 from tests.helpers.processes import on_ranks
 from tests.helpers.recipes import MODES, RECIPES, Outcome
 from tests.helpers.support import assert_close, weights
