@@ -64,7 +64,12 @@ def open_store(where: str, info: RankInfo, timeout: timedelta, backend: str) -> 
 
 def _folder_until_exit() -> str:
     folder, owner = tempfile.mkdtemp(prefix="fastbatch-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))  # not in a fork
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # forked children inherit exit handlers
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 
