@@ -1,6 +1,7 @@
 """Fine-tuning a small BERT, against transformers' own `Trainer`."""
 
 import io
+import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
@@ -13,10 +14,11 @@ import torch
 from fastai.learner import Learner
 from fastai.optimizer import Adam, OptimWrapper
 
-from bench.timing import Row, measure, rate, rows
+from bench.timing import Row, measure, rows
 from fastbatch import DDPCallback, TransformersCallback, dls_from_dsets, launch
 
-_BS, _STEPS, _LR = 32, 16, 1e-4  # the batch of each process, and the steps of a timed fit
+_BS, _LR = 32, 1e-4  # of each process
+_WARM_UP, _STEPS = 2, 16  # the steps before the timing starts, and those that are timed
 #: The sizes of BERT-Tiny. Its weights are random, which changes nothing about the work.
 _SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 _FUSED_ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True, weight_decay=0)  # what `Trainer` uses
@@ -62,25 +64,25 @@ def _by_callback(opt_func: Any, model: Any, texts: Any, collate: Any, world: int
 
 
 def _timed_fit(prepare: Prepare, world: int) -> float:
+    """Return the items a second from one forward pass to a later one. In so short a fit, set-up would decide."""
     import transformers
     from datasets import Dataset
     from tokenizers import Tokenizer, models
-
-    def made(steps: int) -> Callable[[], None]:
-        draw, n = np.random.default_rng(0), steps * _BS * world
-        ids = [draw.integers(1, model.config.vocab_size, length) for length in draw.integers(16, 65, n)]
-        train = prepare(model, Dataset.from_dict({"input_ids": ids, "label": np.arange(n) % 2}), collate, world)
-        torch.set_num_threads(1)
-        return train
 
     torch.manual_seed(0)
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**_SIZES))
     padder = Tokenizer(models.WordLevel({"[PAD]": 0}, "[PAD]"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=padder, pad_token="[PAD]")
     collate = transformers.DataCollatorWithPadding(tokenizer)
+    draw, n = np.random.default_rng(0), (_WARM_UP + _STEPS + 1) * _BS * world
+    ids = [draw.integers(1, model.config.vocab_size, length) for length in draw.integers(16, 65, n)]
+    train = prepare(model, Dataset.from_dict({"input_ids": ids, "label": np.arange(n) % 2}), collate, world)
+    starts: list[float] = []
+    model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
+    torch.set_num_threads(1)
     with redirect_stdout(io.StringIO()):
-        made(2)()  # the first steps pay for set-up
-        return rate(_STEPS * _BS * world, made(_STEPS))
+        train()
+    return _STEPS * _BS * world / (starts[_WARM_UP + _STEPS] - starts[_WARM_UP])
 
 
 def fine_tune(folder: Path) -> list[Row]:
