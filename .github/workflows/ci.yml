@@ -13,6 +13,7 @@ jobs:
         include:
           - { python: "3.10", targets: test-oldest }
           - { python: "3.11", targets: lint test examples manual docs }
+          - { python: "3.11", targets: test-jobs conformance }
           - { python: "3.13", targets: test }
     steps:
       - uses: actions/checkout@v4
