@@ -104,7 +104,8 @@ class EpochIterator:
                     return dl_state.note_types(dl_state.finish(built.batch))
         finally:
             self._stop_reading()
-        raise ValueError("This DataLoader does not contain any batches")
+        why = "" if self.sharded is None else ": this rank's share of the stream is empty. Look at it on another rank."
+        raise ValueError(f"This DataLoader does not contain any batches{why}")
 
     def _stop_reading(self) -> None:
         if self.sharded is not None:

@@ -20,6 +20,7 @@ from fastbatch import ItemError, MicroBatchCallback, ShapeLogCallback, dls_from_
 from tests.helpers.streams import (
     ROWS,
     Rows,
+    ShufflesFiles,
     Split,
     Stateful,
     WithPid,
@@ -199,7 +200,13 @@ def test_workers_draw_their_own_numbers_anew_in_each_epoch_and_repeatably():
 
     first, again = (draws(train(Draws(range(80)), 80, 2, seed=1)) for _ in range(2))
     assert_close(first, again, 0)
-    assert len(torch.cat(first).unique()) == 320
+    assert len(torch.cat(first).unique()) == 320 - 2  # the global generators are alike up to each worker's first item
+
+
+def test_workers_agree_on_files_that_they_shuffle_with_a_global_generator():
+    dl = train(ShufflesFiles(range(80)), 80, 2, seed=0)
+    first, second = rows_of(dl), rows_of(dl)
+    assert sorted(first) == sorted(second) == [*range(80)] and first != second
 
 
 @pytest.mark.parametrize("workers", [0, 2])

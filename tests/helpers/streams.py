@@ -61,6 +61,16 @@ class Split(Rows):
         return [i for shard in (shards if info is None else shards[info.id :: info.num_workers]) for i in shard]
 
 
+class ShufflesFiles(Rows):
+    """Shuffles runs of 10 rows with the global generator, and deals them to the workers of all ranks at once."""
+
+    def own_numbers(self):
+        files, info = [self.numbers[i : i + 10] for i in range(0, len(self.numbers), 10)], get_worker_info()
+        random.shuffle(files)
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        return [i for file in files[rank() * workers + worker :: world() * workers] for i in file]
+
+
 class Stateful(Split):
     """Has a `state_dict`, draws from the global generator, and adds a byte to the file "reads" for each row read."""
 

@@ -113,9 +113,9 @@ class StreamSource(Source):
             set_epoch(self.dl.dataset, self.epoch, self._told)
         return vars(self).pop("resume_from", None) if first_step else None
 
-    def reader(self, seed: int, resumable: bool) -> StreamReader:
+    def reader(self, seed: int, resumable: bool, worker: int = 0) -> StreamReader:
         """Return a reader of the raw items, which gives None for each that is skipped."""
-        return StreamReader(self.dl.dataset, self._items_of, seed, resumable)
+        return StreamReader(self.dl.dataset, self._items_of, seed, resumable, worker)
 
     def _items_of(self, dataset: Any) -> Iterator[Any]:
         # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.

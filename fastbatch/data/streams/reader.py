@@ -80,14 +80,29 @@ def has_state_dict(stream: Any) -> bool:
     return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
 
 
-class StreamReader:
-    """Reads `items_of(stream)` a few at a time, with global generators that start from `seed` and are its alone."""
+def _seeded_after_the_first(items: Iterator[Any], seed: int) -> Iterator[Any]:
+    first = list(islice(items, 1))
+    rng.seed_cpu(seed)
+    yield from first
+    yield from items
 
-    def __init__(self, stream: Any, items_of: Callable[[Any], Iterator[Any]], seed: int, resumable: bool) -> None:
+
+class StreamReader:
+    """Reads `items_of(stream)` a few at a time, with global generators that start from `seed` and are its alone.
+
+    Workers draw the same numbers up to their first item, so that they agree on a list of files which each shuffles
+    before it takes its share. From there on each `worker` draws its own.
+    """
+
+    def __init__(
+        self, stream: Any, items_of: Callable[[Any], Iterator[Any]], seed: int, resumable: bool, worker: int = 0
+    ) -> None:
         self.position = 0
         self.landmark = Landmark(0, None, None, []) if resumable else None
         self._stream, self._items_of, self._seed = stream, items_of, seed
         self._items, self._random = items_of(stream), rng.PrivateRNG(seed)
+        if worker:
+            self._items = _seeded_after_the_first(self._items, (seed + worker) % 2**32)
         self._newest = self.landmark  # it becomes `landmark` once it has all of its checks
         self._next_landmark = BLOCK
         self._takes_states = has_state_dict(stream)

@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from fastbatch import compat, environment
@@ -16,6 +17,7 @@ from fastbatch.data.streams.shard_reader import SAMPLED, ShardReader, can_use_wo
 from fastbatch.data.streams.worker import ReadSettings
 from fastbatch.data.workers import transport
 from fastbatch.plan import rank_slice
+from fastbatch.utils.log import logger
 
 T = TypeVar("T")
 _WHERE = "reading a sharded stream"
@@ -102,30 +104,46 @@ class ShardedPass:
 
     def _open(self, stack: ExitStack) -> ShardReader:
         """Start reading. Raise on all ranks if that fails on one, or if two have the same stream."""
-        dl_state, resumed, opened = self.dl_state, self._resume_from, list[ShardReader]()
+        opened: list[ShardReader] = []
         sampled = SAMPLED if self._world > 1 and not self.first_step else 0
         settings = ReadSettings(self.seed, self.layout.shard.rank, sampled, resumable=self.layout.training)
 
-        def start() -> compare.Sample:
-            workers = dl_state.worker_count() if resumed is None else resumed.workers
-            if workers and not can_use_workers(dl_state):
-                opened.append(ShardReader.start(dl_state, settings, 0))
-                if resumed is not None:
-                    warnings.warn(CANNOT_GO_ON.format(f"used {workers} workers"), stacklevel=2)
-            elif resumed is None:
-                opened.append(ShardReader.start(dl_state, settings, min(workers, self.most_workers or workers)))
-            else:
-                opened.append(ShardReader(dl_state, settings, resumed))
-            stack.callback(opened[0].close)
-            return opened[0].first_sample() if sampled else ()
+        def start(most: int | None) -> int:
+            """Open a reader with at most that many workers, unless one is open. Return how many ways it splits."""
+            if opened and most is not None and opened[0].workers > most:
+                opened.pop().close()
+            if not opened:
+                opened.append(self._new_reader(settings, most))
+                stack.callback(opened[0].close)
+            return max(1, opened[0].workers) if self._resume_from is None else 1
 
-        samples = [start()] if self.ranks is None else self.ranks.all_gather_result(_WHERE, start)
+        # A stream may deal its items to the workers of all ranks at once, or to workers first and then to ranks, as
+        # `datasets` does. Ranks with different numbers of workers would then repeat some items and miss others.
+        counts = self._on_each_rank(partial(start, self.most_workers))
+        while min(counts) < max(counts):
+            logger.debug("The ranks have %s workers for the stream, so all will use the fewest.", counts)
+            counts = self._on_each_rank(partial(start, min(counts)))
+        samples = self._on_each_rank(opened[0].first_sample) if sampled else []
         if (alike := compare.first_pair_alike(samples)) is not None:
             raise ValueError(
                 f"sharded=True says that each rank's stream is its own share, but the {self._role} stream gives "
                 f"ranks {alike[0]} and {alike[1]} the same items. {_SPLIT_IT}"
             )
         return opened[0]
+
+    def _new_reader(self, settings: ReadSettings, most_workers: int | None) -> ShardReader:
+        dl_state, resumed = self.dl_state, self._resume_from
+        workers = dl_state.worker_count() if resumed is None else resumed.workers
+        if workers and not can_use_workers(dl_state):
+            if resumed is not None:
+                warnings.warn(CANNOT_GO_ON.format(f"used {workers} workers"), stacklevel=2)
+            return ShardReader.start(dl_state, settings, 0)
+        if resumed is None:
+            return ShardReader.start(dl_state, settings, min(workers, most_workers or workers))
+        return ShardReader(dl_state, settings, resumed)
+
+    def _on_each_rank(self, produce: Callable[[], T]) -> list[T]:
+        return [produce()] if self.ranks is None else self.ranks.all_gather_result(_WHERE, produce)
 
     @property
     def _role(self) -> str:
@@ -156,8 +174,7 @@ class ShardedPass:
         return lent
 
     def _exchange(self, items: list[Any]) -> list[list[bytes]]:
-        assert self.ranks is not None
-        return self.ranks.all_gather_result(_WHERE, lambda: list(map(transport.dumps, items)))
+        return self._on_each_rank(lambda: list(map(transport.dumps, items)))
 
     def _warn_of_shared_items(self, reader: ShardReader) -> None:
         """Notice ranks that read the same stream in different orders. Sampling with replacement looks like that too."""

@@ -67,8 +67,8 @@ class ChunkReader(Builder):
 
     @cached_property
     def _reader(self) -> StreamReader:
-        seed = (self.settings.seed + (0 if self.settings.probing else self.index)) % 2**32
-        reader = self.source.reader(seed, self.settings.resumable)
+        settings = self.settings
+        reader = self.source.reader(settings.seed, settings.resumable, 0 if settings.probing else self.index)
         self._repeated = reader.seek(self.bookmarks[self.index])
         return reader
 

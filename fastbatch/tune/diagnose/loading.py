@@ -56,6 +56,11 @@ def profile_loading(dl_state: LoaderState, seconds: float) -> LoadingProfile:
     if not dl_state.source.in_workers:  # it makes its batches itself, and must do that here to be timed
         dl_state = replace(dl_state, options=replace(dl_state.options, num_workers=0))
     batches = _time_batches(dl_state, perf_counter() + seconds / 2)
+    if not batches:
+        raise ValueError(
+            "diagnose times the items of every rank, and one rank's share of the training stream is empty. Run it on "
+            "fewer ranks, or split the data into more shards."
+        )
     items = sum(batch.items for batch in batches)
     stages = {name: sum(b.stages.get(name, 0.0) for b in batches) / items for batch in batches for name in batch.stages}
     total = sum(stages.values())

@@ -14,7 +14,18 @@ from torch.utils.data import IterableDataset, default_collate
 
 from fastbatch import DDPCallback, MicroBatchCallback, dls_from_dsets, local_only
 from tests.helpers.processes import on_ranks, rank, ranks, world
-from tests.helpers.streams import ROWS, Rows, Split, from_hf, from_tar, hf_stream, numbers, share, tar_files
+from tests.helpers.streams import (
+    ROWS,
+    Rows,
+    ShufflesFiles,
+    Split,
+    from_hf,
+    from_tar,
+    hf_stream,
+    numbers,
+    share,
+    tar_files,
+)
 from tests.helpers.support import assert_close, learner, mlp, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastbatch")
@@ -101,6 +112,29 @@ def test_datasets_and_webdataset_give_each_row_once(nprocs):
     for by_rank in zip(*on_ranks(run, nprocs), strict=True):
         first, second = (epoch_rows(global_batches(by_rank), epoch) for epoch in range(2))
         assert sorted(first) == sorted(second) == [*range(96)] and first != second
+
+
+def test_ranks_agree_on_the_workers_by_which_a_stream_splits_itself():
+    def run():
+        hf = split_dataset_by_node(hf_stream(30, 3), rank(), world())  # by worker first, as 2 does not divide 3
+        one_worker_without_a_file = fit(ShufflesFiles(range(30)), n=30, num_workers=2)[1]
+        return one_worker_without_a_file, fit(hf, n=30, collate_fn=from_hf, num_workers=1 + rank())[1]
+
+    for by_rank in zip(*on_ranks(run, 2), strict=True):
+        assert [sorted(epoch_rows(global_batches(by_rank), epoch)) for epoch in range(2)] == [[*range(30)]] * 2
+
+
+def test_tools_that_need_items_name_a_rank_s_empty_share():
+    def run():
+        learn, _ = fit(Rows(share(16, 0)), Rows(share(4, 4)), n=16, val_n=8)
+        with pytest.raises(ValueError, match="share of the training stream is empty"):
+            learn.diagnose(time_limit=3)
+        if rank():
+            with pytest.warns(match="one rank's share"), pytest.raises(ValueError, match="of the stream is empty"):
+                learn.dls.one_batch()
+        return True
+
+    assert on_ranks(run, 2) == [True, True]
 
 
 def test_a_whole_stream_with_n_gives_the_weights_of_one_process():

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets
 from tests.helpers.processes import on_ranks, rank, world
-from tests.helpers.streams import Rows, Split, Stateful, from_hf, from_tar, hf_stream, share, tar_files
+from tests.helpers.streams import Rows, ShufflesFiles, Split, Stateful, from_hf, from_tar, hf_stream, share, tar_files
 from tests.helpers.support import assert_close, learner, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastbatch")
@@ -104,6 +104,7 @@ class NoState(Stateful):
 
 STREAMS = {
     "no state_dict": lambda: Split(range(N)),
+    "shuffled with a global generator": lambda: ShufflesFiles(range(N)),
     "state_dict": lambda: Stateful(range(N)),
     "state_dict that no checkpoint holds": lambda: OddState(range(N)),
     "state_dict that raises": lambda: NoState(range(N)),
