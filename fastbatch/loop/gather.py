@@ -62,17 +62,18 @@ def _own_entries(log: PassLog, values: Iterable[Any]) -> list[_Entry]:
     if len(own) != len(log.batches):
         raise ValueError(
             f"gather_batches got {len(own)} values, but this process has run {len(log.batches)} batches in its last "
-            "pass. Empty the list before that pass, and add one value for each batch. A hook also fires in training "
-            "and in predict, and at every call of its layer; a callback's `after_batch` fires once for each batch."
+            "pass. Empty the list before that pass, and add one value for each batch. A hook also fires in training, "
+            "in predict, in each pass of tta and at every call of its layer; a callback's `after_batch` fires once for "
+            "each batch."
         )
-    return [(batch, value) for batch, value in zip(log.batches, own, strict=True) if not batch.placeholder]
+    return [(batch, value) for batch, value in zip(log.batches, own, strict=True) if batch.counts]
 
 
 def _join_micro_batches(batches: Sequence[BatchInfo], values: list[Any]) -> list[Any]:
     """Return a value for each batch if the rows of `values` add up to exactly those batches, and else `values`."""
     joined, rest = [], iter(values)
     for batch in batches:
-        parts, missing = [], 2 if batch.placeholder else batch.rows or 0
+        parts, missing = [], batch.rows or 0
         while missing > 0 and (rows := _rows(part := next(rest, None))):
             parts.append(part)
             missing -= rows

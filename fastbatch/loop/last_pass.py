@@ -25,7 +25,7 @@ class BatchInfo(NamedTuple):
     number: int  # in the pass
     rows: int | None = None  # None if the loader makes its own batches
     keys: NDArray[Any] | None = None  # the dataset index of each row, if the loader has indices
-    placeholder: bool = False  # an idle rank ran it only to take part in a training step
+    counts: bool = True  # False for an idle rank's placeholder, and for a batch that one process would not have run
 
 
 @dataclass
@@ -56,13 +56,19 @@ def start_log(learn: Learner, dl: PlannedLoader) -> None:
     def add(step: StepInfo) -> None:
         if step.idle:
             if shared and layout.training:
-                log.batches.append(BatchInfo(step.index, rows=2, placeholder=True))
+                log.batches.append(BatchInfo(step.index, rows=2, counts=False))
         elif isinstance(source, OpaqueSource):
             log.batches.append(BatchInfo(step.index))
         else:
             log.batches.append(BatchInfo(step.index, step.loaded, _loaded_keys(step) if source.dl.indexed else None))
 
     dl.current.on_step = add
+
+
+def discount_last_batch(learn: Learner) -> None:
+    """Leave out the batch that this rank has just run, since another rank has cancelled the pass at an earlier one."""
+    if (log := _logs.get(learn)) is not None and log.batches:  # a learner with a loop of its own may not be logged
+        log.batches[-1] = log.batches[-1]._replace(counts=False)
 
 
 def _loaded_keys(step: StepInfo) -> NDArray[Any] | None:

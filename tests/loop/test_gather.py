@@ -4,7 +4,7 @@ from collections import UserList
 
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelValidException
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import SkipItemException
 from fastai.text.data import SortedDL
@@ -117,6 +117,19 @@ def test_a_shuffled_training_pass_with_idle_ranks_and_then_the_fit_s_validation(
             assert [len(value["x"]) for value in values] == sizes
             assert torch.equal(torch.cat([value["x"] for value in values]), torch.stack([x for x, _ in items]))
             assert [label for value in values for label in value["labels"]] == [str(int(y)) for _, y in items]
+
+
+@any_ranks
+def test_a_cancelled_pass_ends_where_one_process_would_stop(nprocs):
+    def stop(cb):
+        if cb.iter == 3:
+            raise CancelValidException
+
+    def job():
+        learn = learner(point_dls(val_bs=4), cbs=[DDPCallback(), Callback(after_batch=stop)])
+        return torch.cat(hooked(learn, learn.validate))
+
+    assert_close(on_ranks(job, nprocs), [embeddings(VALID[:16])] * nprocs)
 
 
 class MeanOfTokens(nn.Module):

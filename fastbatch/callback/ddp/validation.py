@@ -7,6 +7,7 @@ from fastbatch.callback.ddp.validation_forward import NeedsAllRanks, ValidationF
 from fastbatch.distributed import buffers
 from fastbatch.distributed.communicator import CANCELS, Communicator, agreed_cancel, cancel_code
 from fastbatch.loop.hooks import Hooks
+from fastbatch.loop.last_pass import discount_last_batch
 from fastbatch.loop.wrapper import Body, OneBatch
 
 
@@ -41,6 +42,8 @@ class SharedValidation(SharedPass):
         # One process would have stopped at the batch that was cancelled, and never seen those after it.
         seen = len(records) if sliced else next((rank + 1 for rank, code in enumerate(cancels) if code), len(records))
         self.gatherer.add_records(list(records[:seen]), sliced, self.comm.device)
+        if batch is not None and self.comm.rank >= seen:
+            discount_last_batch(self.learn)
         if any(cancels):
             raise agreed_cancel(max(cancels))
 
