@@ -7,6 +7,7 @@ mpirun starts its daemons with srun, so a process often has the variables of sev
 import os
 import re
 import socket
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def _torch_rank_info() -> RankInfo:
         implied = outer.rank_info()
     elif local_rank >= 0:  # one rank for each GPU is the usual layout
         implied = RankInfo(0, world, local_rank, min(world, max(torch.cuda.device_count() or world, local_rank + 1)))
+    elif outer is not None and 1 < outer.rank_info().world < world:  # several steps make one job
+        implied = outer.rank_info()
     elif _is_one_pod_of_a_job() and local_world <= 1:
         implied = RankInfo(0, world, 0, 1)
     else:
@@ -84,8 +87,13 @@ def _torch_rank_info() -> RankInfo:
 
 def _is_one_pod_of_a_job() -> bool:
     """Whether this is Kubernetes, with the other ranks in other pods. Kubeflow's master may call itself localhost."""
-    elsewhere = os.environ.get("MASTER_ADDR", "localhost") not in ("localhost", "127.0.0.1", "::1")
-    return _is_set("KUBERNETES_SERVICE_HOST") and (elsewhere or socket.gethostname().endswith("-master-0"))
+    if not _is_set("KUBERNETES_SERVICE_HOST"):
+        return False
+    host, master = socket.gethostname(), os.environ.get("MASTER_ADDR", "localhost")
+    here = {"localhost", "127.0.0.1", "::1", "0.0.0.0"}
+    if _number("RANK") > 0:  # rank 0 is at MASTER_ADDR wherever the others are
+        here |= {host, *(each.address for interface in psutil.net_if_addrs().values() for each in interface)}
+    return master not in here or (host.endswith("-master-0") and _number("RANK") <= 0)
 
 
 # Slurm
@@ -167,8 +175,9 @@ LAUNCHERS = (
 #: Signs of a job of several processes, from launchers that are not in the table or have left out a variable.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "FLUX_TASK_RANK")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE", "PET_NNODES")
-#: These come with no size, so even rank 0 cannot tell whether it is alone.
+#: These come with no size, so rank 0 cannot tell whether it is alone. It runs, and any other rank stops.
 _RANKS_WITHOUT_SIZE = ("PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+_UNREAD = "fastbatch cannot read its rank and the number of ranks from this launcher"
 
 
 def _recognised() -> list[Launcher]:
@@ -203,7 +212,25 @@ def require_rank_info() -> RankInfo:
             "torchrun, or give each process its own RANK and LOCAL_RANK, and the job's WORLD_SIZE, LOCAL_WORLD_SIZE, "
             "MASTER_ADDR and MASTER_PORT. If it is meant to work alone, set RANK=0 LOCAL_RANK=0 WORLD_SIZE=1."
         )
+    on_one_node = _is_set("TORCHELASTIC_RUN_ID") and _number("GROUP_WORLD_SIZE") == 1
+    if on_one_node and not info.rank and (outer := _outer_launcher()) and (tasks := outer.rank_info().world) > 1:
+        warnings.warn(
+            f"{outer.name} has started {tasks} processes, but the torchrun in this one has joined no other, so "
+            "each trains a model of its own. For one model, start one torchrun on each node, with --nnodes and "
+            "--rdzv-endpoint.",
+            stacklevel=1,  # so that it shows once
+        )
     return info
+
+
+def warn_of_other_processes() -> None:
+    """Warn if a process that is about to start its own ranks may be one of several that all do so."""
+    if doubt := _doubt_about(find_rank_info()):
+        warnings.warn(
+            f"This process seems to be one of several, but {doubt}. It has {describe_variables()}. The ranks that it "
+            "starts train a model of their own. If that is meant, set RANK=0 LOCAL_RANK=0 WORLD_SIZE=1.",
+            stacklevel=3,
+        )
 
 
 def _doubt_about(info: RankInfo) -> str | None:
@@ -214,12 +241,17 @@ def _doubt_about(info: RankInfo) -> str | None:
     if launcher is TORCHRUN:
         return _doubt_about_torch_variables(info, outer)
     if launcher is None:
-        several = any(_largest(name) > 1 for name in _SIZE_VARIABLES) or any(map(_is_set, _RANKS_WITHOUT_SIZE))
-        unread = several or any(map(_largest, (*_RANK_VARIABLES, "SLURM_PROCID")))
+        unread = _has_signs_of_several() or _largest("LOCAL_RANK") > 0
     else:  # srun gives all these its own rank, if it sets them. Another value comes from a launcher inside the task.
         names = [name for name in (*_RANK_VARIABLES, *_RANKS_WITHOUT_SIZE) if name != "LOCAL_RANK"]
         unread = launcher is SLURM and any(_largest(name) not in (0, info.rank) for name in names)
-    return "fastbatch cannot read its rank and the number of ranks from this launcher" if unread else None
+    return _UNREAD if unread else None
+
+
+def _has_signs_of_several() -> bool:
+    """Whether any variable gives a size above 1 or a rank above 0. LOCAL_RANK may only name a GPU."""
+    ranks = [name for name in (*_RANK_VARIABLES, *_RANKS_WITHOUT_SIZE, "SLURM_PROCID") if name != "LOCAL_RANK"]
+    return any(_largest(name) > 1 for name in _SIZE_VARIABLES) or any(map(_largest, ranks))
 
 
 def _doubt_about_torch_variables(info: RankInfo, outer: Launcher | None) -> str | None:
@@ -230,7 +262,10 @@ def _doubt_about_torch_variables(info: RankInfo, outer: Launcher | None) -> str 
         return f"RANK is 0 in {name}'s process {task.rank}, as happens when it is exported before the ranks start"
     if _is_set("RANK", "LOCAL_RANK"):
         return None
-    if task.world not in (1, info.world):
+    if info.world == 1 and outer is None and _has_signs_of_several():
+        return _UNREAD
+    is_part_of_job = task.world < info.world and _is_set("RANK") and info.rank >= task.rank
+    if task.world not in (1, info.world) and not is_part_of_job:
         return f"WORLD_SIZE is {info.world}, and {name} has started {task.world} processes"
     if info.world > 1 and task.world == 1 and not _is_set("RANK"):
         return "it has a WORLD_SIZE and no RANK"
@@ -278,6 +313,6 @@ def export_rank_info(info: RankInfo) -> None:
 def export_rendezvous() -> None:
     """Set MASTER_ADDR and MASTER_PORT, where they are missing and the launcher's variables tell them."""
     # Not any launcher's: under mpirun, Slurm's variables describe MPI's daemons, and differ from node to node.
-    if (launcher := _outer_launcher()) is not None:
-        for name, value in launcher.rendezvous().items():
-            os.environ[name] = os.environ.get(name) or value
+    # A batch script that starts the ranks itself has no launcher, and its job's number still gives a port.
+    for name, value in (_outer_launcher() or SLURM).rendezvous().items():
+        os.environ[name] = os.environ.get(name) or value

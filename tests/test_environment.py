@@ -9,7 +9,7 @@ import pytest
 import torch
 from fastai.data.block import DataBlock
 
-from fastbatch import DDPCallback, dls_from_dblock, environment, local_only, rebatch, resources
+from fastbatch import DDPCallback, dls_from_dblock, environment, launch, local_only, rebatch, resources
 from fastbatch.distributed import process_group
 from fastbatch.environment import Launcher, RankInfo
 from tests.helpers.processes import TESTS
@@ -55,6 +55,10 @@ def set_variables(monkeypatch):
         ({"RANK": "captain", "WORLD_SIZE": ""}, RankInfo()),
         ({**SRUN, **ALONE}, RankInfo()),
         ({"PMIX_RANK": 3, **ALONE}, RankInfo()),
+        ({"PMIX_RANK": 0, "PALS_RANKID": 0}, RankInfo()),  # mpiexec -n 1 on a Cray
+        ({"WORLD_SIZE": 1, "LOCAL_RANK": 1}, RankInfo(0, 1, 1, 1)),
+        ({**SRUN, **THIRD_NODE, "WORLD_SIZE": 22, "RANK": 20}, RankInfo(20, 22, 1, 3)),  # the second of two steps
+        ({**POD, "MASTER_ADDR": socket.gethostname()}, RankInfo(3, 4, 3, 4)),
     ],
 )
 def test_reading_the_launchers_variables(env, expected, set_variables):
@@ -83,7 +87,9 @@ def test_kubeflows_master_may_call_itself_localhost(set_variables, monkeypatch):
         ({"RANK": 1}, "cannot read"),
         ({"LOCAL_RANK": 1}, "cannot read"),
         ({"PMI_RANK": 0, "PMI_SIZE": 2}, "cannot read"),
-        ({"PMIX_RANK": 0}, "cannot read"),
+        ({"PMIX_RANK": 1}, "cannot read"),
+        ({"PMI_RANK": 0, "PMI_SIZE": 2, "WORLD_SIZE": 1}, "cannot read"),
+        ({**SRUN, "WORLD_SIZE": 22, "RANK": 0}, "WORLD_SIZE is 22, and Slurm has started 11"),
         ({"PALS_RANKID": 1}, "cannot read"),
         ({"MV2_COMM_WORLD_RANK": 0, "MV2_COMM_WORLD_SIZE": 2}, "cannot read"),
         ({"SLURM_PROCID": 1}, "cannot read"),
@@ -106,6 +112,34 @@ def test_an_unknown_launcher_does_not_stop_what_is_not_shared(monkeypatch):
     with local_only():
         local.fit(1)
     assert plain.train_iter == local.train_iter > 0
+
+
+def test_a_torchrun_in_each_task_that_has_joined_no_other_warns(set_variables, recwarn):
+    env = {**SRUN, **TORCHRUN, "RANK": 0, "TORCHELASTIC_RUN_ID": "x"}
+    set_variables({**env, "GROUP_WORLD_SIZE": 11})
+    environment.require_rank_info()
+    assert not recwarn
+    set_variables({**env, "GROUP_WORLD_SIZE": 1})
+    with pytest.warns(UserWarning, match="Slurm has started 11 processes.*--nnodes"):
+        environment.require_rank_info()
+
+
+def test_launch_in_one_of_several_processes(set_variables, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # gloo does not see the replaced environment
+    set_variables({"PET_NNODES": 2})
+    with pytest.warns(UserWarning, match="PET_NNODES=2.*model of their own"):
+        assert launch(torch.distributed.get_world_size, nprocs=2) == 2
+    set_variables(OPEN_MPI)
+    with pytest.raises(RuntimeError, match="RANK=0 LOCAL_RANK=0 WORLD_SIZE=1"):
+        launch(print, nprocs=2)
+    set_variables({**OPEN_MPI, **ALONE})
+    assert launch(process_group.checked_rank_info, nprocs=2) == RankInfo(0, 2, 0, 2)
+
+
+def test_ranks_that_a_batch_script_starts_get_a_port_from_the_job(set_variables):
+    set_variables({**TORCHRUN, "SLURM_JOB_ID": 7})
+    environment.export_rendezvous()
+    assert os.environ["MASTER_PORT"] == "15112"
 
 
 def test_a_variable_that_is_no_number(set_variables):

@@ -31,7 +31,7 @@ import torch.distributed as dist
 from fastcore.imports import noop
 from torch.nn.parallel import DistributedDataParallel
 
-from fastbatch import fastai_patches
+from fastbatch import environment, fastai_patches
 from fastbatch.distributed import imports, notebook, process_group
 from fastbatch.distributed.local import is_local
 from fastbatch.environment import RankInfo
@@ -88,7 +88,11 @@ def launch(
         fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
         return fn(*args, **kwargs)
     if process_group.current_rank_info().world > 1 or dist.is_initialized():
-        raise RuntimeError("launch was called in a process that is already a rank. Call the function directly there.")
+        raise RuntimeError(
+            "launch was called in a process that is already a rank. Call the function directly there. If each task of "
+            "srun or mpirun is meant to train a model of its own, set RANK=0 LOCAL_RANK=0 WORLD_SIZE=1."
+        )
+    environment.warn_of_other_processes()
     process_group.check_gpus(nprocs)
     users_method = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
