@@ -140,7 +140,7 @@ def _run_rank(rank: int, job: _Job) -> None:
         with nullcontext() if job.output is None else job.output.capturing(rank):
             result = _call_as_rank(rank, job)
             if rank == 0:
-                (job.folder / "result").write_bytes(pickling.pack(result))
+                (job.folder / "result").write_bytes(_packed(result))
         code = 0
     except BaseException as error:  # the parent raises it
         trace = traceback.format_exc()
@@ -150,6 +150,16 @@ def _run_rank(rank: int, job: _Job) -> None:
             _kill(_descendants([os.getpid()]))
     finally:
         _exit_now(code)
+
+
+def _packed(result: Any) -> bytes:
+    try:
+        return pickling.pack(result)
+    except (pickle.PicklingError, TypeError) as error:
+        raise pickle.PicklingError(
+            f"The function has finished, but launch cannot send back its result, a {type(result).__name__}: {error}. "
+            "Return only what can be pickled, such as learn.model, or export the learner inside the function."
+        ) from error
 
 
 def _call_as_rank(rank: int, job: _Job) -> Any:

@@ -1,6 +1,7 @@
 """`launch`, from a script. test_notebook.py has it in a kernel."""
 
 import ipaddress
+import pickle
 import threading
 from pathlib import Path
 
@@ -105,6 +106,11 @@ def test_launch_listens_on_loopback_only_and_divides_the_threads():
     for addresses, threads in results:
         assert addresses and all(ipaddress.ip_address(ip).is_loopback for ip in addresses)
         assert threads == max(1, resources.cpu_count() // 2)
+
+
+def test_a_result_that_cannot_be_pickled_is_named():
+    with pytest.raises(pickle.PicklingError, match=r"has finished.*a lock.*learn\.model"):
+        launch(threading.Lock, nprocs=2)
 
 
 def test_launch_refuses_what_cannot_work():
