@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 from PIL import Image
 
 from tests.helpers.processes import TESTS
@@ -57,7 +57,11 @@ class Kernel:
         env = {**os.environ, "PYTHONPATH": str(TESTS.parent), "TMPDIR": str(folder)}
         env.pop("MPLBACKEND", None)
         self.folder = folder
-        self.manager, self.client = start_new_kernel(startup_timeout=120, cwd=folder, env=env)
+        self.manager = KernelManager(transport="ipc", ip=str(folder / "kernel"))  # another test may take a free port
+        self.manager.start_kernel(cwd=folder, env=env)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=120)
         self.process = psutil.Process(self.manager.provisioner.pid)
 
     def run(self, code):
