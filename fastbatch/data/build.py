@@ -137,7 +137,7 @@ class Builder:
         return built
 
     def _collate_seeded(self, request: BatchRequest, items: list[Any]) -> Any:
-        """Collate from the seed of the batch. A mapping gets the same random numbers on any number of ranks."""
+        """Collate from the seed of the batch. A mapping gets the same draws and padding on any number of ranks."""
         seed = _batch_seed(request)
         self._generators.seed(seed)
         batch = self._collate(items)
@@ -145,7 +145,9 @@ class Builder:
             return batch
         if self._generators.found_more_in_collating():
             return self._collate_seeded(request, items)
-        if any(map(len, request.around)) and self._generators.drew_since(seed):
+        if not any(map(len, request.around)):
+            return batch
+        if self._generators.drew_since(seed) or (mappings.padding_may_matter(batch) and not self.source.stacks()):
             return self._cut_from_whole(request, len(items)) or batch
         return batch
 

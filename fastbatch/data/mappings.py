@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 
@@ -35,6 +37,18 @@ def _collates_without(keys: list[Any], collate: Callable[[list[Any]], Any], item
         logger.debug("Collating without the columns %s has failed too", keys, exc_info=True)
         return False
     return True
+
+
+def padding_may_matter(batch: Mapping[Any, Any]) -> bool:
+    """Whether the loss of a batch of tokens could change if a longer row on another rank added to its padding.
+
+    Padding on the left moves the tokens to other positions, and question answering takes a softmax over all positions.
+    Only a mask that shows padding on the right rules out the first: rows of equal length show nothing.
+    """
+    mask = batch.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim < 2 or not mask.numel():
+        return "input_ids" in batch
+    return "start_positions" in batch or not mask[..., 0].all() or bool(mask[..., -1].all())
 
 
 def slice_of(batch: Mapping[Any, Any], rows: slice, of: int) -> Any:

@@ -16,10 +16,10 @@ from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, Perplexity, accuracy, mse
+from fastai.metrics import F1Score, Perplexity, RocAuc, accuracy, mse
 from fastai.optimizer import Adam
 from fastcore.imports import noop
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -79,6 +79,25 @@ def test_one_process_trains_as_plain_torch(micro_bs):
 def test_ranks_train_as_plain_torch(nprocs, micro_bs):
     results = on_ranks(lambda: fit_all(lambda: [shared(), *micro_batches(micro_bs)]), nprocs)
     assert_close(results, [by_plain_torch()] * nprocs, 1e-5)
+
+
+def test_a_slice_of_one_row_is_padded_as_in_the_global_batch():
+    task = TASKS["padded on the left"]
+    expected = plain_fit(task.model(), task.dls(bs=2))
+    assert_close(on_ranks(lambda: fitted(task.learner(shared(), dls=task.dls(bs=2))), 2), [expected] * 2, 1e-5)
+
+
+def test_several_labels_are_decoded_before_any_batch_had_labels():
+    model = bert(hf.BertForSequenceClassification, num_labels=3, problem_type="multi_label_classification")
+    decoded, _, logits = TASKS["several labels"].learner(model=model).predict({"input_ids": [3, 4, 5]})
+    assert decoded.tolist() == (logits > 0).tolist()
+
+
+def test_a_metric_of_scikit_learn_takes_a_bfloat16_model():
+    learn = SEQUENCES.learner(model=SEQUENCES.model().bfloat16(), metrics=RocAuc())
+    logits, labels = learn.get_preds()
+    expected = roc_auc_score(labels, logits.float().softmax(-1), multi_class="ovr")
+    assert learn.validate()[1] == pytest.approx(expected)
 
 
 def lora():

@@ -1,6 +1,7 @@
 """Tiny transformers models with their real collators, and a plain torch loop to compare a learner with."""
 
 import random
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 
@@ -93,6 +94,12 @@ def _classifier(labels, count=3):
     )
 
 
+def _padding_on_the_left(tok):
+    tok = deepcopy(tok)
+    tok.padding_side = "left"
+    return hf.DataCollatorForSeq2Seq(tok)
+
+
 TASKS = {
     "sequence classification": _classifier(lambda ids: ids[0] % 3),
     "regression": _classifier(lambda ids: ids[0] / VOCAB, count=1),
@@ -104,10 +111,11 @@ TASKS = {
     ),
     "question answering": Task(
         lambda: bert(hf.BertForQuestionAnswering),
-        lambda tok: hf.DataCollatorWithPadding(tok, padding="max_length", max_length=12),  # its softmax sees padding
+        hf.DataCollatorWithPadding,  # its softmax sees the padding
         lambda i, ids, draw: {"start_positions": i % 2, "end_positions": len(ids) - 1},
     ),
     "causal": Task(gpt2, hf.DataCollatorForSeq2Seq, lambda *row: {"labels": _answer(*row)}),
+    "padded on the left": Task(gpt2, _padding_on_the_left, lambda *row: {"labels": _answer(*row)}),
     "masked": Task(
         lambda: bert(hf.BertForMaskedLM),
         lambda tok: hf.DataCollatorForLanguageModeling(tok, mlm_probability=0.4),

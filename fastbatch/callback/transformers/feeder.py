@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastai.callback.core import Callback
 from fastcore.basics import detuplify
-from torch import Tensor
+from torch import Tensor, bfloat16
 from torch.nn import functional
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ class ModelFeeder(Callback):
         logits, labels = labelled
         if len(labels):
             view = copy(learn)
-            view.pred, view.yb = logits, (labels,)
+            view.pred, view.yb = logits.float() if logits.dtype is bfloat16 else logits, (labels,)  # NumPy has none
             accumulate(view)
 
     # Predictions
@@ -178,6 +178,7 @@ class ModelFeeder(Callback):
         if gathered is None:
             return
         config = getattr(self.learn.model, "config", None)
+        self.model_loss.assume(getattr(config, "problem_type", None))
         padding = {"inputs": getattr(config, "pad_token_id", None) or 0, "preds": 0, "targets": _LABEL_PADDING}
         for name, value in padding.items():
             if batches := vars(gathered).get(name):

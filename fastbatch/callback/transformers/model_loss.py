@@ -18,6 +18,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "squared error": functional.mse_loss,
     "binary cross-entropy": functional.binary_cross_entropy_with_logits,
 }
+_PROBLEM_TYPES = {"regression": "squared error", "multi_label_classification": "binary cross-entropy"}
 _FORMULAS = (CLASSES, NEXT_TOKEN, AFTER_PROMPT, *_ELEMENTWISE)
 _FIRST_CHECKS, _CHECK_EVERY = 10, 100  # in forward passes
 
@@ -123,6 +124,11 @@ class ModelLoss:
             )
         sums, counts = _totals(self.formulas[0], pred, yb)
         return sums / counts.clamp(min=1)
+
+    def assume(self, problem_type: str | None) -> None:
+        """Decode by the `problem_type` in a model's config, until a batch with labels shows what its loss is."""
+        if not self.passes and problem_type in _PROBLEM_TYPES:
+            self.formulas = (_PROBLEM_TYPES[problem_type],)
 
     def decodes(self, logits: Any) -> Any:
         """Return the predicted classes, or the values themselves in a regression."""
