@@ -7,6 +7,7 @@ from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_fi
 # isort: on
 from fastbatch import old_names  # noqa: F401  (lets pickles of earlier releases load)
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.callback.loss_weight import LossWeightCallback
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.callback.resume import ResumeCallback
@@ -26,6 +27,7 @@ __all__ = [
     "BatchSizeCallback",
     "DDPCallback",
     "DistributedBatchSampler",
+    "FastStepCallback",
     "ItemError",
     "LossWeightCallback",
     "MicroBatchCallback",

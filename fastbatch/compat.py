@@ -4,11 +4,14 @@ import inspect
 from collections.abc import Callable, Iterable, Sized
 from contextlib import AbstractContextManager
 from copy import copy
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 import torch
+from fastai.callback.schedule import combine_scheds
 from fastai.learner import _ConstantFunc
+from fastcore.basics import GetAttr
 from fasttransform.cast import explode_types
 from torch import _C, Tensor
 from torch.distributed import distributed_c10d
@@ -28,6 +31,14 @@ LOOP_METHODS = {
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 #: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
 METRIC_READER = "_maybe_item"
+#: The method with which a flattened loss moves the class axis of an input to the end, and makes it a `TensorBase`.
+LOSS_INPUT_CAST = "_contiguous"
+#: The methods through which `ParamScheduler`, and then the optimizer, set a hyperparameter.
+SCHEDULE_SETTER, HYPER_SETTERS = "_update_val", ("set_hyper", "_set_hyper")
+_FOREACH = ("add_", "addcdiv_", "addcmul_", "div", "mul_", "sqrt", "sqrt_", "zero_")
+#: torch's operations on lists of tensors, such as `foreach.add_`.
+foreach = SimpleNamespace(**{name: getattr(torch, f"_foreach_{name}") for name in _FOREACH})
+_COMBINED_SCHEDULE = combine_scheds([1.0], [float]).__code__
 
 
 def loop_method(learn: Any, step: str) -> Callable[..., Any]:
@@ -86,6 +97,41 @@ def last_order(dl: Any) -> list[Any] | None:
 def recorder_metrics(recorder: Any, training: bool) -> list[Any]:
     """Return the metrics that fastai's `Recorder` accumulates in a phase, without the smoothed training loss."""
     return list(recorder._train_mets[1:] if training else recorder._valid_mets)
+
+
+def training_metrics_property(kind: Any) -> Any:
+    """Return the property in which a `Recorder` class lists what it accumulates in training."""
+    return kind._train_mets
+
+
+def combined_schedules(schedule: Any) -> tuple[Tensor, Any] | None:
+    """Return the bounds of the phases, and their schedules, if `combine_scheds` has made `schedule`."""
+    if getattr(schedule, "__code__", None) is not _COMBINED_SCHEDULE:
+        return None
+    cells = dict(zip(_COMBINED_SCHEDULE.co_freevars, schedule.__closure__, strict=True))
+    return (cells["pcts"].cell_contents, cells["scheds"].cell_contents) if cells.keys() >= {"pcts", "scheds"} else None
+
+
+def delegates_only_to(cb: Any, learn: Any) -> bool:
+    """Whether a callback looks for an attribute that it lacks in `learn`, and nowhere else."""
+    return type(cb).__getattr__ is GetAttr.__getattr__ and cb._default == "learn" and cb.learn is learn
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs any hook: its own, or one that was registered for all modules."""
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(vars(module)[name] or vars(torch.nn.modules.module)[f"_global{name}"] for name in tables)
+
+
+def own_buffers(module: torch.nn.Module) -> Iterable[Tensor | None]:
+    """Return the buffers of `module` itself, without the search that `buffers` makes."""
+    return module._buffers.values()
+
+
+def scalar_of(tensor: Tensor) -> Any:
+    """Return the number in a tensor, without running the code of its subclass."""
+    with _C.DisableTorchFunctionSubclass():
+        return tensor.reshape(()).tolist()
 
 
 def write_count(tensor: Tensor) -> int:

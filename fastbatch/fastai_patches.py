@@ -11,6 +11,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `load_files_with`        | `load_learner`, `load_encoder`     | for good, once the ranks have a communicator |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
 | `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`      |
+| `call_before_access`     | where the smoothed loss is kept    | for good, with `FastStepCallback` on a GPU   |
 | `hiding_other_ranks`     | `num_distrib`                      | while a rank works on its own                |
 | `saving_on_every_rank`   | `rank_distrib`                     | inside `local_only`                          |
 | `without_gathers`        | `maybe_gather`                     | during a tuning trial                        |
@@ -230,6 +231,30 @@ def call_before_every_fit(check: Callable[[Learner, list[Any]], None]) -> None:
         return fit(learn, *args, **kwargs)
 
     Learner.fit = checked_fit
+
+
+@cache
+def call_before_access(attributes: tuple[tuple[type, str], ...], update: Callable[[Any], None]) -> None:
+    """Make reading, setting or deleting these attributes of an instance first call `update(instance)`.
+
+    The values stay in the instance's `__dict__`, so pickles are as before. This is how a loss can be recorded late.
+    """
+
+    def attribute(name: str) -> property:
+        def values_of(obj: Any, must_exist: bool = True) -> dict[str, Any]:
+            update(obj)
+            if must_exist and name not in vars(obj):
+                raise AttributeError(name)
+            return vars(obj)
+
+        return property(
+            lambda obj: values_of(obj)[name],
+            lambda obj, value: values_of(obj, must_exist=False).update({name: value}),
+            lambda obj: values_of(obj).pop(name),
+        )
+
+    for kind, name in attributes:
+        setattr(kind, name, attribute(name))
 
 
 def silencing_trackers() -> AbstractContextManager[None]:

@@ -27,4 +27,6 @@ class Position(IntEnum):
     TRIAL_BATCHES = auto()  # inside DDP, so that each pass that it repeats is one that the ranks share
     TRIAL_PHASES = auto()  # inside all that add work, so that a phase's time is fastai's method alone
     TRANSFORMERS = auto()  # inside all that read `learn.model`, which it replaces until fastai calls it
+    FAST_STEP = auto()  # attaches FAST_PASS for each pass
+    FAST_PASS = auto()  # inside all that wrap a step, since it stands in for fastai's own methods
     REFRESH_LOADER = auto()  # last, so that it runs right after `before_train` and `before_validate`

@@ -10,6 +10,7 @@ total weight: with 3 labels in one part and 9 in the other, the shares are 1/4 a
     distributed_step.py  `DistributedStep` extends that to all ranks, with one sync in each step.
     micro_batches.py     `MicroBatchRunner` runs a batch or a slice in micro-batches.
     losses/              Whether a loss is a mean or a sum, and what it divides by.
+    fast/                fastai's step with less work on the host, for `FastStepCallback`.
     handlers.py          Which events the user's callbacks handle. The others need no checks.
     extra_backward.py    Weights the backward passes that callbacks run themselves.
     model_call.py        Calls the model outside the loop, for a learner whose callback changes how it is called.

@@ -1,13 +1,19 @@
 """Telling the user's own code from that of Python and of installed packages."""
 
+import os
 import sys
 import sysconfig
 from functools import cache
+from types import FunctionType
 from typing import Any
 
+import fastai
+import torch
+
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+_FASTAI, _TORCH = (os.path.join(package.__path__[0], "") for package in (fastai, torch))
 #: The callbacks whose events never cancel, read gradients or change the loss, and whose state no checkpoint needs.
-_KNOWN_CALLBACKS = {"ddp", "loss_weight", "micro", "resume", "shapes", "sizes", "transformers", "workers"}
+_KNOWN_CALLBACKS = {"ddp", "fast_step", "loss_weight", "micro", "resume", "shapes", "sizes", "transformers", "workers"}
 
 
 def package_of(definition: Any) -> str:
@@ -30,3 +36,18 @@ def is_user_package(package: str) -> bool:
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return not file.startswith(_INSTALLED) and "-packages" not in file
+
+
+def is_fastai_function(function: Any) -> bool:
+    """Whether the code of `function` is in fastai's files. Its `__module__` may have been copied by a patch."""
+    return type(function) is FunctionType and function.__code__.co_filename.startswith(_FASTAI)
+
+
+def is_torch_function(function: Any) -> bool:
+    """Whether the code of `function` is in torch's files."""
+    return type(function) is FunctionType and function.__code__.co_filename.startswith(_TORCH)
+
+
+def keeps_fastai_methods(obj: Any, *names: str) -> bool:
+    """Whether these methods of `obj` are fastai's: not overridden, patched or set on the instance."""
+    return all(name not in vars(obj) and is_fastai_function(getattr(type(obj), name, None)) for name in names)

@@ -28,11 +28,11 @@ class Histories:
     """Turns the lists to which fastai adds a number in every step into tensors, converting only what is new."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[list[Any], Any, Tensor]] = {}  # the list, the last member seen, and the tensor
+        self._known: dict[int, tuple[Any, Tensor]] = {}  # by the list's id: the last member seen, and the tensor
 
     def packed(self, values: Any) -> Any:
         """Return a list of numbers or of scalar tensors as one tensor, and any other list as plain data."""
-        _, last, known = self._known.get(id(values), (None, None, torch.empty(0)))
+        last, known = self._known.get(id(values), (None, torch.empty(0)))
         if not 0 < len(known) <= len(values) or values[len(known) - 1] is not last:
             known = torch.empty(0)
         new = list(values[len(known) :])
@@ -46,7 +46,7 @@ class Histories:
         else:
             return plain(values)
         known = torch.cat([known, tail]) if len(known) else tail
-        self._known[id(values)] = values, values[-1], known
+        self._known[id(values)] = values[-1], known
         return known
 
 
@@ -81,6 +81,7 @@ def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
         hps = vars(holder).get("hps")
         return {} if hps is None else {"hps": {name: histories.packed(values) for name, values in hps.items()}}
 
+    # Reading `recorder.losses` comes first, since it brings a smoothed loss that is recorded late up to date.
     records = _plain_attributes(recorder, ("iters", "values", "metric_names"))
     records.update(lrs=histories.packed(recorder.lrs), losses=histories.packed(recorder.losses))
     return {
