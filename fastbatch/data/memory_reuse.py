@@ -7,7 +7,9 @@ The results equal fastai's to the bit. For any input that is not covered, a func
 code does the work.
 """
 
+import ctypes
 import gc
+import platform
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -43,6 +45,16 @@ def reusable_bytes(size: int) -> Bytes:
     result = np.frombuffer(block.data[start : start + size], np.uint8)
     weakref.finalize(result.base, _free_blocks[power].append, block)
     return result
+
+
+def release_inherited() -> None:
+    """Give up the unused memory that a forked worker has inherited.
+
+    It is shared at first. But the main process soon writes there and gets new pages, and the worker would keep the old.
+    """
+    _free_blocks.clear()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stack_uint8(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | None:

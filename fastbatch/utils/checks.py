@@ -2,11 +2,13 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, Literal
 
 Workers = int | Literal["auto"]
+_SIZE = re.compile(r"\s*(?P<number>\d{1,20}\.?\d*(e\d{1,2})?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?\s*", re.IGNORECASE)
 
 
 def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
@@ -26,6 +28,21 @@ def positive_number(name: str, value: Any) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} is out of range. Use a finite number above 0.")
     return float(value)
+
+
+def byte_count(name: str, value: Any, also: str = "") -> int:
+    """Return a size such as 4e9, "4GB" or "512 MiB" in bytes. `also` tells in the error what else is accepted."""
+    advice = f'Use a number of bytes such as 4e9, a size such as "4GB" or "512MiB"{also}.'
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        power = " kmgt".index((match["prefix"] or " ").lower())
+        size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        size = float(value)
+    else:
+        raise (ValueError if isinstance(value, str) else TypeError)(f"{name}={value!r} is not a size. {advice}")
+    if not 1 <= size < math.inf:
+        raise ValueError(f"{name}={value!r} is {'too small' if size < 1 else 'not a finite size'}. {advice}")
+    return round(size)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from fastbatch.data import shared_memory
+from fastbatch.data import memory_reuse, shared_memory
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.changes import THOROUGH, opened_files
 from fastbatch.data.steps import BatchRequest
@@ -66,6 +66,7 @@ class WorkerDataset(Dataset[Prepickled]):
             shared_memory.close_inherited(keep=own_files)
         if self.forked:
             _reopen_files()
+            memory_reuse.release_inherited()
         self.builder.source.start_worker(worker_id)
 
     def __getitem__(self, message: Any) -> Prepickled:
