@@ -8,7 +8,9 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 Workers = int | Literal["auto"]
-_SIZE = re.compile(r"\s*(?P<number>\d{1,20}\.?\d*(e\d{1,2})?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(
+    r"\s*(?P<number>\d{1,20}\.?\d*(e\d{1,2})?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?\s*", re.IGNORECASE
+)
 
 
 def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
