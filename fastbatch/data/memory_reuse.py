@@ -13,6 +13,7 @@ import platform
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -36,15 +37,21 @@ _free_blocks: defaultdict[int, deque[Bytes]] = defaultdict(lambda: deque(maxlen=
 def reusable_bytes(size: int) -> Bytes:
     """Return `size` uninitialised bytes, whose memory is used again once nothing refers to them."""
     power = (size + _ALIGNMENT).bit_length()
-    try:
-        block = _free_blocks[power].pop()
-    except IndexError:
-        block = np.empty(1 << power, np.uint8)  # pages that are never written take no memory
+    block = _take_block(power)
     start = -block.ctypes.data % _ALIGNMENT
     # Through a memoryview, which all views of the result keep alive. Views of a slice would skip it for the block.
     result = np.frombuffer(block.data[start : start + size], np.uint8)
-    weakref.finalize(result.base, _free_blocks[power].append, block)
+    weakref.finalize(result.base, _free_blocks[len(block).bit_length() - 1].append, block)
     return result
+
+
+def _take_block(power: int) -> Bytes:
+    """Return a block of `2**power` bytes or of twice that, so that training can use those of validation batches."""
+    for free in (_free_blocks[power], _free_blocks[power + 1]):
+        with suppress(IndexError):
+            return free.pop()
+    _free_blocks[power - 1].clear()  # the new block will do their work too
+    return np.empty(1 << power, np.uint8)  # pages that are never written take no memory
 
 
 def release_inherited() -> None:
