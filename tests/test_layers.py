@@ -9,7 +9,7 @@ import fastbatch
 
 #: From the lowest. Each may import only itself and those before it.
 LAYERS = [
-    "errors", "compat", "utils", "environment", "resources", "fastai_patches", "plan", "sampler",
+    "errors", "compat", "utils", "environment", "resources", "fastai_patches", "output", "plan", "sampler",
     "data", "distributed", "step", "checkpoint", "loop", "callback", "tune", "old_names", "cli",
 ]  # fmt: skip
 ROOT = Path(fastbatch.__file__).parent

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 
 from fastbatch.distributed.sync_bn import find_sync_bn_layers
-from fastbatch.loop.callback import HookedCallback, say
+from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body
+from fastbatch.output import say
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.weighted_step import Step, loaded_item_count
 from fastbatch.utils import checks

@@ -24,7 +24,7 @@ from fastbatch.cli.images import InputError, Split
 from fastbatch.data.factories import dls_from_dblock
 from fastbatch.distributed.launch import launch
 from fastbatch.environment import find_rank_info
-from fastbatch.loop.callback import say
+from fastbatch.output import say
 
 CHECKPOINT_EVERY = 100
 

@@ -86,6 +86,9 @@ class EpochIterator:
         finally:
             self._stop_reading()
         dl_state.source.dl.after_iter()
+        if dl_state.options.cache and not dl_state.bad_item_log.of_test_set:
+            kind = "training" if dl_state.options.training else "validation"
+            dl_state.shared.cache.report_once(dl_state.source, kind, another_follows=then is not None)
         if dl_state.shard.world == 1:
             self.drop_skipped_from_order()
         if compat.pinned_order(dl_state.source.dl) is None:

@@ -1,14 +1,10 @@
-"""The base class of fastbatch's callbacks, and their way to print."""
+"""The base class of fastbatch's callbacks."""
 
-import sys
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastcore.imports import IN_NOTEBOOK
 
 from fastbatch import fastai_patches
-from fastbatch.distributed.local import is_local
-from fastbatch.environment import find_rank_info
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Wrapper
 
@@ -31,10 +27,3 @@ class HookedCallback(Wrapper, Callback):
         elif name == "learn" and self.learn is not None:
             self.hooks.detach(self)
         object.__setattr__(self, name, value)  # fastai's would warn about any name that the model has too
-
-
-def say(line: str, mid_pass: bool = False) -> None:
-    """Print on rank 0 only. With `mid_pass`, first clear the line that fastai's progress bar is using."""
-    if find_rank_info().rank == 0 or is_local():
-        clear = "" if not mid_pass or IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\n"
-        print(clear + line, flush=True)

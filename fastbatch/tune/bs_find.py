@@ -13,7 +13,7 @@ from fastcore.basics import patch
 from fastbatch.callback.micro import MicroBatchCallback
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.communicator import waiting
-from fastbatch.loop.callback import say
+from fastbatch.output import say
 from fastbatch.tune import plots
 from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
 from fastbatch.tune.size_search import HEADROOM, BatchSizeSearch

@@ -11,7 +11,7 @@ from fastcore.basics import patch
 from fastbatch import resources
 from fastbatch.data.workers import starting
 from fastbatch.environment import find_rank_info
-from fastbatch.loop.callback import say
+from fastbatch.output import say
 from fastbatch.tune import plots
 from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
 from fastbatch.tune.trial.result import TrialResult

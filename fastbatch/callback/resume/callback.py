@@ -20,9 +20,10 @@ from fastbatch.checkpoint.identity.data import STREAM_BATCHES
 from fastbatch.checkpoint.state import csv_logs
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.consistency import checksum
-from fastbatch.loop.callback import HookedCallback, say
+from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents
+from fastbatch.output import say
 from fastbatch.utils import checks, rng, signals
 
 #: What torch raises when a loader's worker has gone.

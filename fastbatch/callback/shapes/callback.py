@@ -12,9 +12,10 @@ from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
-from fastbatch.loop.callback import HookedCallback, say
+from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, WithEvents
+from fastbatch.output import say
 from fastbatch.step.weighted_step import loaded_item_count
 from fastbatch.utils import checks, nested
 

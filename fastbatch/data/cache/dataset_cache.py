@@ -10,13 +10,14 @@ import numpy as np
 
 from fastbatch import resources
 from fastbatch.data import changes, shared_memory
-from fastbatch.data.cache import packing
+from fastbatch.data.cache import packing, report
 from fastbatch.data.cache.determinism import SpotCheck, UncacheableError, spot_check, start_deterministically
 from fastbatch.data.cache.store import Budget, Store
 from fastbatch.data.changes import opened_files
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.sources import Source
 from fastbatch.environment import find_rank_info
+from fastbatch.output import say
 from fastbatch.utils import rng
 from fastbatch.utils.log import LogOnce, logger
 from fastbatch.utils.summaries import differences, summarize
@@ -106,6 +107,7 @@ class _Entry:
     resets: int  # how often the cache of this dataset has been emptied
     reloads: int = 0  # how often some of its items have been loaded again and compared
     offered: bool = False  # to other ranks
+    kind: str | None = None  # "training" or "validation", once a pass over the dataset has ended
 
 
 class CacheRegistry:
@@ -115,6 +117,7 @@ class CacheRegistry:
         self._entries: dict[tuple[int, Any], _Entry] = {}
         self._budget: Budget | None = None
         self._memory = 0  # the bytes that were available to this rank at first use
+        self._reported = False
 
     def dataset_cache(
         self, source: Source, pipeline: ItemPipeline, budget: bool | int, probe: Callable[[Any], Any]
@@ -150,6 +153,20 @@ class CacheRegistry:
                 stacklevel=2,
             )
         return cache
+
+    def report_once(self, source: Source, kind: str, another_follows: bool) -> None:
+        """Say how much is cached, after a pass over `source`. If `another_follows`, wait for it the first time."""
+        if self._reported:
+            return
+        entry = self._entries.get(_key(source))
+        first = entry is None or entry.kind is None
+        if entry is not None:
+            entry.kind = kind
+        stores = [(each.kind, each.cache.store) for each in self._entries.values() if each.kind is not None]
+        if stores and not (first and another_follows):
+            self._reported = True
+            usages = [(kind, store.usage) for kind, store in stores]
+            say(report.describe(usages, stores[0][1].limit, find_rank_info().local_world), mid_pass=True)
 
     def can_check_by_scan(self, source: Source) -> bool:
         """Whether `source` has a cache that `dataset_cache` can check by a scan alone, without loading any item."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,15 +32,25 @@ class Budget:
         return fits
 
 
+class Usage(NamedTuple):
+    """The counts of one store, over all processes."""
+
+    n: int  # indices
+    held: int  # records
+    held_bytes: int
+    refused: int  # attempts to add a record that found no room
+    refused_bytes: int
+
+
 class Store:
     """Holds at most one record for each index below `n`. A record never changes, so reading takes no lock.
 
-    The file holds the offset of each record (0 while there is none), the number of bytes in use, and the records.
+    The file holds the offset of each record (0 while there is none), three counts, and the records.
     """
 
     def __init__(self, n: int, budget: Budget, account: int, limit: int, ranks: int = 1) -> None:
         self.n, self.budget, self.account, self.limit = n, budget, account, limit
-        self._records_start = (n + 1) * WORD
+        self._records_start = (n + 3) * WORD
         self.file = SharedFile.create("cache", self._records_start + limit * ranks)  # each has its own limit
         budget.spent[account] = 0
 
@@ -60,24 +71,33 @@ class Store:
         """The number of indices that have no record."""
         return self.n - int(np.count_nonzero(self.offsets))
 
+    @property
+    def usage(self) -> Usage:
+        """How much the store holds, and how much it has had no room for."""
+        return Usage(self.n, self.n - self.missing, *self.file.words(self.n + 3)[self.n :].tolist())
+
     def put(self, index: int, parts: Sequence[memoryview]) -> bool:
         """Write a record unless `index` has one, and return whether there was room."""
         size = sum(part.nbytes for part in parts)
         with self.file.locked():
-            words = self.file.words(self.n + 1)
+            words = self.file.words(self.n + 3)
             if words[index]:
                 return True
-            offset = self._records_start + int(words[-1])
-            if offset + size > len(self.file.bytes) or not self.budget.spend(self.account, size, self.limit):
+            offset = self._records_start + int(words[self.n])
+            if not self._write(parts, size, offset):
+                words[self.n + 1 :] += (1, size)
                 return False
-            words[-1] += size
-            try:  # not through the mapping, where a lack of memory would be a bus error
-                if os.pwrite(self.file.fd, b"".join(parts), offset) < size:
-                    return False
-            except OSError:
-                return False
+            words[self.n] += size
             words[index] = offset  # last, so that no reader sees half a record
         return True
+
+    def _write(self, parts: Sequence[memoryview], size: int, offset: int) -> bool:
+        if offset + size > len(self.file.bytes) or not self.budget.spend(self.account, size, self.limit):
+            return False
+        try:  # not through the mapping, where a lack of memory would be a bus error
+            return os.pwrite(self.file.fd, b"".join(parts), offset) == size
+        except OSError:
+            return False
 
     def move_to(self, address: Address) -> bool:
         """Use the file at `address` in place of this one, and return whether it could be reached."""
