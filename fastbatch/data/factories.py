@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 from fastbatch import compat, resources
 from fastbatch.data.bad_items import BadItem, BadItemLog
 from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.images.presize import prepare_export, presize_of
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
@@ -41,8 +42,9 @@ def rebatch(
     shuffle: bool | None = None,  # Of the training loader
     drop_last: bool | None = None,  # Of the training loader
     seed: int | None = None,  # Of the order and the item augmentations; drawn from torch's generator unless given
-    cache: bool | int | None = None,  # Keep items in memory; a number is a budget in bytes
+    cache: bool | float | str | None = None,  # Keep items in memory: True, or a budget such as 4e9 (bytes) or "4GB"
     fast_images: bool | None = None,  # Run the standard image pipeline on uint8 tensors
+    presize: int | None = None,  # Shrink images to this shorter side while decoding them; False turns it off
     max_bad_items: int | None = None,  # Skip up to this many distinct items that fail to load
     n: int | None = None,  # Items in an epoch of a training stream, on all ranks together
     val_n: int | None = None,  # Likewise for a validation stream
@@ -85,7 +87,7 @@ def _own_state(dl: Any, source: Source) -> LoaderState:
     """Return a new state around the `source` of `dl`, which may be a stock loader or one of ours."""
     if isinstance(dl, PlannedLoader):
         return LoaderState(source, dl.dl_state.options, copy(dl.dl_state.epoch_seed))
-    options = source.options()
+    options = replace(source.options(), presize=presize_of(source.dl))  # an export keeps it
     return LoaderState(source, replace(options, num_workers="auto" if options.num_workers else 0), EpochSeed(0))
 
 
@@ -114,6 +116,7 @@ def _without_items(dls: DataLoaders) -> DataLoaders:
     for dl in empty.loaders:
         dl.dataset, dl.n, dl.indexed = [], 0, True
         compat.skip_type_probe(dl)
+        prepare_export(dl)
     return empty
 
 

@@ -52,6 +52,7 @@ def fingerprint(dl_state: LoaderState) -> dict[str, Any]:
         "vocabulary": _digest(_vocabulary(vocabularies)),
         # Under another name if some are left out, since the "statistics" of a stored checkpoint include them all.
         "fixed statistics" if overwriting else "statistics": _digest(statistics),
+        **({} if dl_state.options.presize is None else {"presize": dl_state.options.presize}),
     }
 
 

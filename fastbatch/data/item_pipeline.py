@@ -1,6 +1,6 @@
 """Splitting the work on an item into a deterministic start, which can be cached, and the transforms after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -53,8 +53,11 @@ class _TransformCall:
         return self.tfm(item, split_idx=self.split_idx)
 
 
-def split_pipeline(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
-    """Return the pipeline for `after_item(get(key))`, split before the first transform that may be random."""
+def split_pipeline(get: Callable[[Any], Any], after_item: Any, steps: Mapping[int, Any] | None = None) -> ItemPipeline:
+    """Return the pipeline for `after_item(get(key))`, split before the first transform that may be random.
+
+    `steps` holds, by the id of a transform, a function to call in its place.
+    """
     tfms = stock.transforms(after_item)
     if type(after_item) is not Pipeline:
         return ItemPipeline(get, tfms) if _is_declared(after_item) else ItemPipeline(get, remaining_tfms=tfms)
@@ -63,7 +66,7 @@ def split_pipeline(get: Callable[[Any], Any], after_item: Any) -> ItemPipeline:
     active = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
     if all(is_deterministic(tfm, split_idx) for tfm in active):
         tfms = active
-    calls: list[Callable[[Any], Any]] = [_TransformCall(tfm, split_idx) for tfm in tfms]
+    calls: list[Callable[[Any], Any]] = [(steps or {}).get(id(tfm)) or _TransformCall(tfm, split_idx) for tfm in tfms]
     count = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
     if count < len(tfms):
         logger.debug("Items are cached before %s, which is not known to be deterministic.", tfm_name(tfms[count]))

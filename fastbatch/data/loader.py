@@ -18,6 +18,7 @@ from fastbatch import compat, fastai_patches
 from fastbatch.data.bad_items import BadItem, BadItemLog
 from fastbatch.data.epoch_iterator import EpochIterator, one_batch
 from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.images import presize
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
 from fastbatch.data.sources import Source, source_for, stock
@@ -75,6 +76,7 @@ class PlannedLoader:
         if name in vars(self):
             vars(self)[name] = value
         elif name in LOADER_OPTIONS:
+            value = False if name == "presize" and value is None else value  # which is how it reads when it is off
             if value is None:
                 raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
             self.configure(_with_assigned(self.dl_state.options, {name: value}))
@@ -98,6 +100,7 @@ class PlannedLoader:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self.dl_state.source.dl.n == 0:  # as in an export, which must open where fastbatch is not installed
+            presize.prepare_export(self.dl_state.source.dl)
             return operator.getitem, ((self.dl_state.source.dl,), 0)
         return _restore, (self.dl_state, self.followers)
 
@@ -149,6 +152,8 @@ class PlannedLoader:
         replace(self.dl_state, options=checked_options).check()
         if self.dl_state.options.cache and not options.cache:
             self.dl_state.shared.cache.drop(self.dl_state.source)
+        if options.presize or self.dl_state.options.presize:
+            presize.install(self.dl_state.source.dl, options.presize)
         self.dl_state.options = options
         self.dl_state.source.configure(options)
         for follower in self.followers:
@@ -193,6 +198,8 @@ class PlannedLoader:
                 new_state.pool = dl_state.pool
         if test_set:
             new_state.bad_item_log = BadItemLog.for_test_set()
+        if dl_state.options.presize and not options.presize:
+            presize.install(source.dl, None)
         result = PlannedLoader(new_state)
         result.configure(options)
         order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None

@@ -15,7 +15,9 @@ from fastbatch.data.build import Builder, is_on_device
 from fastbatch.data.cache.dataset_cache import CacheRegistry, DatasetCache
 from fastbatch.data.cache.determinism import UncacheableError
 from fastbatch.data.epoch_seed import EpochSeed
-from fastbatch.data.images.fast import NotCoveredError, fast_pipeline
+from fastbatch.data.images import presize
+from fastbatch.data.images.fast import fast_pipeline, presized_pipeline
+from fastbatch.data.images.opener import NotCoveredError
 from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import Layout
@@ -86,6 +88,7 @@ class LoaderState:
     def check(self) -> None:
         """Raise a `ValueError` if a pass cannot work with these settings."""
         self.source.check(self.options)
+        presize.check(self.source, self.options.presize)
         if self.options.training:
             if self.options.bs is not None:
                 self.shard.check_bs(self.options.bs)
@@ -100,8 +103,8 @@ class LoaderState:
         return torch.cuda.is_available() and (on_cuda if self.options.pin_memory is None else self.options.pin_memory)
 
     def builder(self) -> Builder:
-        """Return the builder for the next pass, with the cache and `fast_images` if they are on and can be used."""
-        fast = self._fast_pipeline()
+        """Return the builder for the next pass, with those of the cache, `fast_images` and `presize` that apply."""
+        fast = self._image_pipeline()
         dataset_cache = self._dataset_cache(fast)
         pipeline = fast if dataset_cache is None else dataset_cache.pipeline
         return Builder(self.source, self.options, pipeline, dataset_cache)
@@ -113,13 +116,18 @@ class LoaderState:
             self.shared.warned.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def _fast_pipeline(self) -> item_pipeline.ItemPipeline | None:
+    def _image_pipeline(self) -> item_pipeline.ItemPipeline | None:
+        source, side = self.source, self.options.presize
+        if side is not None:  # a script may have changed or replaced the item transforms since the last pass
+            presize.check(source, side)
+            presize.install(source.dl, side)
         try:
-            return fast_pipeline(self.source) if self.options.fast_images else None
+            if self.options.fast_images:
+                return fast_pipeline(source, side)
         except NotCoveredError as reason:
             logger.debug("Not using fast_images: %s", reason)
             self.warn_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
-            return None
+        return None if side is None else presized_pipeline(source, side)
 
     def _dataset_cache(self, fast: item_pipeline.ItemPipeline | None) -> DatasetCache | None:
         source = self.source

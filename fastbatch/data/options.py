@@ -31,10 +31,15 @@ class Options:
     asked_to_persist: bool = False  # the user has set `persistent_workers=True`, and so answers for unseen changes
     had_workers: bool = False  # the stock loader has some, and the user has not given `num_workers` since
     default_mult: bool = False  # `val_mult` is ours and not the user's, so it gives way where it would do harm
+    presize: int | None = None
 
 
 def _cache_budget(name: str, value: Any) -> bool | int:
-    return value if isinstance(value, bool) else checks.whole_number(name, value, also=" (bytes), True or False")
+    return value if isinstance(value, bool) else checks.byte_count(name, value, also=", True or False")
+
+
+def _presize(name: str, value: Any) -> int:
+    return value if value is False else checks.whole_number(name, value, also=" (the shorter side in pixels), or False")
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -51,6 +56,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": partial(checks.whole_number, least=0),
     "cache": _cache_budget,
     "fast_images": checks.flag,
+    "presize": _presize,
     "max_bad_items": partial(checks.whole_number, least=0),
     "n": checks.whole_number,
     "val_n": checks.whole_number,
@@ -71,7 +77,8 @@ def with_given(options: Options, given: Mapping[str, Any], names: frozenset[str]
     """Return `options`, updated with those of `names` that the user has `given`."""
     asked = given.get("persistent_workers", options.asked_to_persist)
     options = replace(options, asked_to_persist=asked, had_workers=options.had_workers and "num_workers" not in given)
-    return replace(options, **{name: given[name] for name in names & given.keys()})
+    options = replace(options, **{name: given[name] for name in names & given.keys()})
+    return replace(options, presize=options.presize or None)  # False turns it off, since None would keep it
 
 
 def for_training(options: Options, given: Mapping[str, Any]) -> Options:

@@ -27,7 +27,7 @@ def worker_settings(dl_state: LoaderState, builder: Builder, count: int) -> Work
         persistent=scan.complete or asked,
         self_check=scan.complete and scan.reach.users_code and not asked,
         works_ahead=dl_state.probed.may_work_ahead,
-        state=(scan.signature, cache_file, options.fast_images),
+        state=(scan.signature, cache_file, options.fast_images, options.presize),
     )
 
 

@@ -362,7 +362,7 @@ def test_spawned_workers_fill_the_same_cache(monkeypatch, images):
     dl = rebatch(DataLoaders(plain), num_workers=1, cache=True).train
     assert epoch(DataLoaders(dl)) == epoch(DataLoaders(plain))
     expected, dl.num_workers = epoch(DataLoaders(plain)), 0
-    monkeypatch.setattr("fastbatch.data.images.fast.decode", None)
+    monkeypatch.setattr("fastbatch.data.images.opener.decode", None)
     assert epoch(DataLoaders(dl)) == expected
 
 

@@ -7,17 +7,17 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from fastai.data.block import CategoryBlock, DataBlock
-from fastai.data.transforms import IndexSplitter, get_image_files
+from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
+from fastai.data.transforms import IndexSplitter, IntToFloatTensor, get_image_files
 from fastai.learner import load_learner
 from fastai.torch_core import TensorImage
 from fastai.vision.augment import FlipItem, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage, PILImageBW
-from fastai.vision.data import ImageBlock, MaskBlock, PointBlock
+from fastai.vision.data import ImageBlock
 from PIL import Image
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
-from fastbatch.data.images import pixels
+from fastbatch.data.images import decoding
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.errors import ItemError
 from tests.helpers.support import Counting, convnet, image_block, learner
@@ -103,7 +103,7 @@ def test_jpegs_never_reach_pillow(tmp_path, monkeypatch):
 
 def test_without_the_decoder_pillow_gives_the_same_pixels(photos, monkeypatch):
     expected = [x for x, _ in loaders(photos, Resize(24), fast_images=True).train]
-    monkeypatch.setattr(pixels, "simplejpeg", None)
+    monkeypatch.setattr(decoding, "simplejpeg", None)
     assert all(map(torch.equal, [x for x, _ in loaders(photos, Resize(24), fast_images=True).train], expected))
 
 
@@ -145,14 +145,26 @@ class MyResize(Resize):
     pass
 
 
+def flip_with_own_draws():
+    flip = FlipItem()
+    flip.before_call = lambda item, split_idx: item[0].getpixel((0, 0))
+    return flip
+
+
+def opened(path):
+    return PILImage.create(path)
+
+
 @pytest.mark.parametrize(
     ("named", "arguments"),
     [
         ("darken", {"item_tfms": [darken, Resize(24)]}),
-        ("FlipItem", {"item_tfms": [FlipItem(), Resize(24)]}),
         ("MyResize", {"item_tfms": MyResize(24)}),
-        ("PILMask", {"item_tfms": Resize(24), "blocks": (ImageBlock, MaskBlock), "get_y": lambda path: path}),
-        ("TensorPoint", {"item_tfms": Resize(24), "blocks": (ImageBlock, PointBlock), "get_y": lambda path: [3, 4]}),
+        ("FlipItem", {"item_tfms": [flip_with_own_draws(), Resize(24)]}),
+        (
+            "opened",
+            {"item_tfms": Resize(24), "blocks": (TransformBlock(opened, None, IntToFloatTensor), CategoryBlock)},
+        ),
     ],
 )
 def test_another_pipeline_gives_fastais_result_and_is_named_once(photos, named, arguments):

@@ -1,123 +1,135 @@
-"""Recognising fastai's standard image pipeline, and running it on arrays of bytes."""
+"""Running fastai's standard item transforms on `Pixels`, with fastai's own random draws."""
 
 from collections.abc import Callable
-from os import PathLike
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from fastai.data.core import Datasets, TfmdLists
-from fastai.data.load import DataLoader
 from fastai.data.transforms import ToTensor
-from fastai.torch_core import TensorImage, TensorImageBW
-from fastai.vision.augment import RandomResizedCrop, Resize
-from fastai.vision.core import PILImage, PILImageBW, TensorPoint
-from fastcore.foundation import L
-from fasttransform import Pipeline, compose_tfms
+from fastai.vision.augment import (
+    CropPad,
+    DihedralItem,
+    FlipItem,
+    RandomCrop,
+    RandomResizedCrop,
+    RandTransform,
+    RatioResize,
+    Resize,
+)
+from fastai.vision.core import AddMaskCodes, BBoxLabeler, PILMask, PointScaler
+from fasttransform import Pipeline, Transform
 from PIL import Image
 
-from fastbatch import compat
 from fastbatch.data import changes
-from fastbatch.data.images.pixels import Pixels, decode
-from fastbatch.data.item_pipeline import ItemPipeline, is_deterministic, tfm_name
+from fastbatch.data.images.opener import NotCoveredError, Opener, as_images
+from fastbatch.data.images.pixels import MODES, Pixels
+from fastbatch.data.images.shrinking import Presize
+from fastbatch.data.item_pipeline import ItemPipeline, split_pipeline, tfm_name
 from fastbatch.data.sources import Source, stock
-from fastbatch.utils.log import LogOnce, logger
+from fastbatch.utils.log import logger
 
-#: For each class of image, the mode in which Pillow opens the file, and the type that `ToTensor` gives.
-_MODES = {PILImage: "RGB", PILImageBW: "L"}
-_TENSOR_TYPES = {PILImage: TensorImage, PILImageBW: TensorImageBW}
-
-
-class NotCoveredError(Exception):
-    """The pipeline is not the standard one. The message says what differs."""
-
-
-def fast_pipeline(source: Source) -> ItemPipeline:
-    """Return a pipeline that gives the items of `source` without Pillow's resizing, or raise `NotCoveredError`."""
-    dl = source.dl
-    if not source.loads_by_key() or not stock.inherits(dl, DataLoader, "create_item"):
-        raise NotCoveredError(f"a {type(dl).__name__} makes its items in its own way")
-    opener = _Opener(dl.dataset)
-    finisher = _Finisher(dl.after_item, opener.kind)
-    logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, [opener.create, *finisher.tfms])))
-    if all(is_deterministic(tfm, finisher.split_idx) for tfm in finisher.tfms):
-        return ItemPipeline(opener, deterministic_tfms=[finisher])
-    return ItemPipeline(opener, remaining_tfms=[finisher])
+# These are matched by exact type, since a subclass may do anything.
+_COVERED = (
+    *(Resize, RandomResizedCrop, RatioResize, CropPad, RandomCrop, FlipItem, DihedralItem),
+    *(PointScaler, AddMaskCodes, BBoxLabeler, ToTensor),
+)
+_SAMPLES = {kind: kind(Image.new(mode, (1, 1))) for kind, mode in MODES.items()}
 
 
-class _Opener:
-    """Replaces `dataset[key]`. It gives the image as `Pixels` if `decode` can read its file, and as usual otherwise."""
-
-    def __init__(self, dataset: Any) -> None:
-        if not isinstance(dataset, Datasets) or not stock.inherits(dataset, Datasets, "__getitem__"):
-            raise NotCoveredError(f"the dataset is a {type(dataset).__name__}, and not the Datasets of a DataBlock")
-        self.images, *self.others = dataset.tls
-        tfms = stock.transforms(self.images.tfms)
-        if type(self.images) is not TfmdLists or not tfms:
-            raise NotCoveredError("the first block is not an ImageBlock")
-        *self.getters, self.create = tfms
-        kind = next((kind for kind in _MODES if stock.wrapped_function(self.create) == kind.create), None)
-        applies_always = self.create.split_idx is None
-        if kind is None or not applies_always or compat.open_arguments(kind) != {"mode": _MODES[kind]}:
-            raise NotCoveredError(
-                f"the first block ends in {tfm_name(self.create)}, and not in fastai's PILImage.create"
-            )
-        self.kind = kind
-        self._log_once = LogOnce()
-        for column in self.others:
-            made = (getattr(column, "types", None) or [None])[-1]
-            if isinstance(made, type) and issubclass(made, Image.Image | TensorPoint):
-                raise NotCoveredError(f"another block makes a {made.__name__}, which is resized along with the image")
-
-    def __call__(self, key: int) -> tuple[Any, ...]:
-        split_idx = self.images.tfms.split_idx
-        file = compose_tfms(L(self.images.items, use_list=None)[key], self.getters, split_idx=split_idx)
-        image = None
-        if isinstance(file, str | PathLike):
-            with open(file, "rb", buffering=0) as opened:
-                image = decode(opened.read(), _MODES[self.kind])
-        if image is None:
-            reason = "it is not an intact file of an 8-bit RGB, grey or palette image"
-            self._log_once.debug("fast_images leaves item %s, and others like it, to fastai: %s.", key, reason)
-            image = self.create(file)
-        return image, *(column[key] for column in self.others)
+def fast_pipeline(source: Source, presize: int | None) -> ItemPipeline:
+    """Return a pipeline that gives the items of `source` without Pillow images, or raise `NotCoveredError`."""
+    opener, after_item = Opener(source, presize), source.dl.after_item
+    tfms = stock.transforms(after_item)
+    last = next((i for i, tfm in enumerate(tfms) if type(tfm) is ToTensor and tfm.split_idx is None), None)
+    # Those after `ToTensor` get tensors, and may be anything.
+    steps = {
+        id(tfm): _Step(tfm, after_item)
+        for tfm in tfms[: None if last is None else last + 1]
+        if type(tfm) is not Presize
+    }
+    if last is None or type(after_item) is not Pipeline:
+        raise NotCoveredError("ToTensor is not among the item transforms")
+    replaced = [*(column.create for column in opener.images), *(step.replaced for step in steps.values())]
+    logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, replaced)))
+    return split_pipeline(opener, after_item, steps)
 
 
-class _Finisher:
-    """Replaces `after_item` for the items of an `_Opener`. It covers at most one resize, followed by `ToTensor`."""
+def presized_pipeline(source: Source, presize: int) -> ItemPipeline | None:
+    """Return a pipeline that only decodes in our way, or None if `Presize` has to shrink what fastai has decoded."""
+    with suppress(NotCoveredError):
+        pipeline = split_pipeline(Opener(source, presize), source.dl.after_item)
+        pipeline.deterministic_tfms.insert(1, as_images)  # after `Presize`, which needs the sizes of the files
+        return pipeline
+    logger.debug("presize shrinks images after they are decoded: they do not come from the files of an ImageBlock.")
+    return None
 
-    def __init__(self, after_item: Any, kind: type) -> None:
-        self.tfms, self.kind = stock.transforms(after_item), kind
-        sample = kind(Image.new(_MODES[kind], (1, 1)))
-        allowed: tuple[type, ...] = (Resize, RandomResizedCrop, ToTensor)
-        for tfm in self.tfms:
-            own_draws = "before_call" in vars(tfm) and not stock.inherits(tfm, type(tfm), "before_call")
-            if type(tfm) not in allowed or tfm.split_idx is not None or own_draws:
-                raise NotCoveredError(f"{tfm_name(tfm)} is among the item transforms")
-            if not all(f.__module__.startswith("fastai.") for f in stock.encoders(tfm, sample)):
-                raise NotCoveredError(f"{tfm_name(tfm)} has been given another `encodes` for images")
-            allowed = () if type(tfm) is ToTensor else (ToTensor,)
-        if allowed or type(after_item) is not Pipeline:
-            raise NotCoveredError("the item transforms do not end in ToTensor")
-        self.split_idx: int | None = after_item.split_idx
-        self._resizers: list[tuple[Any, Callable[..., Pixels]]] = [
-            (tfm, stock.encoders(tfm, sample)[0]) for tfm in self.tfms[:-1]
-        ]
-        self._left_alone = changes.Memo()  # by the type of a label
 
-    def __call__(self, item: tuple[Any, ...]) -> Any:
-        image, *others = item
-        if not isinstance(image, Pixels) or not all(map(self._is_left_alone, others)):
-            image = self.kind(image.image()) if isinstance(image, Pixels) else image
-            return compose_tfms((image, *others), self.tfms, split_idx=self.split_idx)
-        for tfm, encodes in self._resizers:
-            tfm.before_call(image, self.split_idx)
-            image = encodes(tfm, image)
-        return compat.retyped(image.tensor(), _TENSOR_TYPES[self.kind]), *others
+class _Step:
+    """Replaces one item transform. Parts of an item that are not `Pixels` go through the transform as usual."""
 
-    def _is_left_alone(self, value: Any) -> bool:
-        """Whether no transform acts on `value`. If one does, as on a bounding box, it needs the Pillow image too."""
-        kind = type(value)
-        if kind not in self._left_alone:
-            self._left_alone[kind] = stock.pass_unchanged(self.tfms, value)
-            if not self._left_alone[kind]:
-                logger.debug("fast_images leaves items with a %s to fastai: a transform acts on it.", kind.__name__)
-        return bool(self._left_alone[kind])
+    def __init__(self, tfm: Any, after_item: Any) -> None:
+        own = vars(tfm) if type(tfm) in _COVERED else None
+        if (
+            own is None
+            or "encodes" in own
+            or ("before_call" in own and not stock.inherits(tfm, type(tfm), "before_call"))
+        ):
+            raise NotCoveredError(f"{tfm_name(tfm)} is among the item transforms")
+        if not all(f.__module__.startswith("fastai.") for sample in _SAMPLES.values() for f in _encoders(tfm, sample)):
+            raise NotCoveredError(f"{tfm_name(tfm)} has been given another `encodes` for images")
+        self.replaced, self.split_idx, self.draws = (
+            tfm,
+            getattr(after_item, "split_idx", None),
+            isinstance(tfm, RandTransform),
+        )
+        self._functions = changes.Memo()  # by the type of a part, what to apply to it, if anything
+
+    def __call__(self, item: tuple[Any, ...]) -> tuple[Any, ...]:
+        tfm = self.replaced
+        if self.draws:
+            tfm.before_call(item, self.split_idx)
+            if not tfm.do:
+                return item
+        if tfm.split_idx is not None and tfm.split_idx != self.split_idx:
+            return item
+        parts = []
+        for part in item:
+            key = (Pixels, part.kind) if type(part) is Pixels else type(part)
+            if key not in self._functions:
+                self._functions[key] = self._function_for(part)
+            parts.append(part if (function := self._functions[key]) is None else function(part))
+        return tuple(parts)
+
+    def _function_for(self, part: Any) -> Callable[[Any], Any] | None:
+        tfm = self.replaced
+        if type(part) is not Pixels:
+            acts = isinstance(part, tuple) or _encoders(tfm, part)
+            return partial(Transform.__call__, tfm, split_idx=self.split_idx) if acts else None
+        if type(tfm) is ToTensor:
+            return Pixels.tensor
+        if type(tfm) is RatioResize:
+            return partial(_ratio_resized, tfm)
+        found = _encoders(tfm, _SAMPLES[part.kind])
+        return partial(_encoded, found[0], tfm) if found else None
+
+
+def _encoders(tfm: Any, value: Any) -> list[Any]:
+    return stock.encoders(tfm, value) if hasattr(type(tfm), "encodes") else []
+
+
+def _encoded(encodes: Callable[[Any, Pixels], Pixels], tfm: Any, pixels: Pixels) -> Pixels:
+    """Call one of fastai's `encodes`. It cannot tell that `pixels` are a mask, so it gets their filter as `mode`."""
+    if pixels.kind is PILMask and hasattr(tfm, "mode_mask"):
+        tfm = SimpleNamespace(**{**vars(tfm), "mode": tfm.mode_mask})
+    return encodes(tfm, pixels)
+
+
+def _ratio_resized(tfm: Any, pixels: Pixels) -> Pixels:
+    """Do as `RatioResize`, which makes a `Resize` for each image and runs it as in training, draws and all."""
+    width, height = pixels.size
+    resize = Resize(
+        tuple(int(side * tfm.max_sz / max(width, height)) for side in (height, width)), resamples=tfm.resamples
+    )
+    resize.before_call(pixels, None)
+    return _encoded(_encoders(resize, _SAMPLES[pixels.kind])[0], resize, pixels)

@@ -1,0 +1,121 @@
+"""Decoding an image file to the pixels that Pillow would give, by the quickest way for its kind."""
+
+import io
+import struct
+import zlib
+from contextlib import suppress
+
+from fastai.vision.core import PILMask
+from PIL import Image
+
+from fastbatch.data.images.pixels import MODES, Array, Pixels, as_array, resized
+from fastbatch.data.images.shrinking import Pair, shrunk_size
+
+try:
+    import simplejpeg
+except ImportError:
+    simplejpeg = None
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_JPEG_SPACES = {"RGB": ("YCbCr", "Gray"), "L": ("Gray",)}  # those that libjpeg converts to a mode as Pillow does
+_JPEG_SUBSAMPLINGS = ("444", "422", "420", "Gray")
+#: A JPEG is decoded at a reduced size only if that is still so many times the size asked for. Reducing averages
+#: blocks of pixels, which is too coarse a filter to be the last.
+_REDUCING_GAP = 1.5
+_PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # by colour type
+_PNG_NOTES = frozenset({b"bKGD", b"cHRM", b"gAMA", b"pHYs", b"sBIT", b"sRGB", b"tEXt", b"tIME"})  # they change no pixel
+_USUAL_MODES = frozenset({"RGB", "RGBA", "L", "LA", "P", "1"})
+
+#: The pixels, the size of the image in the file, and by what factor they have been reduced from that.
+_Decoded = tuple[Array, Pair, int]
+
+
+def decode(data: bytes, kind: type, presize: int | None = None) -> Pixels | None:
+    """Decode an image file as `kind.create` would, shrunk to `presize`. None if it is damaged or of a rare kind."""
+    mode, reduce_to = MODES[kind], None if kind is PILMask else presize
+    decoded = _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to) or _with_pillow(data, mode, reduce_to)
+    if decoded is None:
+        return None
+    array, size, factor = decoded
+    if presize is not None and min(size) > presize:
+        array = _shrunk(array, size, factor, shrunk_size(size, presize), kind)
+    return Pixels(array, kind, size)
+
+
+def _shrunk(array: Array, size: Pair, factor: int, new_size: Pair, kind: type) -> Array:
+    width, height = size
+    if width % factor or height % factor:  # the last row or column of the reduced image reaches beyond the original
+        box = (0, 0, width / factor, height / factor)
+        return as_array(Pixels(array, kind).image().resize(new_size, Image.Resampling.BILINEAR, box))
+    resample = Image.Resampling.NEAREST if kind is PILMask else Image.Resampling.BILINEAR
+    return resized(array, new_size, resample, with_torch=True)
+
+
+def _jpeg_factor(size: Pair, presize: int | None) -> int:
+    """Return by how much to reduce a JPEG while decoding it."""
+    return next((f for f in (8, 4, 2) if presize is not None and min(size) >= f * _REDUCING_GAP * presize), 1)
+
+
+def _is_too_large(width: int, height: int) -> bool:
+    """Whether Pillow would warn of a decompression bomb, or refuse it."""
+    return Image.MAX_IMAGE_PIXELS is not None and width * height > Image.MAX_IMAGE_PIXELS
+
+
+def _plain_jpeg(data: bytes, mode: str, presize: int | None) -> _Decoded | None:
+    """Decode a JPEG of the usual kinds, of which libjpeg has nothing to complain, straight into an array."""
+    if simplejpeg is None or not data.startswith(_JPEG):
+        return None
+    with suppress(ValueError, LookupError):  # simplejpeg has no name for some subsamplings
+        height, width, space, subsampling = simplejpeg.decode_jpeg_header(data)
+        if space in _JPEG_SPACES[mode] and subsampling in _JPEG_SUBSAMPLINGS and not _is_too_large(width, height):
+            factor = _jpeg_factor((width, height), presize)
+            rows, columns = -(-height // factor), -(-width // factor)
+            array = simplejpeg.decode_jpeg(data, "RGB" if mode == "RGB" else "GRAY", min_height=rows, min_width=columns)
+            if array.shape[:2] == (rows, columns):
+                return array, (width, height), factor
+    return None
+
+
+def _plain_png(data: bytes, mode: str) -> _Decoded | None:
+    """Hand a plain 8-bit PNG to Pillow's decoder. For a small one, `Image.open` takes longer than the decoding."""
+    if not data.startswith(_PNG):
+        return None
+    with suppress(struct.error, ValueError):
+        width, height, depth, colour, *methods = struct.unpack_from(">II5B", data, len(_PNG))
+        if depth != 8 or colour not in _PNG_MODES or any(methods) or not width * height or _is_too_large(width, height):
+            return None
+        parts, start = [], 8
+        while True:
+            length, name = struct.unpack_from(">I4s", data, start)
+            end = start + 8 + length
+            if name == b"IDAT":
+                parts.append(data[start + 8 : end])
+            elif parts:
+                break
+            elif (start > 8 and name not in _PNG_NOTES) or not _is_intact(data, start, end):
+                return None
+            start = end + 4
+        if name == b"IEND":
+            own_mode = _PNG_MODES[colour]
+            image = Image.frombytes(own_mode, (width, height), b"".join(parts), "zip", own_mode)
+            return as_array(image if own_mode == mode else image.convert(mode)), (width, height), 1
+    return None
+
+
+def _is_intact(data: bytes, start: int, end: int) -> bool:
+    """Whether the PNG chunk at `start` has the checksum that follows it at `end`."""
+    return zlib.crc32(data[start + 4 : end]).to_bytes(4, "big") == data[end : end + 4]
+
+
+def _with_pillow(data: bytes, mode: str, presize: int | None) -> _Decoded | None:
+    # fastai's own attempt then says what is wrong, with the name of the file.
+    with suppress(OSError, ValueError, SyntaxError), Image.open(io.BytesIO(data)) as image:
+        if image.mode not in _USUAL_MODES or ";16" in str(image.tile):  # 16 bits a channel
+            return None
+        width, height = image.size
+        factor = _jpeg_factor((width, height), presize)
+        draft = image.draft(None, (width // factor, height // factor)) if factor > 1 else None
+        factor = 1 if draft is None else round(width / draft[1][2])
+        image.load()
+        return as_array(image if image.mode == mode else image.convert(mode)), (width, height), factor
+    return None

@@ -1,0 +1,117 @@
+"""The item transform behind `presize`. Exports hold a copy of this file, so it imports nothing of fastbatch."""
+
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.torch_core import TensorCategory, TensorImageBase
+from fastai.vision.core import PILImage, PILMask, TensorPoint
+from fasttransform import Transform
+from PIL import Image
+
+Pair = tuple[int, int]  # (x, y), as in Pillow and fastai
+
+
+def shrunk_size(size: Pair, presize: int | None) -> Pair:
+    """Return the size of an image whose shorter side has been shrunk to `presize`, if it was longer."""
+    (width, height), shorter = size, min(size)
+    if presize is None or shorter <= presize:
+        return width, height
+    return round(width * presize / shorter), round(height * presize / shorter)
+
+
+class Presize(Transform):
+    """Shrinks each image and mask of an item to a shorter side of `presize`, and scales its points and boxes along."""
+
+    order = -1_000_000  # before every other item transform
+    deterministic = True
+    scaler: Any = None  # the loader's `PointScaler`, which tells in what form points are given
+    sees_scale: str | None = None  # what shows the image at its shrunk size, unless a resize comes first
+
+    def __init__(self, presize: int) -> None:
+        super().__init__()
+        self.presize = presize
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return f"Presize({self.presize})"
+
+    def __call__(self, item: Any, split_idx: int | None = None) -> Any:
+        parts = _parts(item)
+        sizes = [size for part in parts if (size := _full_size(part)) is not None]
+        if not sizes:
+            found = ", ".join(type(part).__name__ for part in parts)
+            raise self._error(
+                f"an item holds no PILImage, only: {found}. Open images with ImageBlock or PILImage.create"
+            )
+        if max(map(min, sizes)) <= self.presize:
+            return item
+        if self.sees_scale and len(set(sizes)) > 1:
+            raise self._error(
+                f"the images of an item differ in size, so each would shrink by another factor, and {self.sees_scale} "
+                "would see that. Make Resize or RandomResizedCrop the first item transform"
+            )
+        shrunk, size = [], sizes[0]
+        for part in parts:
+            size = _full_size(part) or size  # points belong to the last image before them, as in `PointScaler`
+            shrunk.append(self._shrunk(part, size))
+        return _rebuilt(item, shrunk)
+
+    def _shrunk(self, part: Any, size: Pair) -> Any:
+        new_size = shrunk_size(size, self.presize)
+        if isinstance(part, PILImage | PILMask):
+            resample = Image.Resampling.NEAREST if isinstance(part, PILMask) else Image.Resampling.BILINEAR
+            resized = part.resize(new_size, resample)
+            resized.__class__ = type(part)
+            return resized
+        if isinstance(part, TensorPoint):
+            return self._scaled_points(part, size, new_size)
+        if self.sees_scale and _full_size(part) is None and not _is_label(part):
+            raise self._error(
+                f"an item holds a {type(part).__name__}, which may have pixels or coordinates that cannot be scaled "
+                f"along, and {self.sees_scale} would see the smaller image. Give it as a PILMask, TensorPoint or "
+                "TensorBBox, or make Resize or RandomResizedCrop the first item transform"
+            )
+        return part
+
+    def _scaled_points(self, points: Any, size: Pair, new_size: Pair) -> Any:
+        if self.scaler is None:
+            raise self._error(f"no PointScaler tells whether a {type(points).__name__} is in pixels. Add one")
+        if not self.scaler.do_scale:  # they run from -1 to 1 at any size
+            return points
+        factors = torch.tensor([new / old for new, old in zip(new_size, size, strict=True)])
+        return (points.reshape(-1, 2) * (factors.flip(0) if self.scaler.y_first else factors)).reshape(points.shape)
+
+    def _error(self, problem: str) -> ValueError:
+        return ValueError(f"presize={self.presize} cannot be applied: {problem}, or leave presize out.")
+
+
+def _full_size(part: Any) -> Pair | None:
+    """Return the size of an image before it is shrunk, which a decoder may have done already. None for all else."""
+    return part.size if isinstance(part, PILImage | PILMask) else getattr(part, "full_size", None)
+
+
+def _is_label(part: Any) -> bool:
+    """Whether `part` is a class, a text or a single number, none of which is a place in an image."""
+    if isinstance(part, TensorCategory) or type(part).__name__ == "TensorText":
+        return True
+    if isinstance(part, torch.Tensor | np.ndarray):
+        return not isinstance(part, TensorImageBase) and tuple(part.shape) in ((), (1,))
+    return part is None or isinstance(part, str | Number)
+
+
+def _is_nested(item: Any) -> bool:
+    return isinstance(item, tuple) and not hasattr(item, "_fields")  # what fastai's transforms look into
+
+
+def _parts(item: Any) -> list[Any]:
+    return [part for member in item for part in _parts(member)] if _is_nested(item) else [item]
+
+
+def _rebuilt(item: Any, parts: list[Any]) -> Any:
+    """Return `item` with the leading `parts`, which are used up, in place of its own."""
+    return tuple.__new__(type(item), [_rebuilt(member, parts) for member in item]) if _is_nested(item) else parts.pop(0)
