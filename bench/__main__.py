@@ -11,21 +11,24 @@ from unittest import mock
 
 import torch
 
-from bench import gpu, hugging_face, loading, report, training
+from bench import fits, gpu, hugging_face, loading, pipelines, report, training
 from bench.timing import Row
 
 CASES: dict[str, Callable[[Path], list[Row]]] = {
+    "tabular-fit": fits.tabular,
+    "photos-fit": fits.photos,
+    "transformers": hugging_face.fine_tune,
+    "ddp": training.ddp,
     "photos": loading.photos,
     "photos-valid": loading.photos_valid,
+    "flips": pipelines.flips,
+    "segmentation": pipelines.segmentation,
+    "phone": pipelines.phone,
     "small": loading.small,
     "decoding": loading.decoding,
     "tabular": loading.tabular,
     "language": loading.language,
     "scaling": loading.scaling,
-    "tabular-fit": training.tabular_fit,
-    "photos-fit": training.photos_fit,
-    "ddp": training.ddp,
-    "transformers": hugging_face.fine_tune,
     "shape-log": training.shape_log,
     "doubling": training.doubling,
     "gpu-photos": gpu.photos,

@@ -1,6 +1,7 @@
 """The loaders that one would write by hand in torch, with the same random crop as `Resize`."""
 
 import io
+import math
 import random
 import warnings
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 from torchvision.io import ImageReadMode, decode_image, read_file
 
-from bench.data import BS, SIDE, WORKERS
+from bench.data import BS, SIDE, WORKERS, mask_of
 
 
 class _Files(Dataset[tuple[Tensor, int]]):
@@ -56,10 +57,51 @@ class TensorFiles(_Files):
         image = decode_image(read_file(self.files[i]), ImageReadMode.RGB)
         if self.resizes:
             left, top, side = _square(image.shape[2], image.shape[1])
-            # Channels last, as decoded, is the layout for which torch has its fast kernel.
-            crop = image.permute(1, 2, 0)[None, top : top + side, left : left + side].permute(0, 3, 1, 2)
-            image = interpolate(crop, (SIDE, SIDE), mode="bilinear", antialias=True)[0]
+            image = _resized(image, left, top, side, side)
         return image, self.labels[i]
+
+
+def _resized(image: Tensor, left: int, top: int, width: int, height: int) -> Tensor:
+    # Channels last, as decoded, is the layout for which torch has its fast kernel.
+    crop = image.permute(1, 2, 0)[None, top : top + height, left : left + width].permute(0, 3, 1, 2)
+    return interpolate(crop, (SIDE, SIDE), mode="bilinear", antialias=True)[0]
+
+
+class AugmentedFiles(TensorFiles):
+    """Crops with the default areas and ratios of `RandomResizedCrop`, and flips half of the images."""
+
+    def __getitem__(self, i: int) -> tuple[Tensor, int]:
+        image = decode_image(read_file(self.files[i]), ImageReadMode.RGB)
+        _, full_height, full_width = image.shape
+        width, height = full_width + 1, 0
+        while width > full_width or height > full_height:
+            area, ratio = random.uniform(0.08, 1) * full_width * full_height, (4 / 3) ** random.uniform(-1, 1)
+            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        left, top = random.randint(0, full_width - width), random.randint(0, full_height - height)
+        image = _resized(image, left, top, width, height)
+        return image.flip(-1) if random.random() < 0.5 else image, self.labels[i]
+
+
+class MaskedFiles(TensorFiles):
+    """Gives each image with its mask, cropped alike."""
+
+    def __getitem__(self, i: int) -> Any:
+        image = decode_image(read_file(self.files[i]), ImageReadMode.RGB)
+        mask = decode_image(read_file(str(mask_of(Path(self.files[i])))))
+        left, top, side = _square(image.shape[2], image.shape[1])
+        mask = interpolate(mask[None, :, top : top + side, left : left + side], (SIDE, SIDE), mode="nearest-exact")
+        return _resized(image, left, top, side, side), mask[0, 0].long()
+
+
+class DraftFiles(_Files):
+    """Has Pillow decode a JPEG at the smallest of its reduced sizes whose sides are twice `SIDE` or more."""
+
+    def __getitem__(self, i: int) -> tuple[Tensor, int]:
+        with Image.open(self.files[i]) as opened:
+            opened.draft("RGB", (2 * SIDE, 2 * SIDE))
+            image = torch.from_numpy(np.array(opened)).permute(2, 0, 1)
+        left, top, side = _square(image.shape[2], image.shape[1])
+        return _resized(image, left, top, side, side), self.labels[i]
 
 
 def decoders() -> dict[str, Callable[[bytes], Any]]:
@@ -75,7 +117,7 @@ def decoders() -> dict[str, Callable[[bytes], Any]]:
     return found
 
 
-def torch_loader(dataset: Dataset[Any]) -> DataLoader[Any]:
+def torch_loader(dataset: Dataset[Any], bs: int = BS, workers: int = WORKERS) -> DataLoader[Any]:
     """Return a loader with persistent workers. This process gets one thread, so that it leaves them the cores."""
     torch.set_num_threads(1)
-    return DataLoader(dataset, BS, shuffle=True, drop_last=True, num_workers=WORKERS, persistent_workers=True)
+    return DataLoader(dataset, bs, shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from fastai.tabular.learner import tabular_learner
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18, resnet50
 
 from bench import baselines, data
+from bench.fits import TABULAR_FITS
 from bench.loading import CACHED, DEFAULT, FAST, STOCK, TENSORS, discard_prefetched
 from bench.timing import Result, Row, Variant, measure, rate, rows
 from bench.training import fit, learner
@@ -98,13 +98,13 @@ def photos_fit(folder: Path) -> list[Row]:
 
 
 def tabular_fit(folder: Path) -> list[Row]:
-    def variant(wrap: Callable[[Any], Any], n: int = 12_800) -> Iterator[float]:
-        learn = tabular_learner(wrap(data.tabular_dls(n, device="cuda")))
+    def variant(prepare: Callable[[Any], Callable[[], None]], n: int = 12_800) -> Iterator[float]:
+        fit_once = prepare(data.tabular_dls(n, device="cuda"))
         while True:
-            yield _synced_rate(n, partial(fit, learn))
+            yield _synced_rate(n, fit_once)
 
-    variants = {STOCK: partial(variant, lambda dls: dls), DEFAULT: partial(variant, rebatch)}
-    return _measure("tabular `fit`", variants, "rows/s")
+    variants = {name: partial(variant, prepare) for name, prepare in TABULAR_FITS.items()}
+    return _measure("tabular `fit_one_cycle`", variants, "rows/s")
 
 
 # Items that are on the GPU, so that loading costs nothing

@@ -15,7 +15,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Adam, OptimWrapper
 
 from bench.timing import Row, measure, rows
-from fastbatch import DDPCallback, TransformersCallback, dls_from_dsets, launch
+from fastbatch import DDPCallback, FastStepCallback, TransformersCallback, dls_from_dsets, launch
 
 _BS, _LR = 32, 1e-4  # of each process
 _WARM_UP, _STEPS = 2, 16  # the steps before the timing starts, and those that are timed
@@ -52,9 +52,13 @@ def _by_trainer(folder: Path, model: Any, texts: Any, collate: Any, world: int) 
     return train
 
 
-def _by_callback(opt_func: Any, model: Any, texts: Any, collate: Any, world: int) -> Callable[[], None]:
+def _by_callback(
+    opt_func: Any, model: Any, texts: Any, collate: Any, world: int, fast: bool = False
+) -> Callable[[], None]:
     dls = dls_from_dsets(texts, bs=_BS, collate_fn=collate, num_workers=0, seed=0, device="cpu")
     learn = Learner(dls, model, opt_func=opt_func, cbs=[TransformersCallback(), DDPCallback()])
+    if fast:
+        learn.add_cb(FastStepCallback())
 
     def train() -> None:
         with learn.no_bar(), learn.no_logging():
@@ -101,10 +105,12 @@ def fine_tune(folder: Path) -> list[Row]:
         trainer: partial(_by_trainer, folder),
         ours: partial(_by_callback, _FUSED_ADAMW),
         usual: partial(_by_callback, Adam),
+        f"{usual} and `FastStepCallback`": partial(_by_callback, Adam, fast=True),
     }
     table = []
     for world, where in ((1, "1 process"), (2, "2 ranks")):
         results = measure({name: partial(variant, prepare, world) for name, prepare in ways.items()})
         found = rows(f"BERT-Tiny `fit`, {where}", results)
-        table += [found[trainer], found[ours].with_min_ratio(0.95), found[usual]]
+        found[ours] = found[ours].with_min_ratio(0.95)
+        table += found.values()
     return table

@@ -54,7 +54,9 @@ def epochs(make: Callable[[], Any]) -> Variant:
     return measurements
 
 
-def _ours(make: Callable[[], Any], index: int = 0, **options: Any) -> Variant:
+def rebatched(make: Callable[[], Any], index: int = 0, **options: Any) -> Variant:
+    """Return such a variant for one loader of `rebatch(make(), **options)`."""
+
     def loader() -> Any:
         warnings.filterwarnings("error", ".*has no effect")
         dl = rebatch(make(), **options)[index]
@@ -66,7 +68,7 @@ def _ours(make: Callable[[], Any], index: int = 0, **options: Any) -> Variant:
 
 def _images(case: str, files: list[Path]) -> tuple[dict[str, Result], dict[str, Row]]:
     stock, trained = partial(data.image_dls, files), files[:-2]
-    ours = partial(_ours, num_workers=data.WORKERS)
+    ours = partial(rebatched, num_workers=data.WORKERS)
     results = measure(
         {
             STOCK: epochs(lambda: stock().train),
@@ -93,19 +95,20 @@ def photos(folder: Path) -> list[Row]:
 
 def photos_valid(folder: Path) -> list[Row]:
     stock = partial(data.image_dls, data.photos(folder, 1280 + data.BS), n_valid=1280)
-    cached = _ours(stock, 1, num_workers=data.WORKERS, fast_images=True, cache=True)
+    cached = rebatched(stock, 1, num_workers=data.WORKERS, fast_images=True, cache=True)
     table = rows("photos, validation", measure({STOCK: epochs(lambda: stock().valid), CACHED: cached}))
     return [table[STOCK], table[CACHED].with_min_ratio(12)]
 
 
 def small(folder: Path) -> list[Row]:
-    _, table = _images("small images, training", data.small(folder, 4096 + 2))
+    results, table = _images("small images, training", data.small(folder, 8192 + 2))
+    table[FAST] = table[FAST].with_torch_ratio(results[FAST].over(results[TENSORS]), least=1)
     table[CACHED] = table[CACHED].with_min_ratio(25)
     return list(table.values())
 
 
 def _against_stock(case: str, make: Callable[[], Any], least: float) -> list[Row]:
-    table = rows(case, measure({STOCK: epochs(lambda: make().train), DEFAULT: _ours(make)}), unit="rows/s")
+    table = rows(case, measure({STOCK: epochs(lambda: make().train), DEFAULT: rebatched(make)}), unit="rows/s")
     return [table[STOCK], table[DEFAULT].with_min_ratio(least)]
 
 

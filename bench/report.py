@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS, CHART = ROOT / "bench/results.json", ROOT / "nbs/images/speed.png"
 PAGE, GPU_PAGE = ROOT / "nbs/speed.ipynb", ROOT / "nbs/gpu.ipynb"
 MARK = "<!-- Written by `make bench`. -->"
-_CHARTED = ("photos", "photos-valid", "small", "tabular", "language", "photos-fit", "tabular-fit")
+_CHARTED = ("tabular-fit", "photos-fit", "photos", "flips", "segmentation", "phone", "small", "tabular", "language")
 
 
 def _number(x: float) -> str:
@@ -28,7 +28,8 @@ def _number(x: float) -> str:
 
 
 def _spread(spread: Spread, unit: str) -> str:
-    return f"{_number(spread.median)} {unit} ({_number(spread.low)} to {_number(spread.high)})"
+    span = f" ({_number(spread.low)} to {_number(spread.high)})" if spread.low < spread.high else ""
+    return f"{_number(spread.median)} {unit}{span}"
 
 
 def needs_gpu(case: str) -> bool:

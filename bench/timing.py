@@ -62,9 +62,10 @@ class Row:
         assert self.ratio is not None
         return self.with_target(f"≥ {least:g} ×", self.ratio.median >= least)
 
-    def with_torch_ratio(self, ratio: Spread, least: float) -> "Row":
+    def with_torch_ratio(self, ratio: Spread, least: float | None = None) -> "Row":
         """Return a copy with its ratio to hand-written torch code, and the target that this be at least `least`."""
-        return replace(self, torch_ratio=ratio.median).with_target(f"≥ {least:g} × torch", ratio.median >= least)
+        row = replace(self, torch_ratio=ratio.median)
+        return row if least is None else row.with_target(f"≥ {least:g} × torch", ratio.median >= least)
 
     def with_target(self, target: str, met: bool) -> "Row":
         """Return a copy with one more target."""

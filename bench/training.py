@@ -1,6 +1,5 @@
-"""Cases that run a model."""
+"""Cases that time one callback or option while a model runs."""
 
-import gc
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,6 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD
-from fastai.tabular.learner import tabular_learner
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
@@ -25,9 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchvision.models import resnet18
 
 from bench import data
-from bench.loading import CACHED, DEFAULT, STOCK
 from bench.timing import Row, Spread, measure, rate, rows
-from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch, rebatch
+from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
 
 _STEPS = 16  # steps in a timed DDP fit
 
@@ -46,46 +43,11 @@ def _random_items(n: int, *shape: int) -> TensorDataset:
     return TensorDataset(torch.randn(n, *shape, generator=generator), torch.arange(n) % 2)
 
 
-def _convnet(*layers: tuple[int, int, int]) -> nn.Module:
+def convnet(*layers: tuple[int, int, int]) -> nn.Module:
     """Return a network with one convolution for each `(channels, kernel size, stride)`."""
     widths = [3, *(width for width, _, _ in layers)]
     blocks = [nn.Sequential(nn.Conv2d(n, *layer), nn.ReLU()) for n, layer in zip(widths, layers, strict=False)]
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 2))
-
-
-def tabular_fit(folder: Path) -> list[Row]:
-    def variant(wrap: Callable[[Any], Any], n: int = 12_800) -> Iterator[float]:
-        learn = tabular_learner(wrap(data.tabular_dls(n)))
-        while True:
-            yield rate(n, partial(fit, learn))
-
-    results = measure({STOCK: partial(variant, lambda dls: dls), DEFAULT: partial(variant, rebatch)})
-    table = rows("tabular `fit`", results, unit="rows/s")
-    return [table[STOCK], table[DEFAULT].with_min_ratio(1.3)]
-
-
-def photos_fit(folder: Path) -> list[Row]:
-    n, n_valid, epochs = 640, 128, 5
-    files = data.photos(folder, n + n_valid)
-
-    def cold_fit(wrap: Callable[[Any], Any], dls: Any, epochs: int) -> None:
-        learn = learner(wrap(dls), _convnet((16, 4, 4), (32, 3, 2), (64, 3, 2)))
-        fit(learn, epochs)
-        for dl in learn.dls.loaders:
-            getattr(dl, "close", lambda: None)()
-
-    def variant(wrap: Callable[[Any], Any]) -> Iterator[float]:
-        """Every fit starts with no workers and an empty cache."""
-        dls = data.image_dls(files, n_valid)
-        yield rate(n, partial(cold_fit, wrap, dls, 1))
-        while True:
-            gc.collect()  # the last learner, and its cache with it
-            yield rate(n * epochs, partial(cold_fit, wrap, dls, epochs))
-
-    ours = partial(rebatch, num_workers=data.WORKERS, fast_images=True, cache=True)
-    results = measure({STOCK: partial(variant, lambda dls: dls), CACHED: partial(variant, ours)}, rounds=3)
-    table = rows("photos, 5-epoch `fit`", results)
-    return [table[STOCK], table[CACHED].with_min_ratio(2)]
 
 
 def _by_hand(model: nn.Module, items: TensorDataset, world: int) -> Callable[[], None]:
@@ -111,7 +73,7 @@ def _by_callback(model: nn.Module, items: TensorDataset, world: int) -> Callable
 def ddp(folder: Path) -> list[Row]:
     def on_a_rank(prepare: Callable[..., Callable[[], None]], world: int) -> float:
         torch.set_num_threads(1)
-        model = _convnet((32, 3, 1), (64, 3, 1), (128, 3, 2), (256, 3, 2), (256, 3, 1))
+        model = convnet((32, 3, 1), (64, 3, 1), (128, 3, 2), (256, 3, 2), (256, 3, 1))
         prepare(model, _random_items(2 * data.BS * world, 3, 32, 32), world)()  # the first steps pay for set-up
         items = _random_items(_STEPS * data.BS * world, 3, 32, 32)
         return rate(len(items), prepare(model, items, world))
@@ -130,7 +92,7 @@ def ddp(folder: Path) -> list[Row]:
         }
     )
     table = rows("DDP, one thread each", results)
-    table[ours] = table[ours].with_torch_ratio(results[ours].over(results[by_hand]), least=0.95)
+    table[ours] = table[ours].with_torch_ratio(results[ours].over(results[by_hand]), least=0.97)
     return list(table.values())
 
 
