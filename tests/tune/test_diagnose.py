@@ -6,6 +6,7 @@ import time
 import warnings
 from functools import partial
 
+import fastai.optimizer
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
+from fastai.optimizer import Adam
 from fasttransform import Transform
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -30,6 +32,7 @@ from fastbatch import (
 )
 from fastbatch.data.sources.tokens import Tokens
 from fastbatch.distributed import gradients
+from fastbatch.loop.hooks import Hooks
 from fastbatch.tune.diagnose.loading import profile_loading
 from fastbatch.tune.trial import runner
 from fastbatch.tune.trial.sandbox import Sandbox
@@ -105,6 +108,21 @@ def test_small_steps_are_named_and_the_advice_grows_the_batch():
     assert [advice.gain for advice in report.advice] == sorted((advice.gain for advice in report.advice), reverse=True)
     follow(report.advice[0], learn)
     assert learn.dls.bs >= 8
+
+
+def test_a_step_that_goes_into_the_optimizer_is_advised_the_fast_step_until_it_has_it(monkeypatch):
+    debias = fastai.optimizer.debias  # called for each parameter, but with the callback for all of them at once
+    monkeypatch.setattr(fastai.optimizer, "debias", lambda *args: time.sleep(0.002) or debias(*args))
+
+    def fast_step(learn):
+        return [advice for advice in learn.diagnose(time_limit=6).advice if "FastStep" in advice.code]
+
+    learn = learner(point_dls(16, bs=8), mlp(*(nn.PReLU(dtype=torch.float64) for _ in range(8))), opt_func=Adam)
+    cbs, wrappers = list(learn.cbs), list(Hooks.of(learn).wrappers)
+    (advice,) = fast_step(learn)
+    assert (list(learn.cbs), list(Hooks.of(learn).wrappers)) == (cbs, wrappers) and not hasattr(learn, "fast_step")
+    follow(advice, learn)
+    assert not fast_step(learn)
 
 
 def test_a_slow_network_is_named():

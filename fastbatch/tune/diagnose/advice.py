@@ -41,7 +41,8 @@ class Adviser:
 
     def advice(self) -> list[Advice]:
         """Return the changes worth making, the best first. Duplicated data leads, since it also changes the result."""
-        rules = (self._workers, self._loading, self._batch_size, self._accumulation, self._callbacks, self._device)
+        rules = [self._workers, self._loading, self._batch_size, self._accumulation]
+        rules += [self._fast_step, self._callbacks, self._device]
         changes = [change for rule in rules for change in rule() if change.gain >= _MIN_GAIN]
         return [*self._sharding(), *sorted(changes, key=lambda change: -change.gain)]
 
@@ -122,6 +123,16 @@ class Adviser:
             code = f"learn.add_cb(GradientAccumulation({_ACCUMULATED_STEPS * self.options.bs}))"
             if self._gain(self.seconds["sync"]) >= _MIN_GAIN:
                 yield Advice(code, self._gain(saved), why)
+
+    def _fast_step(self) -> Iterator[Advice]:
+        if self.measured.with_fast_step is not None:
+            result = self.measured.with_fast_step[self.measured.slowest_rank]
+            # Forward and backward gain a little too, but less than two short trials differ by chance.
+            before = self.seconds["optimizer"] + self.seconds["callbacks"]
+            after = result.seconds("optimizer") + result.seconds("callbacks")
+            why = f"The optimizer and callbacks then take {1e3 * after:.2g} ms a step, and not {1e3 * before:.2g}."
+            why += " The update is the same."
+            yield Advice("learn.add_cb(FastStepCallback())", self._gain(before - after), why)
 
     def _callbacks(self) -> Iterator[Advice]:
         for name in dict.fromkeys(type(cb).__name__ for cb in self.learn.cbs):

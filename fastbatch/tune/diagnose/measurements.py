@@ -49,6 +49,7 @@ class Measurements:
     distinct_share: float | None  # the share of the ranks' items that differ
     rate_alone: float | None  # the items a second of one rank on its own
     averages_gradients: bool
+    with_fast_step: list[TrialResult] | None = None  # by rank, if `FastStepCallback` was tried
 
     def __post_init__(self) -> None:
         self.phases = phases_by_rank(self.results)

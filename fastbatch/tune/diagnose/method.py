@@ -7,6 +7,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch.nn.parallel import DistributedDataParallel
 
+from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.errors import RankError
 from fastbatch.tune.diagnose.advice import Adviser
@@ -23,6 +24,7 @@ from fastbatch.utils import checks
 from fastbatch.utils.log import logger
 
 _MIN_STEPS = 60  # of a trial, unless its time runs out first
+_MIN_HOST_SHARE = 0.1  # of a step in the optimizer and callbacks, below which `FastStepCallback` is not tried
 _MAX_GROWTH = 64  # the largest batch size that is tried, as a multiple of the present one
 _NO_TIME_TO_GROW = "There was no time to try a larger batch, so overhead counts as compute. Raise time_limit."
 
@@ -72,9 +74,10 @@ def _measure(session: TuningSession) -> Measurements:
 
     phases = phases_by_rank(results)
     rate_alone = _rate_alone(session, dl_state, workers, local_seconds(phases[0])) if session.comm.world > 1 else None
+    fast_step = _try_fast_step(session, phases, workers)
     size_trials = _try_larger_batches(session, dl_state, phases)
     averages = session.ddp is not None or isinstance(sandbox.learn.model, DistributedDataParallel)
-    return Measurements(dl_state, workers, results, profiles, size_trials, distinct, rate_alone, averages)
+    return Measurements(dl_state, workers, results, profiles, size_trials, distinct, rate_alone, averages, fast_step)
 
 
 def _workers_in_use(dl_state: LoaderState) -> int:
@@ -106,6 +109,20 @@ def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, ste
     length, waits = TrialLength(_MIN_STEPS + 6 * workers, seconds / 3, seconds), session.comm.rank > 0
     result = session.run_and_gather(lambda: None if waits else run_trial(session.sandbox, length, options=options))[0]
     return None if result is None else result.after_warmup(workers).items_per_second
+
+
+def _try_fast_step(session: TuningSession, phases: list[dict[str, float]], workers: int) -> list[TrialResult] | None:
+    """Time steps with `FastStepCallback` on each rank, if much of a step goes into the work that it shortens."""
+    step = max(sum(seconds.values()) for seconds in phases)
+    share = max(seconds["optimizer"] + seconds["callbacks"] for seconds in phases) / step
+    seconds = min(0.1 * session.time_limit, session.time_left())
+    has_it = any(session.gather(any(isinstance(cb, FastStepCallback) for cb in session.sandbox.learn.cbs)))
+    if has_it or share < _MIN_HOST_SHARE or seconds < 6 * step:
+        return None
+    session.show_progress("FastStepCallback")
+    length = TrialLength(_MIN_STEPS + 6 * workers, seconds / 3, seconds)
+    result = run_trial(session.sandbox, length, comm=session.comm, cbs=[FastStepCallback()])
+    return session.gather(result.after_warmup(workers))
 
 
 def _try_larger_batches(

@@ -1,13 +1,14 @@
 """Running one trial: real steps of the learner's own loop, each timed by phase, for about a set time."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from fastbatch import fastai_patches, resources
@@ -55,6 +56,7 @@ def run_trial(
     options: dict[str, Any] | None = None,  # Options of the training loader that differ from the learner's
     replay: Replay | None = None,
     without: tuple[type, ...] = (),  # Callbacks to leave out
+    cbs: Sequence[Callback] = (),  # Callbacks to add
 ) -> TrialResult:
     """Run a trial, undo its effects on the learner, and return its measurements."""
     learn, watch, comm = sandbox.learn, Stopwatch(device_wait(sandbox.device)), comm or SingleProcessCommunicator()
@@ -63,7 +65,7 @@ def run_trial(
         wrappers = [timer, _EndlessPass(learn, timer, replay), PhaseTimer(learn, watch)]
         if options or (replay is None and _iterates_our_loader(learn)):
             wrappers.append(_TrialLoader(options or {}, timer))
-        sandbox.fit(wrappers)
+        sandbox.fit(wrappers, cbs)
     if len(timer.result.steps) < 2:
         raise RuntimeError(
             "A callback cancelled the trial before its second step. Remove it for the measurement, or have it do "

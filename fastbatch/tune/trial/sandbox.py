@@ -111,11 +111,11 @@ class Sandbox:
             learn.dls.loaders = list(self.loaders)
             yield hooks
 
-    def fit(self, wrappers: Sequence[Wrapper]) -> None:
-        """Start a fit with `wrappers` in it. Call it inside `entered`."""
+    def fit(self, wrappers: Sequence[Wrapper], cbs: Sequence[Any] = ()) -> None:
+        """Start a fit with `wrappers` and `cbs` in it. Call it inside `entered`."""
         for wrapper in wrappers:
             Hooks.of(self.learn).attach(wrapper)
-        self.learn.fit(1, lr=_LR)
+        self.learn.fit(1, lr=_LR, cbs=list(cbs))
 
     def dl_state(self, index: int) -> LoaderState:
         """Return a loader's state, with the sizes, workers and sharding that the learner's callbacks give it."""
