@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from fastai.data.load import SkipItemException
-from fastai.torch_core import TensorCategory
 from torch.utils.data import get_worker_info
 
 from fastbatch import compat
@@ -210,10 +209,8 @@ class Builder:
         if all(type(item) is tuple and len(item) > 1 for item in items) and self.source.stacks():
             images = memory_reuse.stack_uint8([item[0] for item in items], self.allocate)
             if images is not None:
-                labels = [_stack_scalars(column) for column in list(zip(*items, strict=False))[1:]]
-                if len(set(map(len, items))) > 1 or any(label is None for label in labels):
-                    labels = self.source.collate([item[1:] for item in items])
-                return images, *labels
+                others = [item[1:] for item in items]
+                return images, *(memory_reuse.stack_targets(others) or self.source.collate(others))
         if isinstance(items[0], Mapping):
             return mappings.collate_copies(self.source.collate, items)
         return self.source.collate(items)
@@ -222,14 +219,6 @@ class Builder:
         trace = "".join(traceback.format_exception(error))
         cause = error if get_worker_info() is None else pickling.picklable_error(error)
         return BadItem(self.source.describe(key, position), f"{type(error).__name__}: {error}", trace, cause)
-
-
-def _stack_scalars(labels: Sequence[Any]) -> Any:
-    """Return class labels as one tensor, or None if they are anything else. torch's workers would use shared memory."""
-    if any(type(label) is not TensorCategory or vars(label) for label in labels):
-        return None
-    plain = [compat.retyped(label, torch.Tensor) for label in labels]
-    return None if any(t.ndim for t in plain) else compat.retyped(torch.stack(plain), TensorCategory)
 
 
 def is_on_device(x: Any, device: torch.device) -> bool:

@@ -20,12 +20,13 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.data.transforms import IntToFloatTensor
-from fastai.torch_core import TensorBase, TensorImage, TensorImageBase, TensorImageBW
+from fastai.torch_core import TensorBase, TensorCategory, TensorImage, TensorImageBase, TensorImageBW, TensorMask
 from torch import Tensor
 
 from fastbatch import compat
 from fastbatch.data.shared_memory import Bytes
 from fastbatch.utils import nested
+from fastbatch.utils.tensors import with_type
 
 LARGE_BYTES = 1 << 20  # bytes; the C library reuses smaller blocks by itself
 _MIN_STACKED_BYTES = 1 << 16
@@ -83,27 +84,61 @@ def stack_uint8(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor 
     return compat.retyped(torch.from_numpy(batch), kind)
 
 
+def stack_targets(targets: list[tuple[Any, ...]]) -> list[Tensor] | None:
+    """Return the stacked columns of `targets`, or None unless each holds class labels, or large uint8 masks or images.
+
+    In a worker, torch would make a new block of shared memory even for a few labels.
+    """
+    if len(set(map(len, targets))) > 1:
+        return None
+    stacked = []
+    for column in map(list, zip(*targets, strict=True)):
+        if all(type(label) is TensorCategory and not vars(label) for label in column):
+            plain = [compat.retyped(label, Tensor) for label in column]
+            batch = None if any(t.ndim for t in plain) else compat.retyped(torch.stack(plain), TensorCategory)
+        else:
+            batch = stack_uint8(column, reusable_bytes)
+        if batch is None:
+            return None
+        stacked.append(batch)
+    return stacked
+
+
 def int_to_float(batch: Any, tfm: Any) -> Any:
     """Return `tfm(batch)` if `tfm` is fastai's `IntToFloatTensor` and `batch` has uint8 images on the CPU, or None.
 
     fastai's version goes over the images twice, in fresh memory, and with threads that then spin on the workers' cores.
     """
-    if type(tfm) is not IntToFloatTensor or tfm.split_idx is not None or type(batch) is not tuple or not batch:
+    if type(tfm) is not IntToFloatTensor or tfm.split_idx is not None or type(batch) is not tuple:
         return None
-    images, *others = batch
-    if type(images) not in (TensorImage, TensorImageBW) or any(isinstance(o, tuple | TensorImageBase) for o in others):
-        return None
-    plain = compat.retyped(images, Tensor)
-    if plain.dtype != torch.uint8 or not plain.is_cpu or not plain.is_contiguous() or not plain.numel():
+    images = [part for part in batch if isinstance(part, tuple | TensorImageBase)]
+    if not images or not all(map(_is_bytes_on_cpu, images)):
         return None
     extended = not all(method.implementation.__module__.startswith("fastai.") for method in type(tfm).encodes.methods)
     if extended or type(tfm.div) not in (int, float) or not _numpy_divides_alike(tfm.div):
         return None
-    floats = reusable_bytes(4 * plain.numel()).view(np.float32).reshape(plain.shape)
-    np.divide(plain.numpy(), np.float32(tfm.div), out=floats)
-    result = compat.retyped(torch.from_numpy(floats), type(images))
-    vars(result).update(vars(images))
-    return result, *others
+    if any(type(part) is TensorMask for part in images) and (type(tfm.div_mask) is not int or tfm.div_mask != 1):
+        return None
+    return tuple(_converted(part, tfm.div) if isinstance(part, TensorImageBase) else part for part in batch)
+
+
+def _is_bytes_on_cpu(images: Any) -> bool:
+    if type(images) not in (TensorImage, TensorImageBW, TensorMask):
+        return False
+    plain = compat.retyped(images, Tensor)
+    return plain.dtype == torch.uint8 and plain.is_cpu and plain.is_contiguous() and plain.numel() > 0
+
+
+def _converted(images: Tensor, divisor: float) -> Tensor:
+    """Return masks as int64, and other images as float32 divided by `divisor`."""
+    values = compat.retyped(images, Tensor).numpy()
+    if type(images) is TensorMask:
+        converted: Any = reusable_bytes(8 * values.size).view(np.int64).reshape(values.shape)
+        np.copyto(converted, values)
+    else:
+        converted = reusable_bytes(4 * values.size).view(np.float32).reshape(values.shape)
+        np.divide(values, np.float32(divisor), out=converted)
+    return with_type(torch.from_numpy(converted), type(images), vars(images))
 
 
 @cache

@@ -5,6 +5,7 @@ import json
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import fastai.optimizer
 import matplotlib.pyplot as plt
@@ -18,6 +19,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastai.optimizer import Adam
 from fasttransform import Transform
+from PIL import Image
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -28,6 +30,7 @@ import fastbatch
 from fastbatch import (
     DDPCallback,
     WorkersCallback,
+    dls_from_dblock,
     dls_from_dsets,
 )
 from fastbatch.data.sources.tokens import Tokens
@@ -41,6 +44,8 @@ from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import (
     Noisy,
     Stream,
+    convnet,
+    image_block,
     language_dls,
     learner,
     mlp,
@@ -89,6 +94,19 @@ def test_a_cache_is_advised_only_for_items_that_repeat_and_is_used_once_it_is_fi
     learn.fit(1)
     assert "Fixed.__getitem__" not in learn.diagnose(time_limit=0.2).transforms
     assert learn.dls.train.dl_state.builder().dataset_cache.store.missing == 0
+
+
+@pytest.mark.parametrize(("side", "advised"), [(2000, ["presize=32"]), (48, [])])
+def test_presize_is_advised_only_for_images_that_are_much_larger_than_the_resize(side, advised):
+    for name in "ab":
+        Path(name).mkdir()
+        for i in range(4):
+            Image.new("RGB", (side, side), (i, 0, 0)).save(f"{name}/{i}.jpg")
+    learn = learner(dls_from_dblock(image_block(), ".", bs=2, num_workers=0), convnet())
+    before = list(learn.dls.train.after_item.fs)
+    found = [advice for advice in learn.diagnose(time_limit=1).advice if "presize" in advice.code]
+    assert [advice.code for advice in found] == [f"learn.dls = rebatch(learn.dls, {code})" for code in advised]
+    assert list(learn.dls.train.after_item.fs) == before and learn.dls.train.presize is None
 
 
 def test_a_slow_model_is_named_and_nothing_is_advised(monkeypatch):

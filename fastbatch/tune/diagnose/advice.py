@@ -91,13 +91,15 @@ class Adviser:
 
     def _loading(self) -> Iterator[Advice]:
         loading, waited = self.measured.loading, self.seconds["data"]
-        for name, seconds in loading.with_option.items():
-            share, code = seconds / loading.seconds, self._code_to_set(name, True)
+        for (name, value), seconds in loading.with_option.items():
+            share, code = seconds / loading.seconds, self._code_to_set(name, value)
             still_waited = max(0.0, share * (self.busy + waited) - self.busy) if self.workers else share * waited
             gain = self.step / (self.busy + still_waited)
             why = f"An item then loads in {1e3 * seconds:.2g} ms, and not {1e3 * loading.seconds:.2g}."
             if name == "fast_images":
                 yield Advice(code, gain, f"{why} Its pixels may differ by a grey level or two.")
+            elif name == "presize":
+                yield Advice(code, gain, f"{why} Images are shrunk as they are decoded, which changes their pixels.")
             elif not self.sandbox.cold_cache:
                 why += f" The first epoch fills the cache, and the gain is averaged over {_CACHED_EPOCHS} epochs."
                 yield Advice(code, _CACHED_EPOCHS / (1 + (_CACHED_EPOCHS - 1) / gain), why)

@@ -17,7 +17,7 @@ from fastbatch import fastai_patches
 from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.build import Builder
 from fastbatch.data.cache.determinism import NotDeterministicError
-from fastbatch.data.images import fast
+from fastbatch.data.images import opener, presize
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.loader_state import LoaderState, SharedLoaderState
 from fastbatch.data.steps import BatchRequest
@@ -37,7 +37,7 @@ class LoadingProfile:
 
     stages: dict[str, float]  # by the name of the transform or other stage, the slowest first
     cpu_seconds: float  # the part that needs a core, and is not a wait for a disk or a network
-    with_option: dict[str, float]  # the total with each loader option that applies and is not yet on
+    with_option: dict[tuple[str, Any], float]  # the total with each option that applies, by its name and value
 
     @property
     def seconds(self) -> float:
@@ -66,12 +66,18 @@ def profile_loading(dl_state: LoaderState, seconds: float) -> LoadingProfile:
     total = sum(stages.values())
     # Trying an option takes 10 loads for the cache's own checks and for warming up, and two for each item timed.
     count = min(_MAX_ITEMS // 8, int((seconds / 4 / total - 10) / 2))
-    options = [name for name in ("fast_images", "cache") if count > 1 and not getattr(dl_state.options, name)]
-    with_option = {name: _seconds_with_option(dl_state, name, count, total) for name in options}
+    with_option: dict[tuple[str, Any], float | None] = {}
+    if count > 1:
+        for name in ("fast_images", "cache"):
+            if not getattr(dl_state.options, name):
+                with_option[name, True] = _seconds_with_option(dl_state, name, True, count, total)
+    # The images that this helps with are slow to load, so it is tried even if there is no time for the others.
+    if (side := _useful_presize(dl_state)) is not None:
+        with_option["presize", side] = _seconds_with_option(dl_state, "presize", side, max(2, count), total)
     return LoadingProfile(
         stages=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
         cpu_seconds=min(total, sum(batch.cpu_seconds for batch in batches) / items),
-        with_option={name: seconds for name, seconds in with_option.items() if seconds is not None},
+        with_option={option: seconds for option, seconds in with_option.items() if seconds is not None},
     )
 
 
@@ -94,10 +100,22 @@ def _time_batches(dl_state: LoaderState, deadline: float) -> list[_TimedBatch]:
     return batches[1:] or batches
 
 
-def _seconds_with_option(dl_state: LoaderState, name: str, count: int, seconds_without: float) -> float | None:
+def _useful_presize(dl_state: LoaderState) -> int | None:
+    """Return a `presize` for a loader that has none, if its images are much larger than what they are resized to."""
+    if dl_state.options.presize or (resized := presize.resized_side(dl_state.source)) is None:
+        return None
+    side = 2 * resized  # leaves random crops some detail to enlarge
+    return side if (opener.shorter_side(dl_state.source) or 0) >= 2 * side else None
+
+
+def _seconds_with_option(
+    dl_state: LoaderState, name: str, value: Any, count: int, seconds_without: float
+) -> float | None:
     """Return the seconds that an item takes in a later epoch with an option on, or None if that does not apply."""
-    changes: dict[str, Any] = {"cache": False, name: True}
+    changes: dict[str, Any] = {"cache": False, name: value}
     options = replace(dl_state.options, **changes)
+    if name == "presize":  # which adds to the item transforms
+        dl_state = replace(dl_state, source=dl_state.source.clone())
     dl_state = replace(dl_state, options=options, bad_item_log=BadItemLog(), shared=SharedLoaderState())
     request = next(_requests(dl_state, 0))
     request = request._replace(keys=request.keys[:count])
@@ -109,7 +127,7 @@ def _seconds_with_option(dl_state: LoaderState, name: str, count: int, seconds_w
             return None
         builder(request)
     except NotDeterministicError as error:
-        logger.debug("diagnose does not advise %s=True: %s", name, error)
+        logger.debug("diagnose does not advise %s: %s", name, error)
         return None
     began = perf_counter()
     builder(request)
@@ -125,7 +143,7 @@ def _timed_builder(builder: Builder, watch: Stopwatch) -> Builder:
     """Return a copy of `builder` that times the dataset, the collation, and each step of its item pipeline."""
 
     def timed(step: Any) -> Callable[..., Any]:
-        name = "fast_images" if type(step).__module__ == fast.__name__ else _name(getattr(step, "tfm", step))
+        name = _name(getattr(step, "replaced", None) or getattr(step, "tfm", step))
         return partial(watch.run, name, step)
 
     source: Any = copy(builder.source)
