@@ -45,8 +45,8 @@ def _step(tfm: Any, split_idx: int | None) -> Callable[[Any], Any]:
         return call
     if stock.wrapped_function(tfm) is parent_label:
         return partial(_parent_label, call)
-    if type(tfm) is Categorize and "encodes" not in vars(tfm) and len(Categorize.encodes.methods) == 1:
-        own = Categorize.encodes.methods[0].implementation.__module__ == Categorize.__module__
+    if type(tfm) is Categorize and "encodes" not in vars(tfm):
+        own = all(method.implementation.__module__.startswith("fastai.") for method in Categorize.encodes.methods)
         return partial(_category, call, tfm) if own else call
     return call
 

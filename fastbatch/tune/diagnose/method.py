@@ -115,7 +115,7 @@ def _try_fast_step(session: TuningSession, phases: list[dict[str, float]], worke
     """Time steps with `FastStepCallback` on each rank, if much of a step goes into the work that it shortens."""
     step = max(sum(seconds.values()) for seconds in phases)
     share = max(seconds["optimizer"] + seconds["callbacks"] for seconds in phases) / step
-    seconds = min(0.1 * session.time_limit, session.time_left())
+    seconds = min(max(0.1 * session.time_limit, 6 * step), session.time_left() / 2)
     has_it = any(session.gather(any(isinstance(cb, FastStepCallback) for cb in session.sandbox.learn.cbs)))
     if has_it or share < _MIN_HOST_SHARE or seconds < 6 * step:
         return None
