@@ -100,7 +100,6 @@ class PlannedLoader:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self.dl_state.source.dl.n == 0:  # as in an export, which must open where fastbatch is not installed
-            presize.prepare_export(self.dl_state.source.dl)
             return operator.getitem, ((self.dl_state.source.dl,), 0)
         return _restore, (self.dl_state, self.followers)
 
@@ -202,6 +201,8 @@ class PlannedLoader:
             presize.install(source.dl, None)
         result = PlannedLoader(new_state)
         result.configure(options)
+        if source.dl.n == 0 and not same_data:  # as `export` makes it
+            presize.prepare_export(source.dl)
         order = compat.pinned_order(source.dl) if self._foreign is not None and not options.shuffle else None
         if order and all(type(key) is int for key in order) and order != sorted(order):
             dl_state.warn_once(
@@ -302,7 +303,7 @@ def _while_complete(current: EpochIterator, batches: Generator[Any, None, None])
 # Pickled loaders refer to this function by name.
 def _restore(dl_state: LoaderState, followers: list[PlannedLoader]) -> PlannedLoader:
     loader = PlannedLoader(dl_state)
-    loader.followers = followers
+    loader.followers = [dl for dl in followers if type(dl) is PlannedLoader]  # an empty one comes back as stock
     return loader
 
 

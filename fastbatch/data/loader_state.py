@@ -121,6 +121,8 @@ class LoaderState:
         if side is not None:  # a script may have changed or replaced the item transforms since the last pass
             presize.check(source, side)
             presize.install(source.dl, side)
+            if (resize := presize.enlarging_resize(source.dl, side)) is not None:
+                self.warn_once(f"presize={side} blurs images, since {resize} enlarges them again. Raise presize.")
         try:
             if self.options.fast_images:
                 return fast_pipeline(source, side)

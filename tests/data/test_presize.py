@@ -7,22 +7,23 @@ import sys
 import numpy as np
 import pytest
 import torch
-from fastai.data.block import RegressionBlock, TransformBlock
+from fastai.callback.core import Callback
+from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock, TransformBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import IntToFloatTensor, ToTensor
+from fastai.data.transforms import IndexSplitter, IntToFloatTensor, ToTensor
 from fastai.learner import load_learner
+from fastai.losses import MSELossFlat
 from fastai.vision.augment import CropPad, FlipItem, RandomCrop, Resize
 from fastai.vision.core import PILImage, PILMask, PointScaler, TensorPoint
 from fastai.vision.data import ImageBlock
 from fastcore.basics import fastuple
 from fasttransform import Pipeline
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from sklearn.datasets import load_sample_images
 
-from fastbatch import DDPCallback, ItemError, ResumeCallback, dls_from_dsets, rebatch
+from fastbatch import DDPCallback, ItemError, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.data.images import decoding
 from tests.helpers.image_pipelines import (
-    TARGETS,
     batches,
     image_differences,
     label_of,
@@ -32,7 +33,7 @@ from tests.helpers.image_pipelines import (
     write_scenes,
 )
 from tests.helpers.processes import on_ranks
-from tests.helpers.support import Stream, assert_close, convnet, learner, points
+from tests.helpers.support import Stream, assert_close, convnet, learner, points, weights
 
 pytestmark = pytest.mark.filterwarnings("error:fast_images(?!.*darken)", "error:cache")
 SHRUNK = [(80, 50), (50, 81), (50, 50), (40, 30)]
@@ -201,6 +202,49 @@ def test_numbers_that_may_be_coordinates_pass_only_where_the_scale_is_hidden(fil
     assert image_differences(*(batches(rebatch(stock, seed=0, presize=side)) for side in (50, None))).mean() < 1.5
     one_number = (ImageBlock, RegressionBlock), lambda file: 3.0
     assert batches(rebatch(scene_dls(files, one_number, CropPad(28)), presize=50))[0][1].tolist() == [3, 3]
+    with pytest.raises(ItemError, match="cannot be scaled along, and darken"):
+        batches(rebatch(scene_dls(files, one_number, [darken, Resize(16)]), presize=50))
+
+
+def upright(image: PILImage):
+    return ImageOps.exif_transpose(image)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": True}])
+def test_a_transform_still_finds_the_exif_data(tmp_path, options):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # the phone was held upright
+    photos = write_scenes(tmp_path, [Image.new("RGB", (400, 300)), Image.new("RGB", (40, 30))], exif=exif)
+    dl = rebatch(scene_dls(photos, "class", upright, bs=1), val_bs=1, presize=60, **options).valid
+    assert sizes(dl) == sizes(dl) == [(60, 80), (30, 40)]
+
+
+def test_a_resize_that_enlarges_again_is_named(files):
+    with pytest.warns(UserWarning, match="presize=20 blurs images, since Resize to 32×32"):
+        rebatch(scene_dls(files, "class", Resize(32)), presize=20).one_batch()
+
+
+def test_loaders_without_a_validation_set_can_be_pickled(files):
+    block = DataBlock((ImageBlock, CategoryBlock), get_y=label_of, splitter=IndexSplitter([]))
+    dls = dls_from_dblock(block, files, bs=1, shuffle=False, num_workers=0, presize=50)
+    assert sizes(pickle.loads(pickle.dumps(dls)).train) == SHRUNK
+
+
+def test_a_fit_on_points_resumes_to_the_same_weights(files):
+    class Stop(Callback):
+        def after_batch(self):
+            if self.train_iter == 3:
+                raise ZeroDivisionError("stopped")
+
+    def fit(path, *cbs):
+        dls = rebatch(scene_dls(files, "points", RandomCrop(16)), seed=0, presize=50, fast_images=True)
+        learn = learner(dls, convnet(4), loss_func=MSELossFlat(), cbs=[ResumeCallback(path, every=1), *cbs])
+        learn.fit(3)
+        return weights(learn)
+
+    with pytest.raises(ZeroDivisionError):
+        fit("stopped", Stop())
+    assert torch.equal(fit("stopped"), fit("whole"))
 
 
 def as_tensor(file):
@@ -212,7 +256,7 @@ def as_tensor(file):
     [
         ("other image", "the images of an item differ in size"),
         (((ImageBlock, TransformBlock(TensorPoint.create)), points_of), "no PointScaler"),
-        (((TransformBlock(as_tensor, None, IntToFloatTensor), TARGETS["class"]()[0][1]), label_of), "no PILImage"),
+        (((TransformBlock(as_tensor, None, IntToFloatTensor), CategoryBlock), label_of), "no PILImage"),
     ],
 )
 def test_items_that_it_cannot_shrink_stop_the_pass(files, target, message):

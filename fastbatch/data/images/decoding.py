@@ -4,7 +4,9 @@ import io
 import struct
 import zlib
 from contextlib import suppress
+from typing import Any, NamedTuple
 
+import numpy as np
 from fastai.vision.core import PILMask
 from PIL import Image
 
@@ -26,20 +28,24 @@ _PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # by colour type
 _PNG_NOTES = frozenset({b"bKGD", b"cHRM", b"gAMA", b"pHYs", b"sBIT", b"sRGB", b"tEXt", b"tIME"})  # they change no pixel
 _USUAL_MODES = frozenset({"RGB", "RGBA", "L", "LA", "P", "1"})
 
-#: The pixels, the size of the image in the file, and by what factor they have been reduced from that.
-_Decoded = tuple[Array, Pair, int]
+
+class _Decoded(NamedTuple):
+    array: Array
+    size: Pair  # of the image in the file
+    factor: int = 1  # by which `array` has been reduced from that
+    info: dict[Any, Any] | None = None  # Pillow's, with the EXIF data
 
 
-def decode(data: bytes, kind: type, presize: int | None = None) -> Pixels | None:
+def decode(data: bytes, kind: type, presize: int | None = None, with_info: bool = False) -> Pixels | None:
     """Decode an image file as `kind.create` would, shrunk to `presize`. None if it is damaged or of a rare kind."""
     mode, reduce_to = MODES[kind], None if kind is PILMask else presize
-    decoded = _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to) or _with_pillow(data, mode, reduce_to)
-    if decoded is None:
+    decoded = None if with_info else _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to)
+    if (decoded := decoded or _with_pillow(data, mode, reduce_to)) is None:
         return None
-    array, size, factor = decoded
+    array, size, factor, info = decoded
     if presize is not None and min(size) > presize:
         array = _shrunk(array, size, factor, shrunk_size(size, presize), kind)
-    return Pixels(array, kind, size)
+    return Pixels(array, kind, size, info=info)
 
 
 def _shrunk(array: Array, size: Pair, factor: int, new_size: Pair, kind: type) -> Array:
@@ -72,7 +78,7 @@ def _plain_jpeg(data: bytes, mode: str, presize: int | None) -> _Decoded | None:
             rows, columns = -(-height // factor), -(-width // factor)
             array = simplejpeg.decode_jpeg(data, "RGB" if mode == "RGB" else "GRAY", min_height=rows, min_width=columns)
             if array.shape[:2] == (rows, columns):
-                return array, (width, height), factor
+                return _Decoded(array, (width, height), factor)
     return None
 
 
@@ -80,7 +86,7 @@ def _plain_png(data: bytes, mode: str) -> _Decoded | None:
     """Hand a plain 8-bit PNG to Pillow's decoder. For a small one, `Image.open` takes longer than the decoding."""
     if not data.startswith(_PNG):
         return None
-    with suppress(struct.error, ValueError):
+    with suppress(struct.error, ValueError, TypeError, AttributeError):  # the last two if `Image.core` has changed
         width, height, depth, colour, *methods = struct.unpack_from(">II5B", data, len(_PNG))
         if depth != 8 or colour not in _PNG_MODES or any(methods) or not width * height or _is_too_large(width, height):
             return None
@@ -96,10 +102,21 @@ def _plain_png(data: bytes, mode: str) -> _Decoded | None:
                 return None
             start = end + 4
         if name == b"IEND":
-            own_mode = _PNG_MODES[colour]
-            image = Image.frombytes(own_mode, (width, height), b"".join(parts), "zip", own_mode)
-            return as_array(image if own_mode == mode else image.convert(mode)), (width, height), 1
+            return _Decoded(_png_pixels(b"".join(parts), (width, height), _PNG_MODES[colour], mode), (width, height))
     return None
+
+
+def _png_pixels(compressed: bytes, size: Pair, own_mode: str, mode: str) -> Array:
+    """Do as `as_array(Image.frombytes(...).convert(mode))`, whose Python code takes long for a small image."""
+    core: Any = Image.core
+    image, decoder, whole = core.new(own_mode, size), core.zip_decoder(own_mode, own_mode), (0, 0, *size)
+    decoder.setimage(image, whole)
+    if decoder.decode(compressed) != (-1, 0):
+        raise ValueError("The data is damaged, or ends before the image does.")
+    encoder = core.raw_encoder(mode, mode)
+    encoder.setimage(image if own_mode == mode else image.convert(mode), whole)
+    shape = size[1], size[0], len(mode)
+    return np.frombuffer(encoder.encode(shape[0] * shape[1] * shape[2])[2], np.uint8).reshape(shape)
 
 
 def _is_intact(data: bytes, start: int, end: int) -> bool:
@@ -115,7 +132,8 @@ def _with_pillow(data: bytes, mode: str, presize: int | None) -> _Decoded | None
         width, height = image.size
         factor = _jpeg_factor((width, height), presize)
         draft = image.draft(None, (width // factor, height // factor)) if factor > 1 else None
-        factor = 1 if draft is None else round(width / draft[1][2])
         image.load()
-        return as_array(image if image.mode == mode else image.convert(mode)), (width, height), factor
+        converted = image if image.mode == mode else image.convert(mode)
+        size, factor = (image.size, 1) if draft is None else ((width, height), round(width / draft[1][2]))
+        return _Decoded(as_array(converted), size, factor, converted.info)
     return None

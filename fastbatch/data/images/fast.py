@@ -58,7 +58,7 @@ def fast_pipeline(source: Source, presize: int | None) -> ItemPipeline:
 def presized_pipeline(source: Source, presize: int) -> ItemPipeline | None:
     """Return a pipeline that only decodes in our way, or None if `Presize` has to shrink what fastai has decoded."""
     with suppress(NotCoveredError):
-        pipeline = split_pipeline(Opener(source, presize), source.dl.after_item)
+        pipeline = split_pipeline(Opener(source, presize, with_info=True), source.dl.after_item)
         pipeline.deterministic_tfms.insert(1, as_images)  # after `Presize`, which needs the sizes of the files
         return pipeline
     logger.debug("presize shrinks images after they are decoded: they do not come from the files of an ImageBlock.")

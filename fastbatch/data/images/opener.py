@@ -28,14 +28,14 @@ class NotCoveredError(Exception):
 class Opener:
     """Replaces `dataset[key]`. An image that comes from a file is given as `Pixels`, shrunk to `presize`."""
 
-    def __init__(self, source: Source, presize: int | None = None) -> None:
+    def __init__(self, source: Source, presize: int | None = None, with_info: bool = False) -> None:
         dl, dataset = source.dl, source.dl.dataset
         if not source.loads_by_key() or not stock.inherits(dl, DataLoader, "create_item"):
             raise NotCoveredError(f"a {type(dl).__name__} makes its items in its own way")
         if not isinstance(dataset, Datasets) or not stock.inherits(dataset, Datasets, "__getitem__"):
             raise NotCoveredError(f"the dataset is a {type(dataset).__name__}, and not the Datasets of a DataBlock")
         self.columns: list[Callable[[int], Any]] = [
-            column_reader(tl) if (kind := _opened_kind(tl)) is None else _ImageColumn(tl, kind, presize)
+            column_reader(tl) if (kind := _opened_kind(tl)) is None else _ImageColumn(tl, kind, presize, with_info)
             for tl in dataset.tls
         ]
         self.images = [column for column in self.columns if isinstance(column, _ImageColumn)]
@@ -55,9 +55,9 @@ def as_images(item: tuple[Any, ...]) -> tuple[Any, ...]:
 class _ImageColumn:
     """Replaces `tl[key]` for a column whose last transform is `kind.create`."""
 
-    def __init__(self, tl: Any, kind: type, presize: int | None) -> None:
+    def __init__(self, tl: Any, kind: type, presize: int | None, with_info: bool) -> None:
         self.read, self.create = column_reader(tl, skip_last=True), stock.transforms(tl.tfms)[-1]
-        self.kind, self.presize = kind, presize
+        self.kind, self.presize, self.with_info = kind, presize, with_info
         self._log_once = LogOnce()
 
     def __call__(self, key: int) -> Any:
@@ -65,7 +65,7 @@ class _ImageColumn:
         if isinstance(given, str | PathLike):
             with open(given, "rb", buffering=0) as file:
                 data = file.read()
-        if isinstance(data, bytes) and (pixels := decode(data, self.kind, self.presize)) is not None:
+        if isinstance(data, bytes) and (pixels := decode(data, self.kind, self.presize, self.with_info)) is not None:
             return pixels
         reason = "it is not an intact file of an 8-bit RGB, grey or palette image"
         self._log_once.debug("Leaving item %s, and others like it, to fastai: %s.", key, reason)

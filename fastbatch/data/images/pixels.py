@@ -30,12 +30,14 @@ _TORCH_RESIZES = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 class Pixels:
     """Stands in for a Pillow image of the class `kind` in fastai's transforms, so that they still choose the crop."""
 
-    def __init__(self, array: Array, kind: type, full_size: Pair | None = None, exact: bool = True) -> None:
+    def __init__(
+        self, array: Array, kind: type, full_size: Pair | None = None, exact: bool = True, info: Any = None
+    ) -> None:
         self.array = array  # may be a view with any strides; read-only if it lies in the cache
         self.kind = kind
         self.full_size = full_size  # of the file, for `Presize`; None after a transform
-        # Whether the next resize may be torch's. It rounds differently, so the errors of two could add up.
-        self.exact = exact and kind is not PILMask
+        self.info = info  # for `image`, since a user's transform may read the EXIF data; not pickled
+        self.exact = exact  # not resized yet. Only one resize may be torch's, or its rounding errors could add up
 
     def _with(self, array: Array) -> "Pixels":
         return Pixels(array, self.kind, exact=self.exact)
@@ -76,7 +78,8 @@ class Pixels:
             array = np.pad(array, margins, _PADDING[pad_mode])
         if resize_to in (None, (box_w, box_h)):
             return self._with(array)
-        return Pixels(resized(array, resize_to, resize_mode, self.exact), self.kind, exact=False)
+        with_torch = self.exact and self.kind is not PILMask
+        return Pixels(resized(array, resize_to, resize_mode, with_torch), self.kind, exact=False)
 
     def tensor(self) -> Tensor:
         """Return what `ToTensor` would, with the same type and strides."""
@@ -87,7 +90,9 @@ class Pixels:
 
     def image(self) -> Any:
         """Return the Pillow image that this stands in for."""
-        return self.kind(_as_image(self.array).copy() if self.array.shape[2] == 1 else _as_image(self.array))
+        image = self.kind(_as_image(self.array).copy() if self.array.shape[2] == 1 else _as_image(self.array))
+        image.info = self.info or {}
+        return image
 
     def __reduce__(self) -> tuple[Any, ...]:
         buffer = pickle.PickleBuffer(_packed(self.array).data)

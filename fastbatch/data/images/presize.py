@@ -6,10 +6,11 @@ There, everything that loads an item sees it: a pass, `show_batch`, a checkpoint
 import inspect
 from copy import copy
 from functools import cache
+from types import NoneType
 from typing import Any
 
 from fastai.data.transforms import ToTensor
-from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCrop, RatioResize, Resize
+from fastai.vision.augment import CropPad, DihedralItem, FlipItem, RandomCrop, RandomResizedCrop, RatioResize, Resize
 from fastai.vision.core import AddMaskCodes, BBoxLabeler, PointScaler
 from fastcore.foundation import L
 from fasttransform import Pipeline
@@ -22,6 +23,7 @@ from fastbatch.data.sources import Source, stock
 #: These give the same result, up to rounding, whether the image has been shrunk before them or is shrunk after them.
 _IGNORE_SCALE = (FlipItem, DihedralItem, PointScaler, AddMaskCodes, BBoxLabeler)
 _RESIZES = (Resize, RandomResizedCrop, RatioResize)
+_KEEP_SCALE = (CropPad, RandomCrop, ToTensor)
 
 
 def is_presize(tfm: Any) -> bool:
@@ -61,7 +63,8 @@ def install(dl: Any, presize: int | None, kind: type = Presize) -> None:
     if presize is not None:
         tfms = _own_transforms(dl)
         scaler = next((tfm for tfm in tfms if isinstance(tfm, PointScaler)), None)
-        settings = {"presize": presize, "scaler": scaler, "sees_scale": what_sees_scale(tfms)}
+        settings = {"presize": presize, "scaler": scaler, "sees_scale": _what_sees_scale(tfms)}
+        settings["users_code"] = type(_first_with_scale(tfms)) not in (*_RESIZES, *_KEEP_SCALE, NoneType)
         first = dl.after_item.fs[0]
         if type(first) is kind and all(getattr(first, name) == value for name, value in settings.items()):
             return
@@ -94,7 +97,7 @@ def _first_with_scale(tfms: list[Any]) -> Any:
     return next((tfm for tfm in tfms if type(tfm) not in _IGNORE_SCALE), None)
 
 
-def what_sees_scale(tfms: list[Any]) -> str | None:
+def _what_sees_scale(tfms: list[Any]) -> str | None:
     """Name what would get a smaller image because of `presize`. None if one of fastai's resizes hides that."""
     first = _first_with_scale(tfms)
     if type(first) in _RESIZES and first.split_idx is None:
@@ -102,9 +105,16 @@ def what_sees_scale(tfms: list[Any]) -> str | None:
     return "the model" if first is None or type(first) is ToTensor else tfm_name(first)
 
 
+def enlarging_resize(dl: Any, presize: int) -> str | None:
+    """Name the first item transform if it would enlarge every image that `presize` has shrunk."""
+    first = _first_with_scale(_own_transforms(dl))
+    enlarges = type(first) in (Resize, RandomResizedCrop) and min(first.size) > presize
+    return f"{tfm_name(first)} to {'×'.join(map(str, first.size))}" if enlarges else None
+
+
 def resized_side(source: Source) -> int | None:
     """Return the longest side that the item transforms resize to, if `presize` would change no more than sharpness."""
-    if why_not(source) is not None or what_sees_scale(tfms := _own_transforms(source.dl)) is not None:
+    if why_not(source) is not None or _what_sees_scale(tfms := _own_transforms(source.dl)) is not None:
         return None
     resize = _first_with_scale(tfms)
     return int(resize.max_sz if type(resize) is RatioResize else max(resize.size))

@@ -1,11 +1,11 @@
 """The item transform behind `presize`. Exports hold a copy of this file, so it imports nothing of fastbatch."""
 
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.torch_core import TensorCategory, TensorImageBase
+from fastai.torch_core import TensorCategory
 from fastai.vision.core import PILImage, PILMask, TensorPoint
 from fasttransform import Transform
 from PIL import Image
@@ -28,6 +28,7 @@ class Presize(Transform):
     deterministic = True
     scaler: Any = None  # the loader's `PointScaler`, which tells in what form points are given
     sees_scale: str | None = None  # what shows the image at its shrunk size, unless a resize comes first
+    users_code = False  # that is a transform of the user's, which may relate any number to the image's size
 
     def __init__(self, presize: int) -> None:
         super().__init__()
@@ -70,7 +71,7 @@ class Presize(Transform):
             return resized
         if isinstance(part, TensorPoint):
             return self._scaled_points(part, size, new_size)
-        if self.sees_scale and _full_size(part) is None and not _is_label(part):
+        if self.sees_scale and _full_size(part) is None and not self._is_label(part):
             raise self._error(
                 f"an item holds a {type(part).__name__}, which may have pixels or coordinates that cannot be scaled "
                 f"along, and {self.sees_scale} would see the smaller image. Give it as a PILMask, TensorPoint or "
@@ -86,6 +87,13 @@ class Presize(Transform):
         factors = torch.tensor([new / old for new, old in zip(new_size, size, strict=True)])
         return (points.reshape(-1, 2) * (factors.flip(0) if self.scaler.y_first else factors)).reshape(points.shape)
 
+    def _is_label(self, part: Any) -> bool:
+        """Whether `part` is a class, a text, or a lone number that nothing could take for a place in the image."""
+        if part is None or isinstance(part, TensorCategory | str | Integral) or type(part).__name__ == "TensorText":
+            return True
+        is_array = isinstance(part, torch.Tensor | np.ndarray)
+        return not self.users_code and (tuple(part.shape) in ((), (1,)) if is_array else isinstance(part, Number))
+
     def _error(self, problem: str) -> ValueError:
         return ValueError(f"presize={self.presize} cannot be applied: {problem}, or leave presize out.")
 
@@ -93,15 +101,6 @@ class Presize(Transform):
 def _full_size(part: Any) -> Pair | None:
     """Return the size of an image before it is shrunk, which a decoder may have done already. None for all else."""
     return part.size if isinstance(part, PILImage | PILMask) else getattr(part, "full_size", None)
-
-
-def _is_label(part: Any) -> bool:
-    """Whether `part` is a class, a text or a single number, none of which is a place in an image."""
-    if isinstance(part, TensorCategory) or type(part).__name__ == "TensorText":
-        return True
-    if isinstance(part, torch.Tensor | np.ndarray):
-        return not isinstance(part, TensorImageBase) and tuple(part.shape) in ((), (1,))
-    return part is None or isinstance(part, str | Number)
 
 
 def _is_nested(item: Any) -> bool:
