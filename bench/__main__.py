@@ -33,6 +33,7 @@ CASES: dict[str, Callable[[Path], list[Row]]] = {
     "doubling": training.doubling,
     "gpu-photos": gpu.photos,
     "gpu-photos-fit": gpu.photos_fit,
+    "gpu-pets": gpu.pets,
     "gpu-tabular-fit": gpu.tabular_fit,
     "gpu-doubling": gpu.doubling,
     "gpu-micro-batches": gpu.micro_batches,

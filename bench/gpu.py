@@ -12,17 +12,20 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision.models import resnet18, resnet50
+from torchvision.models import resnet18, resnet34, resnet50
 
 from bench import baselines, data
-from bench.fits import TABULAR_FITS
+from bench.fits import BY_HAND, TABULAR_FITS, epoch_by_hand, one_cycle
 from bench.loading import CACHED, DEFAULT, FAST, STOCK, TENSORS, discard_prefetched
 from bench.timing import Result, Row, Variant, measure, rate, rows
 from bench.training import fit, learner
-from fastbatch import MicroBatchCallback, dls_from_dsets, rebatch, resources
+from fastbatch import FastStepCallback, MicroBatchCallback, dls_from_dsets, rebatch, resources
 
 PHOTOS, REPEATS, BS = 1024, 6, 128
+PETS = 5887
 ROUNDS = 3
 WORKERS = min(16, resources.cpu_count())  # fastai's default
 
@@ -95,6 +98,47 @@ def photos_fit(folder: Path) -> list[Row]:
 
     loaders = {name: make for name, make in _photo_loaders(folder).items() if name != FAST}
     return _measure("ResNet-50 on photos, an epoch", {name: partial(variant, make) for name, make in loaders.items()})
+
+
+def pets(folder: Path) -> list[Row]:
+    """Train on about as many photos as Oxford-IIIT Pets has, with a fifth held out for validation."""
+    files = (data.photos(folder, PHOTOS) * 8)[: PETS + PETS // 4]
+    stock = partial(data.image_dls, files, PETS // 4, num_workers=WORKERS, device="cuda")
+
+    def by_fastai(dls: Any, *cbs: Callback, memory_format: Any = torch.contiguous_format) -> Callable[[], None]:
+        model = resnet34(num_classes=2).to("cuda", memory_format=memory_format)
+        return partial(one_cycle, Learner(dls, model, loss_func=CrossEntropyLossFlat(), cbs=list(cbs)).to_bf16())
+
+    def by_fastbatch(**options: Any) -> Callable[[], None]:
+        return by_fastai(rebatch(stock(), fast_images=True, cache=True), FastStepCallback(), **options)
+
+    def by_hand() -> Callable[[], None]:
+        torch.set_num_threads(1)
+        options = {"num_workers": WORKERS, "persistent_workers": True, "pin_memory": True}
+        train = DataLoader(baselines.TensorFiles(files[:PETS]), data.BS, shuffle=True, drop_last=True, **options)
+        valid = DataLoader(baselines.TensorFiles(files[PETS:]), 2 * data.BS, **options)
+        model = _model(resnet34)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def moved(dl: Any) -> Iterator[Any]:
+            for x, y in dl:
+                yield _as_floats(x).contiguous(memory_format=torch.channels_last), y.to("cuda", non_blocking=True)
+
+        model.forward = torch.autocast("cuda", torch.bfloat16)(model.forward)
+        return lambda: epoch_by_hand(model, moved(train), moved(valid), optimizer)
+
+    def variant(prepare: Callable[[], Callable[[], None]]) -> Iterator[float]:
+        fit_once = prepare()
+        while True:
+            yield _synced_rate(PETS, fit_once)
+
+    ours = "fastbatch, `fast_images`, `cache` and `FastStepCallback`"
+    fits = {STOCK: lambda: by_fastai(stock()), BY_HAND: by_hand, ours: by_fastbatch}
+    fits["the same, channels last"] = partial(by_fastbatch, memory_format=torch.channels_last)
+    results = measure({name: partial(variant, prepare) for name, prepare in fits.items()}, ROUNDS)
+    table = _rows("ResNet-34 on 5,887 photos, an epoch", results)
+    table[2] = table[2].with_min_ratio(2).with_torch_ratio(results[ours].over(results[BY_HAND]), least=0.9)
+    return table
 
 
 def tabular_fit(folder: Path) -> list[Row]:

@@ -17,11 +17,14 @@ from fastai.vision.core import PILImage, PILImageBW
 from fastai.vision.data import ImageBlock
 
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
+from fastbatch.checkpoint.files import FitFiles
 from fastbatch.cli import images, models
 from fastbatch.cli.images import InputError, Split
-from fastbatch.data.factories import dls_from_dblock
+from fastbatch.data.factories import dls_from_dblock, rebatch
+from fastbatch.data.images.suggestion import suggested_presize
 from fastbatch.distributed.launch import launch
 from fastbatch.environment import find_rank_info
 from fastbatch.output import say
@@ -70,6 +73,8 @@ def finetune(options: Namespace) -> None:
             f"--bs {options.bs} does not suit {len(split.train)} training images on {nprocs} processes. "
             f"It must be at least {min_bs}, and at most the number of images."
         )
+    if isinstance(options.presize, int) and 0 < options.presize < (size := options.size or 224):
+        raise InputError(f"--presize {options.presize} would blur images that are then resized to {size}. Raise it.")
     options.out = _writable(options.out)
     say(f"{len(split.train)} training and {len(split.valid)} validation images in {len(split.classes)} classes")
     if world > 1:
@@ -102,7 +107,24 @@ def _loaders(options: Namespace, split: Split) -> Any:
         **tfms,
     )
     sizes = {"bs": options.bs, "val_bs": options.val_bs, "num_workers": options.workers}
-    return dls_from_dblock(block, items, seed=abs(options.seed), fast_images=options.folder is not None, **sizes)
+    if options.folder is None:
+        return dls_from_dblock(block, items, seed=abs(options.seed), **sizes)
+    dls = dls_from_dblock(block, items, seed=abs(options.seed), fast_images=True, cache=options.cache, **sizes)
+    if not (side := _presize(options, dls) if options.presize == "auto" else options.presize):
+        return dls
+    say(f"Shrinking the images to {side} pixels on their shorter side. --presize off keeps them whole.")
+    return rebatch(dls, presize=side)
+
+
+def _presize(options: Namespace, dls: Any) -> int | None:
+    """Return the `presize` that suits the images, unless this run resumes one that has none."""
+    side = suggested_presize(dls.train.dl_state.source)
+    saved = FitFiles(_checkpoints(options), 0).read() if side and options.resume else None
+    return side if saved is None or "Presize(" in " ".join(saved["settings"]["transforms"]) else None
+
+
+def _checkpoints(options: Namespace) -> Path:
+    return Path(options.out).with_suffix(".checkpoints")
 
 
 def _train(options: Namespace, split: Split) -> None:
@@ -113,14 +135,14 @@ def _train(options: Namespace, split: Split) -> None:
     set_seed(options.seed)
     dls = _loaders(options, split)
     learn = models.small_learner(dls) if options.arch is None else models.pretrained_learner(dls, options.arch)
-    learn.add_cb(ddp)
+    learn.add_cbs([ddp, FastStepCallback()])
     if options.diagnose:
         say(str(learn.diagnose()))
         return
     speed = _Speed()
     cbs = [ShapeLogCallback(), speed]
     if options.resume:
-        cbs.append(ResumeCallback(options.out.with_suffix(".checkpoints"), CHECKPOINT_EVERY))
+        cbs.append(ResumeCallback(_checkpoints(options), CHECKPOINT_EVERY))
     if options.arch is None:
         learn.fit_one_cycle(options.epochs or 6, 5e-3, cbs=cbs)
     else:
@@ -129,6 +151,7 @@ def _train(options: Namespace, split: Split) -> None:
         say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
     if find_rank_info().rank == 0:
         temporary = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
+        learn.dls = rebatch(dls, presize=False)  # its code would tie the export to this version of Python
         learn.export(temporary)
         os.replace(temporary, options.out)
     say(f"Validation accuracy {learn.final_record[-1]:.2%}. Exported to {options.out}")

@@ -9,6 +9,7 @@ from typing import NoReturn
 from fastbatch.cli.finetune import finetune
 from fastbatch.cli.images import InputError
 from fastbatch.errors import ItemError, RankError
+from fastbatch.utils import checks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +27,19 @@ def _workers(text: str) -> int | str:
     if text != "auto" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is neither 'auto' nor a whole number of at least 0")
     return text if text == "auto" else int(text)
+
+
+def _presize(text: str) -> int | str:
+    if text not in ("auto", "off") and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'auto', 'off' or a number of pixels")
+    return 0 if text == "off" else text if text == "auto" else int(text)
+
+
+def _cache(text: str) -> bool | int:
+    try:
+        return text == "auto" if text in ("auto", "off") else checks.byte_count("--cache", text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'auto', 'off' or a size such as 4GB") from None
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -61,6 +75,18 @@ def build_parser() -> argparse.ArgumentParser:
         "--size",
         type=_positive,
         help="side of the square that images are resized to (default: 224; digits: 8, or 32 with --arch)",
+    )
+    add(
+        "--presize",
+        type=_presize,
+        default="auto",
+        help="shorter side to shrink a folder's images to as they are read, or off (default: auto, for large photos)",
+    )
+    add(
+        "--cache",
+        type=_cache,
+        default="auto",
+        help="memory for a folder's decoded images, such as 4GB, or off (default: auto, half of what is free)",
     )
     add("--seed", type=int, default=42, help="seeds the split, the order and the new layers (default: 42)")
     add("--resume", action="store_true", help="keep checkpoints beside the model, and go on from them when run again")

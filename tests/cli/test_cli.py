@@ -108,6 +108,23 @@ def test_an_ordinary_folder(presplit, offline, tmp_path, capsys):
     assert learn.predict(next(root.rglob("print.jpeg")))[0] in learn.dls.vocab
 
 
+def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, capsys):
+    def run(*flags):
+        assert main(["finetune", "photos", "--epochs", "1", "--size", "7", "--workers", "0", *flags]) == 0
+        return capsys.readouterr().out, weights(load_learner("export.pkl"))
+
+    make_folder(Path("photos"))
+    said, shrunk = run()
+    assert "to 14 pixels" in said and said.count("the cache holds 8 of 8 training items and 2 of 2 validation") == 1
+    assert b"Presize" not in Path("export.pkl").read_bytes()
+    said, uncached = run("--cache", "off")
+    assert "the cache" not in said and torch.equal(shrunk, uncached)
+    said, whole = run("--presize", "off", "--cache", "1GB", "--resume")
+    assert "Shrinking" not in said
+    said, resumed = run("--resume")  # as a run does that was begun before the command had --presize
+    assert "already finished" in said and torch.equal(whole, resumed)
+
+
 def test_the_digits_with_a_timm_model(offline):
     assert main(["finetune", "--arch", "test_resnet", "--epochs", "1", "--bs", "256", "--size", "16"]) == 0
     assert load_learner("export.pkl").dls.c == 10
@@ -133,6 +150,9 @@ def truncate(root):
         (str, ["--out", "photos/README.md/x.pkl"], "Cannot write"),
         (str, ["--bs", "0"], "--bs: '0'"),
         (str, ["--workers", "-1"], "--workers"),
+        (str, ["--cache", "lots"], "--cache: 'lots' is not"),
+        (str, ["--presize", "0"], "--presize: '0' is not"),
+        (str, ["--presize", "8"], "--presize 8 would blur"),
     ],
 )
 def test_errors_are_one_line(spoil, arguments, message, offline, capsys):

@@ -17,7 +17,7 @@ from fastbatch import fastai_patches
 from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.build import Builder
 from fastbatch.data.cache.determinism import NotDeterministicError
-from fastbatch.data.images import opener, presize
+from fastbatch.data.images.suggestion import suggested_presize
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.loader_state import LoaderState, SharedLoaderState
 from fastbatch.data.steps import BatchRequest
@@ -72,7 +72,7 @@ def profile_loading(dl_state: LoaderState, seconds: float) -> LoadingProfile:
             if not getattr(dl_state.options, name):
                 with_option[name, True] = _seconds_with_option(dl_state, name, True, count, total)
     # The images that this helps with are slow to load, so it is tried even if there is no time for the others.
-    if (side := _useful_presize(dl_state)) is not None:
+    if not dl_state.options.presize and (side := suggested_presize(dl_state.source)) is not None:
         with_option["presize", side] = _seconds_with_option(dl_state, "presize", side, max(2, count), total)
     return LoadingProfile(
         stages=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
@@ -98,14 +98,6 @@ def _time_batches(dl_state: LoaderState, deadline: float) -> list[_TimedBatch]:
             size, cpu_began = max(1, int(affordable)), _cpu_time()
             watch.switch(_REST)
     return batches[1:] or batches
-
-
-def _useful_presize(dl_state: LoaderState) -> int | None:
-    """Return a `presize` for a loader that has none, if its images are much larger than what they are resized to."""
-    if dl_state.options.presize or (resized := presize.resized_side(dl_state.source)) is None:
-        return None
-    side = 2 * resized  # leaves random crops some detail to enlarge
-    return side if (opener.shorter_side(dl_state.source) or 0) >= 2 * side else None
 
 
 def _seconds_with_option(
