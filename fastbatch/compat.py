@@ -33,6 +33,8 @@ LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 METRIC_READER = "_maybe_item"
 #: The method with which a flattened loss moves the class axis of an input to the end, and makes it a `TensorBase`.
 LOSS_INPUT_CAST = "_contiguous"
+#: The methods with which `Learner.one_batch` moves a batch to the model's device, and splits it into `xb` and `yb`.
+BATCH_MOVER, BATCH_SPLITTER = "_set_device", "_split"
 #: The methods through which `ParamScheduler`, and then the optimizer, set a hyperparameter.
 SCHEDULE_SETTER, HYPER_SETTERS = "_update_val", ("set_hyper", "_set_hyper")
 _FOREACH = ("add_", "addcdiv_", "addcmul_", "div", "mul_", "sqrt", "sqrt_", "zero_")
@@ -99,6 +101,16 @@ def recorder_metrics(recorder: Any, training: bool) -> list[Any]:
     return list(recorder._train_mets[1:] if training else recorder._valid_mets)
 
 
+def fused_adamw(
+    params: Any, grads: Any, grad_averages: Any, square_averages: Any, steps: Any, **hyperparameters: float
+) -> None:
+    """Run torch's fused AdamW. `steps` count this step already, and are not changed."""
+    numbers: dict[str, Any] = {name: float(value) for name, value in hyperparameters.items()}
+    torch._fused_adamw_(
+        params, grads, grad_averages, square_averages, [], steps, amsgrad=False, maximize=False, **numbers
+    )
+
+
 def training_metrics_property(kind: Any) -> Any:
     """Return the property in which a `Recorder` class lists what it accumulates in training."""
     return kind._train_mets
@@ -108,7 +120,7 @@ def combined_schedules(schedule: Any) -> tuple[Tensor, Any] | None:
     """Return the bounds of the phases, and their schedules, if `combine_scheds` has made `schedule`."""
     if getattr(schedule, "__code__", None) is not _COMBINED_SCHEDULE:
         return None
-    cells = dict(zip(_COMBINED_SCHEDULE.co_freevars, schedule.__closure__, strict=True))
+    cells = dict(zip(schedule.__code__.co_freevars, schedule.__closure__, strict=True))
     return (cells["pcts"].cell_contents, cells["scheds"].cell_contents) if cells.keys() >= {"pcts", "scheds"} else None
 
 
@@ -128,10 +140,10 @@ def own_buffers(module: torch.nn.Module) -> Iterable[Tensor | None]:
     return module._buffers.values()
 
 
-def scalar_of(tensor: Tensor) -> Any:
-    """Return the number in a tensor, without running the code of its subclass."""
-    with _C.DisableTorchFunctionSubclass():
-        return tensor.reshape(()).tolist()
+def without_subclass_code() -> AbstractContextManager[Any]:
+    """Inside the block, operations on a subclass of `Tensor` skip its `__torch_function__`."""
+    context: AbstractContextManager[Any] = _C.DisableTorchFunctionSubclass()
+    return context
 
 
 def write_count(tensor: Tensor) -> int:

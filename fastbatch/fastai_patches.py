@@ -241,7 +241,7 @@ def call_before_access(attributes: tuple[tuple[type, str], ...], update: Callabl
     """
 
     def attribute(name: str) -> property:
-        def values_of(obj: Any, must_exist: bool = True) -> dict[str, Any]:
+        def values_of(obj: Any, must_exist: bool = True) -> Any:
             update(obj)
             if must_exist and name not in vars(obj):
                 raise AttributeError(name)

@@ -26,7 +26,9 @@ website:
       - section: Reference
         contents:
           - loaders.ipynb
+          - images.ipynb
           - workers.ipynb
+          - fast_step.ipynb
           - shapes.ipynb
           - distributed.ipynb
           - clusters.ipynb

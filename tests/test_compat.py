@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
+from fastai.callback.schedule import ParamScheduler
 from fastai.data.core import TfmdDL
-from fastai.learner import Learner
+from fastai.learner import Learner, Recorder
+from fastai.losses import BaseLoss
 from fastai.metrics import accuracy
+from fastai.optimizer import Optimizer
 from fastai.torch_core import TensorImage
 from fastai.vision.core import PILImageBW
 from torch.utils.data import DataLoader
@@ -171,3 +174,23 @@ def test_no_other_module_uses_a_private_name():
         if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastbatch"):
             used += [(file, name) for name in (*node.module.split("."), *(alias.name for alias in node.names))]
     assert [(file, name) for file, name in used if name == "fake_l" or (name[0] == "_" and name[:2] != "__")] == []
+
+
+def test_the_private_methods_that_a_fast_step_stands_in_for():
+    assert hasattr(Learner, compat.BATCH_MOVER) and hasattr(Learner, compat.BATCH_SPLITTER), CHANGED
+    assert hasattr(BaseLoss, compat.LOSS_INPUT_CAST) and hasattr(ParamScheduler, compat.SCHEDULE_SETTER), CHANGED
+    assert all(hasattr(Optimizer, name) for name in compat.HYPER_SETTERS), CHANGED
+    assert isinstance(compat.training_metrics_property(Recorder), property), CHANGED
+    learn = learner(stock_dls())
+    assert compat.delegates_only_to(learn.recorder, learn), CHANGED
+    with compat.without_subclass_code():
+        assert type(compat.retyped(torch.ones(1), TensorImage) + 1) is torch.Tensor, CHANGED
+
+
+def test_the_hooks_and_buffers_of_a_module():
+    module, weight = torch.nn.CrossEntropyLoss(torch.ones(2)), torch.ones(2)
+    module.weight = weight
+    assert [t is weight for t in compat.own_buffers(module)] == [True] and not compat.has_hooks(module), CHANGED
+    for register in (module.register_forward_hook, torch.nn.modules.module.register_module_forward_pre_hook):
+        with register(print):
+            assert compat.has_hooks(module), CHANGED

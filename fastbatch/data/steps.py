@@ -1,5 +1,6 @@
 """Turning the plan of a pass into the steps of one rank."""
 
+import operator
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -142,8 +143,8 @@ def as_order(keys: Iterable[Any]) -> NDArray[Any]:
     """Return `keys` as an array: of int64 if they are indices, and of objects otherwise."""
     keys = list(keys)
     try:
-        return np.fromiter((key.__index__() for key in keys), np.int64, len(keys))
-    except (AttributeError, TypeError):
+        return np.fromiter(map(operator.index, keys), np.int64, len(keys))
+    except TypeError:
         return np.fromiter(keys, object, len(keys))
 
 

@@ -137,6 +137,21 @@ class Communicator:
             dist.all_gather(parts, mine, group=self._control_group)
         return parts
 
+    def start_sum(self, where: str, mine: Tensor) -> Callable[[], Tensor]:
+        """Start to add up a tensor on the ranks' devices, right after a sync, and return a function that gives the sum.
+
+        With NCCL, that function only makes later work on the GPU wait for the sum, and not the host.
+        """
+        with waiting(where, self.rank, self.timeout):
+            work = dist.all_reduce(mine, group=self.data_group, async_op=True)
+
+        def result() -> Tensor:
+            with waiting(where, self.rank, self.timeout):
+                work.wait()
+            return mine
+
+        return result
+
     def all_gather_object(self, where: str, mine: T) -> list[T]:
         """Return one object from each rank, in the order of the ranks."""
         data = bytearray(pickling.dumps(mine))
@@ -210,6 +225,9 @@ class SingleProcessCommunicator(Communicator):
     def sync(self, where: str, values: Sequence[float] = (), cancel: int = 0) -> SyncResult:
         self.stopping = self.wants_to_stop
         return SyncResult([list(values)], cancel)
+
+    def start_sum(self, where: str, mine: Tensor) -> Callable[[], Tensor]:
+        return lambda: mine
 
     def all_gather_object(self, where: str, mine: T) -> list[T]:
         return [mine]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -124,13 +124,10 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
         derived = dl.dl_state.options.val_mult is not None and not consumer.training
         if derived and not any(w.position is Position.MICRO_BATCH for w in Hooks.of(consumer).wrappers):
             guards.append(_ValidationGuard(consumer, dl))
-    for guard in guards:
-        Hooks.of(consumer).attach(guard)
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         for guard in guards:
-            Hooks.of(consumer).detach(guard)
+            stack.enter_context(Hooks.of(consumer).attached(guard))
+        yield
     if not in_learner or dl.current is None or not (lost := dl.current.lost) or dl.current.needs_every_row:
         return
     if dl.dl_state.bad_item_log.of_test_set:

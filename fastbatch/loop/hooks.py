@@ -1,5 +1,7 @@
 """The wrappers that are attached to one learner, and the state that they share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastai.learner import Learner
@@ -61,6 +63,21 @@ class Hooks:
     def detach(self, wrapper: Wrapper) -> None:
         """Take `wrapper` off. After the last one, the learner's methods are as they were."""
         self._set_wrappers([w for w in self.wrappers if w is not wrapper])
+
+    @contextmanager
+    def attached(self, wrapper: Wrapper) -> Iterator[None]:
+        """Attach `wrapper` inside the block, and keep any method that the user has since set on the learner."""
+
+        def change(method: Callable[[Wrapper], None]) -> None:
+            assigned = patcher.assigned_since(self.learn, self.replaced)
+            method(wrapper)
+            vars(self.learn).update(assigned)
+
+        change(self.attach)
+        try:
+            yield
+        finally:
+            change(self.detach)
 
     def _set_wrappers(self, wrappers: list[Wrapper]) -> None:
         patcher.uninstall(self.learn, self.replaced)

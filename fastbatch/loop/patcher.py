@@ -51,9 +51,9 @@ def install(learn: Learner, wrappers: Sequence[Wrapper], stages: list[str]) -> d
         return vars(learn).get(name) or partial(getattr(type(learn), name), learn)
 
     stage_hooks = {stage: overrides(hook) for stage, hook in STAGE_HOOKS.items()}
-    methods = {
-        LOOP_METHODS["stage"]: _nest([partial(_run_stage, stage_hooks, stages)], original(LOOP_METHODS["stage"]))
-    }
+    around_stage = overrides(Wrapper.wrap_with_events)
+    around_stage.append(partial(_run_stage, stage_hooks, stages))
+    methods = {LOOP_METHODS["stage"]: _nest(around_stage, original(LOOP_METHODS["stage"]))}
     for name, hook in METHOD_HOOKS.items():
         if hooks := overrides(hook):
             methods[name] = _nest(hooks, original(name))
@@ -68,6 +68,16 @@ def uninstall(learn: Learner, replaced: dict[str, Any]) -> None:
         vars(learn).pop(name, None)
         if own is not None:
             vars(learn)[name] = own
+
+
+def assigned_since(learn: Learner, replaced: dict[str, Any]) -> dict[str, Any]:
+    """Return the methods that someone else has set on the learner, in place of those from `install`."""
+
+    def is_ours(method: Any) -> bool:
+        function = method.func if type(method) is partial else None
+        return function is _run_stage or isinstance(getattr(function, "__self__", None), Wrapper)
+
+    return {name: method for name in replaced if (method := vars(learn).get(name)) and not is_ours(method)}
 
 
 def _nest(hooks: Sequence[Method], inner: Method) -> Method:

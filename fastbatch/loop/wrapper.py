@@ -112,6 +112,10 @@ class Wrapper:
         """
         inner()
 
+    def wrap_with_events(self, inner: Method, body: Body, stage: str, *rest: Any) -> None:
+        """Wrap the method that runs any stage between its events. It is inside all the hook points for stages."""
+        inner(body, stage, *rest)
+
     def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
         """Wrap the firing of an event to all callbacks."""
         inner(name)

@@ -4,6 +4,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from enum import IntFlag, auto
 from functools import reduce
 from operator import or_
@@ -47,6 +48,7 @@ class StepFlags(IntFlag):
     HAS_SAMPLE = auto()  # the rank has a row on which the others can probe the loss
     EXTRA_BACKWARD = auto()  # a callback has called backward in a micro-batch
     NO_OVERLAP = auto()  # so all ranks must finish backward before they average any gradient
+    LOSS_ON_GPU = auto()  # so it is left out of the message, and all ranks add up their losses on their devices
 
 
 class StepMessage(NamedTuple):
@@ -90,6 +92,7 @@ class DistributedStep(Step):
     """One rank's part in a training step.
 
     The ranks sync once, just before backward, to add up their losses and weights and to learn of cancellations.
+    Reading a loss from a GPU would wait for the forward pass, so those are added up on the GPUs, alongside backward.
     They sync again just before the optimizer only if the user has code that could cancel in between.
     """
 
@@ -111,6 +114,7 @@ class DistributedStep(Step):
         self._largest_slice = 0  # known only if the ranks have synced before the forward pass
         self._combined: Part | None = None  # what the micro-batches of this rank's slice add up to
         self._trainable: list[Any] = []
+        self._loss_sum: Callable[[], Tensor] | None = None  # gives the loss of the whole, once the ranks have synced
 
     @property
     def part(self) -> Part:
@@ -122,6 +126,7 @@ class DistributedStep(Step):
         """Sync, then run the learner's backward, `inner`, on the weighted loss. Micro-batches do not come here."""
         self._no_overlap = self._may_reorder_collectives()
         if cancel := self._sync():
+            self._receive_loss()
             raise agreed_cancel(cancel)
 
         def run(loss: Tensor) -> None:
@@ -132,6 +137,7 @@ class DistributedStep(Step):
             run(self.weighted_loss())
         else:
             self.reducer.backward(self._trainable, self.weighted_loss(), run, overlap=not self._no_overlap)
+        self._receive_loss()
 
     def weighted_loss(self) -> Tensor:
         if self.forward_syncs and self.loss is not None and not self.part.rows:
@@ -151,7 +157,7 @@ class DistributedStep(Step):
         return reached is None or not trainable <= reached
 
     def _message(self, frozen: int) -> StepMessage:
-        part = self.part
+        part, on_gpu = self.part, isinstance(self.part.loss, Tensor) and self.part.loss.is_cuda
         flags = {
             StepFlags.HAS_LOSS: self._combined is not None or (self.loss is not None and not self.in_micro_batches),
             StepFlags.IS_SUM: part.is_sum,
@@ -162,12 +168,13 @@ class DistributedStep(Step):
             StepFlags.HAS_SAMPLE: self._has_sample,
             StepFlags.EXTRA_BACKWARD: self.extra_backwards.in_micro_batches,
             StepFlags.NO_OVERLAP: self._no_overlap,
+            StepFlags.LOSS_ON_GPU: on_gpu,
         }
         return StepMessage(
             rows=part.rows,
             weight=part.weight,
-            loss=float(part.loss),
-            added_loss=float(part.added_loss),
+            loss=0.0 if on_gpu else float(part.loss),
+            added_loss=0.0 if on_gpu else float(part.added_loss),
             added_terms=part.added_terms,
             coefficients=part.coefficients,
             flags=sum(flag for flag, is_set in flags.items() if is_set),
@@ -176,7 +183,7 @@ class DistributedStep(Step):
         )
 
     def _sync(self, cancel: int = 0) -> int:
-        """Exchange `StepMessage`s, set `whole` and `learn.loss` from them, and return the widest cancellation."""
+        """Exchange `StepMessage`s, set `whole`, add up the losses or start to, and return the widest cancellation."""
         learn, self._has_synced = self.learn, True
         params = list(named_parameters(learn).values())
         self._trainable = [p for p in params if p.requires_grad]
@@ -192,8 +199,12 @@ class DistributedStep(Step):
         if problem := _PROBLEMS[int(max(m.problem for m in messages))]:
             self.reduction.warn(problem)
         if all(m.has(StepFlags.HAS_LOSS) for m in messages):
-            self.set_whole(combine([m.to_part() for m in messages]))
-            learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss + self.whole.added_loss)
+            parts = [m.to_part() for m in messages]
+            self.set_whole(combine(parts))
+            if StepFlags.LOSS_ON_GPU in on_any_rank:
+                self._send_loss(parts)
+            else:
+                learn.loss = torch.full_like(learn.loss.detach(), self.whole.loss + self.whole.added_loss)
         else:  # cancelled before some rank had a loss: in one process, too, the previous one would remain
             learn.loss = self._previous_loss
         if synced.cancel:
@@ -202,6 +213,7 @@ class DistributedStep(Step):
         if len({m.frozen for m in messages}) > 1:
             raise RuntimeError("The ranks have frozen different layers. Call freeze and unfreeze on every rank.")
         if not self.whole.rows:
+            self._receive_loss()
             learn.loss = self._previous_loss
             raise EmptyStepError
         if self.reducer.frozen not in (None, frozen) and has_accumulated_gradients(learn):
@@ -213,6 +225,20 @@ class DistributedStep(Step):
         elif StepFlags.HAS_SAMPLE in on_any_rank and problem is None:
             self._probe_across_ranks()
         return 0
+
+    def _send_loss(self, parts: list[Part]) -> None:
+        """Start to add up what each rank's slice contributes to the loss of the whole, which `parts` make up."""
+        parts = [replace(part, loss=0.0, added_loss=0.0) for part in parts]
+        parts[self.comm.rank] = self.part
+        own, dtype = combine(parts), torch.promote_types(self.learn.loss.dtype, torch.float32)
+        term = torch.zeros((), dtype=dtype, device=self.comm.device) + own.loss + own.added_loss
+        self._loss_sum = self.comm.start_sum("the loss of a training step", term.to(self.comm.device, dtype).view(()))
+
+    def _receive_loss(self) -> None:
+        """Put the loss of the whole in `learn.loss`, if the ranks are adding it up."""
+        if self._loss_sum is not None:
+            self.learn.loss = torch.empty_like(self.learn.loss.detach()).copy_(self._loss_sum())
+            self._loss_sum = None
 
     @property
     def _keeps_gradients_local(self) -> bool:
@@ -286,7 +312,9 @@ class DistributedStep(Step):
 
     def send_cancel(self, cancel: int) -> int:
         """Send this rank's cancellation to the sync at which the others are waiting, and return the widest."""
-        return self.sync_before_optimizer(cancel) if self._has_synced else self._sync(cancel)
+        widest = self.sync_before_optimizer(cancel) if self._has_synced else self._sync(cancel)
+        self._receive_loss()
+        return widest
 
     # Micro-batches
 
@@ -302,6 +330,7 @@ class DistributedStep(Step):
     def finish_micro_batches(self, combined: Part, cancelled: bool) -> bool:
         self._combined = combined
         cancel = self._sync(_CANCEL_BACKWARD if cancelled else 0)
+        self._receive_loss()
         if cancel > _CANCEL_BACKWARD:
             raise agreed_cancel(cancel)
         return bool(cancel)

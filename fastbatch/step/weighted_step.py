@@ -16,7 +16,7 @@ from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import zero_loss_from
 from fastbatch.distributed.sync_bn import is_synchronised
 from fastbatch.step.extra_backward import ExtraBackwards
-from fastbatch.step.losses.library import denominator
+from fastbatch.step.losses.library import Denominator
 from fastbatch.step.losses.part_loss import PartLoss, scale_later
 from fastbatch.step.losses.problems import LossProblem
 from fastbatch.step.losses.reduction import Reduction
@@ -51,6 +51,7 @@ class Step:
         self.in_micro_batches = False
         self.accumulator: GradientAccumulation | None = None
         self._watching = False
+        self._denominator = Denominator()
 
     # The size of a part, and of the whole
 
@@ -71,7 +72,13 @@ class Step:
             return Part(rows, weight=rows)
         if self.reduction.gathers:  # it was written for DistributedDataParallel, which weights all ranks alike
             return Part(rows, weight=1)
-        return Part(rows, denominator(self.learn.loss_func, self.learn.yb, rows), is_sum=self.reduction.is_sum)
+        weight = self._denominator.of(self.learn.loss_func, self.learn.yb, rows)
+        return Part(rows, weight, is_sum=self.reduction.is_sum)
+
+    def count_labels_early(self) -> None:
+        """Start what `infer_part` will need from the device, unless the user's code runs first and may change it."""
+        if self.handlers.declared is None and "after_pred" not in self.handlers.events:
+            self._denominator.start(self.learn.loss_func, self.learn.yb)
 
     def estimate_part(self, rows: int) -> Part:
         """Weigh the learner's batch before its loss is final: by the declared weight, if that can be had yet."""
@@ -115,6 +122,8 @@ class Step:
         outer = self.items, self.idle
         self.items, self.idle, self.loss = rows, self.idle or idle, None
         try:
+            if self.divided:
+                self.count_labels_early()
             with self.watching_events():
                 yield
         finally:

@@ -50,4 +50,5 @@ def is_torch_function(function: Any) -> bool:
 
 def keeps_fastai_methods(obj: Any, *names: str) -> bool:
     """Whether these methods of `obj` are fastai's: not overridden, patched or set on the instance."""
-    return all(name not in vars(obj) and is_fastai_function(getattr(type(obj), name, None)) for name in names)
+    kind = type(obj)
+    return all(is_fastai_function(getattr(kind, name, None)) for name in names) and vars(obj).keys().isdisjoint(names)

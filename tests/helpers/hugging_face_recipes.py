@@ -10,7 +10,7 @@ from fastcore.imports import noop
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fastbatch import TransformersCallback
+from fastbatch import FastStepCallback, TransformersCallback
 from tests.helpers.hugging_face import BS, LR, TASKS, gpt2, tokenizer
 from tests.helpers.recipes import RECIPES, Recipe
 
@@ -30,8 +30,11 @@ def _learner(task, model, collate, loss_func):
     return Learner(DataLoaders(*loaders), model, loss_func, opt_func=SGD, lr=LR)
 
 
-def _with_the_callback(task, make_model):
-    return _learner(task, make_model(), task.collator(tokenizer()), noop), [TransformersCallback()]
+def _with_the_callback(task, make_model, others):
+    return _learner(task, make_model(), task.collator(tokenizer()), noop), [
+        TransformersCallback(),
+        *(cb() for cb in others),
+    ]
 
 
 def _with_glue(task, make_model):
@@ -48,8 +51,9 @@ def _lora_with_gradient_checkpointing():
     return model
 
 
-def _add(name, task, make_model=None, seeded=False):
-    make, stock = (partial(f, task, make_model or task.model) for f in (_with_the_callback, _with_glue))
+def _add(name, task, make_model=None, seeded=False, others=()):
+    given = task, make_model or task.model
+    make, stock = partial(_with_the_callback, *given, others), partial(_with_glue, *given)
     RECIPES[f"transformers_{name}"] = Recipe(make, {}, seeded, stock, tolerance=1e-5)  # they compute in float32
 
 
@@ -59,3 +63,4 @@ _add("causal_language_model", TASKS["causal"])
 _add("masked_language_model", TASKS["masked"], seeded=True)
 _add("encoder_decoder", TASKS["encoder-decoder"])
 _add("lora_with_gradient_checkpointing", TASKS["causal"], _lora_with_gradient_checkpointing)
+_add("with_fast_step", TASKS["token classification"], others=[FastStepCallback])

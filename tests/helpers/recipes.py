@@ -31,7 +31,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
 
-from fastbatch import LossWeightCallback
+from fastbatch import FastStepCallback, LossWeightCallback
 from tests.helpers.processes import rank, world
 from tests.helpers.support import Stream, learner, mlp, points
 
@@ -468,6 +468,12 @@ def expanded_sparse_and_int16_buffers():
     model.register_buffer("sparse", torch.eye(3).to_sparse())
     model.register_buffer("short", torch.ones(3, dtype=torch.int16))
     return script(model=model)
+
+
+@recipe()
+def fast_step_with_accumulation_clipping_and_ignored_labels():
+    cbs, loss_func = [GradientAccumulation(2 * BS), GradientClip(0.5)], CrossEntropyLossFlat(ignore_index=0)
+    return script(ours=[FastStepCallback()], cbs=cbs, loss_func=loss_func, opt_func=Adam, lr=0.01, metrics=accuracy)
 
 
 class Confusions(Metric):

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fastbatch import (
     BatchSizeCallback,
+    FastStepCallback,
     MicroBatchCallback,
     ResumeCallback,
     ShapeLogCallback,
@@ -346,3 +347,28 @@ def test_the_command():
     run = run_command(sys.executable, "-m", "fastbatch", "finetune", "--epochs", 3, "--resume", env=VISIBLE)
     assert run.returncode == 0, run.stderr
     assert load_learner("export.pkl").final_record[-1] > 0.9
+
+
+# FastStepCallback
+
+
+class RefuseWaits(Callback):
+    """Has torch raise an error at any wait for the GPU, in all training steps but the first two."""
+
+    order, run_valid = 100, False
+
+    def after_batch(self):
+        torch.cuda.set_sync_debug_mode("error" if 0 < self.iter < self.n_iter - 1 else "default")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_fast_step_gives_what_fastais_gives_and_waits_only_to_check_fp16_for_overflow(precision):
+    def run(*cbs):
+        dls, others = float_dls(240, num_workers=0), [*PRECISIONS[precision](), GradientClip()]
+        learn = learner(dls, mlp().float(), opt_func=Adam, cbs=[*others, *cbs])
+        learn.fit_one_cycle(2, 0.01)
+        assert not any(loss.is_cuda for loss in [*learn.recorder.losses, learn.smooth_loss])
+        return weights(learn), learn.recorder.losses
+
+    ours, stock = on_gpu(lambda: (run(FastStepCallback(), *[RefuseWaits()] * ("fp16" not in precision)), run()))
+    assert_close(ours, stock, 1e-5 if precision == "fp32" else 1e-2)

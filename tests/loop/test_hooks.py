@@ -32,7 +32,8 @@ def noting(calls, position, *hook_points):
 
 
 def test_every_hook_point_is_tied_to_the_learner():
-    assert sorted(hook.__name__ for hook in (*STAGE_HOOKS.values(), *METHOD_HOOKS.values())) == sorted(HOOK_POINTS)
+    tied = *STAGE_HOOKS.values(), *METHOD_HOOKS.values(), Wrapper.wrap_with_events  # the next test shows it of the last
+    assert sorted(hook.__name__ for hook in tied) == sorted(HOOK_POINTS)
 
 
 def test_a_fit_enters_the_hook_points_in_the_documented_order_and_trains_as_stock_fastai():
@@ -40,8 +41,8 @@ def test_a_fit_enters_the_hook_points_in_the_documented_order_and_trains_as_stoc
     Hooks.of(ours).attach(noting(calls, Position.SHAPE_LOG, *set(HOOK_POINTS) - {"wrap_event", "wrap_add_cbs"}))
     ours.fit(1), stock.fit(1)
     assert [name.removeprefix("wrap_") for _, name in dict.fromkeys(calls)] == [
-        "fit_call", "fit", "epoch", "train", "all_batches", "one_batch", "batch", "do_one_batch", "do_grad_opt",
-        "backward", "opt_step", "validate",
+        "fit_call", "fit", "with_events", "epoch", "train", "all_batches", "one_batch", "batch", "do_one_batch",
+        "do_grad_opt", "backward", "opt_step", "validate",
     ]  # fmt: skip
     assert torch.equal(weights(ours), weights(stock))
 

@@ -63,6 +63,7 @@ class SharedTraining(SharedPass):
             inner()
             return
         rows = step.count()
+        step.count_labels_early()
         with ExitStack() as stack:
             stack.enter_context(step.watching_events())
             stack.enter_context(step.accumulating_whole_batches())

@@ -7,5 +7,6 @@ on values for which it gives the same result, and otherwise leaves the work to f
     events.py      firing an event only to the callbacks that handle it
     recorder.py    the smoothed loss and the progress bar, without waiting for the device
     schedule.py    `fit_one_cycle` and its relatives, without tensors
+    batch.py       putting a batch in `learn.xb` and `learn.yb`
     loss.py        fastai's flattened losses, without tensor subclasses
 """

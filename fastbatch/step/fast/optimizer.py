@@ -1,13 +1,16 @@
 """Stepping a fastai `Optimizer` with torch's multi-tensor operations.
 
 fastai calls each of the optimizer's step functions (`opt.cbs`) on each parameter. Here each has a counterpart that
-takes a `_Bucket` of parameters, and the same keywords. `opt.state` keeps its layout, and nothing is kept between steps.
+takes a `_Bucket` of parameters, and the same keywords. `opt.state` keeps its layout. Those that make up
+`Adam` are replaced all together by torch's fused AdamW, where it can take the parameters.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from numbers import Real
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +18,14 @@ from fastai import optimizer as stock
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from fastbatch import compat
 from fastbatch.compat import foreach
 from fastbatch.utils.packages import is_fastai_function, keeps_fastai_methods
 
 _AVERAGES = ("grad_avg", "sqr_avg")
 _STATE = frozenset({*_AVERAGES, "step", "do_wd", "force_train"})
 _DTYPES = (torch.float32, torch.float64)
+_NUMBERS = (float, Real)  # the first is far quicker to check
 _PLAIN = (nn.Parameter, Tensor)
 _MOST_VALUES = 2**24  # in a bucket, which bounds the memory that its denominators take
 
@@ -44,10 +49,18 @@ class _Bucket(NamedTuple):
                 state[name] = torch.zeros_like(grad)
         return [state[name] for state in self.states]
 
+    def scalar(self, value: float) -> Any:
+        """Return `value` as an operand. On the CPU, torch would make a tensor of it again for each parameter."""
+        return torch.full((), value, dtype=self.params[0].dtype, device="cpu") if self.params[0].is_cpu else value
+
+    def add_(self, tensors: Any, value: float) -> None:
+        """Add `value` to a tensor for each parameter."""
+        foreach.add_(tensors, [self.scalar(value)] * len(tensors) if self.params[0].is_cpu else value)
+
 
 def _weight_decay(bucket: _Bucket, lr: float, wd: float, do_wd: bool = True, **_: Any) -> None:
     if do_wd and wd != 0:
-        foreach.mul_(bucket.params, 1 - lr * wd)
+        foreach.mul_(bucket.params, bucket.scalar(1 - lr * wd))
 
 
 def _l2_reg(bucket: _Bucket, wd: float, do_wd: bool = True, **_: Any) -> None:
@@ -56,12 +69,12 @@ def _l2_reg(bucket: _Bucket, wd: float, do_wd: bool = True, **_: Any) -> None:
 
 
 def _average_grad(bucket: _Bucket, mom: float, dampening: bool = False, **_: Any) -> None:
-    foreach.mul_(averages := bucket.averages("grad_avg"), mom)
+    foreach.mul_(averages := bucket.averages("grad_avg"), bucket.scalar(mom))
     foreach.add_(averages, bucket.grads, alpha=1 - mom if dampening else 1.0)
 
 
 def _average_sqr_grad(bucket: _Bucket, sqr_mom: float, dampening: bool = True, **_: Any) -> None:
-    foreach.mul_(averages := bucket.averages("sqr_avg"), sqr_mom)
+    foreach.mul_(averages := bucket.averages("sqr_avg"), bucket.scalar(sqr_mom))
     foreach.addcmul_(averages, bucket.grads, bucket.grads, value=1 - sqr_mom if dampening else 1.0)
 
 
@@ -79,7 +92,7 @@ def _momentum_step(bucket: _Bucket, lr: float, grad_avg: Tensor, **_: Any) -> No
 
 
 def _rms_prop_step(bucket: _Bucket, lr: float, sqr_avg: Tensor, eps: float, grad_avg: Any = None, **_: Any) -> None:
-    foreach.add_(denominators := foreach.sqrt(bucket.averages("sqr_avg")), eps)
+    bucket.add_(denominators := foreach.sqrt(bucket.averages("sqr_avg")), eps)
     directions = bucket.grads if grad_avg is None else bucket.averages("grad_avg")
     foreach.addcdiv_(bucket.params, directions, denominators, value=-lr)
 
@@ -89,9 +102,9 @@ def _debias(mom: float, step: int) -> float:
 
 
 def _adam_denominators(bucket: _Bucket, sqr_mom: float, step: int, eps: float) -> Any:
-    denominators = foreach.div(bucket.averages("sqr_avg"), _debias(sqr_mom, step))
+    denominators = foreach.div(bucket.averages("sqr_avg"), bucket.scalar(_debias(sqr_mom, step)))
     foreach.sqrt_(denominators)
-    foreach.add_(denominators, eps)
+    bucket.add_(denominators, eps)
     return denominators
 
 
@@ -116,6 +129,19 @@ def _radam_step(
     foreach.addcdiv_(bucket.params, bucket.averages("grad_avg"), denominators, value=size)
 
 
+def _fused_adam(bucket: _Bucket, lr: float, mom: float, sqr_mom: float, eps: float, step: int = 0, **rest: Any) -> None:
+    wd = rest["wd"] if rest.get("do_wd", True) else 0
+    steps = [torch.full((), step + 1, dtype=torch.float32, device=bucket.params[0].device)] * len(bucket.params)
+    tensors = bucket.params, bucket.grads, bucket.averages("grad_avg"), bucket.averages("sqr_avg")
+    compat.fused_adamw(*tensors, steps, lr=lr, beta1=mom, beta2=sqr_mom, weight_decay=wd, eps=eps)
+    _step_stat(bucket, step)
+
+
+def _fused_adam_with_l2(bucket: _Bucket, **keywords: Any) -> None:
+    _l2_reg(bucket, **keywords)
+    _fused_adam(bucket, **{**keywords, "wd": 0})
+
+
 _OURS: list[Callable[..., None]] = [
     *(_weight_decay, _l2_reg, _average_grad, _average_sqr_grad, _step_stat),
     *(_sgd_step, _momentum_step, _rms_prop_step, _adam_step, _radam_step),
@@ -126,30 +152,40 @@ _COUNTERPARTS = {function.__name__.removeprefix("_"): function for function in _
 
 def _step_functions(opt: Any) -> list[Callable[..., None]]:
     """Return the counterparts of the optimizer's step functions."""
-    if not isinstance(opt, stock.Optimizer) or not keeps_fastai_methods(opt, "all_params", "step"):
-        raise NotCoveredError(f"{type(opt).__name__}.step is not that of fastai's Optimizer")
-    if type(opt).step is not stock.Optimizer.step:
-        raise NotCoveredError(f"{type(opt).__name__} has a step of its own")
-    found = []
+    found: list[Callable[..., None]] = []
     for cb in opt.cbs:
         function, keywords = (cb.func, cb.keywords) if type(cb) is partial and not cb.args else (cb, {})
         ours = _COUNTERPARTS.get(function.__code__.co_name) if is_fastai_function(function) else None
         if ours is None or not keywords.keys() <= {"dampening"}:
-            raise NotCoveredError(f"it has the step function {getattr(cb, '__name__', cb)}")
+            raise NotCoveredError(f"it has the step function {getattr(function, '__name__', function)}")
         found.append(partial(ours, **keywords) if keywords else ours)
     return found
 
 
+def _fused(functions: list[Callable[..., None]], bucket: _Bucket) -> list[Callable[..., None]]:
+    """Return one function in place of `functions` if they are `Adam`'s, and the fused operation can take `bucket`."""
+    found = [(f.func, f.keywords) if isinstance(f, partial) else f for f in functions]
+    is_adam = found[1:] == [(_average_grad, {"dampening": True}), _average_sqr_grad, _step_stat, _adam_step]
+    if not is_adam or found[0] not in (_weight_decay, _l2_reg) or bucket.params[0].device.type not in ("cpu", "cuda"):
+        return functions
+    for param, grad, state in zip(bucket.params, bucket.grads, bucket.states, strict=True):
+        # It reads all of them as one run of memory.
+        others = [grad, *(state[name] for name in _AVERAGES if name in state)]
+        is_dense = param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last)
+        if not is_dense or any((t.shape, t.stride()) != (param.shape, param.stride()) for t in others):
+            return functions
+    return [_fused_adam if found[0] is _weight_decay else _fused_adam_with_l2]
+
+
 def _is_like(tensor: Any, param: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and tensor.dtype is param.dtype
+    is_dense = type(tensor) is Tensor and tensor.layout is param.layout is torch.strided
+    return is_dense and tensor.dtype is param.dtype and tensor.device == param.device
 
 
 def _buckets(opt: Any) -> list[_Bucket]:
     """Sort the parameters that have a gradient into buckets."""
     buckets, addresses = [], set()
     for group, hypers in zip(opt.param_lists, opt.hypers, strict=False):
-        if not _STATE.isdisjoint(hypers) or not all(type(x) is float or isinstance(x, Real) for x in hypers.values()):
-            raise NotCoveredError("a hyperparameter is not a number, or has the name of a parameter's state")
         open_buckets: dict[Any, _Bucket] = {}
         values = 0
         for param in group:
@@ -160,7 +196,7 @@ def _buckets(opt: Any) -> list[_Bucket]:
                 raise NotCoveredError("a parameter or its gradient is not a plain dense tensor in float32 or float64")
             held = [name for name in _AVERAGES if name in state]
             if not _STATE.issuperset(state) or not all(_is_like(state[name], param) for name in held):
-                raise NotCoveredError("a parameter's state has other entries or dtypes than fastai gives it")
+                raise NotCoveredError("a parameter's state has other entries, dtypes or devices than fastai gives it")
             if (address := param.data_ptr()) in addresses and address:
                 raise NotCoveredError("a parameter is listed twice, or shares its memory with another")
             addresses.add(address)
@@ -174,29 +210,72 @@ def _buckets(opt: Any) -> list[_Bucket]:
     return buckets
 
 
-def step(opt: Any) -> None:
-    """Do what `opt.step()` does, or change nothing and raise `NotCoveredError`."""
-    functions = _step_functions(opt)
-    for bucket in _buckets(opt):
-        for function in functions:
-            function(bucket, **{**bucket.states[0], **bucket.hypers})
+def _require_usual(opt: Any) -> None:
+    if not _keeps(opt, "step"):
+        raise NotCoveredError(f"the step of this {type(opt).__name__} is not that of fastai's Optimizer")
+    for hypers in opt.hypers:
+        if not all(isinstance(x, _NUMBERS) for x in hypers.values()):
+            raise NotCoveredError("a hyperparameter is not a number")
+        if not _STATE.isdisjoint(hypers) or "dampening" in hypers or 1 in (hypers.get("mom"), hypers.get("sqr_mom")):
+            raise NotCoveredError("it has unusual hyperparameters")
+
+
+def _keeps(opt: Any, method: str) -> bool:
+    """Whether `opt` has `Optimizer`'s own `method`, as fastai wrote it."""
+    is_inherited = getattr(type(opt), method, None) is getattr(stock.Optimizer, method)
+    return is_inherited and keeps_fastai_methods(opt, "all_params", method)
+
+
+class MultiTensorStep:
+    """Steps an optimizer. Its parameters are sorted again whenever anything that the buckets depend on has changed."""
+
+    def __init__(self) -> None:
+        self._work: list[tuple[_Bucket, list[Callable[..., None]]]] = []
+        self._objects: list[Any] = []  # from which that was made, as the last step has left them
+        self._tensors: list[Tensor] = []  # that it changes
+        self._numbers: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MultiTensorStep, ()
+
+    def step(self, opt: Any) -> None:
+        """Do what `opt.step()` does, or change nothing and raise `NotCoveredError`."""
+        _require_usual(opt)
+        groups = [list(group) for group in opt.param_lists]
+        params = list(chain.from_iterable(groups))
+        grads, states = [getattr(p, "grad", None) for p in params], list(map(opt.state.__getitem__, params))
+        objects = [*opt.cbs, *opt.hypers, *params, *grads, *states]
+        changed = not _are_same(self._objects, objects + _entries(states)) or self._numbers != self._measure(groups)
+        if changed:
+            self._objects, functions = [], _step_functions(opt)
+            self._work = [(bucket, _fused(functions, bucket)) for bucket in _buckets(opt)]
+        for bucket, functions in self._work:
+            for function in functions:
+                function(bucket, **{**bucket.states[0], **bucket.hypers})
+        if changed:
+            updated = [each for each in zip(params, grads, states, strict=True) if each[1] is not None]
+            self._tensors = [t for p, g, state in updated for t in (p, g, *state.values()) if isinstance(t, Tensor)]
+            self._numbers = self._measure(groups)
+        self._objects = objects + _entries(states)
+
+    def _measure(self, groups: list[list[Tensor]]) -> list[int]:
+        """Return the size of each group, and the address of each tensor, which changes when its `data` is replaced."""
+        return [*map(len, groups), *map(Tensor.data_ptr, self._tensors)]
+
+
+def _entries(states: list[dict[str, Any]]) -> list[Any]:
+    return [*chain.from_iterable(states), *chain.from_iterable(map(dict.values, states))]
+
+
+def _are_same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def zero_grad(opt: Any) -> None:
     """Do what `opt.zero_grad()` does. Zeros are not None: fastai goes on updating a parameter that has them."""
-    if type(opt) is stock.Optimizer and keeps_fastai_methods(opt, "all_params", "zero_grad"):
+    if _keeps(opt, "zero_grad"):
         grads = [grad for group in opt.param_lists for p in group if (grad := getattr(p, "grad", None)) is not None]
-        if grads and all(type(g) is Tensor and g.layout is torch.strided and not g.requires_grad for g in grads):
+        if grads and all(type(g) is Tensor and not g.is_sparse and not g.requires_grad for g in grads):
             foreach.zero_(grads)
             return
     opt.zero_grad()
-
-
-def why_not_covered(opt: Any) -> str | None:
-    """Return why `step` would not take `opt` as it is now, or None if it would."""
-    try:
-        _step_functions(opt)
-        _buckets(opt)
-    except NotCoveredError as reason:
-        return str(reason)
-    return None

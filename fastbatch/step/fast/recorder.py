@@ -71,14 +71,12 @@ class LateLosses:
         if self._pending:
             fastai_patches.call_before_access(_LATE_ATTRIBUTES, _catch_up)
             _owed.update(dict.fromkeys(map(id, self._holders), self))
-        for metric in learn.metrics if recorder.train_metrics else ():
-            metric.accumulate(learn)
         recorder.lrs.append(learn.opt.hypers[-1]["lr"])
 
     def catch_up(self, wait: bool = True) -> None:
         """Add the losses that have arrived to the average and the record. With `wait`, add all of them."""
         while self._pending and (wait or self._pending[0].copy.has_arrived):
-            learn, recorder, average = map(vars, self._holders)
+            learn, recorder, average = (holder.__dict__ for holder in self._holders)
             loss = self._pending[0]
             kind = type(average["val"]) if loss.kind is Tensor else loss.kind
             biased = torch.lerp(loss.copy.wait(), strip_subclass(average["val"]), loss.beta)
@@ -95,11 +93,11 @@ class LateLosses:
         progress.pbar.update(learn.iter + 1)
         smooth = vars(learn).get("smooth_loss")
         if smooth is not None:
-            progress.pbar.comment = f"{compat.scalar_of(smooth):.4f}"
+            progress.pbar.comment = f"{strip_subclass(smooth).reshape(()).tolist():.4f}"
 
 
 def _is_usual(recorder: Any, average: Any, loss: Any) -> bool:
-    """Whether fastai's own code would smooth this loss, on tensors that have no code or attributes of the user's."""
+    """Whether fastai's own code would smooth this loss and no more, on tensors with nothing of the user's."""
     attributes = vars(recorder)
     return (
         isinstance(average, AvgSmoothLoss)
@@ -108,5 +106,6 @@ def _is_usual(recorder: Any, average: Any, loss: Any) -> bool:
         and is_fastai_function(getattr(compat.training_metrics_property(type(recorder)), "fget", None))
         and "losses" in attributes
         and not attributes.get("cancel_train")
+        and not (recorder.train_metrics and recorder.learn.metrics)  # which wait for the device themselves
         and all(type(t) in (Tensor, TensorBase) and not vars(t) for t in (loss, vars(average).get("val")))
     )

@@ -8,7 +8,9 @@ from fastai.losses import BaseLoss, DiceLoss, FocalLoss
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastbatch.utils.tensors import as_double
+from fastbatch import compat
+from fastbatch.utils.host_copy import HostCopy
+from fastbatch.utils.tensors import as_double, strip_subclass
 
 _CROSS_ENTROPIES = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
 _ELEMENTWISE = (
@@ -52,7 +54,7 @@ def _mixer(loss_func: Any) -> Any:
 
 
 def is_library_loss(loss_func: Any) -> bool:
-    """Whether `has_sum_reduction` and `denominator` describe `loss_func` fully, so that it need not be probed."""
+    """Whether `has_sum_reduction` and `Denominator` describe `loss_func` fully, so that it need not be probed."""
     return _mixer(loss_func) is not None or _is_one_of(loss_func, _CROSS_ENTROPIES + _ELEMENTWISE)
 
 
@@ -62,13 +64,39 @@ def has_sum_reduction(loss_func: Any) -> bool:
     return bool(_argument(loss_func if mixer is None else mixer.old_lf, "reduction") == "sum")
 
 
-def denominator(loss_func: Any, yb: Any, rows: int) -> float:
-    """Return what a mean divides by: the number of targets or, for cross-entropy, the weights of those not ignored."""
-    if not len(yb) or not isinstance(yb[0], Tensor):
-        return rows
-    if len(yb) != 1 or yb[0].is_floating_point() or not _is_one_of(loss_func, _CROSS_ENTROPIES):
-        return len(yb[0]) if yb[0].ndim else rows
-    targets = yb[0].as_subclass(Tensor).long()
-    counted = targets != _argument(loss_func, "ignore_index", -100)
-    weight = _argument(loss_func, "weight")
-    return float(counted.sum() if weight is None else as_double(weight.to(targets.device)[targets[counted]]).sum())
+def _counts_labels(loss_func: Any, yb: Any) -> bool:
+    """Whether `loss_func` is a cross-entropy on class indices, whose denominator depends on their values."""
+    is_index = len(yb) == 1 and isinstance(yb[0], Tensor) and not yb[0].is_floating_point()
+    return is_index and _is_one_of(loss_func, _CROSS_ENTROPIES)
+
+
+class Denominator:
+    """What a mean divides by: the number of targets or, for cross-entropy, the weights of those not ignored.
+
+    Labels are counted on their device. If that starts before the forward pass, reading the count does not wait for it.
+    """
+
+    def __init__(self) -> None:
+        self._counted: tuple[Any, ...] = ()  # the targets and class weights, held so that their ids stay theirs
+        self._key: tuple[Any, ...] = ()
+        self._count: HostCopy | None = None
+
+    def start(self, loss_func: Any, yb: Any) -> HostCopy | None:
+        """Start to count the labels, if that is needed and has not been done for these, and return the count."""
+        if not _counts_labels(loss_func, yb):
+            return None
+        weight, ignored = _argument(loss_func, "weight"), _argument(loss_func, "ignore_index", -100)
+        key = ignored, *((id(t), compat.write_count(t)) for t in (yb[0], weight) if t is not None)
+        if key != self._key:
+            targets = strip_subclass(yb[0]).long()
+            counted = targets != ignored
+            if weight is not None:  # a callback may yet replace labels that are out of range
+                counted = as_double(weight.to(targets.device)[targets.clamp(0, len(weight) - 1)].where(counted, 0))
+            self._counted, self._key, self._count = (yb[0], weight), key, HostCopy(counted.sum())
+        return self._count
+
+    def of(self, loss_func: Any, yb: Any, rows: int) -> float:
+        """Return the denominator for a batch of `rows` items."""
+        if (count := self.start(loss_func, yb)) is not None:
+            return float(count.wait())
+        return len(yb[0]) if len(yb) and isinstance(yb[0], Tensor) and yb[0].ndim else rows
