@@ -83,7 +83,9 @@ class DDPCallback(RankCallback):
     @property
     def lr_factor(self) -> float:
         """The factor by which `scale_lr` multiplies learning rates."""
-        return {None: 1.0, "linear": float(self.shard.world), "sqrt": math.sqrt(self.shard.world)}[self.scale_lr]
+        if self.scale_lr is None:  # every step asks, and `shard` reads the environment
+            return 1.0
+        return float(self.shard.world) if self.scale_lr == "linear" else math.sqrt(self.shard.world)
 
     def adjust_loader(self, dl_state: LoaderState, dl: Any) -> LoaderState:
         options = dl_state.options
