@@ -1,6 +1,6 @@
 """Splitting the work on an item into a deterministic start, which can be cached, and the transforms after it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -26,6 +26,8 @@ class ItemPipeline:
     get: Callable[[Any], Any]  # from a key to the item before its transforms
     deterministic_tfms: list[Callable[[Any], Any]] = field(default_factory=list)
     remaining_tfms: list[Callable[[Any], Any]] = field(default_factory=list)  # from the first that may be random
+    #: If set, `whole_batch(keys, allocate)` gives the collated items sooner. No transform draws, but `get` may.
+    whole_batch: Callable[[Sequence[Any], Callable[[int], Any]], Any] | None = None
 
     def start(self, key: Any) -> Any:
         """Load an item, and apply the deterministic transforms."""

@@ -7,6 +7,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
+from fastai.data.block import CategoryBlock
 from fastai.learner import load_learner
 from fastai.torch_core import TensorImage, set_seed
 from fastai.vision.augment import (
@@ -20,6 +21,8 @@ from fastai.vision.augment import (
     aug_transforms,
 )
 from fastai.vision.core import PILImage, PILMask
+from fastai.vision.data import ImageBlock
+from fasttransform import Pipeline
 from PIL import Image
 
 from fastbatch import rebatch
@@ -155,3 +158,20 @@ def test_a_batch_can_be_changed_without_changing_the_cache(files):
     for batch in dls.valid:
         list(map(torch.zero_, batch))
     assert image_differences(dls.valid, expected).max() == 0
+
+
+def drawn_label(file):
+    return random.choice("01")
+
+
+@pytest.mark.parametrize("item_tfms", [Resize(24, "squish"), CropPad(20)])
+@pytest.mark.parametrize("target", ["class", "mask", "same image", "drawn"])
+def test_whole_batches_equal_those_of_single_items(files, target, item_tfms, tmp_path):
+    Image.new("CMYK", (30, 30), (1, 2, 3, 4)).save(odd := tmp_path / "6.jpg")  # it is left to fastai
+    Image.new("L", (30, 30)).save(tmp_path / "6-mask.png")
+    target = ((ImageBlock, CategoryBlock(["0", "1"])), drawn_label) if target == "drawn" else target
+    whole, single = (scene_dls([*files, odd], target, item_tfms, bs=3) for _ in range(2))
+    single.train.before_batch = single.valid.before_batch = Pipeline(lambda items: items)
+    whole, single = (rebatch(dls, seed=0, fast_images=True) for dls in (whole, single))
+    assert [dls.valid.dl_state.builder().pipeline.whole_batch is None for dls in (whole, single)] == [False, True]
+    assert image_differences(batches(whole), batches(single)).max() == 0

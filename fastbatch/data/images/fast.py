@@ -1,6 +1,6 @@
 """Running fastai's standard item transforms on `Pixels`, with fastai's own random draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -21,9 +21,9 @@ from fastai.vision.core import AddMaskCodes, BBoxLabeler, PILMask, PointScaler
 from fasttransform import Pipeline, Transform
 from PIL import Image
 
-from fastbatch.data import changes
+from fastbatch.data import changes, memory_reuse
 from fastbatch.data.images.opener import NotCoveredError, Opener, as_images
-from fastbatch.data.images.pixels import MODES, Pixels
+from fastbatch.data.images.pixels import MODES, Array, Pixels, stacked
 from fastbatch.data.images.shrinking import Presize
 from fastbatch.data.item_pipeline import ItemPipeline, split_pipeline, tfm_name
 from fastbatch.data.sources import Source, stock
@@ -52,7 +52,23 @@ def fast_pipeline(source: Source, presize: int | None) -> ItemPipeline:
         raise NotCoveredError("ToTensor is not among the item transforms")
     replaced = [*(column.create for column in opener.images), *(step.replaced for step in steps.values())]
     logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, replaced)))
-    return split_pipeline(opener, after_item, steps)
+    pipeline = split_pipeline(opener, after_item, steps)
+    if not pipeline.remaining_tfms and last == len(tfms) - 1 and source.stacks():
+        *others, to_tensor = pipeline.deterministic_tfms
+        pipeline.whole_batch = partial(_whole_batch, ItemPipeline(opener, others), to_tensor, source)
+    return pipeline
+
+
+def _whole_batch(
+    start: ItemPipeline, to_tensor: Any, source: Source, keys: Sequence[int], allocate: Callable[[int], Array]
+) -> Any:
+    """Copy the images of `keys` straight into their batch. A tensor for each costs half as much as a small decode."""
+    items = list(map(start.start, keys))
+    images = stacked([item[0] for item in items], allocate)
+    if images is None:
+        return source.collate(list(map(to_tensor, items)))
+    others = [to_tensor(item[1:]) for item in items]
+    return (images, *(memory_reuse.stack_targets(others) or source.collate(others))) if others[0] else (images,)
 
 
 def presized_pipeline(source: Source, presize: int) -> ItemPipeline | None:

@@ -1,6 +1,7 @@
 """Cropping, flipping and resizing an image as an array of bytes, where fastai uses a Pillow image."""
 
 import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,18 @@ class Pixels:
     def __reduce__(self) -> tuple[Any, ...]:
         buffer = pickle.PickleBuffer(_packed(self.array).data)
         return _from_buffer, (buffer, self.array.shape, self.kind, self.full_size, self.exact)
+
+
+def stacked(images: Sequence[Any], allocate: Callable[[int], Array]) -> Tensor | None:
+    """Return the batch of the tensors of `images`, in memory from `allocate`. None unless they are `Pixels` alike."""
+    forms = {(image.kind, image.array.shape) if type(image) is Pixels else None for image in images}
+    if len(forms) > 1 or (form := forms.pop()) is None or form[0] is PILMask:
+        return None
+    kind, (height, width, channels) = form
+    batch = allocate(len(images) * images[0].array.size).reshape(len(images), channels, height, width)
+    for row, image in zip(batch, images, strict=True):
+        np.copyto(row, image.array.transpose(2, 0, 1))
+    return compat.retyped(torch.from_numpy(batch), _TENSOR_TYPES[kind])
 
 
 def _from_buffer(buffer: Any, shape: tuple[int, ...], *others: Any) -> Pixels:
