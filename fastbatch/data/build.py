@@ -58,6 +58,7 @@ class Builder:
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
         self.allocate: Callable[[int], Bytes] = memory_reuse.reusable_bytes  # gives the memory for a large batch
         self._fetch = source.fetcher() if pipeline is None else None
+        self._whole_batch = pipeline.whole_batch if pipeline and dataset_cache is None else None
 
     def __call__(self, request: BatchRequest) -> BatchResult:
         if not len(request.keys):
@@ -66,7 +67,8 @@ class Builder:
             return BatchResult(batch)
         self.source.begin(request)
         with rng.as_in_a_worker(), self._generators.restored(), stock.sized_for(self.source.dl, request):
-            return self._fetched(request) or self._item_by_item(request, request.keys, self._item)
+            built = self._from_pipeline(request) or self._fetched(request)
+            return built or self._item_by_item(request, request.keys, self._item)
 
     @cached_property
     def _generators(self) -> OwnedGenerators:
@@ -95,6 +97,21 @@ class Builder:
                 for key in lacking:
                     dataset_cache.item(key, request.seed)
         return dataset_cache.batch(request.keys)
+
+    def _from_pipeline(self, request: BatchRequest) -> BatchResult | None:
+        """Build the batch with the pipeline's `whole_batch`, or return None if that cannot be used."""
+        if self._whole_batch is None or self._generators or self._generators.too_many:
+            return None
+        try:
+            batch, drew = rng.call_seeded(_batch_seed(request), partial(self._whole_batch, request.keys, self.allocate))
+        except Exception:  # as in `_at_once`
+            logger.debug("Building this batch item by item: building it whole has failed", exc_info=True)
+            return None
+        if drew or self._generators.found_more():
+            logger.debug("No longer building whole batches: the dataset draws random numbers")
+            self._whole_batch = None
+            return None
+        return BatchResult(batch)
 
     def _fetched(self, request: BatchRequest) -> BatchResult | None:
         """Build the batch with the dataset's `__getitems__`, or return None if that cannot be used."""
