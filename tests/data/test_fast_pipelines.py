@@ -148,7 +148,7 @@ def test_the_test_dl_of_a_loaded_export(files):
     fast = rebatch(stock, fast_images=True, val_bs=2, num_workers=0)
     for items in (files, [file.read_bytes() for file in files], list(map(PILImage.create, files))):
         dl = fast.test_dl(items)
-        assert isinstance(dl.dl_state.builder().pipeline.get(0)[0], Pixels) != isinstance(items[0], PILImage)
+        assert isinstance(dl.dl_state.builder().pipeline.get(0)[0], Pixels)
         assert image_differences(dl, stock.test_dl(items, bs=2, num_workers=0)).max() <= 2
 
 
@@ -175,3 +175,15 @@ def test_whole_batches_equal_those_of_single_items(files, target, item_tfms, tmp
     whole, single = (rebatch(dls, seed=0, fast_images=True) for dls in (whole, single))
     assert [dls.valid.dl_state.builder().pipeline.whole_batch is None for dls in (whole, single)] == [False, True]
     assert image_differences(batches(whole), batches(single)).max() == 0
+
+
+def opened(file):
+    return Image.open(file).convert("RGB")
+
+
+@pytest.mark.parametrize("presize", [None, 20])
+def test_images_that_a_getter_has_opened(files, presize):
+    stock = scene_dls(files, "mask", RandomResizedCrop(16), get_x=opened)
+    plain, fast = (rebatch(stock, seed=0, presize=presize, fast_images=fast) for fast in (False, True))
+    assert type(fast.train.dl_state.builder().pipeline.get(0)[0]).__name__ == "Pixels"
+    assert image_differences(batches(fast), batches(plain)).max() <= 3

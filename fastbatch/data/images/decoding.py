@@ -42,6 +42,15 @@ def decode(data: bytes, kind: type, presize: int | None = None, with_info: bool 
     decoded = None if with_info else _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to)
     if (decoded := decoded or _with_pillow(data, mode, reduce_to)) is None:
         return None
+    return _as_pixels(decoded, kind, presize)
+
+
+def from_image(image: Image.Image, kind: type, presize: int | None = None) -> Pixels:
+    """Return the pixels of an image that is in the mode of `kind` already, shrunk to `presize`."""
+    return _as_pixels(_Decoded(as_array(image), (image.width, image.height), 1, image.info), kind, presize)
+
+
+def _as_pixels(decoded: _Decoded, kind: type, presize: int | None) -> Pixels:
     array, size, factor, info = decoded
     if presize is not None and min(size) > presize:
         array = _shrunk(array, size, factor, shrunk_size(size, presize), kind)

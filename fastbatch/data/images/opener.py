@@ -14,7 +14,7 @@ from PIL import Image
 
 from fastbatch import compat
 from fastbatch.data.images.columns import column_reader
-from fastbatch.data.images.decoding import decode
+from fastbatch.data.images.decoding import decode, from_image
 from fastbatch.data.images.pixels import MODES, Pixels
 from fastbatch.data.item_pipeline import tfm_name
 from fastbatch.data.sources import Source, stock
@@ -26,7 +26,7 @@ class NotCoveredError(Exception):
 
 
 class Opener:
-    """Replaces `dataset[key]`. An image that comes from a file is given as `Pixels`, shrunk to `presize`."""
+    """Replaces `dataset[key]`. An image from a file or from Pillow is given as `Pixels`, shrunk to `presize`."""
 
     def __init__(self, source: Source, presize: int | None = None, with_info: bool = False) -> None:
         dl, dataset = source.dl, source.dl.dataset
@@ -62,6 +62,8 @@ class _ImageColumn:
 
     def __call__(self, key: int) -> Any:
         data = given = self.read(key)
+        if isinstance(given, Image.Image) and given.mode == MODES[self.kind] and not self.with_info:
+            return from_image(given, self.kind, self.presize)
         if isinstance(given, str | PathLike):
             with open(given, "rb", buffering=0) as file:
                 data = file.read()
