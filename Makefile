@@ -15,7 +15,8 @@ demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
 
 # These start whole jobs or kernels, or kill and rerun them, and spend most of their time starting up.
-JOBS := tests/cli/test_cli.py tests/callback/resume/test_kills.py tests/callback/resume/test_streams.py \
+JOBS := tests/cli/test_cli.py tests/cli/test_predict.py \
+	tests/callback/resume/test_kills.py tests/callback/resume/test_streams.py \
 	tests/distributed/test_launch.py tests/distributed/test_launchers.py tests/distributed/test_notebook.py \
 	tests/integration/test_neighbours.py
 test: $(VENV)/.dev

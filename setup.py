@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 settings = parser["DEFAULT"]
+extras = ("jpeg", "timm", "heic", "dev", "docs")
 
 setup(
     version=settings["version"],
@@ -15,7 +16,7 @@ setup(
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("jpeg", "timm", "dev", "docs")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in extras},
     packages=find_packages(include=["fastbatch*"]),
     package_data={"fastbatch": ["py.typed"]},
 )

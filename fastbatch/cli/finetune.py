@@ -1,35 +1,35 @@
 """`fastbatch finetune`: from a folder of images to an exported model."""
 
-import os
-import tempfile
+import pickle
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import fastai.callback.schedule  # noqa: F401  (adds `fine_tune`)
+import fastai.callback.schedule  # noqa: F401  (adds `fit_one_cycle` and `lr_find`)
 from fastai.callback.core import Callback
-from fastai.data.block import CategoryBlock, DataBlock
-from fastai.data.transforms import IndexSplitter, ItemGetter
-from fastai.torch_core import default_device, set_seed
-from fastai.vision.augment import Flip, RandomResizedCrop, Resize
-from fastai.vision.core import PILImage, PILImageBW
-from fastai.vision.data import ImageBlock
+from fastai.torch_core import set_seed
 
-from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.files import FitFiles
-from fastbatch.cli import images, models
-from fastbatch.cli.images import InputError, Split
-from fastbatch.data.factories import dls_from_dblock, rebatch
-from fastbatch.data.images.suggestion import suggested_presize
-from fastbatch.distributed.launch import launch
+from fastbatch.cli import images, learning_rate, loaders, models, outputs, processes, report
+from fastbatch.cli.images import Split
+from fastbatch.cli.layouts import TEST, VALID
+from fastbatch.cli.messages import InputError, printable
+from fastbatch.cli.report import Epoch
+from fastbatch.cli.viewing import AsViewed
+from fastbatch.data.images.suggestion import presize_for
 from fastbatch.environment import find_rank_info
 from fastbatch.output import say
 
 CHECKPOINT_EVERY = 100
+#: A run that the first release began goes on with the files that it knew, opened by fastai alone, in fp32.
+_FIRST_EXTENSIONS = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
 
 
 class _Speed(Callback):
@@ -56,102 +56,124 @@ class _Speed(Callback):
 
 def finetune(options: Namespace) -> None:
     """Check the input in this process, so that errors come early, and then train on `--nprocs` processes."""
-    world = find_rank_info().world
-    if world > 1 and options.nprocs not in (None, world):
-        raise InputError(f"--nprocs {options.nprocs} contradicts the launcher's {world} processes. Leave it out.")
-    if options.folder is None:
-        split = images.digits(options.seed, colour=options.arch is not None)
-    else:
-        split, options.arch = images.from_folder(options.folder, options.seed), options.arch or "resnet18"
+    nprocs = processes.count(options)
+    _complete(options)
     if options.arch is not None:
         models.resolve(options.arch)
+    options.out = outputs.writable(options.out, "export.pkl", [options.labels])
+    if from_first_release := _resumes_first_release(options):
+        say("The checkpoints are from a release that ignored orientation and bit depth, so this run does too.")
+        options.precision = "fp32" if options.precision == "auto" else options.precision
+    if options.folder is None:
+        split = images.digits(options)
+    else:
+        split = images.from_folder(options, _FIRST_EXTENSIONS if from_first_release else None)
     options.bs = options.bs or min(64, len(split.train))
-    nprocs = options.nprocs or world
     min_bs = max(2, nprocs) if options.arch else nprocs  # BatchNorm cannot train on one item
     if not min_bs <= options.bs <= len(split.train):
         raise InputError(
             f"--bs {options.bs} does not suit {len(split.train)} training images on {nprocs} processes. "
             f"It must be at least {min_bs}, and at most the number of images."
         )
-    if isinstance(options.presize, int) and 0 < options.presize < (size := options.size or 224):
-        raise InputError(f"--presize {options.presize} would blur images that are then resized to {size}. Raise it.")
-    options.out = _writable(options.out)
-    say(f"{len(split.train)} training and {len(split.valid)} validation images in {len(split.classes)} classes")
-    if world > 1:
-        _train(options, split)
-    else:
-        launch(_train, options, split, nprocs=options.nprocs)
+    say(split.summary())
+    processes.run(options, _train, split, None if from_first_release else _opener(options, split))
 
 
-def _writable(out: Path) -> Path:
-    """Return the file to export to, after checking that it can be written: now, and not after hours of training."""
-    out = (out / "export.pkl" if out.is_dir() else out).absolute()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
-    return out
-
-
-def _loaders(options: Namespace, split: Split) -> Any:
-    if options.folder is not None:
-        tfms = {"item_tfms": RandomResizedCrop(options.size or 224, min_scale=0.6), "batch_tfms": Flip()}
-    else:
-        tfms = {"item_tfms": Resize(options.size or (32 if options.arch else 8))}
-    items = split.train + split.valid
-    block = DataBlock(
-        (ImageBlock(PILImage if options.arch else PILImageBW), CategoryBlock(split.classes)),
-        getters=[ItemGetter(0), ItemGetter(1)],
-        splitter=IndexSplitter(range(len(split.train), len(items))),
-        **tfms,
-    )
-    sizes = {"bs": options.bs, "val_bs": options.val_bs, "num_workers": options.workers}
+def _complete(options: Namespace) -> None:
+    """Fill in the defaults that depend on other options, and refuse those that contradict each other."""
+    if options.labels is None and (options.file_col or options.label_col):
+        raise InputError("--file-col and --label-col name columns of a table. Give the table with --labels FILE.")
+    if options.folder is None and options.labels is not None:
+        raise InputError(f"Give the folder of the images too: fastbatch finetune FOLDER --labels {options.labels}")
     if options.folder is None:
-        return dls_from_dblock(block, items, seed=abs(options.seed), **sizes)
-    dls = dls_from_dblock(block, items, seed=abs(options.seed), fast_images=True, cache=options.cache, **sizes)
-    if not (side := _presize(options, dls) if options.presize == "auto" else options.presize):
-        return dls
-    say(f"Shrinking the images to {side} pixels on their shorter side. --presize off keeps them whole.")
-    return rebatch(dls, presize=side)
-
-
-def _presize(options: Namespace, dls: Any) -> int | None:
-    """Return the `presize` that suits the images, unless this run resumes one that has none."""
-    side = suggested_presize(dls.train.dl_state.source)
-    saved = FitFiles(_checkpoints(options), 0).read() if side and options.resume else None
-    return side if saved is None or "Presize(" in " ".join(saved["settings"]["transforms"]) else None
-
-
-def _checkpoints(options: Namespace) -> Path:
-    return Path(options.out).with_suffix(".checkpoints")
-
-
-def _train(options: Namespace, split: Split) -> None:
-    ddp = DDPCallback(split_batches=True)  # first, so that this rank has its GPU before any tensor is made
-    if ddp.active and default_device().type == "mps":
-        say("Training on the CPU, since processes cannot share an Apple GPU. Use --nprocs 1 to train on the GPU.")
-        default_device(False)
-    set_seed(options.seed)
-    dls = _loaders(options, split)
-    learn = models.small_learner(dls) if options.arch is None else models.pretrained_learner(dls, options.arch)
-    learn.add_cbs([ddp, FastStepCallback()])
-    if options.diagnose:
-        say(str(learn.diagnose()))
-        return
-    speed = _Speed()
-    cbs = [ShapeLogCallback(), speed]
-    if options.resume:
-        cbs.append(ResumeCallback(_checkpoints(options), CHECKPOINT_EVERY))
-    if options.arch is None:
-        learn.fit_one_cycle(options.epochs or 6, 5e-3, cbs=cbs)
+        options.size, options.augment = options.size or (32 if options.arch else 8), options.augment or "none"
     else:
-        learn.fine_tune(options.epochs or 3, cbs=cbs)
+        options.arch, options.size = options.arch or "resnet18", options.size or 224
+        options.augment = options.augment or "full"
+    options.epochs = options.epochs or (3 if options.arch else 6)
+    options.lr = options.lr or (2e-3 if options.arch else 5e-3)
+    if isinstance(options.presize, int) and 0 < options.presize < options.size:
+        raise InputError(f"--presize {options.presize} would blur images that are resized to {options.size}. Raise it.")
+
+
+def _checkpoints(options: Namespace) -> Path | None:
+    return Path(options.out).with_suffix(".checkpoints") if options.resume else None
+
+
+def _resumes_first_release(options: Namespace) -> bool:
+    folder = None if options.folder is None else _checkpoints(options)
+    saved = None if folder is None else FitFiles(folder, 0).read()
+    return saved is not None and not any(AsViewed.__name__ in path for path in saved["settings"]["arguments"])
+
+
+def _opener(options: Namespace, split: Split) -> AsViewed | None:
+    if options.folder is None:
+        return None
+    presize = presize_for(options.size, split.shorter_side) if options.presize == "auto" else options.presize or None
+    if presize:
+        say(f"Shrinking the images to {presize} pixels on their shorter side. --presize off keeps them whole.")
+    return AsViewed(split.levels, presize)
+
+
+def _new_learner(options: Namespace, split: Split, viewed: AsViewed | None) -> Any:
+    set_seed(options.seed)
+    dls = loaders.build(options, split, viewed)
+    if options.arch is None:
+        return models.small_learner(dls)
+    return models.arch_learner(dls, options.arch, options.pretrained, options.size)
+
+
+def _train(options: Namespace, split: Split, viewed: AsViewed | None) -> None:
+    ddp = processes.join_ranks("Training")
+    new_learner = partial(_new_learner, options, split, viewed)
+    precision = models.precision(options.precision)
+    if options.lr == "find" and not options.diagnose:
+        options.lr = learning_rate.find(lambda: new_learner().add_cbs(precision()), _checkpoints(options))
+    learn = new_learner().add_cbs([ddp, FastStepCallback()])
+    with learn.added_cbs(precision()):  # the export predicts in fp32
+        if options.diagnose:
+            say(str(learn.diagnose()))
+            return
+        history = _fit(learn, options)
+    if find_rank_info().rank == 0:
+        with outputs.replacing(options.out) as temporary:
+            learn.export(temporary, pickle_module=pickle)  # cloudpickle would copy compiled code of fastai's
+    _report(learn, options.out, split, history)
+
+
+def _fit(learn: Any, options: Namespace) -> list[Epoch]:
+    speed, history = _Speed(), list[Epoch]()
+    cbs = [ShapeLogCallback(), speed]
+    if (checkpoints := _checkpoints(options)) is not None:
+        cbs.append(ResumeCallback(checkpoints, CHECKPOINT_EVERY))
+
+    def fit_one_cycle(epochs: int, lr: Any, frozen: bool = False, **schedule: float) -> None:
+        learn.fit_one_cycle(epochs, lr, cbs=cbs, **schedule)
+        history.extend(Epoch(frozen, *values) for values in learn.recorder.values)
+
+    if options.arch is not None and options.pretrained:  # `fine_tune`, which would keep only its second history
+        learn.freeze()
+        fit_one_cycle(1, slice(options.lr), frozen=True, pct_start=0.99)
+        learn.unfreeze()
+        fit_one_cycle(options.epochs, slice(options.lr / 2 / 100, options.lr / 2), pct_start=0.3, div=5.0)
+    else:
+        fit_one_cycle(options.epochs, options.lr)
     if speed.items:
         say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
+    return history
+
+
+def _report(learn: Any, out: Path, split: Split, history: list[Epoch]) -> None:
+    splits = {VALID: report.confusion_of(learn, learn.dls.valid)}
+    if split.test:
+        dl = learn.dls.test_dl(split.test, with_labels=True, fast_images=False, cache=False)  # as the export would
+        splits[TEST] = report.confusion_of(learn, dl)
+    say(report.accuracy_table(split.classes, splits))
+    if split.test:
+        say(f"Test accuracy {report.accuracy(splits[TEST]):.2%}.")
+    table, figure = out.with_suffix(".history.csv"), out.with_suffix(".report.png")
     if find_rank_info().rank == 0:
-        temporary = options.out.with_name(options.out.name + ".tmp")  # an earlier model stays until this one is whole
-        learn.dls = rebatch(dls, presize=False)  # its code would tie the export to this version of Python
-        learn.export(temporary)
-        os.replace(temporary, options.out)
-    say(f"Validation accuracy {learn.final_record[-1]:.2%}. Exported to {options.out}")
+        report.write_history(table, history)
+        report.write_figure(figure, history, split.classes, splits[VALID])
+    say(printable(f"Wrote {table.name} and {figure.name} beside the model."))
+    say(printable(f"Validation accuracy {report.accuracy(splits[VALID]):.2%}. Exported to {out}"))

@@ -1,126 +1,162 @@
-"""Finding, checking and splitting the images to train on."""
+"""The images to train on: checking them, splitting them, and saying what was found."""
 
-import os
 import random
-import unicodedata
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from argparse import Namespace
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from sklearn.datasets import load_digits
 
-from fastbatch import resources
+from fastbatch.cli import checking, labels, layouts
+from fastbatch.cli.checking import Checked
+from fastbatch.cli.finding import find_images
+from fastbatch.cli.layouts import TEST, TRAIN, VALID
+from fastbatch.cli.messages import InputError, aligned, counted, printable, some
+from fastbatch.cli.viewing import Levels, levels_for
 
-EXTENSIONS = frozenset(
-    {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-VALID_SHARE = 0.2
+VALID_PCT = 0.2
+_BLANK = 4 / 255  # an image whose values span less than this share of black to white shows nothing
 
 #: An image, as a path or an array, and its class.
 Item = tuple[Any, str]
 
 
-class InputError(Exception):
-    """An argument or a file that the command cannot use. Its message is shown without a traceback."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Split:
-    """The training and validation items."""
+    """The training, validation and test items, and what is known of their files."""
 
     train: list[Item]
     valid: list[Item]
+    test: list[Item] = field(default_factory=list)
+    shorter_side: int = 0  # the median
+    levels: dict[str, Levels] = field(default_factory=dict)  # for `AsViewed`
+    ignored: Counter[str] = field(default_factory=Counter)  # files, by reason
+    notes: list[str] = field(default_factory=list)
 
     @property
     def classes(self) -> list[str]:
         """The classes of the training items, sorted."""
         return sorted({label for _, label in self.train})
 
+    def summary(self) -> str:
+        """Return the counts of each class, and of the files that are not used."""
+        parts = {TRAIN: self.train, VALID: self.valid, **({TEST: self.test} if self.test else {})}
+        counts, classes = [Counter(label for _, label in items) for items in parts.values()], self.classes
+        lines = [
+            f"{len(self.train)} training and {len(self.valid)} validation images in {len(classes)} classes"
+            + (f", and {len(self.test)} test images" if self.test else ""),
+            aligned([["class", *parts], *([name, *(str(count[name]) for count in counts)] for name in classes)]),
+        ]
+        if self.ignored:
+            lines.append(f"Ignored {counted(self.ignored.total(), 'file')}:")
+            reasons = [f"{n:>8,}  {printable(reason)}" for reason, n in self.ignored.most_common()]
+            lines += [*reasons[:20], *([f"and those with {len(reasons) - 20} other reasons"] if reasons[20:] else [])]
+        return "\n".join([*lines, *map(printable, self.notes)])
 
-def digits(seed: int, colour: bool) -> Split:
-    """Return scikit-learn's 1,797 handwritten digits as 8×8 images: grey, or in `colour` for a pretrained model."""
+
+def digits(options: Namespace) -> Split:
+    """Return scikit-learn's 1,797 handwritten digits as 8×8 images: grey, or in colour for an `--arch`."""
     data = load_digits()
     pixels = np.round(data.images * 255 / 16).astype(np.uint8)
-    pixels = pixels[..., None].repeat(3, axis=-1) if colour else pixels
-    return _hold_out(list(zip(pixels, map(str, data.target), strict=True)), seed)
+    pixels = pixels[..., None].repeat(3, axis=-1) if options.arch is not None else pixels
+    return Split(*_hold_out(list(zip(pixels, map(str, data.target), strict=True)), options))
 
 
-def from_folder(folder: Path, seed: int) -> Split:
-    """Return the images in the class subfolders of `folder`, or of its train/ and valid/."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder." if folder.exists() else f"The folder {folder} does not exist.")
-    named = {path.name.lower(): path for path in _subfolders(folder)}
-    train = next((named[name] for name in ("train", "training") if name in named and _subfolders(named[name])), None)
-    valid = next((named[name] for name in ("valid", "val", "validation") if name in named), None)
-    items = _labelled(train or folder)
-    split = Split(items, _labelled(valid)) if train and valid else _hold_out(items, seed)
-    if len(split.classes) < 2:
+def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split:
+    """Return the readable images of the folder, or those with the extensions `only`, in their splits."""
+    ignored, notes = Counter[str](), list[str]()
+    root = find_images(options.folder, ignored, only)
+    if options.labels is None:
+        found, faults = layouts.from_folders(root, ignored, notes), list[str]()
+    else:
+        columns = options.file_col, options.label_col
+        found, faults = labels.from_table(root, options.labels, columns, ignored, notes)
+    classes = {label for _, label in found.get(TRAIN, ())}
+    _check_classes(options, found, classes)
+    if unknown := Counter(label for _, label in found.get(TEST, ()) if label not in classes):
+        ignored[f"test images of classes that training lacks: {some(sorted(unknown))}"] += unknown.total()
+        found[TEST] = [item for item in found[TEST] if item[1] in classes]
+    readable = _readable([file for items in found.values() for file, _ in items], faults, options.max_bad_items)
+    notes += [f"Left out: {fault}" for fault in faults]
+    train, valid, test = (
+        [item for item in found.get(role, ()) if item[0] in readable] for role in (TRAIN, VALID, TEST)
+    )
+    if lost := sorted(classes - {label for _, label in train}):
+        raise InputError(f"No training image of the class {lost[0]!r} is readable. {faults[-1]}")
+    if not valid:
+        train, valid = _hold_out(train, options)
+    elif options.valid_pct is not None:
+        notes.append("--valid-pct has no effect, since the folder has a validation split.")
+    if not valid:
+        raise InputError(f"{root.path} has too few images to hold some out for validation. Give a class at least two.")
+    side = median_low(min(checked.size) for checked in readable.values())
+    return Split(train, valid, test, side, _levels(readable, notes), ignored, notes + _similar(classes))
+
+
+def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str]) -> None:
+    if len(classes) < 2:
+        has = f"only the class {classes.pop()!r}" if classes else "no labels"
+        way_out = "Choose another --label-col." if options.labels else "Give it a subfolder for each of two or more."
+        raise InputError(f"{options.labels or options.folder} has {has}. {way_out}")
+    if unknown := next((item for item in found.get(VALID, ()) if item[1] not in classes), None):
         raise InputError(
-            f"{train or folder} has only the class {split.classes[0]!r}. Give it a subfolder for each of two or more."
+            f"The validation image {unknown[0]} has the class {unknown[1]!r}, and training has no images of it. "
+            "Add some, or take the class out of validation."
         )
-    if unknown := sorted({label for _, label in split.valid} - set(split.classes)):
-        raise InputError(f"{valid} has the class {unknown[0]!r}, and {train} has no images of it.")
-    if not split.valid:
-        raise InputError(f"{folder} has too few images to hold some out for validation. Give a class at least two.")
-    with ThreadPoolExecutor(resources.cpu_count()) as pool:
-        if faults := [fault for fault in pool.map(_fault, (path for path, _ in split.train + split.valid)) if fault]:
-            more = f" So are {len(faults) - 1} more." if faults[1:] else ""
-            raise InputError(f"{faults[0]}{more} Repair or remove {'them' if more else 'it'}.")
-    return split
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+def _readable(files: list[Path], faults: list[str], most: int) -> dict[Path, Checked]:
+    """Return the files that can be decoded. Add the others to `faults`, and stop if that makes more than `most`."""
+    for check in (checking.check_headers, checking.check_pixels):
+        results = dict(zip(files, check(files), strict=True))
+        faults += [f"The image {file} is unreadable: {found.fault}." for file, found in results.items() if found.fault]
+        if len(faults) > most:
+            them = "them" if faults[1:] else "it"
+            raise InputError(
+                f"{some(faults, 5, ' ')}{'.' if faults[5:] else ''} Repair or remove {them}, or go on without {them}: "
+                f"--max-bad-items {len(faults)} or more."
+            )
+        files = [file for file in files if results[file].fault is None]
+    return {file: results[file] for file in files}
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name))
-
-
-def _images_under(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = [f for f in folders if not _is_hidden(f) and os.path.realpath(Path(parent, f)) not in visited]
-        yield from (Path(parent, n) for n in names if not _is_hidden(n) and Path(n).suffix.lower() in EXTENSIONS)
-
-
-def _labelled(folder: Path) -> list[Item]:
-    # macOS and others spell accents differently, and train/ and valid/ may have come from both.
-    classes = [(sub, unicodedata.normalize("NFC", sub.name)) for sub in _subfolders(folder)]
-    items = [(path, label) for sub, label in classes for path in sorted(_images_under(sub))]
-    if not items:
-        raise InputError(
-            f"{folder} has no images in class subfolders. Arrange them as {folder / 'CLASS' / 'IMAGE.jpg'}."
-        )
-    return items
-
-
-def _hold_out(items: list[Item], seed: int) -> Split:
-    """Hold out a fifth of each class for validation, so that no class is missing from training."""
+def _hold_out(items: list[Item], options: Namespace) -> tuple[list[Item], list[Item]]:
+    """Hold out a share of each class for validation, so that no class is missing from training."""
     by_class: dict[str, list[Item]] = {}
     for item in items:
         by_class.setdefault(item[1], []).append(item)
-    split, shuffler = Split([], []), random.Random(seed)
+    train, valid, shuffler = [], [], random.Random(options.seed)
     for members in by_class.values():
         shuffler.shuffle(members)
-        held = max(round(VALID_SHARE * len(members)), len(members) > 1)
-        split.valid.extend(members[:held])
-        split.train.extend(members[held:])
-    return split
+        held = min(max(round((options.valid_pct or VALID_PCT) * len(members)), 1), len(members) - 1)
+        valid += members[:held]
+        train += members[held:]
+    return train, valid
 
 
-def _fault(path: Path) -> str | None:
-    """Return what is wrong with an image's header, if anything. Other damage is reported when the image is loaded."""
-    try:
-        with Image.open(path):
-            return None
-    except Image.DecompressionBombError as error:
-        reason = str(error)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or "it is not in a known image format"
-    return f"The image {path} is unreadable: {reason}."
+def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
+    """Choose one black and one white for all images of a kind, so that a dark image stays darker than a light one."""
+    found = {}
+    for kind, name in (("I", "16-bit or 32-bit"), ("F", "floating-point")):
+        ranges = {file: c.values[1] for file, c in files.items() if c.values is not None and c.values[0] == kind}
+        if ranges:
+            lows, highs = zip(*ranges.values(), strict=True)
+            black, white = found[kind] = levels_for(kind, min(lows), max(highs))
+            notes.append(f"In {counted(len(ranges), f'{name} image')}, {black:g} is black and {white:g} is white.")
+            if blank := [
+                str(file) for file, (low, high) in ranges.items() if 0 < high - low < _BLANK * (white - black)
+            ]:
+                notes.append(f"That leaves {some(blank, 3)} nearly blank. Give all the images one range of values.")
+    return found
+
+
+def _similar(classes: set[str]) -> list[str]:
+    by_spelling: dict[str, list[str]] = {}
+    for name in sorted(classes):
+        by_spelling.setdefault(name.casefold(), []).append(repr(name))
+    alike = [" and ".join(names) for names in by_spelling.values() if names[1:]]
+    return [f"These differ only in letter case, and are separate classes: {some(alike, 3, '; ')}."] if alike else []

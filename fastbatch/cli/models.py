@@ -1,15 +1,21 @@
-"""Building the learner for an `--arch`."""
+"""Building the learner for an `--arch` and a `--precision`."""
 
 import difflib
 import importlib
+import logging
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from fastai.metrics import accuracy
+from fastai.torch_core import default_device
 from fastai.vision.learner import model_meta, vision_learner
 from torch import nn
 
-from fastbatch.cli.images import InputError
+from fastbatch.cli.messages import InputError
+from fastbatch.output import say
 
 
 def resolve(arch: str) -> Any:
@@ -32,17 +38,39 @@ def resolve(arch: str) -> Any:
     return arch
 
 
-def pretrained_learner(dls: Any, arch: str) -> Learner:
-    """Return a learner with a pretrained body, which is downloaded if need be, and a new head."""
+def arch_learner(dls: Any, arch: str, pretrained: bool, size: int) -> Learner:
+    """Return a learner with a new head. A `pretrained` body is downloaded if need be."""
     model = resolve(arch)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it warns of each attempt
     try:
-        return vision_learner(dls, model, metrics=accuracy)
+        learn = vision_learner(dls, model, pretrained=pretrained, metrics=accuracy)
     except Exception as error:  # each hub's client has errors of its own
-        reason = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        if not pretrained:
+            raise InputError(f"Could not build {arch} ({reason}). Try another --arch.") from error
         raise InputError(
-            f"Could not load the pretrained {arch} ({type(error).__name__}: {reason}). "
-            "Check the network, or try another --arch."
+            f"Could not get the pretrained weights of {arch} ({reason}). Check the network, try another --arch, "
+            "or train from scratch with --no-pretrained."
         ) from error
+    try:
+        with torch.no_grad():
+            learn.model.eval()(torch.zeros(1, 3, size, size))
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(f"{arch} cannot take images of {size} pixels ({error}). Choose another --size.") from error
+    learn.model.train()
+    return learn
+
+
+def precision(wanted: str) -> Callable[[], list[Any]]:
+    """Return a function that makes the callbacks for a `--precision` on this rank's device."""
+    if default_device().type != "cuda":
+        if wanted in ("bf16", "fp16"):
+            say(f"Training in fp32, since --precision {wanted} needs a CUDA GPU.")
+        return list
+    if wanted == "auto":
+        wanted = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    say(f"Training in {wanted}.")
+    return list if wanted == "fp32" else lambda: [MixedPrecision(wanted)]
 
 
 def small_learner(dls: Any) -> Learner:

@@ -37,7 +37,7 @@ def byte_count(name: str, value: Any, also: str = "") -> int:
     advice = f'Use a number of bytes such as 4e9, a size such as "4GB" or "512MiB"{also}.'
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         power = " kmgt".index((match["prefix"] or " ").lower())
-        size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+        size: float = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
     elif isinstance(value, Real) and not isinstance(value, bool):
         size = float(value)
     else:

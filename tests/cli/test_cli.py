@@ -1,19 +1,24 @@
+import pickletools
 import re
 import shutil
 import sys
+import zipfile
 from functools import partialmethod
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner, load_learner
-from fastai.vision.learner import vision_learner
 from PIL import Image
 from sklearn.datasets import load_digits
 
 from fastbatch.cli import finetune, models
-from fastbatch.cli.main import main
+from fastbatch.cli.main import build_parser, main
+from tests.helpers.folders import TINY, files, pictures
 from tests.helpers.processes import run_command
 from tests.helpers.support import assert_close, weights
 
@@ -67,14 +72,6 @@ def test_resume(monkeypatch, capsys):
     assert main([*common, "--resume"]) == 0 and "already finished" in capsys.readouterr().out
 
 
-@pytest.fixture
-def offline(monkeypatch):
-    """The real models, without their downloads."""
-    monkeypatch.setattr(
-        models, "vision_learner", lambda *args, **kwargs: vision_learner(*args, pretrained=False, **kwargs)
-    )
-
-
 def make_folder(root):
     """As people have them."""
     for name, colour in (("red things", (220, 20, 20)), ("café", (20, 20, 220))):
@@ -116,13 +113,141 @@ def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, c
     make_folder(Path("photos"))
     said, shrunk = run()
     assert "to 14 pixels" in said and said.count("the cache holds 8 of 8 training items and 2 of 2 validation") == 1
-    assert b"Presize" not in Path("export.pkl").read_bytes()
+    assert load_learner("export.pkl").dls.test_dl([Path("photos/café/A.JPG")]).dataset[0][0].size == (19, 14)
     said, uncached = run("--cache", "off")
     assert "the cache" not in said and torch.equal(shrunk, uncached)
-    said, whole = run("--presize", "off", "--cache", "1GB", "--resume")
+    said, _ = run("--presize", "off", "--cache", "1GB", "--resume")
     assert "Shrinking" not in said
-    said, resumed = run("--resume")  # as a run does that was begun before the command had --presize
-    assert "already finished" in said and torch.equal(whole, resumed)
+    assert main(["finetune", "photos", "--epochs", "1", "--size", "7", "--resume"]) == 1
+    assert "presize (was None, is 14)" in capsys.readouterr().err
+
+
+def test_a_run_of_the_first_release_resumes_with_the_files_and_pixels_that_it_had(offline, monkeypatch, capsys):
+    make_folder(Path("photos"))
+    command = ["finetune", "photos", *TINY, "--size", "7", "--resume"]
+    with monkeypatch.context() as patch:
+        patch.setattr(finetune, "_opener", lambda *args: None)  # its checkpoints then describe that release's pipeline
+        assert main(command) == 0
+    before = weights(load_learner("export.pkl"))
+    pictures("photos/café", n=1, suffix="tga")
+    assert main(command) == 0 and "already finished" in capsys.readouterr().out
+    assert torch.equal(weights(load_learner("export.pkl")), before)
+
+
+def test_the_stages_are_those_of_fine_tune(offline, monkeypatch):
+    def by_fastai(learn, options):
+        learn.fine_tune(2, 0.01)
+        return [finetune.Epoch(False, *values) for values in learn.recorder.values]
+
+    pictures("f/cat", "f/dog")
+    command = ["finetune", "f", *TINY, "--epochs", "2", "--lr", "0.01", "--bs", "4"]
+    monkeypatch.setattr(finetune, "FastStepCallback", Callback)
+    assert main([*command, "--out", "ours.pkl"]) == 0
+    monkeypatch.setattr(finetune, "_fit", by_fastai)
+    assert main([*command, "--out", "stock.pkl"]) == 0
+    assert torch.equal(weights(load_learner("ours.pkl")), weights(load_learner("stock.pkl")))
+    ours, stock = pd.read_csv("ours.history.csv"), pd.read_csv("stock.history.csv")
+    assert list(ours) == ["epoch", "frozen", "train_loss", "valid_loss", "accuracy"]
+    assert list(ours.epoch) == [0, 1, 2] and list(ours.frozen) == [True, False, False]
+    assert (ours.iloc[1:, 2:].to_numpy() == stock.iloc[:, 2:].to_numpy()).all()
+
+
+@pytest.mark.parametrize("nprocs", ["1", "2"])
+def test_the_accuracies_are_those_of_the_export(nprocs, offline, capfd):
+    pictures("f/Train/cat", "f/Train/$dog_{$", "f/TEST/cat", "f/TEST/$dog_{$", "f/TEST/bird")
+    for file in files("f/TEST/cat")[:3]:
+        shutil.copy(file, "f/TEST/$dog_{$")
+    assert main(["finetune", "f", *TINY, "--nprocs", nprocs, "--bs", "4", "--valid-pct", "30%"]) == 0
+    said, learn = capfd.readouterr().out, load_learner("export.pkl")
+    assert "14 training and 6 validation images in 2 classes, and 23 test images" in said
+    assert "10  test images of classes that training lacks: bird" in said
+    right = {name: [learn.predict(file)[0] == name for file in files(f"f/TEST/{name}")] for name in learn.dls.vocab}
+    for name, hits in right.items():
+        assert re.search(rf"(?m)^  {re.escape(name)} +\d of 3 .*% +{sum(hits)} of {len(hits)} .*%$", said)
+    assert f"Test accuracy {sum(map(sum, right.values())) / 23:.2%}" in said
+    assert f"Validation accuracy {pd.read_csv('export.history.csv').accuracy.iloc[-1]:.2%}" in said
+    assert np.asarray(Image.open("export.report.png")).std() > 10
+
+
+def test_an_export_holds_no_compiled_code_and_needs_no_fastbatch():
+    pictures("f/cat", "f/dog")
+    assert main(["finetune", "f", *TINY, "--no-pretrained"]) == 0
+    assert list(pd.read_csv("export.history.csv").frozen) == [False]
+    with zipfile.ZipFile("export.pkl") as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    names = {name for op, name, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
+    assert len(names) > 20 and not [name for name in names if re.match("cloudpickle|fastbatch|types|marshal", name)]
+    deep = np.asarray(Image.open(file := files("f/dog")[0]).convert("L"))
+    Image.fromarray(deep).save("8.png")
+    Image.fromarray(deep.astype(np.uint16) * 257).save("16.png")
+    script = (
+        "import sys; sys.modules['fastbatch'] = None; from fastai.learner import load_learner\n"
+        "load_learner('export.pkl').export('again.pkl'); learn = load_learner('again.pkl')\n"
+        f"a, b, c = (learn.predict(f)[2] for f in ('8.png', '16.png', {str(file)!r}))\n"
+        "assert a.equal(b) and not a.equal(c)"
+    )
+    run = run_command(sys.executable, "-c", script)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("nprocs", ["1", "2"])
+def test_a_found_learning_rate_is_used_like_a_given_one_and_kept(nprocs, capfd):
+    command = ["finetune", "--epochs", "1", "--bs", "32", "--workers", "0", "--nprocs", nprocs]
+    assert main([*command, "--lr", "find", "--resume"]) == 0
+    (lr,) = re.findall(r"Found the learning rate (\S+)\.\n", capfd.readouterr().out)
+    assert 1e-4 < float(lr) < 0.1 and main([*command, "--lr", lr, "--out", "given.pkl"]) == 0
+    assert torch.equal(weights(load_learner("export.pkl")), weights(load_learner("given.pkl")))
+    history = Path("export.history.csv").read_text()
+    assert main([*command[:-2], "--lr", "find", "--resume"]) == 0 and "already finished" in capfd.readouterr().out
+    assert Path("export.history.csv").read_text() == history and not Path("models").exists()
+
+
+@pytest.mark.parametrize(("augment", "crops", "flips"), [("none", 0, 0), ("light", 1, 0), ("full", 1, 1), (None, 1, 1)])
+def test_augment(augment, crops, flips, monkeypatch):
+    ramp = Image.fromarray(np.tile(np.arange(0, 240, 4, dtype=np.uint8), (50, 1)))
+    for file in pictures("f/cat", "f/dog", suffix="png"):
+        ramp.save(file)
+    seen = []
+    monkeypatch.setattr(finetune._Speed, "after_batch", lambda cb: cb.training and seen.extend(cb.x[:, 0, 0].numpy()))
+    assert main(["finetune", "f", *TINY, "--no-pretrained", *(["--augment", augment] if augment else [])]) == 0
+    assert (len({row.tobytes() for row in seen}) > 1, any(row[0] > row[-1] for row in seen)) == (crops, flips)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "device", "has_bf16", "modes"),
+    [
+        ("auto", "cuda", True, ["bf16"]),
+        ("auto", "cuda", False, ["fp16"]),
+        ("fp16", "cuda", True, ["fp16"]),
+        ("fp32", "cuda", True, []),
+        ("auto", "cpu", True, []),
+        ("bf16", "cpu", True, []),
+    ],
+)
+def test_precision(wanted, device, has_bf16, modes, monkeypatch, capsys):
+    monkeypatch.setattr(models, "default_device", lambda: torch.device(device))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    assert [cb.amp_mode.value for cb in models.precision(wanted)()] == modes
+    assert ("needs a CUDA GPU" in capsys.readouterr().out) == ((wanted, device) == ("bf16", "cpu"))
+
+
+def test_weights_that_cannot_be_downloaded(monkeypatch, capsys):
+    def refuse(*args, **kwargs):
+        raise ConnectionError("no route\nto the host")
+
+    pictures("f/cat", "f/dog")
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", refuse)
+    assert main(["finetune", "f", "--size", "32"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "weights of resnet18 (ConnectionError: no route)" in line and "--no-pretrained" in line
+
+
+def test_the_version_and_released_abbreviations(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fastbatch {version('fastbatch')}\n"
+    options = build_parser().parse_args(["finetune", "--a", "x", "--n", "2", "--val", "3", "--e", "4", "--r"])
+    assert (options.arch, options.nprocs, options.val_bs, options.epochs, options.resume) == ("x", 2, 3, 4, True)
 
 
 def test_the_digits_with_a_timm_model(offline):
@@ -153,6 +278,14 @@ def truncate(root):
         (str, ["--cache", "lots"], "--cache: 'lots' is not"),
         (str, ["--presize", "0"], "--presize: '0' is not"),
         (str, ["--presize", "8"], "--presize 8 would blur"),
+        (str, ["--lr", "0"], "--lr: '0' is neither"),
+        (str, ["--lr", "nan"], "--lr: 'nan' is neither"),
+        (str, ["--valid-pct", "20"], "such as 0.2 or 20%"),
+        (str, ["--label-col", "breed"], "with --labels FILE"),
+        (str, ["--labels", "absent.csv"], "Cannot read --labels absent.csv"),
+        (str, ["--labels", "photos/README.md", "--out", "photos/README.md"], "is also an input"),
+        (str, ["--out", "/dev/null"], "not an ordinary file"),
+        (str, ["--arch", "vit_tiny_patch16_224"], "Choose another --size"),
     ],
 )
 def test_errors_are_one_line(spoil, arguments, message, offline, capsys):

@@ -117,7 +117,7 @@ def _plain_png(data: bytes, mode: str) -> _Decoded | None:
 
 def _png_pixels(compressed: bytes, size: Pair, own_mode: str, mode: str) -> Array:
     """Do as `as_array(Image.frombytes(...).convert(mode))`, whose Python code takes long for a small image."""
-    core: Any = Image.core
+    core: Any = Image.core  # type: ignore[attr-defined]
     image, decoder, whole = core.new(own_mode, size), core.zip_decoder(own_mode, own_mode), (0, 0, *size)
     decoder.setimage(image, whole)
     if decoder.decode(compressed) != (-1, 0):

@@ -126,7 +126,7 @@ def _as_image(array: Array) -> Image.Image:
     """Return a Pillow image, which for one channel shares its memory with a packed `array`."""
     height, width, channels = array.shape
     mode = "L" if channels == 1 else "RGB"
-    return Image.frombuffer(mode, (width, height), _packed(array), "raw", mode, 0, 1)  # type: ignore[arg-type]
+    return Image.frombuffer(mode, (width, height), _packed(array), "raw", mode, 0, 1)
 
 
 def _packed(array: Array) -> Array:

@@ -1,0 +1,71 @@
+"""Decoding every image once, so that a damaged one is named before any work depends on it."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from fastprogress.fastprogress import progress_bar
+from PIL import Image, UnidentifiedImageError
+
+from fastbatch import resources
+from fastbatch.cli.viewing import USUAL_WHITES, Levels, open_image, value_range
+from fastbatch.environment import find_rank_info
+
+_CHUNK = 32  # files in one task of a thread
+_BAR_FROM = 500  # files
+
+
+class Checked(NamedTuple):
+    """What was found in an image file."""
+
+    fault: str | None = None
+    size: tuple[int, int] = (0, 0)
+    values: tuple[str, Levels] | None = None  # with more than 8 bits: a key of `USUAL_WHITES`, and their range
+
+
+def check_headers(files: Sequence[Path]) -> list[Checked]:
+    """Return for each file what its header tells. That is quick, and shows an image with too many pixels."""
+    return [_checked(file, _read_header) for file in files]
+
+
+def check_pixels(files: Sequence[Path]) -> list[Checked]:
+    """Decode each file, on all cores, and return what was found."""
+    chunks = [files[start : start + _CHUNK] for start in range(0, len(files), _CHUNK)]
+    pool = ThreadPoolExecutor(resources.cpu_count())
+    try:
+        results = pool.map(lambda chunk: [_checked(file, _decode) for file in chunk], chunks)
+        if len(files) >= _BAR_FROM and find_rank_info().rank == 0:
+            print(f"Checking {len(files):,} images", flush=True)
+            results = progress_bar(results, total=len(chunks), leave=False)
+        return [checked for chunk in results for checked in chunk]
+    finally:
+        pool.shutdown(cancel_futures=True)  # for Ctrl-C
+
+
+def _read_header(image: Image.Image) -> Checked:
+    return Checked(size=(image.width, image.height))
+
+
+def _decode(image: Image.Image) -> Checked:
+    size = image.width, image.height
+    image.draft(None, (1, 1))  # a JPEG is still read to its end, but in less time
+    image.load()
+    if (kind := image.mode[0]) in USUAL_WHITES:
+        return Checked(None, size, (kind, value_range(image)))
+    if image.mode != "RGB":
+        image.crop((0, 0, 1, 1)).convert("RGB")
+    return Checked(None, size)
+
+
+def _checked(file: Path, check: Callable[[Image.Image], Checked]) -> Checked:
+    try:
+        with open_image(file) as image:
+            return check(image)
+    except Image.DecompressionBombError:
+        return Checked(f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is the limit")
+    except UnidentifiedImageError:
+        return Checked("it is not in a known image format" if os.path.getsize(file) else "it is empty")
+    except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged data
+        return Checked(getattr(error, "strerror", None) or str(error).strip().rstrip(".") or type(error).__name__)

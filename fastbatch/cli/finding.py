@@ -1,0 +1,103 @@
+"""Listing the images in a folder, and counting the files that are passed over."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from PIL import Image
+
+from fastbatch.cli.messages import InputError
+
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
+#: Pillow knows these formats, but cannot decode them by itself.
+_NOT_DECODED = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
+#: A file with any other extension counts if it begins as one of these does. Other formats have no firm signature.
+_SIGNED = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "AVIF", "HEIF")
+
+
+@dataclass
+class Folder:
+    """A folder's images, and those of its subfolders that hold any, at any depth. Both are sorted."""
+
+    path: Path
+    images: list[Path] = field(default_factory=list)
+    subfolders: list["Folder"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """The name, spelt the same on every system: macOS stores accents in another way."""
+        return unicodedata.normalize("NFC", self.path.name)
+
+    def all_images(self) -> list[Path]:
+        """Return the images at any depth, sorted."""
+        return sorted(self._walk(), key=lambda file: file.parts)
+
+    def count(self) -> int:
+        """Return the number of images at any depth."""
+        return len(self.images) + sum(folder.count() for folder in self.subfolders)
+
+    def _walk(self) -> Iterator[Path]:
+        yield from self.images
+        for folder in self.subfolders:
+            yield from folder._walk()
+
+
+@cache
+def image_extensions() -> frozenset[str]:
+    """Return the extensions of all that Pillow opens, and those that it may need a plugin for."""
+    known = Image.registered_extensions().items()
+    readable = {extension for extension, kind in known if kind in Image.OPEN and kind not in _NOT_DECODED}
+    return frozenset(readable | {".avif", ".heic", ".heif", ".mpo"})
+
+
+def find_images(path: Path, ignored: Counter[str], only: frozenset[str] | None = None) -> Folder:
+    """Return the images under `path`, or those with the extensions `only`. `ignored` counts the rest, by reason."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
+    return _listed(path, ignored, only, (path.resolve(),))
+
+
+def _listed(path: Path, ignored: Counter[str], only: frozenset[str] | None, real_paths: tuple[Path, ...]) -> Folder:
+    folder, others = Folder(path), Counter[str]()
+    with os.scandir(path) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        child = path / entry.name
+        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            ignored["hidden files or folders"] += 1
+        elif entry.is_dir():
+            real = child.resolve()
+            leads_up = any(above.is_relative_to(real) for above in real_paths)
+            is_alias = entry.is_symlink() and len(real_paths) > 1 and real.parent == real_paths[-1]
+            if leads_up or is_alias:
+                ignored["links to a folder that is read anyway"] += 1
+            elif (subfolder := _listed(child, ignored, only, (*real_paths, real))).images or subfolder.subfolders:
+                folder.subfolders.append(subfolder)
+        elif _is_image(child, entry.is_file(), only):
+            folder.images.append(child)
+        else:
+            others[child.suffix.lower() or "no extension"] += 1
+    # A class in a format that Pillow lacks would otherwise vanish among the stray files.
+    where = "" if folder.images or folder.subfolders else f" in {path}, which has none"
+    ignored.update({f"not images ({extension}){where}": n for extension, n in others.items()})
+    return folder
+
+
+def _is_image(file: Path, is_regular: bool, only: frozenset[str] | None) -> bool:
+    if file.suffix.lower() in (only or image_extensions()):
+        return is_regular or not file.exists()  # a broken link is reported; reading a pipe would never end
+    if is_regular and only is None:
+        # Raw camera files are TIFFs too, of which Pillow would find only the thumbnail.
+        formats = [kind for kind in (*_SIGNED, *([] if file.suffix else ["TIFF"])) if kind in Image.OPEN]
+        with suppress(OSError, ValueError):
+            try:
+                Image.open(file, formats=formats).close()
+            except Image.DecompressionBombError:
+                return True
+            return True
+    return False

@@ -1,0 +1,122 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fastbatch.cli.messages import InputError
+from tests.helpers.folders import picture, pictures, split_of
+
+LABELS = {f"{i:04}": label for i, label in enumerate(["NA", "007", "NA", "é, x", "007", "é, x"])}
+
+
+def lines(form='{id},"{label}"'):
+    rows = [form.format(id=id, n=int(id), label=label, i=i) for i, (id, label) in enumerate(reversed(LABELS.items()))]
+    return "\n".join(rows) + "\n"
+
+
+def labelled(text, *flags, folder="k/train"):
+    for id in LABELS:
+        picture(f"k/train/{id}.jpg")
+    Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return split_of(folder, "--labels", "t.csv", *flags)
+
+
+def labels_of(split):
+    return {file.stem: label for file, label in split.train + split.valid}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(),
+        "\ufeffid,breed\n" + lines(),
+        ("Bild;Art\n" + lines("{id}.jpg;{label}")).replace("\n", "\r\n"),
+        ("id\tbreed\n" + lines("{id}.JPG\t{label}")).replace("\n", "\r"),
+        "sep=|\nid|breed\n" + lines("{id}|{label}"),
+        "My dogs,,\nExported,2024-01-01,\n,,\n\nid,breed,\n" + lines(' {id} , "{label}",\n,,'),
+        "My dogs 2024\n" + lines(),
+        "breed,id\n" + lines('"{label}",{n}'),
+        "id,breed\n" + lines('{n}.0,"{label}"'),
+        ",id,breed\n" + lines('{i},{id},"{label}"'),
+        "id,file,width,Label\n" + lines('{id},{id}.jpg,99,"{label}"'),
+        "path,label\n" + lines(r'C:\data\train\{id}.jpg,"{label}"'),
+        "path,label\n" + lines('./train/{id}.jpg,"{label}"'),
+        ("id,breed\n" + lines()) * 2,
+        "id,breed\n" + lines().replace("é", "e\u0301", 1),
+    ],
+)
+def test_a_table_as_people_save_it_equals_the_clean_one(text):
+    clean, found = labelled("id,breed\n" + "".join(sorted(lines().splitlines(True)))), labelled(text)
+    assert labels_of(clean) == LABELS and (found.train, found.valid) == (clean.train, clean.valid)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("id,owner,kind\n" + lines('{id},me,"{label}"'), ["--label-col", "Kind"]),
+        (lines('{id},me,"{label}"'), ["--label-col", "3"]),
+        ("row,id,kind\n" + lines('{i},{id},"{label}"'), ["--file-col", "id"]),
+    ],
+)
+def test_columns_that_are_not_evident(text, flags):
+    with pytest.raises(InputError, match=f"Choose with {flags[0]}"):
+        labelled(text)
+    assert labels_of(labelled(text, *flags)) == LABELS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,breed\n\n0099,NA\n" + lines(), "Row 3 of t.csv names '0099', which is no image"),
+        ("gone,NA\n" + lines(), "Row 1 of t.csv names 'gone'"),
+        ("id,breed\n" + lines() + "test/0001.jpg,NA", "Row 8 of t.csv names 'test/0001.jpg'"),
+        ("id,breed\n" + lines() + "0005.jpg,NA", "Rows 2 and 8 of t.csv give .*0005.jpg two labels, 'é, x' and 'NA'"),
+        ("id,breed\n0001,\n" + lines(), "Row 2 of t.csv has no label"),
+        ("id,breed\n" + lines("{id},{label}"), "Row 2 of t.csv has 3 cells"),
+        ('id,breed\n0000,"NA\n0001,007\n', "Row 2 of t.csv has a line break"),
+        (("id,breed\n" + lines()).encode("cp1252"), "not UTF-8"),
+        (("id,breed\n" + lines()).encode("utf-16"), "not UTF-8"),
+        ("id,breed\n" + lines("x{id},a"), "No row of t.csv.*'x0005,a'"),
+        ("", "No row"),
+        ("id\n" + lines("{id}"), "No row"),
+        ("id,breed\n" + lines("{id},same"), "only the class 'same'"),
+    ],
+)
+def test_faults_are_named_with_their_row(text, message):
+    with pytest.raises(InputError, match=message):
+        labelled(text)
+
+
+def test_a_column_that_is_absent():
+    with pytest.raises(InputError, match="only the columns 'id', 'breed'"):
+        labelled("id,breed\n" + lines(), "--label-col", "kind")
+
+
+def test_missing_images_may_be_left_out_and_images_without_a_row_are_counted():
+    picture("k/train/extra.png")
+    split = labelled("id,breed\n" + lines() + "0099,NA", "--max-bad-items", "1")
+    assert labels_of(split) == LABELS and "Left out: Row 8" in split.summary()
+    assert split.ignored == {"images without a label in t.csv": 1}
+
+
+def test_an_image_may_be_named_like_the_header():
+    picture("k/train/image.jpg")
+    assert labels_of(labelled("image,kind\n" + lines())) == LABELS
+
+
+def test_an_id_means_the_training_image_and_not_the_test_image_and_otherwise_must_be_unique():
+    picture("k/test/0001.jpg")
+    split = labelled(lines(), folder="k")
+    assert {file.parent.name for file, _ in split.train + split.valid} == {"train"} and not split.test
+    picture("k/train/0001.png")
+    with pytest.raises(InputError, match=r"Row 5 .* may be .*0001\.jpg.*0001\.png"):
+        labelled(lines(), folder="k")
+
+
+def test_paths_in_splits_give_what_class_folders_do():
+    found = pictures(*(f"f/{split}/{pet}" for split in ("train", "val", "test") for pet in ("cat", "dog")), n=3)
+    Path("t.csv").write_text("".join(f"{file.relative_to('f')} {file.parent.name}\n" for file in reversed(found)))
+    for _ in range(2):
+        table, folders = split_of("f", "--labels", "t.csv", "--max-bad-items", "6"), split_of("f")
+        assert (table.train, table.valid, table.test) == (folders.train, folders.valid, folders.test)
+        shutil.rmtree("f/val", ignore_errors=True)
