@@ -7,7 +7,7 @@ from fastbatch.cli.finding import Folder
 from fastbatch.cli.layouts import TEST, TRAIN, UNLABELLED, VALID, Labelled, roles
 from fastbatch.cli.matching import FileIndex
 from fastbatch.cli.messages import InputError, some
-from fastbatch.cli.tables import Row, Table
+from fastbatch.cli.tables import Table
 
 
 def from_table(
@@ -19,12 +19,13 @@ def from_table(
     table, split_of = Table(path, index.__getitem__, *columns), _splits(root)
     file_column, label_column = table.file_column, table.label_column
     notes.append(f"{path}: files in the column {table.name(file_column)}, labels in {table.name(label_column)}.")
-    rows: dict[Path, Row] = {}
+    rows: dict[Path, tuple[str, int]] = {}  # the label, and the first row that gives it
     faults = []
     for row in table.rows:
         name, label, where = row.cell(file_column), row.cell(label_column), f"Row {row.number} of {path}"
         if "\n" in name + label:
             raise InputError(f"{where} has a line break in a cell. Look for a quote that is not closed.")
+        label = _as_seen(label)
         if not (files := index[name]):
             faults.append(f"{where} names {name!r}, which is no image in {root.path}.")
             continue
@@ -34,19 +35,24 @@ def from_table(
             raise InputError(f"{where} names {name!r}, which may be {some(list(map(str, files)), 3)}. Write its path.")
         if not label:
             faults.append(f"{where} has no label for {name!r}.")
-        elif (earlier := rows.setdefault(file, row)).cell(label_column) != label:
+        elif (earlier := rows.setdefault(file, (label, row.number)))[0] != label:
             raise InputError(
-                f"Rows {earlier.number} and {row.number} of {path} give {file} two labels, "
-                f"{earlier.cell(label_column)!r} and {label!r}. Keep one."
+                f"Rows {earlier[1]} and {row.number} of {path} give {file} two labels, {earlier[0]!r} and {label!r}. "
+                "Keep one."
             )
     if unnamed := len(index.files) - len(rows):
         ignored[f"images without a label in {path}"] += unnamed
     found: Labelled = {}
     has_splits = any(split_of.get(file.parent) == TRAIN for file in rows)
-    for file in sorted(rows, key=lambda file: (rows[file].cell(label_column), file.parts)):
+    for file in sorted(rows, key=lambda file: (rows[file][0], file.parts)):
         role = split_of.get(file.parent) if has_splits else None
-        found.setdefault(role if role in (VALID, TEST) else TRAIN, []).append((file, rows[file].cell(label_column)))
+        found.setdefault(role if role in (VALID, TEST) else TRAIN, []).append((file, rows[file][0]))
     return found, faults
+
+
+def _as_seen(label: str) -> str:
+    """Return `label` with plain single spaces, and without what cannot be seen, which would make a class of its own."""
+    return " ".join(label.translate(dict.fromkeys(map(ord, "\0\u200b\ufeff"))).split())
 
 
 def _splits(folder: Folder, role: str | None = None) -> dict[Path, str | None]:

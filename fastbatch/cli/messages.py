@@ -1,5 +1,6 @@
 """The command's own error, and the wording that its messages share."""
 
+import sys
 from collections.abc import Sequence
 
 
@@ -19,7 +20,11 @@ def some(texts: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 
 def printable(text: object) -> str:
     """Return `text` with escapes for what a terminal would obey or could not show. File names may hold anything."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    shown, encoding = (
+        "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)),
+        sys.stdout.encoding or "utf-8",
+    )
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

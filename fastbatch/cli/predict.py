@@ -97,7 +97,7 @@ def _probabilities(options: Namespace, learn: Any, sizes: dict[Path, tuple[int, 
 
 
 def _gives_one_shape(learn: Any, sizes: dict[Path, tuple[int, int]]) -> bool:
-    """Whether the model's transforms make the smallest, largest, narrowest and widest images alike, to share a batch."""
+    """Whether the smallest, largest, narrowest and widest images have one shape after the model's transforms."""
     measures: list[Callable[[Path], float]] = [lambda f: math.prod(sizes[f]), lambda f: sizes[f][0] / sizes[f][1]]
     extremes = list({pick(sizes, key=measure) for pick in (min, max) for measure in measures})
     dl = learn.dls.test_dl(extremes, num_workers=0)

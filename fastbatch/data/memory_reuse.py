@@ -138,7 +138,8 @@ def _converted(images: Tensor, divisor: float) -> Tensor:
     else:
         converted = reusable_bytes(4 * values.size).view(np.float32).reshape(values.shape)
         np.divide(values, np.float32(divisor), out=converted)
-    return with_type(torch.from_numpy(converted), type(images), vars(images))
+    result: Tensor = with_type(torch.from_numpy(converted), type(images), vars(images))
+    return result
 
 
 @cache

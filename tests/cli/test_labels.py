@@ -42,6 +42,7 @@ def labels_of(split):
         "path,label\n" + lines(r'C:\data\train\{id}.jpg,"{label}"'),
         "path,label\n" + lines('./train/{id}.jpg,"{label}"'),
         ("id,breed\n" + lines()) * 2,
+        "id,breed\n" + lines().replace(" x", "\xa0 x\u200b", 1),
         "id,breed\n" + lines().replace("é", "e\u0301", 1),
     ],
 )
