@@ -26,7 +26,7 @@ def build(options: Namespace, split: Split, viewed: AsViewed | None) -> Any:
         batch_tfms=Flip() if options.augment == "full" else None,
     )
     sizes = {"bs": options.bs, "val_bs": options.val_bs, "num_workers": options.workers}
-    speed = {} if options.folder is None else {"fast_images": viewed is not None, "cache": options.cache}
+    speed = {} if options.folder is None else {"fast_images": True, "cache": options.cache}
     return dls_from_dblock(block, items, seed=abs(options.seed), **sizes, **speed)
 
 

@@ -12,11 +12,17 @@ import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.transforms import IndexSplitter, ItemGetter
 from fastai.learner import Learner, load_learner
+from fastai.torch_core import set_seed
+from fastai.vision.augment import Flip, RandomResizedCrop
+from fastai.vision.data import ImageBlock
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fastbatch.cli import finetune, models
+from fastbatch import dls_from_dblock
+from fastbatch.cli import finetune, images, loaders, models
 from fastbatch.cli.main import build_parser, main
 from tests.helpers.folders import TINY, files, pictures
 from tests.helpers.processes import run_command
@@ -132,6 +138,28 @@ def test_a_run_of_the_first_release_resumes_with_the_files_and_pixels_that_it_ha
     pictures("photos/café", n=1, suffix="tga")
     assert main(command) == 0 and "already finished" in capsys.readouterr().out
     assert torch.equal(weights(load_learner("export.pkl")), before)
+
+
+def test_such_a_run_gets_the_batches_of_the_first_release():
+    pictures("f/cat", "f/dog")
+    options = build_parser().parse_args(["finetune", "f", *TINY, "--size", "7", "--bs", "4"])
+    finetune._complete(options)
+    split = images.from_folder(options, None)
+    items = split.train + split.valid
+    released = DataBlock(
+        (ImageBlock, CategoryBlock(split.classes)),
+        getters=[ItemGetter(0), ItemGetter(1)],
+        splitter=IndexSplitter(range(len(split.train), len(items))),
+        item_tfms=RandomResizedCrop(7, min_scale=0.6),
+        batch_tfms=Flip(),
+    )
+
+    def pixels(dls):
+        set_seed(0)
+        return torch.cat([x for dl in dls.loaders for x, _ in dl])
+
+    expected = dls_from_dblock(released, items, bs=4, num_workers=0, seed=options.seed, fast_images=True)
+    assert torch.equal(pixels(loaders.build(options, split, None)), pixels(expected))
 
 
 def test_the_stages_are_those_of_fine_tune(offline, monkeypatch):
