@@ -1,8 +1,6 @@
 """`presize`, against fastai on full-size images, and against images that Pillow has shrunk."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -32,7 +30,7 @@ from tests.helpers.image_pipelines import (
     scene_dls,
     write_scenes,
 )
-from tests.helpers.processes import on_ranks
+from tests.helpers.processes import on_ranks, run_python
 from tests.helpers.support import Stream, assert_close, convnet, learner, points, weights
 
 pytestmark = pytest.mark.filterwarnings("error:fast_images(?!.*darken)", "error:cache")
@@ -166,7 +164,7 @@ def test_predict_and_an_export_without_fastbatch_see_what_training_saw(files):
         "import sys; sys.modules['fastbatch'] = None; import numpy; from fastai.learner import load_learner; "
         "numpy.save('x', load_learner('model.pkl').dls.test_dl(sys.argv[1:], num_workers=0).one_batch()[0].numpy())"
     )
-    subprocess.run([sys.executable, "-c", script, *files], check=True, timeout=120, capture_output=True)
+    run_python("-c", script, *files)
     assert np.abs(np.load("x.npy") - expected[0].numpy()).mean() * 255 < 1.5
     served = rebatch(load_learner("model.pkl").dls, num_workers=0)
     assert served.valid.presize == 50
