@@ -473,7 +473,9 @@ def expanded_sparse_and_int16_buffers():
 @recipe()
 def fast_step_with_accumulation_clipping_and_ignored_labels():
     cbs, loss_func = [GradientAccumulation(2 * BS), GradientClip(0.5)], CrossEntropyLossFlat(ignore_index=0)
-    return script(ours=[FastStepCallback()], cbs=cbs, loss_func=loss_func, opt_func=Adam, lr=0.01, metrics=accuracy)
+    valid = [item for item in VALID if item[1] != 0]  # with ignored labels, fastai's validation loss depends on val_bs
+    ours = [FastStepCallback()]
+    return script(ours=ours, cbs=cbs, loss_func=loss_func, valid=valid, opt_func=Adam, lr=0.01, metrics=accuracy)
 
 
 class Confusions(Metric):
