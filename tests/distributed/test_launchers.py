@@ -99,7 +99,7 @@ def test_a_process_group_that_the_user_has_made(tmp_path):
 
 
 STUCK_AT_EXIT = """
-import os, sys, time, torch, torch.distributed as dist
+import atexit, gc, os, sys, time, torch, torch.distributed as dist
 from fastai.callback.core import Callback
 from fastbatch import DDPCallback
 from fastbatch.distributed import process_group
@@ -111,8 +111,9 @@ def fail(cb):
             time.sleep(0.1)
         os._exit(0)
     dist.all_reduce(torch.ones(1), group=cb.ddp.hooks.comm.data_group, async_op=True)  # as a bucket of gradients is
-    raise ZeroDivisionError
+    raise ZeroDivisionError("a fault on one rank")  # fastai makes an IndexError of an error without a message
 
+atexit.register(gc.collect)  # Freeing the group is what waits, and Python does not always free it at exit.
 process_group.EXIT_SECONDS = 2
 try:
     learner(cbs=[DDPCallback(), Callback(after_batch=fail)]).fit(1)
