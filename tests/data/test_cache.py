@@ -342,8 +342,9 @@ def test_memory_is_freed_with_the_loaders_or_the_option():
 @linux
 def test_a_kill_leaves_nothing_behind():
     def fill_and_die():
-        list(row_dls(num_workers=1).train)
-        Path("held").write_text("\n".join(cache_files()))
+        inherited, dl = cache_files().keys(), row_dls(num_workers=1).train
+        list(dl)
+        Path("held").write_text("\n".join(cache_files().keys() - inherited))
         os.kill(os.getpid(), signal.SIGKILL)
 
     if not (pid := os.fork()):
@@ -353,7 +354,8 @@ def test_a_kill_leaves_nothing_behind():
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == signal.SIGKILL
     held = Path("held").read_text().splitlines()
-    assert held and all(name.startswith("/memfd:") for name in held)  # memory with no name in any folder
+    assert len(held) == 2  # the items, and the budget
+    assert all(name.startswith("/memfd:") for name in held)  # memory with no name in any folder
 
 
 def test_spawned_workers_fill_the_same_cache(monkeypatch, images):
