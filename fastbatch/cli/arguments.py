@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -65,6 +67,11 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _out(name: str, text: str) -> Path:
+    """Return the file `name` in a folder that is written with a last slash, which `Path` would drop."""
+    return Path(text, name) if text.endswith(("/", os.sep)) else Path(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser of the command's arguments."""
     parser = _Parser(prog="fastbatch", description="Batch sizes, workers and exact multi-GPU training for fastai.")
@@ -83,7 +90,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", nargs="?", type=Path,
         help="class subfolders, splits such as train/ and valid/, or the images of --labels; default: bundled digits")
-    add("--out", type=Path, default=Path("export.pkl"),
+    add("--out", type=partial(_out, "export.pkl"), default=Path("export.pkl"),
         help="the exported model, or a folder for it (default: export.pkl)")
     add("--resume", action="store_true", help="keep checkpoints beside the model, and go on from them when run again")
     add("--diagnose", action="store_true", help="report what limits the speed of training, and do not train")
@@ -132,7 +139,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="from finetune, or from Learner.export")
     add("folder", type=Path, help="images, at any depth")
-    add("--out", type=Path, default=Path("predictions.csv"),
+    add("--out", type=partial(_out, "predictions.csv"), default=Path("predictions.csv"),
         help="the table, or a folder for it (default: predictions.csv)")
     add("--bs", type=_positive, help="batch of each process (default: the model's validation batch)")
     _add_processes(parser)

@@ -1,11 +1,13 @@
 """Decoding every image once, so that a damaged one is named before any work depends on it."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from fastprogress.fastprogress import progress_bar
 from PIL import Image, UnidentifiedImageError
 
@@ -13,8 +15,18 @@ from fastbatch import resources
 from fastbatch.cli.viewing import USUAL_WHITES, Levels, open_image, value_range
 from fastbatch.environment import find_rank_info
 
+COLOUR = "RGB"  # of which Pillow keeps the upper 8 of 16 bits
 _CHUNK = 32  # files in one task of a thread
 _BAR_FROM = 500  # files
+_SAMPLED_ROWS = 100
+
+
+class Values(NamedTuple):
+    """The values of an image with more than 8 bits."""
+
+    kind: str  # a key of `USUAL_WHITES`, or `COLOUR`
+    range: Levels
+    spread: float = 0.0  # from the 1st to the 99th percentile, or of all if that is none
 
 
 class Checked(NamedTuple):
@@ -22,7 +34,7 @@ class Checked(NamedTuple):
 
     fault: str | None = None
     size: tuple[int, int] = (0, 0)
-    values: tuple[str, Levels] | None = None  # with more than 8 bits: a key of `USUAL_WHITES`, and their range
+    values: Values | None = None
 
 
 def check_headers(files: Sequence[Path]) -> list[Checked]:
@@ -51,12 +63,22 @@ def _read_header(image: Image.Image) -> Checked:
 def _decode(image: Image.Image) -> Checked:
     size = image.width, image.height
     image.draft(None, (1, 1))  # a JPEG is still read to its end, but in less time
+    has_16_bits = re.search(r"RGB[AX]?;16", str(getattr(image, "tile", "")))  # loading forgets how it was stored
     image.load()
     if (kind := image.mode[0]) in USUAL_WHITES:
-        return Checked(None, size, (kind, value_range(image)))
+        low, high = value_range(image)
+        return Checked(None, size, Values(kind, (low, high), _spread(image) or high - low))
+    if has_16_bits:
+        return Checked(None, size, Values(COLOUR, value_range(image.convert("RGB"))))
     if image.mode != "RGB":
         image.crop((0, 0, 1, 1)).convert("RGB")
     return Checked(None, size)
+
+
+def _spread(image: Image.Image) -> float:
+    values = np.asarray(image)[:: 1 + image.height // _SAMPLED_ROWS]
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return float(np.ptp(np.percentile(finite, [1, 99]))) if finite.size else 0.0
 
 
 def _checked(file: Path, check: Callable[[Image.Image], Checked]) -> Checked:

@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from fastbatch.cli.messages import InputError
+from fastbatch.cli.outputs import FIGURE, HISTORY
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
 #: Pillow knows these formats, but cannot decode them by itself.
@@ -78,8 +79,12 @@ def _listed(path: Path, ignored: Counter[str], only: frozenset[str] | None, real
                 ignored["links to a folder that is read anyway"] += 1
             elif (subfolder := _listed(child, ignored, only, (*real_paths, real))).images or subfolder.subfolders:
                 folder.subfolders.append(subfolder)
+        elif entry.name.endswith(FIGURE) and (path / (entry.name.removesuffix(FIGURE) + HISTORY)).exists():
+            ignored["figures that finetune wrote"] += 1
         elif _is_image(child, entry.is_file(), only):
             folder.images.append(child)
+        elif entry.is_symlink() and not child.exists():  # perhaps to a class on a drive that is not mounted
+            ignored[f"broken link, {child} to {child.readlink()}"] += 1
         else:
             others[child.suffix.lower() or "no extension"] += 1
     # A class in a format that Pillow lacks would otherwise vanish among the stray files.

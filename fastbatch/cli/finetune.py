@@ -17,9 +17,9 @@ from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.files import FitFiles
 from fastbatch.cli import images, learning_rate, loaders, models, outputs, processes, report
 from fastbatch.cli.images import Split
-from fastbatch.cli.layouts import TEST, VALID
 from fastbatch.cli.messages import InputError, printable
 from fastbatch.cli.report import Epoch
+from fastbatch.cli.split_names import TEST, VALID
 from fastbatch.cli.viewing import AsViewed
 from fastbatch.data.images.suggestion import presize_for
 from fastbatch.environment import find_rank_info
@@ -97,7 +97,10 @@ def _complete(options: Namespace) -> None:
 
 
 def _checkpoints(options: Namespace) -> Path | None:
-    return Path(options.out).with_suffix(".checkpoints") if options.resume else None
+    if not options.resume:
+        return None
+    folder, first_release = outputs.beside(options.out, ".checkpoints"), Path(options.out).with_suffix(".checkpoints")
+    return first_release if first_release.is_dir() and not folder.exists() else folder
 
 
 def _resumes_first_release(options: Namespace) -> bool:
@@ -171,7 +174,7 @@ def _report(learn: Any, out: Path, split: Split, history: list[Epoch]) -> None:
     say(report.accuracy_table(split.classes, splits))
     if split.test:
         say(f"Test accuracy {report.accuracy(splits[TEST]):.2%}.")
-    table, figure = out.with_suffix(".history.csv"), out.with_suffix(".report.png")
+    table, figure = outputs.beside(out, outputs.HISTORY), outputs.beside(out, outputs.FIGURE)
     if find_rank_info().rank == 0:
         report.write_history(table, history)
         report.write_figure(figure, history, split.classes, splits[VALID])

@@ -4,6 +4,7 @@ import random
 from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -14,8 +15,8 @@ from sklearn.datasets import load_digits
 from fastbatch.cli import checking, labels, layouts
 from fastbatch.cli.checking import Checked
 from fastbatch.cli.finding import find_images
-from fastbatch.cli.layouts import TEST, TRAIN, VALID
 from fastbatch.cli.messages import InputError, aligned, counted, printable, some
+from fastbatch.cli.split_names import TEST, TRAIN, VALID
 from fastbatch.cli.viewing import Levels, levels_for
 
 VALID_PCT = 0.2
@@ -76,7 +77,8 @@ def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split
         columns = options.file_col, options.label_col
         found, faults = labels.from_table(root, options.labels, columns, ignored, notes)
     classes = {label for _, label in found.get(TRAIN, ())}
-    _check_classes(options, found, classes)
+    _check_classes(options, found, classes, faults)
+    _refuse_shared_folders(found)
     if unknown := Counter(label for _, label in found.get(TEST, ()) if label not in classes):
         ignored[f"test images of classes that training lacks: {some(sorted(unknown))}"] += unknown.total()
         found[TEST] = [item for item in found[TEST] if item[1] in classes]
@@ -97,16 +99,30 @@ def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split
     return Split(train, valid, test, side, _levels(readable, notes), ignored, notes + _similar(classes))
 
 
-def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str]) -> None:
+def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str], faults: list[str]) -> None:
     if len(classes) < 2:
         has = f"only the class {classes.pop()!r}" if classes else "no labels"
         way_out = "Choose another --label-col." if options.labels else "Give it a subfolder for each of two or more."
-        raise InputError(f"{options.labels or options.folder} has {has}. {way_out}")
+        raise InputError(f"{options.labels or options.folder} has {has}. {some(faults, 3, ' ') or way_out}")
     if unknown := next((item for item in found.get(VALID, ()) if item[1] not in classes), None):
         raise InputError(
             f"The validation image {unknown[0]} has the class {unknown[1]!r}, and training has no images of it. "
             "Add some, or take the class out of validation."
         )
+
+
+def _refuse_shared_folders(found: layouts.Labelled) -> None:
+    """Stop if a link puts the images of a training folder in a second class, or in validation or the test."""
+    real = cache(Path.resolve)
+    trained = {(real(file.parent), file.name): (file, label) for file, label in found[TRAIN]}
+    for role, items in found.items():
+        for file, label in items:
+            twin, twin_label = trained.get((real(file.parent), file.name), (file, label))
+            if twin != file and (role != TRAIN or twin_label != label):
+                use = "two classes" if role == TRAIN else f"both a training and a {role} split"
+                raise InputError(
+                    f"{file.parent} and {twin.parent} are one folder, and would be {use}. Remove the link."
+                )
 
 
 def _readable(files: list[Path], faults: list[str], most: int) -> dict[Path, Checked]:
@@ -142,15 +158,21 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
     """Choose one black and one white for all images of a kind, so that a dark image stays darker than a light one."""
     found = {}
     for kind, name in (("I", "16-bit or 32-bit"), ("F", "floating-point")):
-        ranges = {file: c.values[1] for file, c in files.items() if c.values is not None and c.values[0] == kind}
-        if ranges:
-            lows, highs = zip(*ranges.values(), strict=True)
+        if values := {file: c.values for file, c in files.items() if c.values is not None and c.values.kind == kind}:
+            lows, highs = zip(*(v.range for v in values.values()), strict=True)
             black, white = found[kind] = levels_for(kind, min(lows), max(highs))
-            notes.append(f"In {counted(len(ranges), f'{name} image')}, {black:g} is black and {white:g} is white.")
-            if blank := [
-                str(file) for file, (low, high) in ranges.items() if 0 < high - low < _BLANK * (white - black)
-            ]:
-                notes.append(f"That leaves {some(blank, 3)} nearly blank. Give all the images one range of values.")
+            notes.append(f"In {counted(len(values), f'{name} image')}, {black:g} is black and {white:g} is white.")
+            if blank := [str(file) for file, v in values.items() if 0 < v.spread < _BLANK * (white - black)]:
+                notes.append(
+                    f"That leaves {some(blank, 3)} nearly blank. Give all the images one range of values, "
+                    "without outliers such as a value for no data."
+                )
+    colour = {file: c.values for file, c in files.items() if c.values is not None and c.values.kind == checking.COLOUR}
+    if colour and max(v.range[1] for v in colour.values()) < 255 / 4:
+        notes.append(
+            f"The 16-bit colour images, such as {next(iter(colour))}, are very dark, and only their upper 8 bits are "
+            "read. Scale them so that 65,535 is white."
+        )
     return found
 
 

@@ -1,53 +1,98 @@
 """`--labels`: giving the images of a folder the classes that a table has for them."""
 
-from collections import Counter
-from pathlib import Path
+from collections import Counter, defaultdict
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
+from fastbatch.cli import columns
 from fastbatch.cli.finding import Folder
-from fastbatch.cli.layouts import TEST, TRAIN, UNLABELLED, VALID, Labelled, roles
+from fastbatch.cli.layouts import Labelled
 from fastbatch.cli.matching import FileIndex
 from fastbatch.cli.messages import InputError, some
+from fastbatch.cli.split_names import TEST, TRAIN, UNLABELLED, VALID, roles
 from fastbatch.cli.tables import Table
+
+_SplitOf = dict[Path, str | None]  # for each folder
+
+
+class _Entry(NamedTuple):
+    """What a table says of an image, and the first row that does."""
+
+    label: str
+    role: str | None
+    row: int
 
 
 def from_table(
-    root: Folder, path: Path, columns: tuple[str | None, str | None], ignored: Counter[str], notes: list[str]
+    root: Folder, path: Path, given: tuple[str | None, str | None], ignored: Counter[str], notes: list[str]
 ) -> tuple[Labelled, list[str]]:
     """Return the images that the table names, in an order of their own, and a fault for each row that is of no use."""
     if not (index := FileIndex(root)).files:
         raise InputError(f"{root.path} has no images.")
-    table, split_of = Table(path, index.__getitem__, *columns), _splits(root)
-    file_column, label_column = table.file_column, table.label_column
-    notes.append(f"{path}: files in the column {table.name(file_column)}, labels in {table.name(label_column)}.")
-    rows: dict[Path, tuple[str, int]] = {}  # the label, and the first row that gives it
+    table, split_of = Table(path, index.__getitem__, [name for name in given if name]), _splits(root)
+    used, reused = columns.choose(table, *given), _folders_that_reuse_names(index.files, split_of)
+    table.check_line_breaks(used.files, used.labels)
+    notes.append(
+        f"{path}: files in the column {table.name(used.files)}, labels in {table.name(used.labels)}"
+        + ("." if used.splits is None else f", splits in {table.name(used.splits)}.")
+    )
+    entries: dict[Path, _Entry] = {}
     faults = []
     for row in table.rows:
-        name, label, where = row.cell(file_column), row.cell(label_column), f"Row {row.number} of {path}"
-        if "\n" in name + label:
-            raise InputError(f"{where} has a line break in a cell. Look for a quote that is not closed.")
-        label = _as_seen(label)
-        if not (files := index[name]):
-            faults.append(f"{where} names {name!r}, which is no image in {root.path}.")
-            continue
-        # Kaggle's test/ often has the same file names as its train/.
-        file, *others = [f for f in files if split_of.get(f.parent) not in (TEST, UNLABELLED)] or files
-        if others:
+        name, label, where = row.cell(used.files), _as_seen(row.cell(used.labels)), f"Row {row.number} of {path}"
+        split = None if used.splits is None else row.cell(used.splits)
+        if not (files := _meant(name, index[name], role := used.role_of.get(split or ""), split_of, reused)):
+            but = f" but for {index[name][0]}, which is not for training" if index[name] else ""
+            faults.append(f"{where} names {name!r}, which is no image in {root.path}{but}.")
+        elif files[1:]:
             raise InputError(f"{where} names {name!r}, which may be {some(list(map(str, files)), 3)}. Write its path.")
-        if not label:
+        elif not label:
             faults.append(f"{where} has no label for {name!r}.")
-        elif (earlier := rows.setdefault(file, (label, row.number)))[0] != label:
+        elif split is not None and role in (None, UNLABELLED):
+            faults.append(f"{where} has the split {split!r}, and not train, valid or test.")
+        elif (earlier := entries.setdefault(files[0], _Entry(label, role, row.number)))[:2] != (label, role):
+            kind, one, other = (
+                ("splits", earlier.role, role) if earlier.label == label else ("labels", earlier.label, label)
+            )
             raise InputError(
-                f"Rows {earlier[1]} and {row.number} of {path} give {file} two labels, {earlier[0]!r} and {label!r}. "
+                f"Rows {earlier.row} and {row.number} of {path} give {files[0]} two {kind}, {one!r} and {other!r}. "
                 "Keep one."
             )
-    if unnamed := len(index.files) - len(rows):
+    if unnamed := len(index.files) - len(entries):
         ignored[f"images without a label in {path}"] += unnamed
+    return _in_splits(entries, split_of), faults
+
+
+def _folders_that_reuse_names(files: list[Path], split_of: _SplitOf) -> set[Path]:
+    """Return the folders of the test splits that have file names which training has too, as Kaggle's often do."""
+    apart = {file: role for file in files if (role := split_of[file.parent]) in (TEST, UNLABELLED)}
+    names = {file.stem for file in files if file not in apart} if apart else set()
+    reusing = {role for file, role in apart.items() if file.stem in names}
+    return {folder for folder, role in split_of.items() if role in reusing}
+
+
+def _meant(name: str, files: list[Path], role: str | None, split_of: _SplitOf, reused: set[Path]) -> list[Path]:
+    """Return those of the `files` called `name` that a row means: in its own split, or else not in a test split."""
+    if role is not None and (own := [file for file in files if split_of[file.parent] == role]):
+        return own
+    if for_training := [file for file in files if split_of[file.parent] not in (TEST, UNLABELLED)]:
+        return for_training
+    # With the training image missing, a test image of its name is meant only if the row spells out the test folder.
+    depth = len(PureWindowsPath(name).parts)  # which takes either kind of slash
+    return [file for file in files if Path(*file.parts[:-depth]) not in reused]
+
+
+def _in_splits(entries: dict[Path, _Entry], split_of: _SplitOf) -> Labelled:
+    """Put each image in the split that its row names, or else its folder, unless that is a class such as valid/."""
+    labels: dict[str | None, set[str]] = defaultdict(set)
+    for file, entry in entries.items():
+        labels[split_of[file.parent]].add(entry.label)
+    splits = [role for role in (VALID, TEST) if labels[TRAIN] or labels[role] & labels[None]]
     found: Labelled = {}
-    has_splits = any(split_of.get(file.parent) == TRAIN for file in rows)
-    for file in sorted(rows, key=lambda file: (rows[file][0], file.parts)):
-        role = split_of.get(file.parent) if has_splits else None
-        found.setdefault(role if role in (VALID, TEST) else TRAIN, []).append((file, rows[file][0]))
-    return found, faults
+    for file in sorted(entries, key=lambda file: (entries[file].label, file.parts)):
+        by_folder = next((role for role in splits if role == split_of[file.parent]), TRAIN)
+        found.setdefault(entries[file].role or by_folder, []).append((file, entries[file].label))
+    return found
 
 
 def _as_seen(label: str) -> str:
@@ -55,7 +100,7 @@ def _as_seen(label: str) -> str:
     return " ".join(label.translate(dict.fromkeys(map(ord, "\0\u200b\ufeff"))).split())
 
 
-def _splits(folder: Folder, role: str | None = None) -> dict[Path, str | None]:
+def _splits(folder: Folder, role: str | None = None) -> _SplitOf:
     """Return for each folder the split that it, or the outermost folder around it, is named for."""
     found, own = {folder.path: role}, roles([subfolder.name for subfolder in folder.subfolders])
     for subfolder, own_role in zip(folder.subfolders, own, strict=True):

@@ -1,44 +1,21 @@
 """Telling classes from splits by the names and the nesting of folders, or saying why that cannot be done."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fastbatch.cli.finding import Folder
 from fastbatch.cli.messages import InputError, counted, some
+from fastbatch.cli.split_names import TEST, TRAIN, UNLABELLED, VALID, hints, roles, words_of
 
-TRAIN, VALID, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
 #: For each split, its images and their classes.
 Labelled = dict[str, list[tuple[Path, str]]]
 _ByRole = dict[str | None, list[Folder]]  # None for folders that are not named like a split
 
-_ROLE_WORDS = {
-    TRAIN: "train|training|trn",
-    VALID: "val|valid|validate|validating|validation|dev|eval|evaluation",
-    TEST: "test|testing|tst|holdout",
-    UNLABELLED: "pred|predict|predictions?|inference|unlabell?ed",
-}
-_FILLER = "(?:sets?|data|datasets?|images?|imgs?|photos|pictures|files|split|single|v)*"
 _IMAGE_NAMES = frozenset({"images", "imgs", "jpegimages"})
 _MASK_WORDS = frozenset({"masks", "annotations", "labels", "segmentation", "segmentations", "gt"})
 _PART_WORDS = frozenset({"fold", "split", "part", "batch", "set", "subset"})
 _USE_A_TABLE = "If a table has their labels, pass it with --labels FILE."
-
-
-def roles(names: Sequence[str]) -> list[str | None]:
-    """Return the split that each of some sibling folders is named for, or None."""
-    found = [_role("".join(_words(name))) for name in names]
-    # "seg_train" and "seg_test" are splits, and "freight train" and "blood test" are not.
-    by_affix: dict[tuple[str, ...], dict[int, str]] = {}
-    for i, words in enumerate(map(_words, names)):
-        for at, word in enumerate(words):
-            if role := _role(word):
-                by_affix.setdefault((*words[:at], "*", *words[at + 1 :]), {})[i] = role
-    for members in by_affix.values():
-        if TRAIN in members.values() and len(set(members.values())) > 1:
-            found = [members.get(i, role) for i, role in enumerate(found)]
-    return found
 
 
 def from_folders(root: Folder, ignored: Counter[str], notes: list[str]) -> Labelled:
@@ -56,16 +33,6 @@ def from_folders(root: Folder, ignored: Counter[str], notes: list[str]) -> Label
     if all(_holds_splits(folder) for folder in top.subfolders):
         return _classes_of_splits(top, ignored)
     return _classes(top, named, ignored, notes)
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
-
-
-def _role(letters: str) -> str | None:
-    return next(
-        (role for role, words in _ROLE_WORDS.items() if re.fullmatch(f"{_FILLER}(?:{words}){_FILLER}", letters)), None
-    )
 
 
 def _by_role(parent: Folder) -> _ByRole:
@@ -172,8 +139,8 @@ def _classes(top: Folder, named: _ByRole, ignored: Counter[str], notes: list[str
     if nested := next((folder for folder in top.subfolders if _is_dataset(folder)), None):
         raise _ambiguous(top, f"{nested.name} holds splits, and others do not", f"Give {nested.path} as the folder.")
     apart: _ByRole = {role: folders for role, folders in named.items() if role in (VALID, TEST, UNLABELLED)}
-    if len(top.subfolders) == 2 or any(_words(f.name)[:1] in (["invalid"], ["not"], ["non"]) for f in top.subfolders):
-        apart.pop(VALID, None)  # as in valid/ and invalid/
+    if len(top.subfolders) == 2 or _has_invalid(top):
+        apart.pop(VALID, None)
     if any(not folder.subfolders for folder in apart.get(VALID, ())):
         problem = f"{apart[VALID][0].name} may be a class, or a validation split without labels"
         raise _ambiguous(top, problem, "Give it class subfolders, rename it or move it away.")
@@ -183,11 +150,18 @@ def _classes(top: Folder, named: _ByRole, ignored: Counter[str], notes: list[str
         problem = "without those named like splits, there are not two classes"
         raise _ambiguous(top, problem, f"If they are classes, rename them. {_USE_A_TABLE}")
     _check_level(top, classes, notes)
+    _check_names(top, classes, notes)
+    _check_inner_splits(top, classes, notes)
     return {TRAIN: _items(classes), **_held_out(top, apart, classes, ignored)}
 
 
+def _has_invalid(parent: Folder) -> bool:
+    """Whether a subfolder is named like invalid/, beside which valid/ is no split."""
+    return any(words_of(f.name)[:1] in (["invalid"], ["not"], ["non"]) for f in parent.subfolders)
+
+
 def _refuse_masks(parent: Folder) -> None:
-    names = [_words(folder.name) for folder in parent.subfolders]
+    names = [words_of(folder.name) for folder in parent.subfolders]
     has_images = TRAIN in _by_role(parent) or any("".join(words) in _IMAGE_NAMES for words in names)
     if has_images and any(_MASK_WORDS.intersection(words) for words in names):
         way_out = "This command trains only classifiers. If they are classes, rename them."
@@ -195,15 +169,45 @@ def _refuse_masks(parent: Folder) -> None:
 
 
 def _check_level(top: Folder, classes: Sequence[Folder], notes: list[str]) -> None:
-    """Stop or warn if all the `classes` have the same subfolders, which may be the real classes."""
-    inside = {tuple(f.name for f in folder.subfolders) for folder in classes}
-    if len(classes) < 2 or len(inside) > 1 or len(shared := inside.pop()) < 2:
+    """Stop or warn if the subfolders that all the `classes` share, or those of the largest, may be the real classes."""
+    if len(classes) < 2:
         return
-    problem = f"each has the subfolders {some(shared)}, which may be the real classes"
-    way_out = "If they are, name the outer folders train, valid and test, or give one of them as the folder."
-    if any(word in _PART_WORDS or _role(word) for folder in classes for word in _words(folder.name)):
-        raise _ambiguous(top, problem, f"{way_out} If not, rename the outer ones.")
+    largest, *others = sorted(classes, key=Folder.count, reverse=True)
+    if len(shared := sorted(set.intersection(*({f.name for f in folder.subfolders} for folder in classes)))) > 1:
+        problem = f"each has the subfolders {some(shared)}, which may be the real classes"
+        way_out = "If they are, name the outer folders train, valid and test, or give one of them as the folder."
+        if any(_PART_WORDS.intersection(words_of(folder.name)) or any(hints(folder.name)) for folder in classes):
+            raise _ambiguous(top, problem, f"{way_out} If not, rename the outer ones.")
+    elif largest.subfolders[1:] and not largest.images and not any(folder.subfolders[1:] for folder in others):
+        problem = f"the subfolders of {largest.name} may be the real classes"
+        way_out = f"If they are, give {largest.path} as the folder."
+        if others[0].count() == 1:
+            raise _ambiguous(top, problem, f"{way_out} If not, give another class at least two images.")
+    else:
+        return
     notes.append(f"The folders in {top.path} are taken as the classes, but {problem}. {way_out}")
+
+
+def _check_names(top: Folder, classes: Sequence[Folder], notes: list[str]) -> None:
+    """Stop or warn if `classes` have the word for a split among others, as train_balanced and blood_test do."""
+    training = [folder for folder in classes if TRAIN in hints(folder.name)]
+    held_out = [f.name for f in classes if set(hints(f.name)) - {TRAIN, None} and roles([f.name]) != [VALID]]
+    all_begin_so = all(any(hints(folder.name)[:1]) for folder in classes)
+    if training and held_out and (all_begin_so or any(folder.subfolders[1:] for folder in training)):
+        way_out = "If they are splits, name them train, valid and test. If they are classes, rename them."
+        raise _ambiguous(top, "they may be splits or classes", way_out)
+    if held_out:
+        notes.append(f"Named like a split, but taken as a class: {some(held_out)}. Name a split valid or test.")
+
+
+def _check_inner_splits(top: Folder, classes: Sequence[Folder], notes: list[str]) -> None:
+    """Stop or warn if `classes` hold a split, as in cat/test, which would be trained on."""
+    inner = [_by_role(f).get(TEST) or (None if _has_invalid(f) else _by_role(f).get(VALID)) for f in classes]
+    way_out = "To keep them out of training, move the other images of each class to a subfolder called train."
+    if all(inner):
+        raise _ambiguous(top, "each holds a split, but none for training", f"{way_out} Otherwise rename the splits.")
+    if paths := [str(folders[0].path) for folders in inner if folders]:
+        notes.append(f"The images in {some(paths, 3)} count as any others of their class. {way_out}")
 
 
 def _ambiguous(top: Folder, problem: str, way_out: str) -> InputError:

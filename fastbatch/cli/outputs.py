@@ -9,6 +9,8 @@ from pathlib import Path
 
 from fastbatch.cli.messages import InputError
 
+HISTORY, FIGURE = ".history.csv", ".report.png"  # the ends of the names of the files beside a model
+_MODEL_EXTENSIONS = (".pkl", ".pickle", ".pt", ".pth")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -25,6 +27,11 @@ def writable(out: Path, default_name: str, inputs: Iterable[Path | None] = ()) -
     except OSError as error:
         raise InputError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
     return out
+
+
+def beside(model: Path, end: str) -> Path:
+    """Return the path of a file that goes with `model`. In a name such as lr0.01, .01 is no extension."""
+    return model.with_name((model.stem if model.suffix.lower() in _MODEL_EXTENSIONS else model.name) + end)
 
 
 @contextmanager

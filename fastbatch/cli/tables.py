@@ -1,4 +1,4 @@
-"""Reading a table of labels: finding its separator, its header, and the columns of files and of labels."""
+"""Reading a table of labels: finding its separator, its header and its rows."""
 
 import csv
 import io
@@ -13,10 +13,9 @@ from fastbatch.cli.messages import InputError, some
 #: From a cell to the images that it may name.
 Find = Callable[[str], Sequence[Path]]
 
+FILE_HEADER = re.compile(r"((image|img|photo|picture|file|f)s?|[\W_]|name|path|id|code)+(?<!:)", re.IGNORECASE)
 _SEPARATORS = ",;\t| "
 _SAMPLED = 500  # rows by which the separator and the column of files are chosen
-_FILE_HEADER = re.compile(r"((image|img|photo|picture|file|f)s?|[\W_]|name|path|id|code)+", re.IGNORECASE)
-_LABEL_HEADER = re.compile(r"(label|class|category|target|breed|species)(s|es)?([\W_]?name)?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -31,39 +30,57 @@ class Row(NamedTuple):
 
 
 class Table:
-    """The `rows` below the `header`, and the numbers of the two columns that are used."""
+    """The `rows` of a file, and its `header`, which may be empty. `given` are names that the header should have."""
 
-    def __init__(self, path: Path, find: Find, file_col: str | None, label_col: str | None) -> None:
-        self.path, self._find = path, find
-        rows = self._read()
-        matches = _matches(rows, find)
-        best = matches.index(max(matches))
-        start = self._header_index(rows, best, [name for name in (file_col, label_col) if name])
-        self.header = [] if start is None else rows[start].cells
-        if start is None:  # a title has one cell
-            start = next(i for i, row in enumerate(rows) if sum(map(bool, row.cells)) > 1) - 1
-        self.rows = [row for row in rows[start + 1 :] if row.cells != self.header]  # tables get pasted together
-        self._width = self._checked_width()
-        self.file_column, self.label_column = self._columns(matches, file_col, label_col)
+    def __init__(self, path: Path, find: Find, given: Sequence[str] = ()) -> None:
+        self.path, self.find = path, find
+        rows, self._separator = self._read()
+        self.matches = _matches(rows, find)  # for each column
+        best = self.matches.index(max(self.matches))
+        at = self._header_index(rows, best, given)
+        self.header = [] if at is None else rows[at].cells
+        # A title has one cell.
+        start = next(i for i, row in enumerate(rows) if sum(map(bool, row.cells)) > 1) if at is None else at
+        below = [row for row in rows[start:] if row.cells != self.header]  # tables get pasted together
+        self.width = self._checked_width(below)
+        self.rows = self._not_titles(rows[:start], below, best) + below
 
     def name(self, column: int) -> str:
         """Return a column's name in quotes, or else its number."""
-        return repr(self.header[column]) if self.header and self.header[column] else str(column + 1)
+        return repr(self.heading(column)) if self.heading(column) else str(column + 1)
 
-    def _read(self) -> list[Row]:
-        """Return the rows, split by the separator with which most of them name an image."""
+    def heading(self, column: int) -> str:
+        """Return what the header has for a column, which may be nothing."""
+        return "".join(self.header[column : column + 1])
+
+    def values(self, column: int) -> set[str]:
+        """Return the different texts in a column's cells that are not empty."""
+        return {row.cell(column) for row in self.rows} - {""}
+
+    def check_line_breaks(self, file_column: int, label_column: int) -> None:
+        """Stop at a quote that has drawn the next rows into its cell. Other columns may have text of several lines."""
+        for row in self.rows:
+            lines = [line.split(self._separator) for cell in row.cells for line in cell.split("\n")[1:]]
+            names = [cells[file_column].strip(' "') for cells in lines if len(cells) > max(file_column, 1)]
+            if "\n" in row.cell(file_column) + row.cell(label_column) or any(map(self.find, names)):
+                raise InputError(
+                    f"Row {row.number} of {self.path} has a line break in a cell. Look for a quote that is not closed."
+                )
+
+    def _read(self) -> tuple[list[Row], str]:
+        """Return the rows, split by the separator with which most of them name an image, and that separator."""
         try:
             text = self.path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise InputError(f'{self.path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
         except OSError as error:
             raise InputError(f"Cannot read --labels {self.path}: {error.strerror}.") from None
-        best: tuple[int, list[Row], str | None] = 0, [], None
+        best: tuple[int, list[Row], str | None, str] = 0, [], None, ""
         for separator in (separator for separator in _SEPARATORS if separator in text):
             rows, fault = _split(text, separator)
-            if (score := max(_matches(rows, self._find), default=0)) > best[0] or (fault and best == (0, [], None)):
-                best = score, rows, fault
-        score, rows, fault = best
+            if (score := max(_matches(rows, self.find), default=0)) > best[0] or (fault and not best[3]):
+                best = score, rows, fault, separator
+        score, rows, fault, separator = best
         if fault is not None:
             raise InputError(f"{self.path} is not a well-formed table: {fault}. Check its quotes.")
         if not score:
@@ -72,79 +89,58 @@ class Table:
                 f"No row of {self.path} has both the name of an image in the folder and a label. "
                 f"It begins with {lines}. Give the folder that holds its images."
             )
-        return rows
+        return rows, separator
 
-    def _header_index(self, rows: list[Row], column: int, given: list[str]) -> int | None:
+    def _header_index(self, rows: list[Row], column: int, given: Sequence[str]) -> int | None:
         """Return which row is the header. It is at or above the first that names an image, and may be below a title."""
-        first = next(i for i, row in enumerate(rows) if len(row.cells) > 1 and self._find(row.cell(column)))
-        above = [i for i in range(first, -1, -1) if len(rows[i].cells) > 1]
+        first = next(i for i, row in enumerate(rows) if len(row.cells) > 1 and self.find(row.cell(column)))
+        above = [i for i in range(first, -1, -1) if rows[i].cells[1:] and _fills_another(rows[i], column)]
         for i in above:
-            if _FILE_HEADER.fullmatch(rows[i].cell(column)) or any(
-                not n.isdecimal() and n in rows[i].cells for n in given
-            ):
+            is_given = any(not name.isdecimal() and name in rows[i].cells for name in given)
+            if is_given or FILE_HEADER.fullmatch(rows[i].cell(column)) or _numbers_the_columns(rows[i], rows[i + 1 :]):
                 return i
         # A row whose image is missing must not pass for the header: it has a number, an extension or a usual label.
         below = {cell for row in rows[first : first + _SAMPLED] for cell in row.cells if row.cells[column:]} - {""}
-        for i in above[1:]:
+        for i in (i for i in above if i < first):
             repeated = any(row.cells == rows[i].cells for row in rows[first:])
             if repeated or not (re.search(r"\d|\.\w{3,4}$", rows[i].cell(column)) or below.intersection(rows[i].cells)):
                 return i
         return None
 
-    def _checked_width(self) -> int:
-        if not self.rows:
+    def _not_titles(self, above: list[Row], below: list[Row], column: int) -> list[Row]:
+        """Return the rows `above` the table that alone name an image: they lack a label, or have another separator."""
+
+        def images(row: Row) -> set[Path]:
+            cells = [row.cell(column), *([] if row.cells[1:] else re.split(f"[{_SEPARATORS[:-1]}]", row.cells[0]))]
+            return {file for cell in cells for file in self.find(cell)}
+
+        if not any(map(images, above)):
+            return []
+        named = {file for row in below for file in self.find(row.cell(column))}
+        return [row for row in above if images(row) - named]
+
+    def _checked_width(self, rows: list[Row]) -> int:
+        if not rows:
             raise InputError(f"{self.path} has no rows below its header.")
-        width = len(self.header) or len(self.rows[0].cells)
-        if long := next((row for row in self.rows if len(row.cells) > width), None):
+        width = len(self.header) or len(rows[0].cells)
+        if long := next((row for row in rows if len(row.cells) > width), None):
             raise InputError(
                 f"Row {long.number} of {self.path} has {len(long.cells)} cells, and the table has {width} columns. "
                 "Put quotes around a name that holds the separator, or name every column in a header."
             )
         return width
 
-    def _columns(self, matches: list[int], file_col: str | None, label_col: str | None) -> tuple[int, int]:
-        """Return the columns of files and of labels: those that are given, or else the only ones that can be meant."""
-        has_index = self.header[:1] in ([""], ["Unnamed: 0"])  # pandas writes it, and its numbers may look like ids
-        columns = range(int(has_index), self._width)
-        labels = None if label_col is None else self._column("--label-col", label_col)
-        naming = [c for c in columns if c != labels and 2 * sum(matches[c : c + 1]) > max(matches)]
-        naming = naming or [matches.index(max(matches))]
-        files = self._file_column(naming) if file_col is None else self._column("--file-col", file_col)
-        if labels is None:
-            others = [c for c in columns if c != files]
-            labels = self._label_column([c for c in others if c not in naming] or others)
-        if labels == files:
-            raise InputError(f"The column {self.name(files)} of {self.path} cannot hold both files and labels.")
-        return files, labels
 
-    def _column(self, flag: str, given: str) -> int:
-        for spelt in (str, str.casefold):
-            if found := [c for c, name in enumerate(self.header) if spelt(name) == spelt(given.strip())]:
-                if found[1:]:
-                    raise InputError(f"{self.path} has several columns {given!r}. Give {flag} the number of one.")
-                return found[0]
-        if given.isdecimal() and 1 <= int(given) <= self._width:
-            return int(given) - 1
-        raise InputError(f"{flag} {given}: {self.path} has only the columns {self._names(range(self._width))}.")
+def _fills_another(row: Row, column: int) -> bool:
+    return any(cell for c, cell in enumerate(row.cells) if c != column)
 
-    def _file_column(self, naming: list[int]) -> int:
-        sampled = _sample(self.rows)
-        if any(self._find(row.cell(c)) != self._find(row.cell(naming[0])) for c in naming[1:] for row in sampled):
-            raise InputError(
-                f"The columns {self._names(naming)} of {self.path} all name images. Choose with --file-col."
-            )
-        return naming[0]
 
-    def _label_column(self, others: list[int]) -> int:
-        filled = [c for c in others if any(row.cell(c) for row in self.rows)]
-        named = [c for c in filled if self.header and _LABEL_HEADER.fullmatch(self.header[c])]
-        if len(chosen := named or filled) != 1:
-            columns = self._names(filled or range(self._width))
-            raise InputError(f"Which of the columns {columns} of {self.path} has the labels? Choose with --label-col.")
-        return chosen[0]
-
-    def _names(self, columns: Sequence[int]) -> str:
-        return some([self.name(column) for column in columns], 12)
+def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
+    """Whether `row` is the header 0,1 that pandas gives unnamed columns, and not the image 0 with the label 1."""
+    numbered = [(c, cell) for c, cell in enumerate(row.cells) if cell]
+    if len(numbered) < 2 or any(cell != str(i) for i, (_, cell) in enumerate(numbered)):
+        return False
+    return any(not any(other.cell(c).isdecimal() for other in below) for c, _ in numbered)
 
 
 def _split(text: str, separator: str) -> tuple[list[Row], str | None]:
@@ -161,12 +157,13 @@ def _split(text: str, separator: str) -> tuple[list[Row], str | None]:
     return rows, None
 
 
-def _sample(rows: list[Row]) -> list[Row]:
+def sample(rows: list[Row]) -> list[Row]:
+    """Return a few hundred of `rows`, evenly spread."""
     return rows[:: 1 + len(rows) // _SAMPLED]
 
 
 def _matches(rows: list[Row], find: Find) -> list[int]:
     """Return for each column how many different cells name an image, in a sample of the rows with several cells."""
-    sampled = _sample([row for row in rows if len(row.cells) > 1])
+    sampled = sample([row for row in rows if len(row.cells) > 1])
     width = max((len(row.cells) for row in sampled), default=0)
     return [sum(bool(find(cell)) for cell in {row.cell(c) for row in sampled} - {""}) for c in range(width)]

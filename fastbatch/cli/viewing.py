@@ -82,7 +82,7 @@ def open_image(file: Any) -> Image.Image:
 
 
 def value_range(image: Image.Image) -> Levels:
-    """Return the least and the greatest finite value of an image with one channel."""
+    """Return the least and the greatest finite value of an image."""
     values = np.asarray(image)
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -102,6 +102,8 @@ def _to_bytes(image: Image.Image, levels: Levels | None) -> Image.Image:
         levels = 0.0, next((white for white in whites if high <= white * 1.05), high)
     black, white = levels
     shares = (np.nan_to_num(np.asarray(image, np.float32), nan=black).clip(black, white) - black) / (white - black)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        shares = 1 - shares  # a TIFF in which zero is white, which Pillow inverts only up to 8 bits
     return Image.fromarray((shares * 255).round().astype(np.uint8))
 
 

@@ -78,6 +78,25 @@ def test_resume(monkeypatch, capsys):
     assert main([*common, "--resume"]) == 0 and "already finished" in capsys.readouterr().out
 
 
+def test_runs_keep_their_files_apart_and_out_of_the_classes(monkeypatch):
+    pictures("f/cat", "f/dog")
+    monkeypatch.chdir("f")
+    for out in ("runs/", "runs/lr0.01", "runs/lr0.001"):
+        assert main(["finetune", ".", *TINY, "--no-pretrained", "--resume", "--out", out]) == 0
+    assert main(["predict", "runs/export.pkl", "cat", "--workers", "0", "--out", "runs/new/"]) == 0
+    stems, ends = ["export", "lr0.01", "lr0.001"], [".checkpoints", ".history.csv", ".report.png"]
+    expected = {"export.pkl", "lr0.01", "lr0.001", "new", *(stem + end for stem in stems for end in ends)}
+    assert {file.name for file in files("runs")} == expected and Path("runs/new/predictions.csv").is_file()
+    assert list(load_learner("runs/lr0.001").dls.vocab) == ["cat", "dog"]
+
+
+def test_checkpoints_are_found_under_the_name_that_the_first_release_gave_them(capsys):
+    command = ["finetune", "--epochs", "1", "--workers", "0", "--resume", "--out", "lr0.01"]
+    assert main(command) == 0
+    Path("lr0.01.checkpoints").rename("lr0.checkpoints")
+    assert main(command) == 0 and "already finished" in capsys.readouterr().out
+
+
 def make_folder(root):
     """As people have them."""
     for name, colour in (("red things", (220, 20, 20)), ("café", (20, 20, 220))):

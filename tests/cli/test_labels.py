@@ -42,6 +42,12 @@ def labels_of(split):
         "path,label\n" + lines(r'C:\data\train\{id}.jpg,"{label}"'),
         "path,label\n" + lines('./train/{id}.jpg,"{label}"'),
         ("id,breed\n" + lines()) * 2,
+        "0,1\n" + lines('{id}.jpg,"{label}"'),
+        ",0,1\n" + lines('{i},{id}.jpg,"{label}"').replace("\n", ",\n"),
+        "File:,labels.xlsx\n\nDatei,Klasse\n" + lines(),
+        ",My labels,\n" + lines(',{id},"{label}"'),
+        "0003\nid,breed\n" + lines(),
+        "id,label,notes\n" + lines('{id},"{label}","one line,\nand another, too"'),
         "id,breed\n" + lines().replace(" x", "\xa0 x\u200b", 1),
         "id,breed\n" + lines().replace("é", "e\u0301", 1),
     ],
@@ -79,6 +85,16 @@ def test_columns_that_are_not_evident(text, flags):
         (("id,breed\n" + lines()).encode("utf-16"), "not UTF-8"),
         ("id,breed\n" + lines("x{id},a"), "No row of t.csv.*'x0005,a'"),
         ("", "No row"),
+        ('id,label,notes\n0000,a,ok\n0001,b,"dark\n0002,a,ok\n', "Row 3 of t.csv has a line break"),
+        ('id,label,notes\n0000,a,"dark\n0001,b,5"\n0002,b,ok\n', "Row 2 of t.csv has a line break"),
+        ("id,breed\n0000,a\n0001;a\n0002;b\n0003;b\n", "Row 2 of t.csv names '0000,a'"),
+        ("0000,\n0001,a\n0002,b\n", "Row 1 of t.csv has no label"),
+        ("No,filename,label\n" + lines("{i},/home/{id}.jpg,{n}"), "'filename' .* looks like files.*may only count"),
+        (",id,label\n" + lines("{i},x{id},{n}"), "'id' .* looks like files"),
+        ("id,x,label\n" + lines("{i},{id}.png,{n}"), "'x' .* looks like files"),
+        ("id,set\n0000,train\n0001,test\n", "has splits, and no other has labels"),
+        ("id,kind,set\n0000,a,train\n0001,b,train\n0001,b,test\n", "Rows 3 and 4 .* two splits"),
+        ("id,kind,set\n0000,a,train\n0001,b,train\n0002,b,val\n0003,b,\n", "Row 5 of t.csv has the split ''"),
         ("id\n" + lines("{id}"), "No row"),
         ("id,breed\n" + lines("{id},same"), "only the class 'same'"),
     ],
@@ -86,6 +102,58 @@ def test_columns_that_are_not_evident(text, flags):
 def test_faults_are_named_with_their_row(text, message):
     with pytest.raises(InputError, match=message):
         labelled(text)
+
+
+def test_a_given_column_that_names_no_image_is_the_fault():
+    with pytest.raises(InputError, match=r"Row 2 of t.csv names '/home/0005.jpg'"):
+        labelled("No,filename,label\n" + lines("{i},/home/{id}.jpg,{n}"), "--file-col", "filename")
+
+
+def test_numbers_as_labels_are_not_taken_for_ids_or_for_a_header():
+    expected = {id: str([1, 0, 2, 3, 1, 0][int(id)]) for id in LABELS}
+    rows = [f"{int(id)},{label}" for id, label in expected.items()]
+    assert labels_of(labelled("\n".join(rows), "--file-col", "1")) == expected
+    with_source = "".join(f"{row},{'ab'[i % 2]}\n" for i, row in enumerate(rows))
+    assert labels_of(labelled("id,label,source\n" + with_source)) == expected
+    with pytest.raises(InputError, match="Choose with --label-col"):
+        labelled("id,kind,source\n" + with_source, "--file-col", "id")
+
+
+@pytest.mark.parametrize(
+    ("heading", "values", "counts"),
+    [
+        ("split", "Train,Train,val,val,test,test", [2, 2, 2]),
+        ("is_valid", "False,False,True,True,False,False", [4, 2, 0]),
+    ],
+)
+def test_a_column_of_splits(heading, values, counts):
+    rows = [
+        f"{id},{'ab'[i % 2]},{value}\n" for i, (id, value) in enumerate(zip(LABELS, values.split(","), strict=True))
+    ]
+    split = labelled(f"id,kind,{heading}\n" + "".join(rows))
+    assert [len(split.train), len(split.valid), len(split.test)] == counts
+    assert [file.stem for file, _ in split.valid] == ["0002", "0003"]
+
+
+@pytest.mark.parametrize("other", ["test", "unlabeled"])
+def test_a_test_image_does_not_stand_in_for_a_missing_training_image(other):
+    picture(f"k/{other}/0001.jpg"), picture(f"k/{other}/0009.jpg")
+    with pytest.raises(InputError, match=f"Row 7 of t.csv names '0009'.*k/{other}/0009.jpg, which is not for training"):
+        labelled(lines() + "0009,NA", folder="k")
+
+
+@pytest.mark.parametrize(("names", "row"), [(["0009"], "0009,NA"), (["0001", "0009"], "test/0009,NA")])
+def test_a_test_image_is_meant_if_its_name_or_path_leaves_no_doubt(names, row):
+    found = [picture(f"k/test/{name}.jpg") for name in names]
+    assert labelled(lines() + row, folder="k").test == [(found[-1], "NA")]
+
+
+@pytest.mark.parametrize("folders", ["cat,dog,val/cat,val/dog,test/cat,test/dog", "valid,invalid"])
+def test_a_table_finds_the_splits_that_folders_do_without_one_for_training(folders):
+    found = pictures(*(f"f/{name}" for name in folders.split(",")), n=3)
+    Path("t.csv").write_text("".join(f"{file.relative_to('f')},{file.parent.name}\n" for file in found))
+    table, folders = split_of("f", "--labels", "t.csv"), split_of("f")
+    assert (table.train, table.valid, table.test) == (folders.train, folders.valid, folders.test)
 
 
 def test_a_column_that_is_absent():

@@ -37,6 +37,8 @@ def sources(items):
         ("train/*,valid/cat/a,valid/cat/b", {"train/*": 10}, {"valid/*/a": 5, "valid/*/b": 5}, {}, 0),
         ("train/*,valid/Cat", {"train/*": 10}, {"valid/Cat": 5}, {}, 0),
         ("*,test", {"*": 8}, {"*": 2}, {}, 5),
+        ("*,test_unlabeled,UnlabelledTest", {"*": 8}, {"*": 2}, {}, 10),
+        ("train_labeled/*,test_unlabeled", {"train_labeled/*": 8}, {"train_labeled/*": 2}, {}, 5),
         ("*,Test/*", {"*": 8}, {"*": 2}, {"Test/*": 10}, 0),
         ("*,valid/*", {"*": 10}, {"valid/*": 10}, {}, 0),
         ("*/train,*/val,*/test", {"*/train": 10}, {"*/val": 10}, {"*/test": 10}, 0),
@@ -74,6 +76,11 @@ def test_classes_that_only_sound_like_splits(classes):
         ("a/train/*,samples", "a holds splits"),
         ("fold1/*,fold2/*", "cat, dog, which may be the real classes"),
         ("my train pics/*,the test/*", "cat, dog, which may be the real classes"),
+        ("train_augmented/*,test_original", "may be splits or classes"),
+        ("train_augmented,test_original", "may be splits or classes"),
+        ("train_balanced/*,train_balanced/fox,val_clean/*", "cat, dog, which may be the real classes"),
+        ("*,*/test", "each holds a split, but none for training"),
+        ("*/2024,*/val", "each holds a split, but none for training"),
         ("images,masks", "only classifiers"),
         ("train/images,train/masks,val/images,val/masks", "only classifiers"),
         ("train/*,valid/*,valid/bird", "'bird', and training has no images of it"),
@@ -87,6 +94,30 @@ def test_what_is_ambiguous_is_refused(layout, message):
 def test_classes_with_the_same_subfolders_get_a_note():
     split = made("*/indoors,*/outdoors")
     assert split.classes == ["cat", "dog"] and "indoors, outdoors, which may be the real classes" in split.summary()
+
+
+@pytest.mark.parametrize(
+    ("layout", "note"),
+    [
+        ("*,tests", "Named like a split, but taken as a class: tests."),
+        ("pets/*,docs", "the subfolders of pets may be the real classes"),
+        ("*,cat/test", "The images in f/cat/test count as any others"),
+    ],
+)
+def test_a_class_that_may_be_something_else_gets_a_note(layout, note):
+    assert note in made(layout).summary()
+
+
+@pytest.mark.parametrize("layout", ["*", "bus,car,train", "invalid,valid", "*,cat/a,cat/b", "*,cat/valid,cat/invalid"])
+def test_plain_classes_get_no_note(layout):
+    assert made(layout).notes == []
+
+
+def test_a_stray_image_beside_the_dataset_is_no_class():
+    pictures("f/pets/cat", "f/pets/dog")
+    picture("f/docs/banner.png")
+    with pytest.raises(InputError, match="give f/pets as the folder"):
+        split_of("f")
 
 
 def test_the_summary_counts_classes_and_every_file_that_is_ignored():
@@ -121,6 +152,23 @@ def test_links_are_followed_once():
     Path("f/cat/up").symlink_to("..")
     split = split_of("f")
     assert Counter(label for _, label in split.train + split.valid) == {"cat": 5, "dog": 5}
+
+
+@pytest.mark.parametrize(
+    ("inner", "link", "target", "message"),
+    [("f", "latest", "cat", "two classes"), ("f/train", "val", "train", "both a training and a validation split")],
+)
+def test_a_link_may_not_give_images_a_second_class_or_split(inner, link, target, message):
+    pictures(f"{inner}/cat", f"{inner}/dog")
+    Path("f", link).symlink_to(target)
+    with pytest.raises(InputError, match=f"are one folder, and would be {message}"):
+        split_of("f")
+
+
+def test_a_broken_link_is_named():
+    pictures("f/cat", "f/dog")
+    Path("f/fox").symlink_to("../unmounted/fox")
+    assert split_of("f").ignored == {"broken link, f/fox to ../unmounted/fox": 1}
 
 
 def test_the_held_out_images_are_those_of_the_first_release():

@@ -88,6 +88,39 @@ def test_an_image_that_the_others_range_leaves_blank_is_named():
     assert seen("f/cat/unit.tif", split.levels)[0, :, 0].tolist() == [0, 1, 0, 255]
 
 
+@pytest.mark.parametrize(("kind", "high", "outlier"), [(np.float32, 100, -9999), (np.uint16, 1000, 65535)])
+def test_an_image_that_one_outlier_leaves_blank_is_named(kind, high, outlier):
+    pictures("f/cat", "f/dog", n=2)
+    values = np.linspace(0, high, 1024).reshape(32, 32).astype(kind)
+    values[5, 5] = outlier
+    Image.fromarray(values).save("f/cat/scan.tif")
+    assert "f/cat/scan.tif nearly blank" in split_of("f").summary()
+
+
+def write_tiff(file, values, photometric):
+    """Write integers as they are, in a kind of TIFF that Pillow reads and cannot write."""
+    data, (height, width, channels) = values.tobytes(), np.atleast_3d(values).shape
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 1, 262: photometric, 273: 8, 277: channels}
+    tags |= {278: height, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    Path(file).write_bytes(
+        b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", 9) + entries + bytes(4)
+    )
+
+
+def test_a_tiff_in_which_zero_is_white_looks_like_its_8_bit_twin():
+    write_tiff("8.tif", 255 - GREY, photometric=0)
+    write_tiff("16.tif", (255 - GREY).astype("<u2") * 257, photometric=0)
+    assert (seen("8.tif") == GREY[..., None]).all() and (seen("16.tif") == GREY[..., None]).all()
+
+
+@pytest.mark.parametrize(("scale", "is_dark"), [(16, True), (257, False)])
+def test_colour_images_that_use_few_of_their_16_bits_get_a_note(scale, is_dark):
+    pictures("f/cat", "f/dog", n=2)
+    write_tiff("f/cat/scan.tif", PHOTO.astype("<u2") * scale, photometric=2)
+    assert ("f/cat/scan.tif, are very dark" in split_of("f").summary()) == is_dark
+
+
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
 def test_a_black_drawing_on_a_transparent_ground_shows(mode):
     drawing = Image.new("RGBA", (2, 1))
