@@ -14,6 +14,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
+# If the first backward pass followed a test's `torch.compile`, autograd would start threads, and ranks be spawned.
+torch.ones((), requires_grad=True).backward()
 Image.init()
 
 

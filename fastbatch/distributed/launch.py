@@ -97,6 +97,7 @@ def launch(
     users_method = multiprocessing.get_start_method(allow_none=True)
     # Merely asking whether CUDA is available makes it unusable in a forked child, so GPUs mean spawning.
     fork = sys.platform == "linux" and users_method in (None, "fork") and not torch.cuda.device_count()
+    fork = fork and _backward_works_after_fork()
     method = "fork" if fork else "spawn"
     logger.debug("launch starts %d ranks by %s, with backend %s", nprocs, method, process_group.default_backend())
     if fork:
@@ -118,6 +119,19 @@ def launch(
             warnings.warn(_NO_DDP_WARNING.format(nprocs), stacklevel=2)
         result: T = pickling.unpack((folder / "result").read_bytes())
     return result
+
+
+def _backward_works_after_fork() -> bool:
+    """Try it. torch refuses once autograd has started threads, as it does after `torch.compile` even without a GPU."""
+    if not (pid := os.fork()):
+        code = 1
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.ones((), requires_grad=True).neg().backward()
+            code = 0
+        finally:
+            os._exit(code)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def _release_openmp() -> None:

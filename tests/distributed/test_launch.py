@@ -67,6 +67,23 @@ if __name__ == "__main__":
     assert run_python("script.py").split() == ["4000000", "12", "True"]
 
 
+def test_ranks_can_train_after_their_parent_has_trained_a_compiled_model():
+    Path("script.py").write_text("""
+import torch
+from fastbatch import launch
+
+def gradient():
+    weight = torch.ones((), requires_grad=True)
+    (3 * weight).backward()
+    return weight.grad.item()
+
+if __name__ == "__main__":
+    torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2)).sum().backward()
+    print(launch(gradient, nprocs=2))
+""")
+    assert run_python("script.py").split() == ["3.0"]
+
+
 def test_a_spawned_rank_raises_fastais_own_cancellations():
     """Ranks on GPUs are always spawned, and get the script's classes by value."""
     Path("script.py").write_text("""
