@@ -197,9 +197,10 @@ def _buckets(opt: Any) -> list[_Bucket]:
             held = [name for name in _AVERAGES if name in state]
             if not _STATE.issuperset(state) or not all(_is_like(state[name], param) for name in held):
                 raise NotCoveredError("a parameter's state has other entries, dtypes or devices than fastai gives it")
-            if (address := param.data_ptr()) in addresses and address:
-                raise NotCoveredError("a parameter is listed twice, or shares its memory with another")
-            addresses.add(address)
+            for address in (param.data_ptr(), grad.data_ptr()):
+                if address in addresses and address:
+                    raise NotCoveredError("a parameter is listed twice, or it or its gradient shares memory")
+                addresses.add(address)
             values += param.numel()
             key = state.get("do_wd", True), state.get("step"), param.dtype, param.device, values // _MOST_VALUES, *held
             if (bucket := open_buckets.get(key)) is None:
@@ -233,7 +234,7 @@ class MultiTensorStep:
         self._work: list[tuple[_Bucket, list[Callable[..., None]]]] = []
         self._objects: list[Any] = []  # from which that was made, as the last step has left them
         self._tensors: list[Tensor] = []  # that it changes
-        self._numbers: list[int] = []
+        self._numbers: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MultiTensorStep, ()
@@ -258,9 +259,10 @@ class MultiTensorStep:
             self._numbers = self._measure(groups)
         self._objects = objects + _entries(states)
 
-    def _measure(self, groups: list[list[Tensor]]) -> list[int]:
-        """Return the size of each group, and the address of each tensor, which changes when its `data` is replaced."""
-        return [*map(len, groups), *map(Tensor.data_ptr, self._tensors)]
+    def _measure(self, groups: list[list[Tensor]]) -> list[Any]:
+        """Return the size of each group, and what changes when the `data` of a tensor is replaced, even by a view."""
+        measures = (map(measure, self._tensors) for measure in (Tensor.data_ptr, Tensor.size, Tensor.stride))
+        return [*map(len, groups), *chain.from_iterable(measures)]
 
 
 def _entries(states: list[dict[str, Any]]) -> list[Any]:

@@ -162,6 +162,7 @@ NOT_COVERED = {
     "sparse": (changed(lambda opt, p: setattr(p, "grad", p.grad.to_sparse()), SGD), "dense"),
     "complex": (in_dtype(torch.complex64), "float32 or float64"),
     "half": (in_dtype(torch.bfloat16), "float32 or float64"),
+    "one gradient for two": (changed(lambda opt, p: setattr(p, "grad", opt.param_lists[0][1].grad)), "shares memory"),
     "listed twice": (lambda params: with_gradients(Adam([*params, params[0]], 0.1)), "twice"),
 }
 
@@ -173,6 +174,20 @@ def test_any_other_optimizer_is_left_untouched_with_a_reason(case):
     with pytest.raises(NotCoveredError, match=reason):
         MultiTensorStep().step(opt)
     assert all((p == 1).all() and "step" not in opt.state[p] for p in params)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[:2]])
+def test_data_that_is_replaced_by_a_view_at_the_same_address(view):
+    def run(step):
+        p = nn.Parameter(torch.ones(3, 3))
+        opt, p.grad = SGD([p], 0.1), torch.arange(9.0).view(3, 3)
+        step(opt)
+        whole, p.data = p.data, view(p.data)
+        p.grad.data = p.grad.data[: len(p)]
+        step(opt)
+        return whole
+
+    assert_close(run(MultiTensorStep().step), run(Optimizer.step), 1e-6)
 
 
 def test_an_optimizer_that_stops_being_covered_is_noticed():
