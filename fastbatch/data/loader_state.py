@@ -15,7 +15,7 @@ from fastbatch.data.build import Builder, is_on_device
 from fastbatch.data.cache.dataset_cache import CacheRegistry, DatasetCache
 from fastbatch.data.cache.determinism import UncacheableError
 from fastbatch.data.epoch_seed import EpochSeed
-from fastbatch.data.images import presize
+from fastbatch.data.images import points, presize
 from fastbatch.data.images.fast import fast_pipeline, presized_pipeline
 from fastbatch.data.images.opener import NotCoveredError
 from fastbatch.data.options import Options, is_doubled
@@ -118,6 +118,8 @@ class LoaderState:
 
     def _image_pipeline(self) -> item_pipeline.ItemPipeline | None:
         source, side = self.source, self.options.presize
+        if (wrong_points := points.misplacement(source.dl)) is not None:
+            self.warn_once(wrong_points)
         if side is not None:  # a script may have changed or replaced the item transforms since the last pass
             presize.check(source, side)
             presize.install(source.dl, side)
@@ -125,11 +127,11 @@ class LoaderState:
                 self.warn_once(f"presize={side} blurs images, since {resize} enlarges them again. Raise presize.")
         try:
             if self.options.fast_images:
-                return fast_pipeline(source, side)
+                return fast_pipeline(source)
         except NotCoveredError as reason:
             logger.debug("Not using fast_images: %s", reason)
             self.warn_once(f"fast_images has no effect, and items take fastai's own path: {reason}.")
-        return None if side is None else presized_pipeline(source, side)
+        return None if side is None else presized_pipeline(source)
 
     def _dataset_cache(self, fast: item_pipeline.ItemPipeline | None) -> DatasetCache | None:
         source = self.source

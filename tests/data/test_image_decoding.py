@@ -9,6 +9,7 @@ from fastai.vision.core import PILImage, PILImageBW, PILMask
 from PIL import Image, PngImagePlugin
 
 from fastbatch.data.images.decoding import decode
+from fastbatch.data.images.shrinking import Presize
 
 
 def encoded(file_format, mode="RGB", size=(64, 64), **options):
@@ -66,7 +67,7 @@ def test_the_pixels_are_pillows(name):
 @pytest.mark.parametrize("name", [name for name in FILES if "JPEG" in name])
 def test_both_decoders_reduce_a_jpeg_alike(name):
     for presize in (3, 7, 14, 40):
-        quickest, pillows = (decode(FILES[name], PILImage, presize, with_info) for with_info in (False, True))
+        quickest, pillows = (decode(FILES[name], PILImage, Presize(presize), with_info) for with_info in (False, True))
         assert np.array_equal(quickest.array, pillows.array) and quickest.full_size == pillows.full_size
 
 

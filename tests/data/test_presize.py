@@ -11,7 +11,7 @@ from fastai.data.core import DataLoaders
 from fastai.data.transforms import IndexSplitter, IntToFloatTensor, ToTensor
 from fastai.learner import load_learner
 from fastai.losses import MSELossFlat
-from fastai.vision.augment import CropPad, FlipItem, RandomCrop, Resize
+from fastai.vision.augment import CropPad, FlipItem, RandomCrop, RatioResize, Resize
 from fastai.vision.core import PILImage, PILMask, PointScaler, TensorPoint
 from fastai.vision.data import ImageBlock
 from fastcore.basics import fastuple
@@ -87,6 +87,40 @@ def test_points_keep_their_place_and_decode_to_pixels_of_the_shrunk_image(files,
     for batch, size in zip(dl, SHRUNK, strict=True):
         assert np.allclose(batch[1][0], [[-0.5, -0.2], [0.4, 0.2]], atol=1e-5)
         assert np.allclose(dl.decode_batch(batch)[0][1], np.array([[0.25, 0.4], [0.7, 0.6]]) * size, atol=1e-3)
+
+
+@pytest.mark.parametrize("fast_images", [False, True])
+@pytest.mark.parametrize("size", [(2016, 1512), (1512, 2016), (1920, 1080), (1500, 1000)])
+def test_a_centre_crop_is_close_to_that_of_the_full_decode(tmp_path, size, fast_images):
+    photos = write_scenes(tmp_path, [Image.fromarray(load_sample_images().images[0]).resize(size)])
+    stock = scene_dls(photos, "class", Resize(224), bs=1)
+    assert image_differences(rebatch(stock, presize=448, fast_images=fast_images).valid, stock.valid).mean() < 1.5
+
+
+@pytest.mark.parametrize("fast_images", [False, True])
+@pytest.mark.parametrize(("max_sz", "presize"), [(32, 64), (28, 56), (30, 41)])
+def test_ratio_resize_gives_the_shapes_that_it_gives_without(tmp_path, max_sz, presize, fast_images):
+    shapes = [(200, 150), (150, 200), (320, 180), *np.random.default_rng(0).integers(65, 300, (20, 2)).tolist()]
+    photos = write_scenes(tmp_path, [Image.new("RGB", tuple(shape)) for shape in shapes])
+    stock = scene_dls(photos, "mask", RatioResize(max_sz), bs=1)
+    assert sizes(rebatch(stock, val_bs=1, presize=presize, fast_images=fast_images).valid) == sizes(stock.valid)
+
+
+def test_a_replaced_load_image_is_used(files, monkeypatch):
+    monkeypatch.setattr("fastai.vision.core.load_image", lambda file, mode: Image.new(mode, (7, 5)))
+    stock = scene_dls(files, "class", None)
+    assert sizes(rebatch(stock, val_bs=1, presize=30).valid) == [(7, 5)] * 4
+    with pytest.warns(UserWarning, match="fast_images has no effect.*load_image has been replaced"):
+        assert sizes(rebatch(stock, val_bs=1, fast_images=True).valid) == [(7, 5)] * 4
+
+
+@pytest.mark.parametrize("options", [{"fast_images": True}, {"presize": 100}])
+def test_a_tiff_with_an_orientation_is_opened_as_fastai_opens_it(tmp_path, options):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    grey = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
+    stock = scene_dls(write_scenes(tmp_path, [grey], "tif", exif=exif), "same image", None, bs=1)
+    assert image_differences(rebatch(stock, **options).valid, stock.valid).max() == 0
 
 
 def darken(image: PILImage):

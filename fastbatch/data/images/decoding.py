@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from fastai.vision.core import PILMask
-from PIL import Image
+from PIL import ExifTags, Image
 
 from fastbatch.data.images.pixels import MODES, Array, Pixels, as_array, resized
-from fastbatch.data.images.shrinking import Pair, shrunk_size
+from fastbatch.data.images.shrinking import Pair, Presize
 
 try:
     import simplejpeg
@@ -36,24 +36,24 @@ class _Decoded(NamedTuple):
     info: dict[Any, Any] | None = None  # Pillow's, with the EXIF data
 
 
-def decode(data: bytes, kind: type, presize: int | None = None, with_info: bool = False) -> Pixels | None:
+def decode(data: bytes, kind: type, presize: Presize | None = None, with_info: bool = False) -> Pixels | None:
     """Decode an image file as `kind.create` would, shrunk to `presize`. None if it is damaged or of a rare kind."""
-    mode, reduce_to = MODES[kind], None if kind is PILMask else presize
+    mode, reduce_to = MODES[kind], None if kind is PILMask or presize is None else presize.presize
     decoded = None if with_info else _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to)
     if (decoded := decoded or _with_pillow(data, mode, reduce_to)) is None:
         return None
     return _as_pixels(decoded, kind, presize)
 
 
-def from_image(image: Image.Image, kind: type, presize: int | None = None) -> Pixels:
+def from_image(image: Image.Image, kind: type, presize: Presize | None = None) -> Pixels:
     """Return the pixels of an image that is in the mode of `kind` already, shrunk to `presize`."""
     return _as_pixels(_Decoded(as_array(image), (image.width, image.height), 1, image.info), kind, presize)
 
 
-def _as_pixels(decoded: _Decoded, kind: type, presize: int | None) -> Pixels:
+def _as_pixels(decoded: _Decoded, kind: type, presize: Presize | None) -> Pixels:
     array, size, factor, info = decoded
-    if presize is not None and min(size) > presize:
-        array = _shrunk(array, size, factor, shrunk_size(size, presize), kind)
+    if presize is not None and min(size) > presize.presize:
+        array = _shrunk(array, size, factor, presize.shrunk_size(size), kind)
     return Pixels(array, kind, size, info=info)
 
 
@@ -138,6 +138,8 @@ def _with_pillow(data: bytes, mode: str, presize: int | None) -> _Decoded | None
     with suppress(OSError, ValueError, SyntaxError), Image.open(io.BytesIO(data)) as image:
         if image.mode not in _USUAL_MODES or ";16" in str(image.tile):  # 16 bits a channel
             return None
+        if image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return None  # Pillow turns some of these in another way when it is given a path
         width, height = image.size
         factor = _jpeg_factor((width, height), presize)
         draft = image.draft(None, (width // factor, height // factor)) if factor > 1 else None

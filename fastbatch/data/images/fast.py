@@ -37,9 +37,9 @@ _COVERED = (
 _SAMPLES = {kind: kind(Image.new(mode, (1, 1))) for kind, mode in MODES.items()}
 
 
-def fast_pipeline(source: Source, presize: int | None) -> ItemPipeline:
+def fast_pipeline(source: Source) -> ItemPipeline:
     """Return a pipeline that gives the items of `source` without Pillow images, or raise `NotCoveredError`."""
-    opener, after_item = Opener(source, presize), source.dl.after_item
+    opener, after_item = Opener(source), source.dl.after_item
     tfms = stock.transforms(after_item)
     last = next((i for i, tfm in enumerate(tfms) if type(tfm) is ToTensor and tfm.split_idx is None), None)
     # Those after `ToTensor` get tensors, and may be anything.
@@ -71,10 +71,10 @@ def _whole_batch(
     return (images, *(memory_reuse.stack_targets(others) or source.collate(others))) if others[0] else (images,)
 
 
-def presized_pipeline(source: Source, presize: int) -> ItemPipeline | None:
+def presized_pipeline(source: Source) -> ItemPipeline | None:
     """Return a pipeline that only decodes in our way, or None if `Presize` has to shrink what fastai has decoded."""
     with suppress(NotCoveredError):
-        pipeline = split_pipeline(Opener(source, presize, with_info=True), source.dl.after_item)
+        pipeline = split_pipeline(Opener(source, with_info=True), source.dl.after_item)
         pipeline.deterministic_tfms.insert(1, as_images)  # after `Presize`, which needs the sizes of the files
         return pipeline
     logger.debug("presize shrinks images after they are decoded: they do not come from the files of an ImageBlock.")

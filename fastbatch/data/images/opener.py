@@ -8,6 +8,7 @@ from typing import Any
 
 from fastai.data.core import Datasets, TfmdLists
 from fastai.data.load import DataLoader
+from fastai.vision import core as vision_core
 from fastai.vision.core import PILBase
 from fasttransform import Pipeline
 from PIL import Image
@@ -16,9 +17,11 @@ from fastbatch import compat
 from fastbatch.data.images.columns import column_reader
 from fastbatch.data.images.decoding import decode, from_image
 from fastbatch.data.images.pixels import MODES, Pixels
+from fastbatch.data.images.shrinking import Presize
 from fastbatch.data.item_pipeline import tfm_name
 from fastbatch.data.sources import Source, stock
 from fastbatch.utils.log import LogOnce
+from fastbatch.utils.packages import is_fastai_function
 
 
 class NotCoveredError(Exception):
@@ -26,14 +29,18 @@ class NotCoveredError(Exception):
 
 
 class Opener:
-    """Replaces `dataset[key]`. An image from a file or from Pillow is given as `Pixels`, shrunk to `presize`."""
+    """Replaces `dataset[key]`. An image from a file or from Pillow is given as `Pixels`, shrunk for a `Presize`."""
 
-    def __init__(self, source: Source, presize: int | None = None, with_info: bool = False) -> None:
+    def __init__(self, source: Source, with_info: bool = False) -> None:
         dl, dataset = source.dl, source.dl.dataset
         if not source.loads_by_key() or not stock.inherits(dl, DataLoader, "create_item"):
             raise NotCoveredError(f"a {type(dl).__name__} makes its items in its own way")
         if not isinstance(dataset, Datasets) or not stock.inherits(dataset, Datasets, "__getitem__"):
             raise NotCoveredError(f"the dataset is a {type(dataset).__name__}, and not the Datasets of a DataBlock")
+        for name in ("load_image", "image2tensor"):
+            if not is_fastai_function(getattr(vision_core, name)):
+                raise NotCoveredError(f"fastai's {name} has been replaced")
+        presize = next((tfm for tfm in stock.transforms(dl.after_item) if type(tfm) is Presize), None)
         self.columns: list[Callable[[int], Any]] = [
             column_reader(tl) if (kind := _opened_kind(tl)) is None else _ImageColumn(tl, kind, presize, with_info)
             for tl in dataset.tls
@@ -55,7 +62,7 @@ def as_images(item: tuple[Any, ...]) -> tuple[Any, ...]:
 class _ImageColumn:
     """Replaces `tl[key]` for a column whose last transform is `kind.create`."""
 
-    def __init__(self, tl: Any, kind: type, presize: int | None, with_info: bool) -> None:
+    def __init__(self, tl: Any, kind: type, presize: Presize | None, with_info: bool) -> None:
         self.read, self.create = column_reader(tl, skip_last=True), stock.transforms(tl.tfms)[-1]
         self.kind, self.presize, self.with_info = kind, presize, with_info
         self._log_once = LogOnce()

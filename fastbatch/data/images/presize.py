@@ -65,6 +65,9 @@ def install(dl: Any, presize: int | None, kind: type = Presize) -> None:
         scaler = next((tfm for tfm in tfms if isinstance(tfm, PointScaler)), None)
         settings = {"presize": presize, "scaler": scaler, "sees_scale": _what_sees_scale(tfms)}
         settings["users_code"] = type(_first_with_scale(tfms)) not in (*_RESIZES, *_KEEP_SCALE, NoneType)
+        resize = _first_with_scale(tfms)
+        settings["centres"] = type(resize) is Resize and resize.method != "squish" and len(set(resize.size)) == 1
+        settings["max_sz"] = resize.max_sz if type(resize) is RatioResize else None
         first = dl.after_item.fs[0]
         if type(first) is kind and all(getattr(first, name) == value for name, value in settings.items()):
             return

@@ -1,5 +1,6 @@
 """The item transform behind `presize`. Exports hold a copy of this file, so it imports nothing of fastbatch."""
 
+import math
 from numbers import Integral, Number
 from typing import Any
 
@@ -13,14 +14,6 @@ from PIL import Image
 Pair = tuple[int, int]  # (x, y), as in Pillow and fastai
 
 
-def shrunk_size(size: Pair, presize: int | None) -> Pair:
-    """Return the size of an image whose shorter side has been shrunk to `presize`, if it was longer."""
-    (width, height), shorter = size, min(size)
-    if presize is None or shorter <= presize:
-        return width, height
-    return round(width * presize / shorter), round(height * presize / shorter)
-
-
 class Presize(Transform):
     """Shrinks each image and mask of an item to a shorter side of `presize`, and scales its points and boxes along."""
 
@@ -29,6 +22,8 @@ class Presize(Transform):
     scaler: Any = None  # the loader's `PointScaler`, which tells in what form points are given
     sees_scale: str | None = None  # what shows the image at its shrunk size, unless a resize comes first
     users_code = False  # that is a transform of the user's, which may relate any number to the image's size
+    centres = False  # a square `Resize` comes first, which in validation crops or pads both ends alike
+    max_sz: int | None = None  # of a `RatioResize` that comes first
 
     def __init__(self, presize: int) -> None:
         super().__init__()
@@ -62,8 +57,22 @@ class Presize(Transform):
             shrunk.append(self._shrunk(part, size))
         return _rebuilt(item, shrunk)
 
+    def shrunk_size(self, size: Pair) -> Pair:
+        """Return the size to shrink an image to. Its longer side is rounded to suit the resize that follows."""
+        shorter, longer = sorted(size)
+        if shorter <= self.presize:
+            return size[0], size[1]
+        exact = longer * self.presize / shorter
+        side, other = sorted((math.floor(exact), math.floor(exact) + 1), key=lambda n: abs(n - exact))
+        if self.max_sz is not None:  # it rounds down, so that a fraction of a pixel can change the batch's shape
+            suits = self.presize * self.max_sz // side == shorter * self.max_sz // longer
+        else:  # an odd margin would shift the image by half a pixel
+            suits = not self.centres or (side - self.presize) % 2 == 0
+        side = side if suits else other
+        return (side, self.presize) if size[0] > size[1] else (self.presize, side)
+
     def _shrunk(self, part: Any, size: Pair) -> Any:
-        new_size = shrunk_size(size, self.presize)
+        new_size = self.shrunk_size(size)
         if isinstance(part, PILImage | PILMask):
             resample = Image.Resampling.NEAREST if isinstance(part, PILMask) else Image.Resampling.BILINEAR
             resized = part.resize(new_size, resample)
