@@ -115,7 +115,8 @@ def _roles_in(table: Table, column: int) -> dict[str, str | None]:
         return {}
     is_flag = table.heading(column).lower() == "is_valid"
     found = [_IS_VALID.get(value.lower()) for value in values] if is_flag else roles(values)
-    return dict(zip(values, found, strict=True)) if TRAIN in found and len(set(found) - {None}) > 1 else {}
+    kinds = set(found) if table.heading(column).lower() in ("split", "set", "subset") else set(found) - {None}
+    return dict(zip(values, found, strict=True)) if TRAIN in kinds and len(kinds) > 1 else {}
 
 
 def _names(table: Table, columns: Sequence[int]) -> str:

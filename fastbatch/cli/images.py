@@ -1,6 +1,7 @@
 """The images to train on: checking them, splitting them, and saying what was found."""
 
 import random
+import unicodedata
 from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
@@ -179,6 +180,6 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
 def _similar(classes: set[str]) -> list[str]:
     by_spelling: dict[str, list[str]] = {}
     for name in sorted(classes):
-        by_spelling.setdefault(name.casefold(), []).append(repr(name))
+        by_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:"), []).append(repr(name))
     alike = [" and ".join(names) for names in by_spelling.values() if names[1:]]
-    return [f"These differ only in letter case, and are separate classes: {some(alike, 3, '; ')}."] if alike else []
+    return [f"These are spelt almost alike, and are separate classes: {some(alike, 3, '; ')}."] if alike else []

@@ -92,6 +92,7 @@ def test_columns_that_are_not_evident(text, flags):
         ("No,filename,label\n" + lines("{i},/home/{id}.jpg,{n}"), "'filename' .* looks like files.*may only count"),
         (",id,label\n" + lines("{i},x{id},{n}"), "'id' .* looks like files"),
         ("id,x,label\n" + lines("{i},{id}.png,{n}"), "'x' .* looks like files"),
+        ("id,kind,split\n0000,a,train\n0001,b,train\n0002,b,query\n", "Row 4 of t.csv has the split 'query'"),
         ("id,set\n0000,train\n0001,test\n", "has splits, and no other has labels"),
         ("id,kind,set\n0000,a,train\n0001,b,train\n0001,b,test\n", "Rows 3 and 4 .* two splits"),
         ("id,kind,set\n0000,a,train\n0001,b,train\n0002,b,val\n0003,b,\n", "Row 5 of t.csv has the split ''"),
@@ -154,6 +155,12 @@ def test_a_table_finds_the_splits_that_folders_do_without_one_for_training(folde
     Path("t.csv").write_text("".join(f"{file.relative_to('f')},{file.parent.name}\n" for file in found))
     table, folders = split_of("f", "--labels", "t.csv"), split_of("f")
     assert (table.train, table.valid, table.test) == (folders.train, folders.valid, folders.test)
+
+
+@pytest.mark.parametrize("spelling", ["na", "NA.", "\uff2e\uff21"])
+def test_labels_that_are_spelt_almost_alike_get_a_note(spelling):
+    (note,) = [note for note in labelled(lines().replace("NA", spelling, 1)).notes if "almost alike" in note]
+    assert "'NA'" in note and repr(spelling) in note
 
 
 def test_a_column_that_is_absent():
