@@ -4,6 +4,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
+from accelerate.state import AcceleratorState
 from torch.utils.data import DataLoader
 
 from fastbatch import DistributedBatchSampler
@@ -18,6 +19,7 @@ def loader(bs=3, **options):
 
 def test_a_loader_is_refused_if_accelerate_would_shard_it_again():
     def run():
+        AcceleratorState._reset_state(reset_partial_state=True)  # an earlier test may have left that of one process
         accelerator = Accelerator(cpu=True)
         assert accelerator.num_processes == 2
         for options in ({}, {"num_workers": 1}):

@@ -19,7 +19,7 @@ from torch.utils import data
 from fastbatch import DDPCallback, MicroBatchCallback, WorkersCallback, dls_from_dsets, resources
 from fastbatch.tune.trial import memory
 from tests.helpers.planted import Busy
-from tests.helpers.processes import on_ranks, rank
+from tests.helpers.processes import on_ranks, rank, run_python
 from tests.helpers.support import Noisy, learner, mlp, point_dls, points
 
 MIB = 2**20
@@ -107,7 +107,12 @@ def test_the_optimizers_state_counts_though_accumulation_puts_it_off():
     assert sizes(learn, min_bs=8)[2:] == (8, 8)
 
 
-def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
+def test_on_the_cpu_it_stays_inside_the_available_memory():
+    # In a new process, since what is resident depends on the heap that earlier tests have left.
+    run_python("-c", f"import {__name__} as tests; tests.check_that_it_stays_inside_480_mib()")
+
+
+def check_that_it_stays_inside_480_mib():
     asked = []
 
     class Hungry(nn.Module):
@@ -120,10 +125,10 @@ def test_on_the_cpu_it_stays_inside_the_available_memory(monkeypatch):
     sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 480
     gc.collect()
     ceiling = memory.HostMemory().baseline + 480 * MIB
-    monkeypatch.setattr(resources, "available_memory", lambda: ceiling - psutil.Process().memory_info().rss)
+    resources.available_memory = lambda: ceiling - psutil.Process().memory_info().rss
     found = sizes(learner(point_dls(64, 0), mlp(Hungry())))
     assert max(asked) <= 480 * MIB
-    assert 6 <= found.max_bs <= 15 and found.bs < found.max_bs
+    assert 6 <= found.max_bs <= 15 and found.bs < found.max_bs, found
 
 
 def test_memory_that_grows_as_the_square_of_the_size_is_foreseen(monkeypatch, caplog):
