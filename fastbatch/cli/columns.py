@@ -81,8 +81,8 @@ def _refuse_row_numbers(table: Table, files: int, unused: list[int]) -> None:
         return
     for c in unused:
         has_extensions = any(Path(row.cell(c)).suffix.lower() in image_extensions() for row in rows)
-        if table.values(c) and (has_extensions or _file_likeness(table, c) > _file_likeness(table, files)):
-            example = min(table.values(c), key=lambda cell: (bool(table.find(cell)), cell))
+        if (has_extensions or _file_likeness(table, c) > _file_likeness(table, files)) and (values := table.values(c)):
+            example = min(values, key=lambda cell: (bool(table.find(cell)), cell))
             raise InputError(
                 f"The column {table.name(c)} of {table.path} looks like files, but {example!r} is no image in the "
                 f"folder. The numbers in {table.name(files)} match images, and may only count the rows. "

@@ -5,7 +5,6 @@ import unicodedata
 from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -114,11 +113,13 @@ def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str
 
 def _refuse_shared_folders(found: layouts.Labelled) -> None:
     """Stop if a link puts the images of a training folder in a second class, or in validation or the test."""
-    real = cache(Path.resolve)
-    trained = {(real(file.parent), file.name): (file, label) for file, label in found[TRAIN]}
+    real = {folder: folder.resolve() for folder in {file.parent for items in found.values() for file, _ in items}}
+    if len(set(real.values())) == len(real):
+        return
+    trained = {(real[file.parent], file.name): (file, label) for file, label in found[TRAIN]}
     for role, items in found.items():
         for file, label in items:
-            twin, twin_label = trained.get((real(file.parent), file.name), (file, label))
+            twin, twin_label = trained.get((real[file.parent], file.name), (file, label))
             if twin != file and (role != TRAIN or twin_label != label):
                 use = "two classes" if role == TRAIN else f"both a training and a {role} split"
                 raise InputError(
@@ -157,9 +158,13 @@ def _hold_out(items: list[Item], options: Namespace) -> tuple[list[Item], list[I
 
 def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
     """Choose one black and one white for all images of a kind, so that a dark image stays darker than a light one."""
+    by_kind: dict[str, dict[Path, checking.Values]] = {}
+    for file, checked in files.items():
+        if checked.values is not None:
+            by_kind.setdefault(checked.values.kind, {})[file] = checked.values
     found = {}
     for kind, name in (("I", "16-bit or 32-bit"), ("F", "floating-point")):
-        if values := {file: c.values for file, c in files.items() if c.values is not None and c.values.kind == kind}:
+        if values := by_kind.get(kind):
             lows, highs = zip(*(v.range for v in values.values()), strict=True)
             black, white = found[kind] = levels_for(kind, min(lows), max(highs))
             notes.append(f"In {counted(len(values), f'{name} image')}, {black:g} is black and {white:g} is white.")
@@ -168,7 +173,7 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
                     f"That leaves {some(blank, 3)} nearly blank. Give all the images one range of values, "
                     "without outliers such as a value for no data."
                 )
-    colour = {file: c.values for file, c in files.items() if c.values is not None and c.values.kind == checking.COLOUR}
+    colour = by_kind.get(checking.COLOUR)
     if colour and max(v.range[1] for v in colour.values()) < 255 / 4:
         notes.append(
             f"The 16-bit colour images, such as {next(iter(colour))}, are very dark, and only their upper 8 bits are "

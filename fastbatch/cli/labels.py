@@ -41,8 +41,9 @@ def from_table(
     for row in table.rows:
         name, label, where = row.cell(used.files), _as_seen(row.cell(used.labels)), f"Row {row.number} of {path}"
         split = None if used.splits is None else row.cell(used.splits)
-        if not (files := _meant(name, index[name], role := used.role_of.get(split or ""), split_of, reused)):
-            but = f" but for {index[name][0]}, which is not for training" if index[name] else ""
+        role, namesakes = used.role_of.get(split or ""), index[name]
+        if not (files := _meant(name, namesakes, role, split_of, reused)):
+            but = f" but for {namesakes[0]}, which is not for training" if namesakes else ""
             faults.append(f"{where} names {name!r}, which is no image in {root.path}{but}.")
         elif files[1:]:
             raise InputError(f"{where} names {name!r}, which may be {some(list(map(str, files)), 3)}. Write its path.")

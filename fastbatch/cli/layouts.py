@@ -202,7 +202,10 @@ def _check_names(top: Folder, classes: Sequence[Folder], notes: list[str]) -> No
 
 def _check_inner_splits(top: Folder, classes: Sequence[Folder], notes: list[str]) -> None:
     """Stop or warn if `classes` hold a split, as in cat/test, which would be trained on."""
-    inner = [_by_role(f).get(TEST) or (None if _has_invalid(f) else _by_role(f).get(VALID)) for f in classes]
+    inner = []
+    for folder in classes:
+        named = _by_role(folder)
+        inner.append(named.get(TEST) or (None if _has_invalid(folder) else named.get(VALID)))
     way_out = "To keep them out of training, move the other images of each class to a subfolder called train."
     if all(inner):
         raise _ambiguous(top, "each holds a split, but none for training", f"{way_out} Otherwise rename the splits.")

@@ -32,7 +32,7 @@ class Row(NamedTuple):
 class Table:
     """The `rows` of a file, and its `header`, which may be empty. `given` are names that the header should have."""
 
-    def __init__(self, path: Path, find: Find, given: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, find: Find, given: Sequence[str]) -> None:
         self.path, self.find = path, find
         rows, self._separator = self._read()
         self.matches = _matches(rows, find)  # for each column
@@ -97,7 +97,7 @@ class Table:
         above = [i for i in range(first, -1, -1) if rows[i].cells[1:] and _fills_another(rows[i], column)]
         for i in above:
             is_given = any(not name.isdecimal() and name in rows[i].cells for name in given)
-            if is_given or FILE_HEADER.fullmatch(rows[i].cell(column)) or _numbers_the_columns(rows[i], rows[i + 1 :]):
+            if is_given or FILE_HEADER.fullmatch(rows[i].cell(column)) or _numbers_the_columns(rows, i):
                 return i
         # A row whose image is missing must not pass for the header: it has a number, an extension or a usual label.
         below = {cell for row in rows[first : first + _SAMPLED] for cell in row.cells if row.cells[column:]} - {""}
@@ -135,12 +135,12 @@ def _fills_another(row: Row, column: int) -> bool:
     return any(cell for c, cell in enumerate(row.cells) if c != column)
 
 
-def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
-    """Whether `row` is the header 0,1 that pandas gives unnamed columns, and not the image 0 with the label 1."""
-    numbered = [(c, cell) for c, cell in enumerate(row.cells) if cell]
+def _numbers_the_columns(rows: list[Row], at: int) -> bool:
+    """Whether a row is the header 0,1 that pandas gives unnamed columns, and not the image 0 with the label 1."""
+    numbered = [(c, cell) for c, cell in enumerate(rows[at].cells) if cell]
     if len(numbered) < 2 or any(cell != str(i) for i, (_, cell) in enumerate(numbered)):
         return False
-    return any(not any(other.cell(c).isdecimal() for other in below) for c, _ in numbered)
+    return any(not any(other.cell(c).isdecimal() for other in rows[at + 1 :]) for c, _ in numbered)
 
 
 def _split(text: str, separator: str) -> tuple[list[Row], str | None]:

@@ -17,6 +17,7 @@ from fastbatch import compat
 from fastbatch.data.images.columns import column_reader
 from fastbatch.data.images.decoding import decode, from_image
 from fastbatch.data.images.pixels import MODES, Pixels
+from fastbatch.data.images.presize import presize_tfm
 from fastbatch.data.images.shrinking import Presize
 from fastbatch.data.item_pipeline import tfm_name
 from fastbatch.data.sources import Source, stock
@@ -40,7 +41,7 @@ class Opener:
         for name in ("load_image", "image2tensor"):
             if not is_fastai_function(getattr(vision_core, name)):
                 raise NotCoveredError(f"fastai's {name} has been replaced")
-        presize = next((tfm for tfm in stock.transforms(dl.after_item) if type(tfm) is Presize), None)
+        presize = presize_tfm(dl)
         self.columns: list[Callable[[int], Any]] = [
             column_reader(tl) if (kind := _opened_kind(tl)) is None else _ImageColumn(tl, kind, presize, with_info)
             for tl in dataset.tls

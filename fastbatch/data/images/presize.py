@@ -31,9 +31,14 @@ def is_presize(tfm: Any) -> bool:
     return type(tfm).__name__ == Presize.__name__ and "presize" in vars(tfm)
 
 
+def presize_tfm(dl: Any) -> Any:
+    """Return the `Presize` among a stock loader's item transforms, or None."""
+    return next(filter(is_presize, stock.transforms(dl.after_item)), None)
+
+
 def presize_of(dl: Any) -> int | None:
     """Return the `presize` that a stock loader's item transforms hold, as those of an export do."""
-    return next((tfm.presize for tfm in stock.transforms(dl.after_item) if is_presize(tfm)), None)
+    return None if (tfm := presize_tfm(dl)) is None else int(tfm.presize)
 
 
 def check(source: Source, presize: int | None) -> None:
@@ -64,8 +69,8 @@ def install(dl: Any, presize: int | None, kind: type = Presize) -> None:
         tfms = _own_transforms(dl)
         scaler = next((tfm for tfm in tfms if isinstance(tfm, PointScaler)), None)
         settings = {"presize": presize, "scaler": scaler, "sees_scale": _what_sees_scale(tfms)}
-        settings["users_code"] = type(_first_with_scale(tfms)) not in (*_RESIZES, *_KEEP_SCALE, NoneType)
         resize = _first_with_scale(tfms)
+        settings["users_code"] = type(resize) not in (*_RESIZES, *_KEEP_SCALE, NoneType)
         settings["centres"] = type(resize) is Resize and resize.method != "squish" and len(set(resize.size)) == 1
         settings["max_sz"] = resize.max_sz if type(resize) is RatioResize else None
         first = dl.after_item.fs[0]
