@@ -10,13 +10,15 @@ import pytest
 import torch
 
 import fastbatch
-from tests.helpers import stored_sources, support
+from tests.helpers import stored_draws, stored_sources, support
 from tests.helpers.processes import TESTS
 from tests.helpers.stored import CHECKPOINTS, next_epochs, predictions, resumed
 from tests.helpers.support import assert_close, learner
 
+RELEASES = ["3d041eb", "15ffef5"]
 
-@pytest.fixture(params=["3d041eb"])
+
+@pytest.fixture(params=RELEASES)
 def results(request, monkeypatch):
     monkeypatch.setitem(sys.modules, "support", support)  # the name by which the pickles know their datasets
     shutil.copytree(TESTS / "fixtures" / request.param, ".", dirs_exist_ok=True)
@@ -41,32 +43,59 @@ def test_an_export(results):
     assert_close(predictions(), results["export"], 1e-6)
 
 
-SOURCES = TESTS / "fixtures" / "3d041eb-sources"
+@pytest.fixture(params=RELEASES)
+def sources(request):
+    return TESTS / "fixtures" / f"{request.param}-sources"
 
 
-def stored_dls(name):
-    return pickle.loads(stored_sources.path_of(SOURCES, name).read_bytes())
+@pytest.fixture
+def stored_dls(sources):
+    return lambda name: pickle.loads(stored_sources.path_of(sources, name).read_bytes())
 
 
 @pytest.mark.filterwarnings("ignore:Skipping")
 @pytest.mark.parametrize("name", stored_sources.MAKERS)
-def test_pickled_loaders_of_every_kind_of_source(name):
-    dls, expected = stored_dls(name), torch.load(SOURCES / "results.pt", weights_only=True)[name]
+def test_pickled_loaders_of_every_kind_of_source(name, sources, stored_dls):
+    dls, expected = stored_dls(name), torch.load(sources / "results.pt", weights_only=True)[name]
     for loaded in (pickle.loads(pickle.dumps(dls)), fastbatch.rebatch(stored_dls(name)), dls):
         assert_close(stored_sources.two_more_epochs(loaded), expected, 1e-6)
     adapters = [[type(dl.dl_state.source) for dl in each.loaders] for each in (dls, stored_sources.MAKERS[name]())]
     assert adapters[0] == adapters[1]
 
 
-def test_pickled_loaders_remember_their_bad_items():
+def test_pickled_loaders_remember_their_bad_items(stored_dls):
     assert sorted(bad.name for bad in stored_dls("bad items").bad_items) == ["training item 2", "validation item 1"]
 
 
-def test_loaders_that_were_pickled_after_a_fit_train_and_export_again(tmp_path):
+def test_loaders_that_were_pickled_after_a_fit_train_and_export_again(tmp_path, stored_dls):
     learn = learner(stored_dls("after a fit"), cbs=fastbatch.WorkersCallback(1))
     learn.fit(1)
     assert len(learn.get_preds()[0]) == 5
     learn.export(tmp_path / "export.pkl")
+
+
+@pytest.fixture
+def draws():
+    shutil.copytree(TESTS / "fixtures" / "15ffef5-draws", ".", dirs_exist_ok=True)
+    return torch.load("results.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", stored_draws.MAKERS)
+def test_a_seed_gives_the_training_orders_and_augmentations_that_it_gave(draws, name):
+    dls = stored_draws.MAKERS[name]()
+    assert_close(stored_draws.two_passes(dls) + stored_draws.two_passes(dls), draws[name], 1e-6)
+
+
+@pytest.mark.parametrize("name", stored_draws.PICKLED)
+def test_pickled_loaders_go_on_with_their_own_generators_and_samplers(draws, name):
+    found = stored_draws.two_passes(pickle.loads(Path(f"{name}.pickle").read_bytes()))
+    assert_close(found, draws[name][len(found) :], 1e-6)
+
+
+@pytest.mark.parametrize("told_by", ["fastbatch", "script"])
+def test_a_checkpoint_with_a_sampler_that_is_told_its_epoch(draws, told_by, capfd):
+    assert_close(stored_draws.job(told_by), draws[told_by], 1e-6)
+    assert "Resuming at epoch 3, step 1" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(
