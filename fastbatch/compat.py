@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sized
 from contextlib import AbstractContextManager
 from copy import copy
+from multiprocessing import forkserver
 from types import SimpleNamespace
 from typing import Any
 
@@ -152,8 +153,20 @@ def write_count(tensor: Tensor) -> int:
 
 
 def stop_workers(iterator: Any) -> None:
-    """End the workers of a torch loader's iterator now, and not when it is collected."""
-    iterator._shutdown_workers()
+    """End the workers of a torch loader's iterator now, though they ignore the SIGTERM that torch sends in the end."""
+    for worker in iterator._workers:
+        worker.terminate = worker.kill
+    iterator._shutdown_workers()  # which does nothing while Python exits
+    for worker in iterator._workers:
+        del worker.terminate
+        worker.kill()
+        worker.join()
+
+
+def preload_in_fork_server(module: str) -> None:
+    """Have the fork server import `module` if it has yet to start, besides those that the user has asked for."""
+    server: Any = vars(forkserver)["_forkserver"]
+    forkserver.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, module])))
 
 
 def workers_alive(iterator: Any) -> bool:

@@ -60,11 +60,11 @@ class BadItemLog:
 
 
 def missing_rows_error(names: Sequence[str]) -> ItemError:
-    """Return the error for a test set from which the items with these `names` were skipped."""
+    """Return the error for predictions from which the items with these `names` were skipped."""
     listed = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
     return ItemError(
-        f"The test set has no row for {listed}, so later predictions would not line up with their items. Each has "
-        "failed to load or has raised SkipItemException. Repair them, or leave them out of the test set."
+        f"There is no row for {listed}, so later predictions would not line up with their items. Each has failed to "
+        "load, is None or has raised SkipItemException. Repair them, or leave them out of the dataset."
     )
 
 

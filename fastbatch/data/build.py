@@ -15,8 +15,7 @@ from fastbatch.data import mappings, memory_reuse
 from fastbatch.data.bad_items import BadItem
 from fastbatch.data.cache.dataset_cache import DatasetCache
 from fastbatch.data.cache.determinism import NotDeterministicError
-from fastbatch.data.changes.opened_files import Files
-from fastbatch.data.generators import TOO_MANY, OwnedGenerators
+from fastbatch.data.generators import TOO_MANY, OwnedGenerators, Seeds
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.options import Options
 from fastbatch.data.shared_memory import Bytes
@@ -27,6 +26,8 @@ from fastbatch.plan import derive_seed, item_seeds
 from fastbatch.utils import nested, pickling, rng
 from fastbatch.utils.log import logger
 
+_LOST = object()  # in place of an item that was skipped, or has failed to load
+
 
 @dataclass
 class BatchResult:
@@ -35,8 +36,6 @@ class BatchResult:
     batch: Any = None  # None if no item was left
     lost: list[int] = field(default_factory=list)  # the positions of skipped and bad items
     bad: list[BadItem] = field(default_factory=list)
-    files: Files = field(default_factory=dict)  # the files that were read, if the batch was built ahead of its pass
-    worker_changed: bool = False  # nothing was built, since the worker's copy of the data has changed itself
     warning: str | None = None
 
     def pin_memory(self) -> "BatchResult":
@@ -53,8 +52,9 @@ class Builder:
         options: Options,
         pipeline: ItemPipeline | None = None,
         dataset_cache: DatasetCache | None = None,
+        owned_seed: int | None = None,  # takes the place of the pass's seed for the generators that the data owns
     ) -> None:
-        self.source, self.options = source, options
+        self.source, self.options, self.owned_seed = source, options, owned_seed
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
         self.allocate: Callable[[int], Bytes] = memory_reuse.reusable_bytes  # gives the memory for a large batch
         self._fetch = source.fetcher() if pipeline is None else None
@@ -148,15 +148,24 @@ class Builder:
         self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any]
     ) -> BatchResult:
         built = BatchResult(warning=TOO_MANY if self._generators.too_many else None)
-        if items := self._items(request, inputs, make, built):
-            built.batch = self._collate_seeded(request, items)
+        items = self._items(request, inputs, make, built)
+        nones = sum(item is None for item in items)
+        try:
+            built.batch = self._collate_seeded(request, items) if items else None
+        except Exception:
+            if nones < len(items):  # otherwise the collate function has dropped them all, as may happen to a slice
+                raise
+        if built.batch is not None:
             self._check_rows(request, items, built.batch)
+        if nones and (built.batch is None or nested.count_rows(built.batch) == len(items) - nones):
+            loaded = [at for at in range(request.start, request.start + len(request.keys)) if at not in built.lost]
+            built.lost += [at for at, item in zip(loaded, items, strict=True) if item is None or built.batch is None]
         return built
 
     def _collate_seeded(self, request: BatchRequest, items: list[Any]) -> Any:
         """Collate from the seed of the batch. A mapping gets the same draws and padding on any number of ranks."""
-        seed = _batch_seed(request)
-        self._generators.seed(seed)
+        seeds = Seeds(_batch_seed(request), _batch_seed(self._for_owned(request)))
+        self._generators.seed(seeds)
         batch = self._collate(items)
         if not isinstance(batch, Mapping):
             return batch
@@ -164,7 +173,7 @@ class Builder:
             return self._collate_seeded(request, items)
         if not any(map(len, request.around)):
             return batch
-        if self._generators.drew_since(seed) or (mappings.padding_may_matter(batch) and not self.source.stacks()):
+        if self._generators.drew_since(seeds) or (mappings.padding_may_matter(batch) and not self.source.stacks()):
             return self._cut_from_whole(request, len(items)) or batch
         return batch
 
@@ -181,28 +190,33 @@ class Builder:
     ) -> list[Any]:
         """Return the items that load, and record the others in `built`."""
         items = []
-        seeds = item_seeds(request.seed, request.start, request.start + len(request.keys))
+        span = request.start, request.start + len(request.keys)
+        seeds = map(Seeds, item_seeds(request.seed, *span), item_seeds(self._for_owned(request).seed, *span))
+        keeps_none = self.source.collates_none()
         for position, (key, given, seed) in enumerate(zip(request.keys, inputs, seeds, strict=True), request.start):
             try:
                 item = self._seeded(make, given, seed)
             except (MemoryError, NotDeterministicError):
                 raise
             except SkipItemException:
-                item = None
+                item = _LOST
             except Exception as error:  # `BadItemLog` raises it, or warns of it if `max_bad_items` allows
-                item = None
+                item = _LOST
                 built.bad.append(self._bad_item(key, position, error))
-            if item is None:
+            if item is _LOST or (item is None and not keeps_none):
                 built.lost.append(position)
             else:
                 items.append(item)
         return items
 
-    def _seeded(self, make: Callable[[Any, int], Any], given: Any, seed: int) -> Any:
+    def _for_owned(self, request: BatchRequest) -> BatchRequest:
+        return request if self.owned_seed is None else request._replace(seed=self.owned_seed)
+
+    def _seeded(self, make: Callable[[Any, int], Any], given: Any, seeds: Seeds) -> Any:
         """Make an item from its seed. If that has created new random generators, make it again with those seeded."""
-        self._generators.seed(seed)
-        item = make(given, seed)
-        return self._seeded(make, given, seed) if self._generators.found_more() else item
+        self._generators.seed(seeds)
+        item = make(given, seeds.of_globals)
+        return self._seeded(make, given, seeds) if self._generators.found_more() else item
 
     def _check_rows(self, request: BatchRequest, items: list[Any], batch: Any) -> None:
         """Raise if a loader has ignored the number of items, and made a batch of the size that it was built with."""

@@ -1,28 +1,29 @@
 """Running one pass of a loader: from its plan to batches on the device."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastbatch import compat
 from fastbatch.data.bad_items import missing_rows_error
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import is_doubled
-from fastbatch.data.persistence import work_ahead, worker_settings
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.drawing import too_many
 from fastbatch.data.sources.stream import ShardedSource
-from fastbatch.data.steps import BatchRequest, PassId, StepInfo
+from fastbatch.data.steps import BatchRequest, StepInfo
 from fastbatch.data.streams.reader import ShortStreamError
 from fastbatch.data.streams.sharded_pass import ShardedPass
-from fastbatch.data.workers import starting
+from fastbatch.data.workers.pool import Results
+from fastbatch.data.workers.starting import CannotStartError
 from fastbatch.errors import ItemError
-from fastbatch.plan import Shard
+from fastbatch.plan import Shard, derive_seed
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.rollback import rolled_back
@@ -31,11 +32,19 @@ from fastbatch.utils.summaries import Summary, summarize
 _SPARE_KEYS = 1000  # the most keys that are tried for a stand-in batch
 
 
+class Halves(NamedTuple):
+    """The two batches, each built by itself, that a doubled validation batch stands for."""
+
+    batches: list[Any]
+    sizes: list[int]
+
+
 class EpochIterator:
     """One pass over a loader. It is planned on creation, so that ranks can compare `digest` before it starts."""
 
     _steps: Iterator[StepInfo]
-    needs_every_row = False  # as for a test set, whose rows are matched to its items by position
+    needs_every_row = False  # as for `get_preds` and a test set, whose rows are matched to its items by position
+    in_halves = False  # a doubled batch is to be yielded as `Halves`
     sharded: ShardedPass | None = None  # gives the steps if each rank has its own stream
 
     def __init__(self, dl_state: LoaderState, first_step: int = 0) -> None:
@@ -60,8 +69,7 @@ class EpochIterator:
         else:
             self.digest, self._steps, batches = self.dl_state.source.steps(self.layout, self.seed, first_step)
         self.length = self.layout.length(batches)  # the loader's `len` for this pass
-        self._id = PassId(self.digest, self.layout, self.seed, first_step)
-        self._next_step = first_step
+        self._first_step = self._next_step = first_step
 
     def share_cache(self, all_gather_object: Callable[[Any], Sequence[Any]]) -> None:
         """Let the ranks on a node keep one copy of the cache. All ranks must call this."""
@@ -69,30 +77,24 @@ class EpochIterator:
             self.dl_state.builder()
         self.dl_state.shared.cache.share(self.dl_state.source, all_gather_object)
 
-    def batches(self, then: LoaderState | None = None) -> Generator[Any, None, None]:
-        """Yield the batches. Among several ranks there is one for each step, even on a rank that is idle in it.
-
-        The workers of the loader `then` begin its pass when those of this pass are about to run out of requests.
-        """
+    def batches(self) -> Generator[Any, None, None]:
+        """Yield the batches. Among several ranks there is one for each step, even on a rank that is idle in it."""
         dl_state, builder = self.dl_state, self.dl_state.builder()
         dl_state.epoch_seed.advance()
         try:
-            yield from self._batches(builder, then)
+            yield from self._batches(builder)
         except Exception as error:
             may_be_the_size = is_doubled(dl_state.options) and not isinstance(error, ItemError | ShortStreamError)
-            if not may_be_the_size or dl_state.probed.undoubled or self.sharded is not None:
+            if not may_be_the_size or self.in_halves or dl_state.probed.undoubled or self.sharded is not None:
                 raise
             yield from self._at_training_size(builder, error)
         finally:
             self._stop_reading()
         dl_state.source.dl.after_iter()
         if dl_state.options.cache and not dl_state.bad_item_log.of_test_set:
-            kind = "training" if dl_state.options.training else "validation"
-            dl_state.shared.cache.report_once(dl_state.source, kind, another_follows=then is not None)
+            dl_state.shared.cache.report_once(dl_state.source, dl_state.options.training)
         if dl_state.shard.world == 1:
-            self.drop_skipped_from_order()
-        if compat.pinned_order(dl_state.source.dl) is None:
-            work_ahead(dl_state)
+            self.check_rows()
 
     def first_batch(self) -> Any:
         """Return the first batch that has any items, without starting the loader's workers."""
@@ -114,23 +116,21 @@ class EpochIterator:
         if self.sharded is not None:
             self.sharded.steps.close()
 
-    def _batches(self, builder: Builder, then: LoaderState | None) -> Generator[Any, None, None]:
+    def _batches(self, builder: Builder) -> Generator[Any, None, None]:
         dl_state = self.dl_state
-        in_flight = 0 if then is None else max(2, dl_state.worker_count()) * dl_state.options.prefetch_factor
-        near_end = self.length - 1 - in_flight
-        with closing(self._results(builder)) as results:
+        with closing(self._halved(builder) if self.in_halves else self._results(builder, self._steps)) as results:
             for step_info, built in results:
                 self._record(step_info, built)
-                if then is not None and step_info.index >= near_end:
-                    work_ahead(then)
-                    then = None
-                if not step_info.idle:
+                if type(built.batch) is Halves:
+                    finished = [dl_state.note_types(dl_state.finish(batch)) for batch in built.batch.batches]
+                    yield built.batch._replace(batches=finished)
+                elif not step_info.idle:
                     batch = dl_state.finish(built.batch)
-                    yield batch if self._next_step > self._id.first_step else dl_state.note_types(batch)
+                    yield batch if self._next_step > self._first_step else dl_state.note_types(batch)
                 elif dl_state.shard.world > 1 and self.layout.training:
                     spare = list(islice(step_info.spare, _SPARE_KEYS))
                     batch = dl_state.finish(dl_state.probe(partial(_stand_in, builder, step_info.request, spare)))
-                    yield batch if self._next_step > self._id.first_step else dl_state.note_types(batch)
+                    yield batch if self._next_step > self._first_step else dl_state.note_types(batch)
                 elif dl_state.shard.world > 1:
                     yield None
                 self._next_step += 1
@@ -164,7 +164,7 @@ class EpochIterator:
         dl_state.probed.undoubled = True
         self._plan(2 * step)
         try:
-            yield from self._batches(builder, None)
+            yield from self._batches(builder)
         except Exception:  # so the size was not the cause
             dl_state.probed.undoubled = False
             raise
@@ -173,18 +173,40 @@ class EpochIterator:
             f"have {doubled // 2} items. Set val_bs={doubled // 2} to avoid this warning."
         )
 
-    def _results(self, builder: Builder) -> Generator[tuple[StepInfo, BatchResult], None, None]:
+    def _halved(self, builder: Builder) -> Results:
+        """Yield each step with its batch, which is built as two of the undoubled size."""
+        half, whole_steps = self.dl_state.half or 1, deque[StepInfo]()
+
+        def halves() -> Iterator[StepInfo]:
+            for step_info in self._steps:
+                whole_steps.append(step_info)
+                request = step_info.request._replace(bs=half)
+                for at in (0, half):
+                    part = request._replace(keys=request.keys[at : at + half], start=request.start + at)
+                    yield replace(step_info, request=part)
+
+        with closing(self._results(builder, halves())) as results:
+            for pair in zip(results, results, strict=True):
+                (_, a), (_, b) = pair
+                sizes = [len(step_info.request.keys) - len(built.lost) for step_info, built in pair]
+                batch = (
+                    b.batch if a.batch is None else a.batch if b.batch is None else Halves([a.batch, b.batch], sizes)
+                )
+                yield whole_steps.popleft(), BatchResult(batch, a.lost + b.lost, a.bad + b.bad, a.warning)
+
+    def _results(self, builder: Builder, steps: Iterator[StepInfo]) -> Results:
         dl_state = self.dl_state
         count = dl_state.workers_for(builder) if self.sharded is None else 0  # whose workers read, and do not build
-        if not count and dl_state.worker_count():
-            dl_state.pool.close()
-        if count and (reason := starting.why_cannot_start(builder)) is not None:
-            warnings.warn(f"Loading in the main process in place of {count} workers: {reason}.", stacklevel=2)
-            count, dl_state.options = 0, replace(dl_state.options, num_workers=0)
         logger.debug("Starting a pass of %d batches with %d workers", self.length, count)
         if count:
-            return dl_state.pool.run(builder, worker_settings(dl_state, builder, count), self._steps, self._id)
-        return _build_here(builder, self._steps, dl_state.pinned)
+            seed = derive_seed(self.seed, dl_state.shard.rank)
+            try:
+                return dl_state.pool.run(builder, dl_state.worker_settings(builder, count), steps, seed)
+            except CannotStartError as reason:
+                warnings.warn(f"Loading in the main process in place of {count} workers: {reason}.", stacklevel=2)
+                dl_state.options = replace(dl_state.options, num_workers=0)
+        dl_state.pool.close()
+        return _build_here(builder, steps, dl_state.pinned)
 
     def check_rows(self) -> None:
         """Raise an `ItemError` that names the items skipped so far, if there are any and every row is needed."""
@@ -195,21 +217,6 @@ class EpochIterator:
         if keys is None and source.can_plan_ahead():
             keys = source.order(self.layout, self.seed).tolist()
         raise missing_rows_error([f"position {at}" if keys is None else source.describe(keys[at], at) for at in lost])
-
-    def drop_skipped_from_order(self) -> None:
-        """Take the skipped items out of the list by which `get_preds` sorts its rows, and warn of them."""
-        self.check_rows()
-        order = compat.pinned_order(self.dl_state.source.dl)
-        if order is None or not self.lost:
-            return
-        lost = set(self.lost)
-        missing = [self.dl_state.source.describe(order[position], position) for position in sorted(lost)]
-        order[:] = [key for position, key in enumerate(order) if position not in lost]
-        warnings.warn(
-            f"The predictions have no row for {len(missing)} skipped items, so later rows have moved up: "
-            + ", ".join(missing),
-            stacklevel=2,
-        )
 
 
 def one_batch(dl_state: LoaderState) -> Any:
@@ -231,9 +238,7 @@ def _sampling_reads(steps: Iterator[StepInfo], samples: list[Summary]) -> Iterat
         samples.append(summarize(last))
 
 
-def _build_here(
-    builder: Builder, steps: Iterator[StepInfo], pinned: bool
-) -> Generator[tuple[StepInfo, BatchResult], None, None]:
+def _build_here(builder: Builder, steps: Iterator[StepInfo], pinned: bool) -> Results:
     for step_info in steps:
         built = builder(step_info.request)
         yield step_info, built.pin_memory() if pinned else built

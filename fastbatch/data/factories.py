@@ -11,19 +11,19 @@ from typing import Any
 from fastai.data.block import DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.torch_core import default_device
+from fastcore.basics import defaults
 from fastcore.foundation import L
 from torch.utils.data import IterableDataset
 
 from fastbatch import compat, resources
 from fastbatch.data.bad_items import BadItem, BadItemLog
-from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.epoch_seed import EpochSeed, TorchGenerator, loader_seed
 from fastbatch.data.images.presize import prepare_export, presize_of
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import FACTORY_OPTIONS, checked, doubled_by_default, for_training, for_validation
 from fastbatch.data.sources import Source, stock
 from fastbatch.data.streams.choosing import sources_for
-from fastbatch.plan import derive_seed
 from fastbatch.utils import checks, rng
 
 
@@ -33,9 +33,9 @@ def rebatch(
     bs: int | None = None,  # Training batch size per process
     val_bs: int | None = None,  # Size per process of every later loader, and of `test_dl`
     val_mult: float | None = None,  # That size as a multiple of `bs`; 2 unless you had set one apart from `bs`
-    num_workers: checks.Workers | None = None,  # Per process; "auto" unless the loader had 0
+    num_workers: checks.Workers | None = None,  # Per process; the loader's own, with fastai's default as "auto"
     val_num_workers: checks.Workers | None = None,  # As `num_workers` unless given
-    persistent_workers: bool | None = None,  # Keep workers between passes; unless given, where that is known to be safe
+    persistent_workers: bool | None = None,  # Workers keep their copy of the dataset from pass to pass, as in torch
     prefetch_factor: int | None = None,  # Batches that each worker builds ahead; 2 unless given
     pin_memory: bool | None = None,  # On with CUDA unless given
     device: Any = None,  # Where batches go
@@ -74,12 +74,13 @@ def rebatch(
         if not keeps_size and dl_state.source.dl.n == 0 and old_bs and options.bs == 2 * old_bs:
             options = doubled_by_default(options, options.bs)  # an export holds the size that we had doubled
         if "seed" in given:
-            dl_state.epoch_seed = EpochSeed(derive_seed(given["seed"], "loader", i) if i else given["seed"])
+            dl_state.epoch_seed = EpochSeed(loader_seed(given["seed"], i))
         dl_state.shared = dl_states[0].shared
         dl_state.bad_item_log = BadItemLog(("training", "validation")[i] if i < 2 else f"loader {i}", bad_items)
         loaders.append(PlannedLoader(dl_state, dl))
         loaders[-1].configure(for_validation(options, given, train_options.bs) if i else train_options)
     loaders[0].followers = loaders[1:]
+    dl_states[0].generator = TorchGenerator.of(loaders[0].foreign_loader, dl_states[0].epoch_seed.seed)
     return _repack(dls, loaders, device)
 
 
@@ -88,7 +89,9 @@ def _own_state(dl: Any, source: Source) -> LoaderState:
     if isinstance(dl, PlannedLoader):
         return LoaderState(source, dl.dl_state.options, copy(dl.dl_state.epoch_seed))
     options = replace(source.options(), presize=presize_of(source.dl))  # an export keeps it
-    return LoaderState(source, replace(options, num_workers="auto" if options.num_workers else 0), EpochSeed(0))
+    if isinstance(dl, TfmdDL) and options.num_workers == min(16, defaults.cpus):  # which is fastai's default
+        options = replace(options, num_workers="auto")
+    return LoaderState(source, options, EpochSeed(0))
 
 
 def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> DataLoaders:
@@ -149,7 +152,11 @@ def dls_from_dsets(
     if n_inp is not None:
         dls.n_inp = checks.whole_number("n_inp", n_inp)
     indexed = hasattr(train, "__getitem__") and not isinstance(train, IterableDataset)
-    return rebatch(dls, **{"shuffle": indexed, "drop_last": True, "num_workers": "auto", **given})
+    dls = rebatch(dls, **{"shuffle": indexed, "drop_last": True, "num_workers": "auto", **given})
+    for dl in dls.loaders:  # the stock loaders were only made to describe the datasets
+        dl.dl_state.options = replace(dl.dl_state.options, had_workers=False)
+        dl.dl_state.source.torch_collation = True
+    return dls
 
 
 def dls_from_dblock(
@@ -169,6 +176,5 @@ def dls_from_dblock(
     resources.select_gpu()
     # Without dropping, so that a transform's set-up finds a batch and the error for a large `bs` is ours.
     dls = dblock.dataloaders(source, path=path, bs=bs, drop_last=False, dl_kwargs=dl_kwargs, device=given.get("device"))
-    own = (dl_kwargs or [{}])[0]
-    defaults = {"drop_last": own.get("drop_last", True), "num_workers": own.get("num_workers", "auto")}
-    return rebatch(dls, **{**defaults, **given})
+    own = {"drop_last": True, "num_workers": "auto", **(dl_kwargs or [{}])[0]}
+    return rebatch(dls, **{"drop_last": own["drop_last"], "num_workers": own["num_workers"], **given})

@@ -4,10 +4,9 @@ Left alone, each worker would draw the same numbers from its copy, and the items
 """
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +20,13 @@ TOO_MANY = (
     f"The dataset and its transforms own more than {_MAX_GENERATORS} random generators, too many to seed for each "
     "item. Workers will repeat each other's draws. Share one generator, or draw from `random`, `np.random` or torch."
 )
-_SCAN_LIMIT = 100_000
-_MAX_LENGTH = 256  # a longer collection holds data, not transforms
+
+
+class Seeds(NamedTuple):
+    """The seeds for one item, or for collating one batch."""
+
+    of_globals: int
+    of_owned: int
 
 
 class OwnedGenerators:
@@ -40,54 +44,44 @@ class OwnedGenerators:
         return bool(self._generators)
 
     def _find(self) -> bool:
-        """Scan the source for generators, and return whether there are new ones to seed."""
-        scan = self._source.scan(_SCAN_LIMIT, _MAX_LENGTH)
-        self._may_grow = scan.reach.users_code or scan.reach.unseen_state
-        self.too_many = len(scan.generators) > _MAX_GENERATORS
+        """Look for generators, and return whether there are new ones to seed."""
+        found = self._source.generators()
+        self.too_many = len(found) > _MAX_GENERATORS
         known = {id(generator) for generator, _ in self._generators}
-        if self.too_many or known.issuperset(map(id, scan.generators)):
+        if self.too_many or known.issuperset(map(id, found)):
             return False
         # Generators in the same state stay alike: one may crop an image, and the other its mask.
         salts: dict[bytes, int] = {}
-        self._generators = [(each, salts.setdefault(_state_bytes(each), len(salts))) for each in scan.generators]
+        self._generators = [(each, salts.setdefault(_state_bytes(each), len(salts))) for each in found]
         logger.debug("Seeding %d generators of the dataset and its transforms for each item.", len(self._generators))
         return True
 
     def found_more(self) -> bool:
         """Whether loading the first item has made new generators, so that it must be loaded again. True only once."""
-        if not self._may_grow:
-            return False
-        grew = self._find()
-        self._may_grow = False
-        return grew
+        first, self._may_grow = self._may_grow, False
+        return first and self._find()
 
     def found_more_in_collating(self) -> bool:
         """Likewise for the first batch. Given a `seed`, transformers' collators make a generator in each process."""
         first, self._has_collated = not self._has_collated, True
         return first and self._find()
 
-    def drew_since(self, seed: int) -> bool:
-        """Whether anything has drawn from these generators or the global ones since they were given `seed`."""
+    def drew_since(self, seeds: Seeds) -> bool:
+        """Whether anything has drawn from these generators or the global ones since they were given `seeds`."""
         state, own = rng.get_state(), [_state_bytes(generator) for generator, _ in self._generators]
-        self.seed(seed)
-        _, drew = rng.call_seeded(seed, partial(rng.set_state, state))
+        self.seed(seeds)
+        _, drew = rng.call_seeded(seeds.of_globals, partial(rng.set_state, state))
         return drew or own != [_state_bytes(generator) for generator, _ in self._generators]
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seeds: Seeds) -> None:
         """Seed these generators and the global ones."""
-        rng.seed_cpu(seed)
+        rng.seed_cpu(seeds.of_globals)
         for generator, salt in self._generators:
-            rng.seed_generator(generator, derive_seed(seed, "owned", salt))
+            rng.seed_generator(generator, derive_seed(seeds.of_owned, "owned", salt))
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> AbstractContextManager[None]:
         """Restore their states after the block, as if it had run in a worker. Other code may draw from them too."""
-        states = [(generator, rng.generator_state(generator)) for generator, _ in self._generators]
-        try:
-            yield
-        finally:
-            for generator, state in states:
-                rng.set_generator_state(generator, state)
+        return rng.restored([generator for generator, _ in self._generators])
 
 
 def _state_bytes(generator: Any) -> bytes:

@@ -28,6 +28,7 @@ class ItemPipeline:
     remaining_tfms: list[Callable[[Any], Any]] = field(default_factory=list)  # from the first that may be random
     #: If set, `whole_batch(keys, allocate)` gives the collated items sooner. No transform draws, but `get` may.
     whole_batch: Callable[[Sequence[Any], Callable[[int], Any]], Any] | None = None
+    cached_steps: list[Any] = field(default_factory=list)  # the user's own transforms behind `deterministic_tfms`
 
     def start(self, key: Any) -> Any:
         """Load an item, and apply the deterministic transforms."""
@@ -62,7 +63,8 @@ def split_pipeline(get: Callable[[Any], Any], after_item: Any, steps: Mapping[in
     """
     tfms = stock.transforms(after_item)
     if type(after_item) is not Pipeline:
-        return ItemPipeline(get, tfms) if _is_declared(after_item) else ItemPipeline(get, remaining_tfms=tfms)
+        count = len(tfms) if _is_declared(after_item) else 0
+        return ItemPipeline(get, tfms[:count], tfms[count:], cached_steps=tfms[:count])
     split_idx = after_item.split_idx
     # Leaving these out shifts the random numbers of later transforms, so it is only done if none of those is random.
     active = [tfm for tfm in tfms if not (type(tfm) in _DRAW_EVEN_WHEN_OFF and _is_off(tfm, split_idx))]
@@ -72,7 +74,7 @@ def split_pipeline(get: Callable[[Any], Any], after_item: Any, steps: Mapping[in
     count = len(list(takewhile(lambda tfm: is_deterministic(tfm, split_idx), tfms)))
     if count < len(tfms):
         logger.debug("Items are cached before %s, which is not known to be deterministic.", tfm_name(tfms[count]))
-    return ItemPipeline(get, calls[:count], calls[count:])
+    return ItemPipeline(get, calls[:count], calls[count:], cached_steps=tfms[:count])
 
 
 def tfm_name(tfm: Any) -> str:

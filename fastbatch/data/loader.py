@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import random
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy, deepcopy
@@ -17,12 +18,12 @@ from torch.utils.data import BatchSampler
 from fastbatch import compat, fastai_patches
 from fastbatch.data.bad_items import BadItem, BadItemLog
 from fastbatch.data.epoch_iterator import EpochIterator, one_batch
-from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.epoch_seed import EpochSeed, loader_seed
 from fastbatch.data.images import presize
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
 from fastbatch.data.sources import Source, source_for, stock
-from fastbatch.utils import rng
+from fastbatch.utils import checks, rng
 
 #: The arguments of `new` that can be set on a copy of the stock loader, without calling its constructor.
 _COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
@@ -37,12 +38,26 @@ class _BatchSamplerView:
     drop_last: bool
 
 
+@dataclass(frozen=True)
+class _RandomView:
+    """A view of a fastai loader's `rng`, whose `seed` starts the plan again."""
+
+    dl: "PlannedLoader"
+
+    def seed(self, *args: Any) -> None:
+        self.dl.rng = random.Random(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dl.dl_state.source.dl.rng, name)
+
+
 class PlannedLoader:
     """A loader whose passes follow its `dl_state`. It forwards all else (`vocab`, `decode`) to the stock loader."""
 
     dl_state: LoaderState
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
-    next_loader: "PlannedLoader | None"  # the loader whose pass comes after this one's
     current: EpochIterator | None  # the pass under way, or the one planned for the next `iter`
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
@@ -51,7 +66,7 @@ class PlannedLoader:
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        vars(self).update(dl_state=dl_state, followers=[], next_loader=None, current=None, _planned=False)
+        vars(self).update(dl_state=dl_state, followers=[], current=None, _planned=False)
         foreign = None if isinstance(replaced, DataLoader) else replaced
         vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
 
@@ -67,6 +82,8 @@ class PlannedLoader:
             raise AttributeError(name)
         if name in ("decode", "decode_batch", "show_results"):
             self._note_types()
+        if name == "rng":
+            return _RandomView(self)
         if self._is_foreign(name):
             value = self.bs if name == "batch_size" else getattr(self._foreign, name)
             return _BatchSamplerView(value.sampler, self.bs, self.drop_last) if type(value) is BatchSampler else value
@@ -75,15 +92,29 @@ class PlannedLoader:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             vars(self)[name] = value
-        elif name in LOADER_OPTIONS:
+            return
+        if self.dl_state.options.persistent_workers and name not in LOADER_OPTIONS:  # they would keep the old value
+            self.dl_state.pool.close()
+        if name in LOADER_OPTIONS:
             value = False if name == "presize" and value is None else value  # which is how it reads when it is off
             if value is None:
                 raise TypeError(f"{name}=None cannot be assigned to a loader. Give it a value.")
             self.configure(_with_assigned(self.dl_state.options, {name: value}))
+        elif name == "seed":
+            self._restart(checks.whole_number("seed", value, least=0))
+        elif name == "rng":
+            self.dl_state.source.dl.rng = value
+            if type(self.dl_state.epoch_seed) is EpochSeed:  # a stock loader's follows `rng` by itself
+                self._restart(copy(value).getrandbits(32))
         elif name == "collate_fn" and self._foreign is not None and self.dl_state.source.in_workers:
             vars(self.dl_state.source.dl).update(collate_fn=value, create_batch=stock.as_hook(value))
         else:
             setattr(self._foreign if self._is_foreign(name) else self.dl_state.source.dl, name, value)
+
+    @property
+    def foreign_loader(self) -> Any:
+        """The loader that this one has replaced, unless that is fastai's."""
+        return self._foreign
 
     def _is_foreign(self, name: str) -> bool:
         """Whether only the replaced loader has this attribute, and not the fastai loader that was made of it."""
@@ -120,6 +151,22 @@ class PlannedLoader:
     def num_workers(self) -> int:
         """The number of workers, with "auto" worked out."""
         return self.dl_state.worker_count()
+
+    @property
+    def seed(self) -> int:
+        """The seed of the plan. Assigning to it starts the plan again, and those of the loaders that follow."""
+        return self.dl_state.epoch_seed.seed
+
+    def _restart(self, seed: int) -> None:
+        if self.dl_state.generator is not None:
+            self.dl_state.generator.new_seed()  # which is older than this one
+        for index, dl in enumerate([self, *self.followers]):
+            dl.dl_state.epoch_seed.restart(loader_seed(seed, index))
+
+    def follow_generator(self) -> None:
+        """Start the plan again if the script has seeded the `generator` of the torch loader behind this one."""
+        if self.dl_state.generator is not None and (seed := self.dl_state.generator.new_seed()) is not None:
+            self._restart(seed)
 
     @property
     def pin_memory(self) -> bool:
@@ -193,7 +240,8 @@ class PlannedLoader:
         if same_data:
             new_state.bad_item_log = dl_state.bad_item_log
             new_state.shared, new_state.probed = dl_state.shared, dl_state.probed
-            if not options.training:  # `get_preds` makes a loader for every call, and should not start workers for each
+            # `get_preds` makes a loader for every call, and should not spawn workers for each.
+            if not options.training and not dl_state.options.persistent_workers:
                 new_state.pool = dl_state.pool
         if test_set:
             new_state.bad_item_log = BadItemLog.for_test_set()
@@ -220,6 +268,7 @@ class PlannedLoader:
 
     def plan_pass(self, first_step: int = 0) -> EpochIterator:
         """Plan the pass that the next `iter` will run."""
+        self.follow_generator()
         self.current, self._planned = EpochIterator(self.dl_state, first_step), True
         return self.current
 
@@ -232,15 +281,15 @@ class PlannedLoader:
             )
         current = self.current if self._planned and self.current is not None else self.plan_pass()
         self._planned = False
-        later = self.followers[0] if self.followers else self.next_loader
         with PlannedLoader.around_pass(consumer, self):
-            batches = current.batches(then=None if later is None else later.dl_state)
+            batches = current.batches()
             if consumer is None and self.dl_state.bad_item_log.of_test_set:  # `around_pass` sees to a learner's pass
                 batches = _while_complete(current, batches)
             yield from batches
 
     def get_idxs(self) -> list[Any]:
         """Return the keys of the next pass, in order."""
+        self.follow_generator()
         source, epoch_seed = self.dl_state.source, self.dl_state.epoch_seed
         pinned = compat.pinned_order(source.dl)
         source.epoch = epoch_seed.passes
@@ -263,8 +312,12 @@ class PlannedLoader:
         return to_detach(b, cpu=cpu, gather=False)
 
     def close(self) -> None:
-        """End this loader's workers now. The next pass starts new ones."""
-        self.dl_state.pool.close()
+        """End the workers that this loader has kept, and free their buffers. The next pass starts new ones."""
+        self.dl_state.close()
+
+    def clear_cache(self) -> None:
+        """Empty the cache of this loader, and of the others in its `DataLoaders`."""
+        self.dl_state.shared.cache.clear()
 
 
 def _consumer() -> Any:
@@ -336,7 +389,9 @@ def _new_source(source: Source, dataset: Any, cls: type | None, options: Options
     sizes = {"bs": options.bs or template.dl.bs, "shuffle": options.shuffle, "drop_last": options.drop_last}
     dl = template.new_loader(dataset, cls=cls, **sizes, **kwargs)
     if dataset is not None or cls is not None:
-        return source_for(dl)
+        new = source_for(dl)
+        new.torch_collation = source.torch_collation
+        return new
     asked = {name: vars(dl)[name] for name in kwargs.keys() & vars(dl).keys()}
     template.carry_over(dl)
     vars(dl).update(asked)

@@ -14,7 +14,7 @@ from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.build import Builder, is_on_device
 from fastbatch.data.cache.dataset_cache import CacheRegistry, DatasetCache
 from fastbatch.data.cache.determinism import UncacheableError
-from fastbatch.data.epoch_seed import EpochSeed
+from fastbatch.data.epoch_seed import EpochSeed, TorchGenerator
 from fastbatch.data.images import points, presize
 from fastbatch.data.images.fast import fast_pipeline, presized_pipeline
 from fastbatch.data.images.opener import NotCoveredError
@@ -22,6 +22,7 @@ from fastbatch.data.options import Options, is_doubled
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import Layout
 from fastbatch.data.worker_count import choose_workers
+from fastbatch.data.workers.group import WorkerSettings
 from fastbatch.data.workers.pool import WorkerPool
 from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.plan import Shard
@@ -35,6 +36,7 @@ class SharedLoaderState:
     """The state that all loaders of a `DataLoaders` share, also with the loaders that `get_preds` and `tta` make."""
 
     cache: CacheRegistry = field(default_factory=CacheRegistry)
+    probing: WorkerPool = field(default_factory=WorkerPool)  # loads items outside a pass
     warned: set[str] = field(default_factory=set)  # the warnings given so far
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,8 +49,8 @@ class ProbeResults:
 
     workers: dict[Hashable, int] = field(default_factory=dict)  # the count for "auto", keyed by what it depends on
     fits: int | None = None  # how many items of a validation batch fit in memory, if not all of them
+    in_halves: bool = False  # the model or the loss cannot take a validation batch of twice the training size
     undoubled: bool = False  # validation batches could not be built at twice the training size
-    may_work_ahead: bool = True  # False if the last scan of the data has ruled that out
     stream_splits: tuple[int, bool] | None = None  # a stream's `id`, and whether it splits itself among workers
 
 
@@ -67,6 +69,7 @@ class LoaderState:
     bad_item_log: BadItemLog = field(default_factory=BadItemLog)
     shared: SharedLoaderState = field(default_factory=SharedLoaderState)
     probed: ProbeResults = field(default_factory=ProbeResults)
+    generator: TorchGenerator | None = None  # of the torch loader that a training loader was made from
 
     @property
     def layout(self) -> Layout:
@@ -79,6 +82,12 @@ class LoaderState:
         """The batch size that passes use: that of the options, unless doubling it for validation has failed."""
         bs = self.options.bs
         return bs // 2 if bs and self.probed.undoubled and is_doubled(self.options) else bs
+
+    @property
+    def half(self) -> int | None:
+        """The size of the two batches that each validation batch stands for, if it was doubled by default."""
+        doubled = is_doubled(self.options) and not self.source.by_row  # a language model's rows follow its size
+        return (self.options.bs or 2) // 2 if doubled else None
 
     def __len__(self) -> int:
         """Return the steps of a training pass, or the batches of all ranks in a validation pass."""
@@ -107,7 +116,13 @@ class LoaderState:
         fast = self._image_pipeline()
         dataset_cache = self._dataset_cache(fast)
         pipeline = fast if dataset_cache is None else dataset_cache.pipeline
-        return Builder(self.source, self.options, pipeline, dataset_cache)
+        return Builder(self.source, self.options, pipeline, dataset_cache, self.owned_seed)
+
+    @property
+    def owned_seed(self) -> int | None:
+        """For validation, the one seed from which the data's own generators draw in every pass. Not so for `tta`."""
+        augments = self.options.training or self.options.shuffle or getattr(self.source.dl.dataset, "split_idx", 1) == 0
+        return None if augments else self.epoch_seed.first()
 
     def warn_once(self, message: str) -> None:
         """Warn, unless a loader of the same `DataLoaders` has given this warning."""
@@ -157,7 +172,7 @@ class LoaderState:
         layout = self.layout
         key = (layout, self.options.prefetch_factor, environment.find_rank_info().local_world)
         if key not in self.probed.workers:
-            self.probed.workers[key] = choose_workers(self.source, self.options, layout)
+            self.probed.workers[key] = choose_workers(self.source, self.options, layout, self.in_a_worker)
         return self.probed.workers[key]
 
     @property
@@ -166,8 +181,18 @@ class LoaderState:
         return self.source.in_workers and not self.source.safe_to_read_here() and bool(self.worker_count())
 
     def probe(self, load: Callable[[], T]) -> T:
-        """Return `load()`, which loads items outside a pass. It runs in a temporary worker if it may not run here."""
-        return call_in_a_worker(self.source, self.options, load) if self.reads_in_workers_only else load()
+        """Return `load()`, which loads items outside a pass. It runs in a worker if it may not run here."""
+        return self.in_a_worker(load) if self.reads_in_workers_only else load()
+
+    def in_a_worker(self, load: Callable[[], T]) -> T:
+        """Return `load()`, called on a new copy of the dataset."""
+        return call_in_a_worker(self.shared.probing, self.source, self.options, load)
+
+    def worker_settings(self, builder: Builder, count: int) -> WorkerSettings:
+        """Return the settings for `count` workers. Persistent ones are replaced if an option or the cache is."""
+        cache_file = builder.dataset_cache and builder.dataset_cache.store.file.name
+        data = (self.source, self.options, cache_file, builder.owned_seed) if self.options.persistent_workers else None
+        return WorkerSettings(count, self.options.prefetch_factor, self.pinned, persistent=data)
 
     def workers_for(self, builder: Builder) -> int:
         """Return the number of workers that a pass with `builder` really uses."""
@@ -182,6 +207,11 @@ class LoaderState:
             logger.debug("Using no workers: copying batches out of the cache is faster")
             return 0
         return self.worker_count()
+
+    def close(self) -> None:
+        """End the workers that have been kept."""
+        self.pool.close()
+        self.shared.probing.close()
 
     def finish(self, batch: Any) -> Any:
         """Move a built batch to the device, and apply the batch transforms."""

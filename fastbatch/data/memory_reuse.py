@@ -9,12 +9,14 @@ code does the work.
 
 import ctypes
 import gc
-import platform
+import mmap
+import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from fastbatch.utils.tensors import with_type
 LARGE_BYTES = 1 << 20  # bytes; the C library reuses smaller blocks by itself
 _MIN_STACKED_BYTES = 1 << 16
 _ALIGNMENT = 64  # as torch's own tensors have
+_MADV_WIPEONFORK, _MADV_KEEPONFORK = 18, 19
 #: Blocks whose tensors have been freed, by the power of two that is their size.
 _free_blocks: defaultdict[int, deque[Bytes]] = defaultdict(lambda: deque(maxlen=2))
 
@@ -55,14 +58,26 @@ def _take_block(power: int) -> Bytes:
     return np.empty(1 << power, np.uint8)  # pages that are never written take no memory
 
 
-def release_inherited() -> None:
-    """Give up the unused memory that a forked worker has inherited.
+@contextmanager
+def not_inherited() -> Iterator[None]:
+    """Keep the free blocks from the workers that are forked inside this block. Linux only.
 
-    It is shared at first. But the main process soon writes there and gets new pages, and the worker would keep the old.
+    Otherwise this process would copy each page as it writes there again, and the workers would keep the old ones.
     """
-    _free_blocks.clear()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    free = {power: _free_blocks.pop(power) for power in list(_free_blocks)} if sys.platform == "linux" else {}
+
+    def advise(advice: int) -> None:
+        for block in chain.from_iterable(map(list, free.values())):
+            start = block.ctypes.data + -block.ctypes.data % mmap.PAGESIZE
+            length = max(0, block.ctypes.data + len(block) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+
+    advise(_MADV_WIPEONFORK)
+    try:
+        yield
+    finally:
+        advise(_MADV_KEEPONFORK)
+        _free_blocks.update(free)
 
 
 def stack_uint8(tensors: list[Any], allocate: Callable[[int], Bytes]) -> Tensor | None:

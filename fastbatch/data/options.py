@@ -19,7 +19,7 @@ class Options:
     shuffle: bool = False
     drop_last: bool = False
     num_workers: checks.Workers = 0
-    persistent_workers: bool = True
+    persistent_workers: bool = False
     prefetch_factor: int = 2
     pin_memory: bool | None = None  # None: on with CUDA
     cache: bool | int = False
@@ -28,10 +28,20 @@ class Options:
     training: bool = False
     val_mult: float | None = None  # set while `bs` is derived from the training loader's
     own_workers: bool = False  # `num_workers` was chosen apart from the training loader's
-    asked_to_persist: bool = False  # the user has set `persistent_workers=True`, and so answers for unseen changes
-    had_workers: bool = False  # the stock loader has some, and the user has not given `num_workers` since
+    had_workers: bool = False  # the stock loader has some, so the user's code may rely on working on a copy
     default_mult: bool = False  # `val_mult` is ours and not the user's, so it gives way where it would do harm
     presize: int | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(from_stored(state))
+
+
+def from_stored(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored fields as today's. With `asked_to_persist`, workers persisted only if both fields said so."""
+    current = dict(stored)
+    if "asked_to_persist" in current:
+        current["persistent_workers"] = current.pop("asked_to_persist") and current.get("persistent_workers", True)
+    return current
 
 
 def _cache_budget(name: str, value: Any) -> bool | int:
@@ -75,8 +85,6 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_given(options: Options, given: Mapping[str, Any], names: frozenset[str]) -> Options:
     """Return `options`, updated with those of `names` that the user has `given`."""
-    asked = given.get("persistent_workers", options.asked_to_persist)
-    options = replace(options, asked_to_persist=asked, had_workers=options.had_workers and "num_workers" not in given)
     options = replace(options, **{name: given[name] for name in names & given.keys()})
     return replace(options, presize=options.presize or None)  # False turns it off, since None would keep it
 
@@ -119,4 +127,9 @@ def following(options: Options, train_bs: int | None, shard: Shard | None = None
         return options
     # Code for batches of one seldom takes two, and with `drop_last` the size decides which items are validated.
     mult = 1 if options.default_mult and (train_bs == 1 or options.drop_last) else options.val_mult
-    return replace(options, bs=max(1, round(mult * (shard or Shard()).local_bs(train_bs))))
+    local_bs = (shard or Shard()).local_bs(train_bs)
+    if (
+        options.default_mult and local_bs != train_bs
+    ):  # one process's batches, whose size a loss or metric may depend on
+        return replace(options, bs=train_bs, val_mult=train_bs / local_bs, default_mult=False)
+    return replace(options, bs=max(1, round(mult * local_bs)))

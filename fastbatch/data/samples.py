@@ -12,7 +12,6 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import BatchRequest
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.utils import rng, summaries
 from fastbatch.utils.log import logger
 
@@ -42,7 +41,7 @@ def sample_differences(dl_state: LoaderState, ours: Sample, theirs: Sample) -> l
         dl_state.source.set_split()
         load = partial(_load, dl_state.source, dl_state.options, keys)
         forks = starting.method_for(dl_state.source) == "fork" and not torch.cuda.is_initialized()
-        return call_in_a_worker(dl_state.source, dl_state.options, load) if forks else dl_state.probe(load)
+        return dl_state.in_a_worker(load) if forks else dl_state.probe(load)
 
     found = zip(keys, repeatable_differences(ours, theirs, load_again), strict=False)
     return [f"item {key} at {places[0]}".removesuffix(" at ") for key, places in found if places][:_NAMED]

@@ -99,15 +99,6 @@ class PlannedSteps(NamedTuple):
     batches: int  # of all ranks; a stream or sampler may in the end give another number
 
 
-class PassId(NamedTuple):
-    """Identifies a pass, so that work which was begun ahead of time is used only for that very pass."""
-
-    digest: str
-    layout: Layout
-    seed: int
-    first_step: int = 0
-
-
 def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> Iterator[StepInfo]:
     """Yield this rank's steps in `plan`."""
     for step in range(first_step, layout.steps_per_rank(len(plan))):

@@ -1,6 +1,8 @@
 """What `num_workers="auto"` comes to for a loader."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,7 +12,6 @@ from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.data.workers import starting
-from fastbatch.data.workers.probe import call_in_a_worker
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 
@@ -18,11 +19,11 @@ from fastbatch.utils.log import logger
 _FEWEST_ITEMS_TO_SPAWN = 1000
 
 
-def choose_workers(source: Source, options: Options, layout: Layout) -> int:
+def choose_workers(source: Source, options: Options, layout: Layout, in_a_worker: Callable[[Any], Any]) -> int:
     """Return the number of workers that pays for passes with `layout`. It may load one item, to learn its size."""
     count, reason = _choose(source, options, layout, batch_bytes=0)
     if count:
-        if (batch_bytes := _batch_bytes(source, options, layout)) is None:
+        if (batch_bytes := _batch_bytes(source, options, layout, in_a_worker)) is None:
             count, reason = 0, "loading an item takes a GPU, which a forked worker cannot use"
         else:
             count, reason = _choose(source, options, layout, batch_bytes)
@@ -31,29 +32,30 @@ def choose_workers(source: Source, options: Options, layout: Layout) -> int:
 
 
 def _choose(source: Source, options: Options, layout: Layout, batch_bytes: int) -> tuple[int, str]:
-    runs_users_code = not source.safe_to_read_here() and source.dl.n not in (0, 1)
+    only_copies = source.in_memory() and (source.safe_to_read_here() or not source.in_workers)
     # A dataset may rely on the hook, or on working on a copy, as one that augments its arrays in place does.
-    needs_one = source.has_worker_hook() or (options.had_workers and runs_users_code)
-    if source.in_memory() and (source.safe_to_read_here() or not source.in_workers):
+    needs_one = source.has_worker_hook() or (options.had_workers and not only_copies and source.dl.n != 0)
+    if only_copies:
         count, reason = 0, "the items are in memory, or the loader makes its own batches"
     elif starting.method_for(source) != "fork" and source.size(layout) < _FEWEST_ITEMS_TO_SPAWN:
         count, reason = 0, "there are too few items to pay for spawning a worker"
     else:
         # However short a validation pass is, it may open a file that the training workers would inherit.
-        needs_one |= not layout.training and runs_users_code and resources.cores_per_rank() > 1
+        may_open = not source.safe_to_read_here() and source.dl.n not in (0, 1)
+        needs_one |= not layout.training and may_open and resources.cores_per_rank() > 1
         steps = layout.steps_per_rank(source.batches(layout))
         count = resources.auto_workers(steps, batch_bytes, options.prefetch_factor)
         reason = f"what the cores and shared memory allow for {steps} batches of {batch_bytes} bytes"
     return (1, "the user's code may rely on running in a worker") if needs_one and not count else (count, reason)
 
 
-def _batch_bytes(source: Source, options: Options, layout: Layout) -> int | None:
+def _batch_bytes(source: Source, options: Options, layout: Layout, in_a_worker: Callable[[Any], Any]) -> int | None:
     """Estimate the size of a batch from its first item. Return 0 if it is unknown, and None if items take a GPU."""
     step_info = next(source.steps(layout, 0).steps, None) if source.can_plan_ahead() else None
     if step_info is None:
         return 0
     measure = partial(_item_bytes, Builder(source, options), step_info.request)
-    item_bytes = measure() if source.safe_to_read_here() else call_in_a_worker(source, options, measure)
+    item_bytes = in_a_worker(measure)
     return None if item_bytes is None else len(step_info.request.keys) * item_bytes
 
 

@@ -54,9 +54,10 @@ class BatchRecord:
     """What one rank's batch adds to the metrics and to the result of `get_preds`."""
 
     index: int = 0  # of the batch in the pass
-    sums: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the metric's position, then by attribute
-    batch: dict[str, Any] | None = None  # for metrics that must see the batch itself
-    predictions: dict[str, Any] = field(default_factory=dict)  # by the name of the list
+    # A validation batch that was doubled by default has an entry in these lists for each of its halves.
+    sums: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # a metric's position, and sums by attribute
+    batches: list[dict[str, Any]] = field(default_factory=list)  # for metrics that must see the batch itself
+    predictions: dict[str, list[Any]] = field(default_factory=dict)  # by the name of the list
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -123,7 +124,8 @@ class MetricGatherer:
         finally:
             for name, values in lists.items():
                 if len(values) > lengths[name]:
-                    record.predictions[name] = nested.detached(values.pop())
+                    record.predictions[name] = [nested.detached(value) for value in values[lengths[name] :]]
+                    del values[lengths[name] :]
 
     def _prediction_lists(self) -> dict[str, list[Any]]:
         attrs = {} if self._gather_preds is None else vars(self._gather_preds)
@@ -132,26 +134,27 @@ class MetricGatherer:
     def _record_metric(self, record: BatchRecord, position: int, learn: Any) -> None:
         names = self._summed[position]
         if names is None:
-            record.batch = record.batch or _current_batch(learn)
+            if position == self._summed.index(None):
+                record.batches.append(_current_batch(learn))
             return
         blank = copy(self.metrics[position])
         blank.reset()
         with self._single_rank:
             self._accumulate[position].__func__(blank, learn)
-        record.sums[position] = {name: nested.detached(getattr(blank, name)) for name in names}
+        record.sums.append((position, {name: nested.detached(getattr(blank, name)) for name in names}))
 
     def add_records(self, records: list[BatchRecord], slices: bool, device: Any) -> None:
         """Add `records` to the metrics and predictions. Each is a batch or, with `slices`, a slice of the same one."""
         for record in records:
-            for position, sums in record.sums.items():
+            for position, sums in record.sums:
                 metric = self.metrics[position]
                 for name, value in sums.items():
                     setattr(metric, name, _add(getattr(metric, name), value))
         for record in _join_slices(records) if slices else records:
-            for name, value in record.predictions.items():
-                self._prediction_lists()[name].append(value)
-            if record.batch is not None:
-                self._show_batch(record.index, nested.map_tensors(lambda t: t.to(device), record.batch))
+            for name, values in record.predictions.items():
+                self._prediction_lists()[name].extend(values)
+            for batch in record.batches:
+                self._show_batch(record.index, nested.map_tensors(lambda t: t.to(device), batch))
 
     def _show_batch(self, index: int, batch: dict[str, Any]) -> None:
         """Have the metrics that need it accumulate `batch`, as if this learner had just run it."""
@@ -173,14 +176,13 @@ def _current_batch(learn: Any) -> dict[str, Any]:
 
 def _join_slices(records: list[BatchRecord]) -> list[BatchRecord]:
     """Return the slices of a batch as one record, or separately if each was padded to a width of its own."""
-    records = [record for record in records if record.batch is not None or record.predictions]
+    records = [record for record in records if record.batches or record.predictions]
     if not records:
         return []
     try:
         predictions = nested.join_rows([record.predictions for record in records])
-        batches = [record.batch for record in records if record.batch is not None]
-        return [
-            BatchRecord(records[0].index, batch=nested.join_rows(batches) if batches else None, predictions=predictions)
-        ]
+        batches = [record.batches for record in records if record.batches]
+        joined = nested.join_rows(batches) if batches else []
+        return [BatchRecord(records[0].index, batches=joined, predictions=predictions)]
     except ValueError:
         return records

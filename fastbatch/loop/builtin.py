@@ -9,6 +9,7 @@ from fastai.callback.mixup import MixHandler
 from fastcore.foundation import L
 
 from fastbatch import compat
+from fastbatch.data.sources import set_epoch
 from fastbatch.loop.last_pass import logging_for
 from fastbatch.loop.loaders import OpenPass
 from fastbatch.loop.order import Position
@@ -37,6 +38,8 @@ class PassLoader(_Builtin):
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         learn, loaders = self.learn, self.hooks.loaders
+        for name in ("batch_sampler", "dataset"):  # of a stock loader, before the first `before_epoch`
+            set_epoch.note_calls(getattr(learn.dls.loaders[0], "__dict__", {}).get(name))
         try:
             if "lr_finder" in vars(learn):  # `lr_find` has counted the steps of a loader that we may resize
                 learn.n_epoch = learn.lr_finder.num_it // len(loaders.for_pass(learn.dls.loaders[0], training=True)) + 1

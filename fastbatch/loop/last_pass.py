@@ -68,7 +68,16 @@ def start_log(learn: Learner, dl: PlannedLoader) -> None:
 def discount_last_batch(learn: Learner) -> None:
     """Leave out the batch that this rank has just run, since another rank has cancelled the pass at an earlier one."""
     if (log := _logs.get(learn)) is not None and log.batches:  # a learner with a loop of its own may not be logged
-        log.batches[-1] = log.batches[-1]._replace(counts=False)
+        last = log.batches[-1].number
+        log.batches[-2:] = [batch._replace(counts=batch.counts and batch.number != last) for batch in log.batches[-2:]]
+
+
+def split_last_batch(learn: Learner, sizes: list[int]) -> None:
+    """Log the batch that is about to run as two, of these `sizes`."""
+    if (log := _logs.get(learn)) is not None and log.batches:
+        number, _, keys, _ = log.batches.pop()
+        parts = [None, None] if keys is None else np.split(keys, sizes[:1])
+        log.batches += [BatchInfo(number, rows, part) for rows, part in zip(sizes, parts, strict=True)]
 
 
 def _loaded_keys(step: StepInfo) -> NDArray[Any] | None:

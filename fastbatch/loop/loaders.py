@@ -9,7 +9,7 @@ from typing import Any
 from fastai.learner import Learner
 from torch.utils import data
 
-from fastbatch.data.epoch_seed import EpochSeed, StockEpochSeed
+from fastbatch.data.epoch_seed import EpochSeed, StockEpochSeed, TorchGenerator
 from fastbatch.data.fingerprint import fingerprint
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
@@ -49,10 +49,7 @@ class Loaders:
         for wrapper in wrappers:
             dl_state = wrapper.adjust_loader(dl_state, dl)
         dl_state.check()
-        adjusted = PlannedLoader(dl_state, dl)
-        if training and dl is self.learn.dls.loaders[0] and len(self.learn.dls.loaders) > 1:
-            adjusted.next_loader = self.for_pass(self.learn.dls.loaders[1], False)
-        return adjusted
+        return PlannedLoader(dl_state, dl)
 
     def _is_learners(self, dl: Any) -> bool:
         return any(dl is own for own in self.learn.dls.loaders)
@@ -60,6 +57,7 @@ class Loaders:
     def dl_state(self, dl: Any) -> LoaderState:
         """Return the state of one of our loaders, or the one kept for a stock loader, with its present settings."""
         if isinstance(dl, PlannedLoader):
+            dl.follow_generator()
             return dl.dl_state
         if id(dl) not in self.stock_states:
             self.stock_states[id(dl)] = dl, self._new_state(dl)
@@ -71,6 +69,8 @@ class Loaders:
                 dl_state.source.fastai_order = True
             self._torch_settings[id(dl)] = settings
         dl_state.options = dl_state.source.options()
+        if dl_state.generator is not None:
+            PlannedLoader(dl_state).follow_generator()
         return dl_state
 
     def _new_state(self, dl: Any) -> LoaderState:
@@ -81,12 +81,16 @@ class Loaders:
         # A loader that is passed to `get_preds` comes here at each call, and must get a new seed, as torch gives it.
         with rng.fork_rng() if self._is_learners(dl) else nullcontext():
             seed = derive_seed(rng.draw_seed(), source.dl.n)
-        return LoaderState(source, source.options(), EpochSeed(seed))
+        dl_state = LoaderState(source, source.options(), EpochSeed(seed))
+        dl_state.epoch_seed.root = StockEpochSeed.root
+        if dl is self.learn.dls.loaders[0]:
+            dl_state.generator = TorchGenerator.of(dl, seed)
+        return dl_state
 
     def close_stock_loaders(self) -> None:
         """End the workers that we started for stock loaders. Keep only the states whose seed exists nowhere else."""
         for key, (dl, dl_state) in list(self.stock_states.items()):
-            dl_state.pool.close()
+            dl_state.close()
             if not (self._is_learners(dl) and type(dl_state.epoch_seed) is EpochSeed):
                 del self.stock_states[key]
                 self._torch_settings.pop(key, None)

@@ -21,6 +21,7 @@ class Position(IntEnum):
     BATCH_SIZE = auto()  # only adjusts loaders
     WORKERS = auto()  # inside BATCH_SIZE, so that it counts batches at the loader's own size
     LOSS_WEIGHT = auto()  # uses no hook point
+    DOUBLED = auto()  # inside DDP, and outside MICRO_BATCH, so that a half that runs by itself can be divided further
     MICRO_BATCH = auto()  # inside DDP, so that it divides this rank's slice. Those below run once for each micro-batch
     VALIDATION_GUARD = auto()  # takes the place of MICRO_BATCH in validation, where the learner has none
     SHAPE_LOG = auto()  # inside both of those, so that it sees a batch as the model does

@@ -96,6 +96,14 @@ def can_take_rows(parts: Sequence[Any], of: int) -> bool:
     return all(count_rows(part) is None or _has_rows(part, of) for part in parts)
 
 
+def is_by_rows(x: Any, n: int) -> bool:
+    """Whether all that `x` holds, but for None, has a row or a plain value for each of `n` items."""
+    if isinstance(x, Tensor | np.ndarray) or _is_column(x):
+        return count_rows(x) == n
+    children = _children(x)
+    return x is None if children is None else all(is_by_rows(child, n) for child in children)
+
+
 def take_rows(batch: Any, rows: slice, of: int) -> Any:
     """Return some `rows` of a batch `of` so many items. What has no row per item, like a shared mask, stays whole."""
 

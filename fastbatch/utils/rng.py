@@ -1,7 +1,7 @@
 """Seeding, saving and restoring the generators of `random`, NumPy and torch: the global ones, and others."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -101,17 +101,31 @@ def _position_then_seed(seed: int) -> tuple[Any, ...]:
 class PrivateRNG:
     """A separate state of the global generators, for work that is done a little at a time, like reading a stream."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, others: Sequence[Any] = ()) -> None:
         with fork_rng(seed):
             self._state = get_state()
+        self._others, self._other_states = others, list(map(generator_state, others))
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Inside the block, the global generators carry on from where the last such block left them."""
-        with fork_rng():
+        """Inside the block, the global generators and the `others` carry on from where the last one left them."""
+        with fork_rng(), restored(self._others):
             set_state(self._state)
+            for generator, state in zip(self._others, self._other_states, strict=True):
+                set_generator_state(generator, state)
             yield
-            self._state = get_state()
+            self._state, self._other_states = get_state(), list(map(generator_state, self._others))
+
+
+@contextmanager
+def restored(generators: Sequence[Any]) -> Iterator[None]:
+    """Restore the states of `generators` after the block."""
+    states = [(generator, generator_state(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_generator_state(generator, state)
 
 
 def is_generator(obj: Any) -> bool:

@@ -202,7 +202,7 @@ def doubled_dls():
 
 
 def test_the_doubled_validation_size_shrinks_with_a_warning_and_no_callback():
-    with pytest.warns(UserWarning, match=r"val_bs=48.*MicroBatchCallback") as caught:
+    with pytest.warns(UserWarning, match=r"does not fit in memory.*Set val_bs=24") as caught:
         outcome = results(mlp(Holds(24, 30)), dls=doubled_dls())
     assert sum("val_bs" in str(w.message) for w in caught) == 1
     assert_close(outcome, results(mlp(), dls=doubled_dls()), 1e-6)

@@ -1,10 +1,12 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader, IndexSplitter
+from fastai.interpret import Interpretation
 from fastai.metrics import accuracy
 from fastai.vision.augment import Resize
 from fastai.vision.data import ImageBlock
@@ -12,7 +14,7 @@ from pandas import DataFrame
 from PIL import UnidentifiedImageError
 from torch.utils.data import Dataset
 
-from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets
+from fastbatch import DDPCallback, ItemError, dls_from_dblock, dls_from_dsets
 from tests.helpers.processes import on_ranks, same_as_one_process, world
 from tests.helpers.support import assert_close, convnet, image_block, learner, points, weights
 
@@ -69,12 +71,16 @@ def test_distinct_bad_items_are_skipped_listed_and_left_out_of_the_metrics(worke
     assert sorted(bad.name for bad in dls.bad_items) == ["training item 0", "training item 7", "validation item 4"]
     clean = learner(dls_from_dsets(points(8), points(20)[:4] + points(20)[5:], bs=8), learn.model, metrics=accuracy)
     assert_close(learn.recorder.values[-1][1:], clean.validate(), 1e-6)
-    with pytest.warns(UserWarning, match="no row for 1 skipped items, so later rows have moved up: item 4"):
-        assert_close(learn.get_preds(), clean.get_preds())
-    with pytest.warns(UserWarning, match="no row for 2 skipped"):
-        assert len(learn.get_preds(0)[0]) == 46 and len(dls.bad_items) == 3
-    with pytest.warns(UserWarning, match="no row for 1 skipped"):
-        learn.get_preds(reorder=False)
+    for predict in (
+        learn.get_preds,
+        partial(learn.get_preds, reorder=False),
+        partial(Interpretation.from_learner, learn),
+    ):
+        with pytest.raises(ItemError, match="no row for item 4, so later predictions would not line up"):
+            predict()
+    with pytest.raises(ItemError, match="no row for item 0, item 7"):
+        learn.get_preds(0)
+    assert len(dls.bad_items) == 3
 
 
 def test_one_too_many():
@@ -83,7 +89,7 @@ def test_one_too_many():
         list(dls.train)
 
 
-@pytest.mark.filterwarnings("ignore:Skipping", "ignore:The predictions")
+@pytest.mark.filterwarnings("ignore:Skipping")
 @pytest.mark.parametrize("nprocs", [2, 3])
 def test_under_ddp(nprocs):
     def run():
@@ -91,7 +97,9 @@ def test_under_ddp(nprocs):
         dls = dls_from_dsets(train, valid, bs=6 // world(), val_bs=4, shuffle=False, num_workers=0, max_bad_items=10)
         learn = learner(dls, metrics=accuracy, cbs=DDPCallback())
         learn.fit(2)
-        return weights(learn), learn.recorder.values, learn.get_preds(), sorted(bad.name for bad in dls.bad_items)
+        with pytest.raises(ItemError, match="no row for item 4, item 5, item 6, item 7, item 19"):
+            learn.get_preds()
+        return weights(learn), learn.recorder.values, sorted(bad.name for bad in dls.bad_items)
 
     assert torch.isfinite(same_as_one_process(run, nprocs)[0]).all()
 

@@ -4,32 +4,40 @@ import logging
 import os
 import pickle
 import random
+import shutil
 import signal
 import threading
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.data.load import SkipItemException
-from fastai.data.transforms import parent_label
+from fastai.data.transforms import IndexSplitter, parent_label
 from fastai.torch_core import TensorImage
 from fastai.vision.augment import FlipItem, RandomResizedCrop, Resize
 from fastai.vision.core import PILImage
+from fastai.vision.data import ImageBlock, ImageDataLoaders
 from fasttransform import Transform
-from torch.utils.data import DataLoader, Dataset
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
-from fastbatch.data.cache import packing
+from fastbatch.data.build import Builder
+from fastbatch.data.images import opener
+from fastbatch.data.images.decoding import decode
 from fastbatch.data.workers import starting
 from fastbatch.errors import ItemError
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, points, weights
 
+RELOADED = 8  # the items that are compared with their cached copies before each pass
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks into /proc")
 
 
@@ -116,13 +124,13 @@ def test_batches_are_bit_identical_and_items_load_once(images, pipeline, fast_im
     cached = image_dls(images, pipeline(), fast_images=fast_images, num_workers=num_workers, cache=True)
     assert epoch(cached) == expected[0]
     pop_count()
-    assert [epoch(cached), epoch(cached)] == expected[1:] and pop_count() == 0
+    assert [epoch(cached), epoch(cached)] == expected[1:] and pop_count() == 4 * RELOADED
 
 
 def test_a_copy_without_a_cache_leaves_the_originals_alone_and_switching_it_off_empties_it(images):
     dls = image_dls(images, Resize(16), cache=True)
     epoch(dls), list(dls.valid.new(cache=False)), pop_count()
-    assert list(dls.valid) and pop_count() == 0
+    assert list(dls.valid) and pop_count() == RELOADED
     dls.valid.cache = False
     dls.valid.cache = True
     assert list(dls.valid) and pop_count() >= dls.valid.n
@@ -136,7 +144,7 @@ def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monke
     dl = image_dls(images, Resize(16), num_workers=2, val_bs=4, cache=True).valid
     others = set(psutil.Process().children())
     first = [x for x, _ in dl]
-    monkeypatch.setattr(packing, "unpack", forbidden)
+    monkeypatch.setattr(Builder, "_item", forbidden)
     monkeypatch.setattr(type(dl.dl_state.source), "collate", forbidden)
     for x, _ in dl:
         x.zero_()
@@ -148,7 +156,7 @@ def test_only_a_declared_transform_is_cached(images):
         count_call("darkened")
         return image.point(lambda value: value // 2)
 
-    for declared, calls in ((False, 15), (True, 0)):
+    for declared, calls in ((False, 15), (True, RELOADED)):
         darken.deterministic = declared
         dl = image_dls(images, [darken, Resize(16)], cache=True).valid
         list(dl), pop_count("darkened"), list(dl)
@@ -192,17 +200,85 @@ def test_changes_are_seen(images, num_workers):
     assert run(cache=True) == run(cache=False)
 
 
-def test_a_change_deep_in_a_long_list_is_seen():
+def test_a_replaced_item_is_seen_and_clear_cache_covers_an_edit_in_place():
     class Records(Rows):
         def __getitem__(self, i):
             return torch.tensor(self.records[i]["x"]), torch.tensor(0)
 
     dataset = Records(100)
     dataset.records = [{"x": -1} for _ in range(100)]
-    dl = row_dls(dataset, bs=10).train
-    assert sum(x.sum() for x, _ in dl) == -100
-    dataset.records[90]["x"] = -2
-    assert sum(x.sum() for x, _ in dl) == -101
+    dls = row_dls(dataset, bs=10)
+    assert sum(x.sum() for x, _ in dls.train) == -100
+    dataset.records[90] = {"x": -2}
+    assert sum(x.sum() for x, _ in dls.train) == -101
+    dataset.records[80]["x"] = -2
+    dls.clear_cache()
+    assert sum(x.sum() for x, _ in dls.train) == -102
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor, pd.Series, lambda labels: dict(enumerate(labels))])
+def test_one_changed_label_is_seen_also_through_a_subset(make):
+    class Labelled(Rows):
+        def __getitem__(self, i):
+            return torch.zeros(1), torch.tensor(int(self.labels[i]))
+
+    dataset = Labelled(200)
+    dataset.labels = make([0] * 200)
+    dl = row_dls(Subset(dataset, range(200))).train
+    for count in range(3):
+        assert sum(y.sum() for _, y in dl) == count
+        dataset.labels[70 + count] = 1
+
+
+def from_a_table(folder):
+    names = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*"))]
+    frame = pd.DataFrame({"name": names, "label": "a", "valid": False})
+    return ImageDataLoaders.from_df(frame, folder, valid_col="valid", item_tfms=Resize(8), num_workers=0)
+
+
+def as_masks(folder):
+    files = sorted(folder.glob("*/*"))
+    block = DataBlock((TransformBlock, ImageBlock), get_y=lambda i: files[i], item_tfms=Resize(8))
+    block.splitter = IndexSplitter([])
+    return block.dataloaders(range(60), bs=4, shuffle=False, num_workers=0)
+
+
+class Named:
+    def __init__(self, root):
+        self.root, self.names = root, [(str(path.relative_to(root)), 0) for path in sorted(root.glob("*/*"))]
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, i):
+        return 0, int(np.array(Image.open(self.root / self.names[i][0])).max())
+
+
+FROM_FILES = {
+    "paths": (lambda folder: image_block(splitter=IndexSplitter([])).dataloaders(folder, bs=4, num_workers=0), 0),
+    "a table": (from_a_table, 0),
+    "a getter": (as_masks, 1),
+    "names and a folder": (lambda folder: DataLoaders(DataLoader(Named(folder), 4)), 1),
+}
+
+
+@pytest.mark.parametrize(("make", "part"), FROM_FILES.values(), ids=FROM_FILES)
+def test_an_item_whose_file_has_changed_is_loaded_again(make, part, images):
+    folder = Path(shutil.copytree(images, "images"))
+    dl = rebatch(make(folder), bs=4, shuffle=False, cache=True).train
+    for painted in ([], [3], [3, 41]):
+        for i in painted[-1:]:
+            Image.new("RGB", (30, 30)).save(sorted(folder.glob("*/*"))[i])
+        assert [i for i, row in enumerate(row for batch in dl for row in batch[part]) if not row.any()] == painted
+
+
+def test_fastais_own_pipeline_loads_only_the_files_that_have_changed(images, monkeypatch):
+    folder, decoded = Path(shutil.copytree(images, "images")), []
+    dl = dls_from_dblock(image_block(), folder, bs=5, num_workers=0, fast_images=True, cache=True).train
+    list(dl)
+    monkeypatch.setattr(opener, "decode", lambda *args: decoded.append(args) or decode(*args))
+    list(dl), os.utime(dl.items[7], (0, 0)), list(dl), list(dl)
+    assert [data for data, *_ in decoded] == [dl.items[7].read_bytes()]
 
 
 def test_a_dataset_that_keeps_changing_is_mentioned(caplog):
@@ -221,7 +297,7 @@ def test_training_predictions_and_tta_are_the_same(images, fast_images):
         learn.fit(2)
         pop_count()
         results = [weights(learn), learn.get_preds()[0], learn.get_preds(0)[0]]
-        assert (pop_count() == 0) == cache
+        assert (pop_count() == 2 * RELOADED) == cache
         results += [*learn.tta(n=2, beta=None)[0], learn.get_preds()[0]]
         return [result.tolist() for result in results]
 
@@ -245,7 +321,7 @@ def test_the_budget_follows_the_memory_that_is_available(monkeypatch, cache):
     monkeypatch.setattr(resources, "available_memory", lambda: 420_000)
     dl = row_dls(Rows(width=2500), cache=cache).train
     list(dl), pop_count(), list(dl)
-    assert pop_count() == 40 - (10 if cache is True else 16)
+    assert pop_count() == RELOADED + 40 - (10 if cache is True else 16)
 
 
 class Mixed(Rows):
@@ -266,7 +342,7 @@ def test_items_of_any_structure_come_back_as_they_were():
         dl = rebatch(DataLoaders(DataLoader(Mixed(), 8, collate_fn=collate)), cache=cache).train
         return [list(dl) for _ in range(3)]
 
-    assert run(cache=False) == (pop_count() and run(cache=True)) and pop_count() < 50
+    assert run(cache=False) == (pop_count() and run(cache=True)) and pop_count() == 40 + 2 * 4 + 2 * RELOADED
 
 
 class Faulty(Rows):
@@ -326,7 +402,7 @@ def test_no_export_or_copy_holds_the_cache(images):
 @linux
 def test_memory_is_freed_with_the_loaders_or_the_option():
     gc.collect()
-    before, dls, other = cache_files().keys(), row_dls(), row_dls(cache=False, num_workers=1)
+    before, dls, other = cache_files().keys(), row_dls(), row_dls(cache=False, num_workers=1, persistent_workers=True)
     others = set(psutil.Process().children())
     list(dls.train), list(other.train)
     (worker,) = set(psutil.Process().children()) - others
@@ -387,7 +463,7 @@ def test_ranks_on_a_node_share_one_copy_of_equal_items(same_data):
         dist.barrier()
         return dist.get_rank() and (min(x.min().item() for x, _ in dl), pop_count())
 
-    assert on_ranks(run, 2)[1] == ((0, 0) if same_data else (1 / 40, 40))
+    assert on_ranks(run, 2)[1] == ((0, RELOADED) if same_data else (1 / 40, 40))
 
 
 def test_weights_on_two_ranks_are_the_same_with_a_cache():

@@ -6,7 +6,7 @@ import pytest
 
 from fastbatch import DDPCallback, dls_from_dblock
 from fastbatch.utils import checks
-from tests.data.test_cache import Rows, epoch, pop_count, row_dls
+from tests.data.test_cache import RELOADED, Rows, epoch, pop_count, row_dls
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import convnet, image_block, learner
 
@@ -37,9 +37,9 @@ def test_what_is_no_size_is_refused(given):
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("budget", ["110kB", 1.1e5])
 def test_a_full_cache_says_once_what_it_holds_and_what_all_would_take(capsys, budget, num_workers):
-    dls = row_dls(Rows(40, WIDTH), Rows(20, WIDTH), cache=budget, num_workers=num_workers, persistent_workers=False)
+    dls = row_dls(Rows(40, WIDTH), Rows(20, WIDTH), cache=budget, num_workers=num_workers)
     epoch(dls), pop_count(), epoch(dls)
-    assert pop_count() == 50
+    assert pop_count() == 50 + RELOADED
     (line,) = cache_lines(capsys)
     assert re.search(r"10 of 40 training items and 0 of 20 validation items, in 10\d kB. Its budget is 110 kB", line)
     needed = re.search(r"about (6\d\d) kB", line)[1]

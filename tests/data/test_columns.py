@@ -9,7 +9,7 @@ from fastai.data.core import TfmdLists
 from fastai.data.transforms import Categorize, ColReader, ItemGetter, MultiCategorize, parent_label
 from fasttransform import Transform
 
-from fastbatch.data.images.columns import column_reader
+from fastbatch.data.columns import column_reader
 
 FILES = ["a/1.png", "b/2.png", "x/a/3.png", "4.png"]
 
@@ -50,7 +50,7 @@ def test_values_and_types_are_those_of_fastai(make):
 
 
 def test_a_reader_can_be_pickled_and_can_stop_before_the_last_transform():
-    assert pickle.loads(pickle.dumps(column_reader(COLUMNS["paths"](), skip_last=True)))(2) == "a"
+    assert pickle.loads(pickle.dumps(column_reader(COLUMNS["paths"](), count=-1)))(2) == "a"
 
 
 def test_an_unknown_label_gets_fastais_error():

@@ -1,7 +1,6 @@
 """The debug log says which way a loader has taken, and why it has given up a faster one."""
 
 import logging
-import threading
 
 import pytest
 import torch
@@ -9,16 +8,8 @@ from fastai.data.core import DataLoaders
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastbatch import dls_from_dsets, rebatch, resources
-from fastbatch.data.sources import Source
 from fastbatch.errors import ItemError
-from tests.helpers.support import Counting, language_dls, number_sets, points
-
-
-class Locked(Counting):
-    """Holds something that no scan can look into."""
-
-    def __init__(self, n):
-        self.n, self.lock = n, threading.Lock()
+from tests.helpers.support import Counting, language_dls, points
 
 
 def made(dataset, **options):
@@ -37,9 +28,6 @@ CASES = {
     "Not using the cache: the items are in memory": lambda: made(points(8), cache=True),
     "Not using the cache: this LMDataLoader does not load": lambda: rebatch(language_dls(), cache=True),
     "Not using fast_images: ": lambda: made(points(8), fast_images=True),
-    "Not keeping workers after the pass: the data is too": lambda: made(Locked(8), num_workers=1),
-    "Not working ahead on the next pass: the dataset is the user's": lambda: made(Counting(8), num_workers=1),
-    "Working ahead on the next pass": lambda: made(number_sets().train, num_workers=1),
 }
 
 
@@ -67,10 +55,3 @@ def test_an_error_in_building_a_whole_batch_is_logged_with_its_traceback(caplog)
     with caplog.at_level(logging.DEBUG, "fastbatch"), pytest.raises(ItemError):
         list(dls.train)
     assert [record.exc_info[0] for record in caplog.records if "whole has failed" in record.message] == [IndexError]
-
-
-def test_a_dataset_that_rules_out_working_ahead_is_scanned_once_a_pass(monkeypatch):
-    dl, scans, scan = made(Counting(8), num_workers=1).train, [], Source.scan
-    monkeypatch.setattr(Source, "scan", lambda *args: scans.append(1) or scan(*args))
-    list(dl), list(dl), list(dl)
-    assert len(scans) == 3

@@ -314,8 +314,9 @@ def test_skipped_items_shorten_their_batch_at_any_worker_count():
         learn = learner(dls_from_dsets(Skipping(), Skipping(), bs=8, seed=0, num_workers=workers))
         assert len(list(learn.dls.train)) == len(learn.dls.train) == 5
         learn.fit(1)
-        with pytest.warns(UserWarning, match=r"no row for 6 skipped items.*item 3, item 10"):
-            return weights(learn), *learn.get_preds()
+        with pytest.raises(RuntimeError, match=r"no row for item 3, item 10"):
+            learn.get_preds()
+        return weights(learn), *map(torch.cat, zip(*learn.dls.valid, strict=True))
 
     alone = run(0)
     assert all(torch.equal(a, b) for a, b in zip(alone, run(2), strict=True))

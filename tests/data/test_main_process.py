@@ -128,7 +128,6 @@ def test_a_cache_is_checked_and_read_in_a_worker():
             return super().__getitem__(i)
 
     dataset = Logging(40)
-    dataset.cannot_be_scanned = iter([])
     dl = rebatch(DataLoaders(DataLoader(dataset, 4, num_workers=1, worker_init_fn=open_dataset)), cache=True).train
     first = [x.tolist() for x, _ in dl]
     Path("loads").unlink()

@@ -44,7 +44,7 @@ def test_batches_are_fastais_and_stay_so_while_they_are_held(targets, num_worker
 
 
 def test_a_smaller_batch_takes_the_memory_of_a_larger_one_but_not_while_that_is_held():
-    memory_reuse.release_inherited()  # the free blocks of earlier tests
+    memory_reuse._free_blocks.clear()  # those of earlier tests
     size = 5 << 20
     larger = memory_reuse.reusable_bytes(2 * size)
     assert not np.shares_memory(larger, held := memory_reuse.reusable_bytes(size))
@@ -70,4 +70,4 @@ def test_a_forked_worker_does_not_keep_the_unused_blocks_of_the_main_process():
     try:
         assert resident() < before + size / 2
     finally:
-        memory_reuse.release_inherited()
+        memory_reuse._free_blocks.clear()

@@ -140,14 +140,13 @@ def test_the_cache_workers_pickling_and_fast_images_change_nothing(files, target
         assert [image_differences(batches(dls), expected).max() for dls in others] == [0] * 3
 
 
-def test_the_cache_holds_shrunk_images_and_notices_another_presize(files, monkeypatch):
+def test_the_cache_holds_shrunk_images_and_notices_another_presize(files):
     dl = rebatch(scene_dls(files, "class", RandomCrop(28)), seed=0, presize=40, cache=100_000, fast_images=True).train
     list(dl)
     dl.presize = 50
     expected = list(dl.new(cache=False))
     assert image_differences(dl, expected).max() == 0
-    monkeypatch.setattr("fastbatch.data.images.opener.decode", None)
-    assert len(list(dl)) == 2
+    assert not dl.dl_state.builder().dataset_cache.store.missing
 
 
 def sizes(dl):

@@ -342,8 +342,7 @@ def test_a_loader_that_reads_its_own_bs_gives_each_row_once():
 
 
 def test_one_that_keeps_a_size_of_its_own_is_left_at_it_or_refused():
-    with pytest.warns(UserWarning, match="val_bs=4"):
-        assert predicted(SlicedAtFour, rebatch) == list(range(22))
+    assert predicted(SlicedAtFour, rebatch) == list(range(22))
     with pytest.raises(ValueError, match="4 rows from 6 items"):
         predicted(SlicedAtFour, lambda dls: rebatch(dls, val_bs=6))
 

@@ -14,7 +14,6 @@ from fasttransform import ItemTransform
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fastbatch import dls_from_dsets, rebatch
-from fastbatch.data.changes import Memo
 from fastbatch.data.sources.text import LanguageSource
 from fastbatch.errors import ItemError
 from fastbatch.plan import Shard
@@ -252,13 +251,17 @@ def test_shuffled_documents_come_in_the_same_order(num_workers, monkeypatch):
     assert [described(fast) for _ in range(2)] == [item_by_item(slow, monkeypatch) for _ in range(2)]
 
 
-def test_documents_are_read_once_and_only_when_needed(monkeypatch):
-    dl, read, original = ours(texts()), Memo(), Datasets.__getitem__  # a list would count as a change to the data
-    monkeypatch.setattr(Datasets, "__getitem__", lambda self, i: read.update({len(read): i}) or original(self, i))
-    dl.one_batch()
+def test_documents_are_read_once_a_pass_and_only_when_needed():
+    def noting(text: TensorText):
+        read.append(text)
+        return text
+
+    read = []
+    dl = ours(texts(noting))
+    read.clear(), dl.one_batch()
     assert 0 < len(read) < 30
-    list(dl), read.clear(), list(dl)
-    assert not read
+    read.clear(), list(dl)
+    assert 90 <= len(read) < 120  # the first are read twice, to see that they repeat
 
 
 def test_documents_changed_in_place_are_seen():

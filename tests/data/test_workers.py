@@ -1,5 +1,4 @@
 import gc
-import logging
 import multiprocessing
 import os
 import signal
@@ -13,13 +12,14 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.vision.augment import Resize
+from fastcore.basics import defaults
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fastbatch import WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
 from fastbatch.data.workers import starting
 from tests.helpers.planted import garbage_for_children
-from tests.helpers.support import Counting, Noisy, convnet, image_block, learner, mlp, point_dls, points, weights
+from tests.helpers.support import Counting, Noisy, image_block, learner, mlp, point_dls, points, weights
 
 OFFSET = 0
 
@@ -42,7 +42,7 @@ def train_noisy(num_workers, callback=False, **options):
 def test_weights_are_bit_identical_at_any_worker_count():
     expected = train_noisy(0)
     assert train_noisy(1) == train_noisy(3, prefetch_factor=8) == expected
-    assert train_noisy(2, persistent_workers=False) == train_noisy(3, callback=True) == expected
+    assert train_noisy(2, persistent_workers=True) == train_noisy(3, callback=True) == expected
 
 
 def test_the_main_process_sums_on_one_thread_as_a_worker_does():
@@ -67,26 +67,13 @@ def test_two_thousand_items_at_twenty_are_a_hundred_steps_with_ten_workers():
     assert [len(batch) for batch in batches] == [20] * 100 and len({i for batch in batches for i in batch}) == 2000
 
 
-def test_workers_persist_and_each_epoch_has_a_new_order():
-    dl = dls_from_dsets(Counting(24), bs=4, num_workers=2).train
+def test_workers_persist_if_asked_and_each_epoch_has_a_new_order():
+    dl = dls_from_dsets(Counting(24), bs=4, num_workers=2, persistent_workers=True).train
     epochs = [[torch.cat(column).tolist() for column in zip(*dl, strict=True)] for _ in range(3)]
     assert len({pid for _, loaded_by in epochs for pid in loaded_by}) == 2
     assert len({tuple(order) for order, _ in epochs}) == 3
     dl.persistent_workers = False
     assert len(pids(dl) | pids(dl) | pids(dl)) == 6
-
-
-def test_workers_persist_through_a_fit_with_fastai_transforms(images):
-    class Children(Callback):
-        seen = set()  # noqa: RUF012
-
-        def after_epoch(self):
-            self.seen.update(child.pid for child in multiprocessing.active_children())
-
-    others = {child.pid for child in multiprocessing.active_children()}
-    learn = learner(dls_from_dblock(image_block(), images, bs=4, num_workers=2), convnet(), cbs=Children())
-    learn.fit(3), learn.get_preds(), learn.fit(1)
-    assert len(Children.seen - others) == 4
 
 
 def test_assigning_num_workers_loses_no_data():
@@ -96,7 +83,7 @@ def test_assigning_num_workers_loses_no_data():
 
 
 def test_workers_end_on_close_and_with_their_loader():
-    dls = dls_from_dsets(Counting(24), bs=4, num_workers=2)
+    dls = dls_from_dsets(Counting(24), bs=4, num_workers=2, persistent_workers=True)
     first = pids(dls.train)
     dls.train.close()
     assert not any(map(running, first))
@@ -151,24 +138,6 @@ def test_a_changed_dataset_is_seen(change, monkeypatch):
     assert {value for x, _ in dl for value in x.tolist()} == {0}
     change(dl.dataset, monkeypatch)
     assert {value for x, _ in dl for value in x.tolist()} == {1}
-
-
-def test_each_start_and_stop_of_workers_is_logged_with_its_reason(caplog):
-    caplog.set_level(logging.DEBUG, "fastbatch")
-    dl = dls_from_dsets(Adjustable(), bs=2, num_workers=1).train
-
-    def logged_in_a_pass():
-        caplog.clear()
-        list(dl)
-        return [record.getMessage() for record in caplog.records if record.module == "group"]
-
-    started = f"Starting 1 workers by {starting.start_method()} for a TfmdDL."
-    assert logged_in_a_pass()[-1] == started
-    assert logged_in_a_pass() == []
-    dl.dataset.scale = 1
-    assert logged_in_a_pass() == ["Stopping 1 workers: the dataset, a transform or the cache has changed.", started]
-    dl.prefetch_factor = 3
-    assert logged_in_a_pass() == ["Stopping 1 workers: prefetch_factor has changed from 2 to 3.", started]
 
 
 def test_progressive_resizing_is_seen(images):
@@ -226,13 +195,12 @@ def test_a_dead_worker_is_an_error_that_names_the_setting():
 def test_a_worker_that_dies_during_a_step():
     class Kill(Callback):
         def after_pred(self):
-            os.kill(next(iter(workers_of_train)), signal.SIGKILL)
+            (worker,) = {child.pid for child in multiprocessing.active_children()} - others
+            os.kill(worker, signal.SIGKILL)
             time.sleep(20)
 
     others = {child.pid for child in multiprocessing.active_children()}
     dls = dls_from_dsets(Noisy(64), bs=4, num_workers=1)
-    list(dls.train)
-    workers_of_train = {child.pid for child in multiprocessing.active_children()} - others
     learn = learner(dls)
     with pytest.raises(RuntimeError, match=r"worker died.*num_workers=1"):
         learn.fit(1, cbs=Kill())
@@ -329,9 +297,11 @@ def test_auto_follows_cores_quota_ranks_and_shared_memory(machine, monkeypatch):
     assert resources.available_memory() == 1600 and auto() == 2  # 64 bytes a batch, three in flight, a quarter each
 
 
-def test_rebatch_keeps_a_sources_zero_workers(machine):
-    counts = [rebatch(DataLoaders(TfmdDL(Counting(400), bs=4, num_workers=n))).train.num_workers for n in (0, 1)]
-    assert counts == [0, 16]
+def test_rebatch_keeps_a_chosen_count_and_takes_only_fastais_default_for_auto(machine, monkeypatch):
+    monkeypatch.setattr(defaults, "cpus", 3)
+    counts = [rebatch(DataLoaders(TfmdDL(Counting(400), bs=4, num_workers=n))).train.num_workers for n in (0, 1, None)]
+    assert counts == [0, 1, 16]
+    assert rebatch(DataLoaders(DataLoader(points(8), 4, num_workers=3))).train.num_workers == 3
     dls = dls_from_dsets(Counting(40), Counting(40), bs=4, num_workers=2, val_num_workers=0)
     assert [dl.num_workers for dl in rebatch(dls, num_workers=3)] == [3, 0]
 
@@ -349,3 +319,16 @@ def test_a_new_worker_collects_none_of_its_parents_garbage():
     dls = point_dls(num_workers=1)
     with garbage_for_children(Pinned):
         assert len(list(dls.train)) == 5
+
+
+def test_a_pinned_batch_is_copied_to_a_gpu_without_blocking(monkeypatch):
+    """Checks only what torch is asked to do, so that it runs without a GPU."""
+    dl, asked = dls_from_dsets(points(8), bs=8, num_workers=0).train, []
+    dl.device = torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: asked.append("pin") or t)
+    monkeypatch.setattr(
+        "fastbatch.data.loader_state.to_device", lambda b, device, non_blocking: asked.append(non_blocking) or b
+    )
+    list(dl)
+    assert asked == ["pin", "pin", True]

@@ -1,13 +1,33 @@
-"""The default validation size never breaks a script that works at the training size."""
+"""The default validation size changes only the speed of a script that works at the training size."""
+
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.rnn import ModelResetter
 from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner, Metric
+from fastai.metrics import F1Score, LossMetrics, Perplexity, accuracy
 from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GPT2Config, GPT2LMHeadModel, default_data_collator
 
-from fastbatch import BatchSizeCallback, rebatch
+from fastbatch import (
+    BatchSizeCallback,
+    DDPCallback,
+    FastStepCallback,
+    MicroBatchCallback,
+    ShapeLogCallback,
+    TransformersCallback,
+    dls_from_dsets,
+    gather_batches,
+    rebatch,
+)
+from tests.helpers.planted import Holds
+from tests.helpers.processes import on_ranks
 from tests.helpers.support import assert_close, learner, mlp, points
 
 
@@ -78,7 +98,91 @@ def state_in_the_model():
     return learner(loaders(points(16)), model, cbs=ModelResetter())
 
 
+def summed_loss():
+    return learner(loaders(points(22)), loss_func=nn.CrossEntropyLoss(reduction="sum"))
+
+
+def pooled(pred, y):
+    return pred.softmax(1)[y == 0, 0].sum() / (1 + (y == 0).sum())
+
+
+class WorstBatch(Metric):
+    def reset(self):
+        self.worst = 0
+
+    def accumulate(self, learn):
+        self.worst = max(self.worst, learn.loss.item() * learn.x.std().item())
+
+    @property
+    def value(self):
+        return self.worst
+
+
+def pooled_loss_and_metrics():
+    metrics = [pooled, accuracy, WorstBatch(), F1Score(average="macro")]
+    return learner(loaders(points(22)), loss_func=pooled, metrics=metrics)
+
+
+class WithTerms(nn.Module):
+    def forward(self, pred, y):
+        self.largest = pred.max()
+        return pooled(pred, y) + self.largest
+
+
+def terms_of_a_loss():
+    added = Callback(after_loss=lambda cb: setattr(cb.learn, "loss", cb.loss + cb.pred.square().mean()))
+    return learner(loaders(points(22)), loss_func=WithTerms(), metrics=LossMetrics("largest"), cbs=added)
+
+
+def targets_from_collation():
+    def centred(items):
+        x = torch.stack([x for x, _ in items])
+        return x - x.mean(0), torch.arange(len(x)) % 3
+
+    return learner(loaders(points(22), create_batch=centred))
+
+
+class LastStep(nn.Module):
+    def forward(self, x):
+        return x[:, -1]
+
+
+def padding_that_the_model_sees():
+    def padded(items):
+        return pad_sequence([x.view(-1, 6) for x, _ in items], batch_first=True), torch.stack([y for _, y in items])
+
+    items = [ragged(i, item) for i, item in enumerate(points(22))]
+    return learner(loaders(items, create_batch=padded), nn.Sequential(LastStep(), mlp()))
+
+
+class Similarities(nn.Module):
+    def forward(self, x):
+        return x @ x.T
+
+
+def pairs_in_the_model():
+    in_batch = lambda pred, y: functional.cross_entropy(pred, torch.arange(len(pred)))  # noqa: E731
+    return learner(loaders(points(24)), nn.Sequential(mlp(), Similarities()), loss_func=in_batch)
+
+
+def weights_from_a_callback():
+    def weighted(pred, y):
+        return (functional.cross_entropy(pred, y, reduction="none") * keeper.weights).sum()
+
+    keeper = Callback(before_batch=lambda cb: setattr(cb, "weights", cb.x[:, 0].abs()))
+    return learner(loaders(points(22)), loss_func=weighted, cbs=keeper)
+
+
+def size_in_a_callback():
+    return learner(loaders(points(16)), cbs=Callback(before_batch=lambda cb: cb.x.view(4, 6)))
+
+
+RAGGED = (one_of_each_size, grouped_by_size, grouped_by_size_in_workers, padding_that_the_model_sees)
+#: Ranks share no state between batches, and stop with the advice to set `val_bs` if items cannot be stacked.
+NOT_ON_RANKS = (state_in_the_model, grouped_by_size, grouped_by_size_in_workers)
 SCRIPTS = [
+    *(summed_loss, pooled_loss_and_metrics, terms_of_a_loss, targets_from_collation, padding_that_the_model_sees),
+    *(pairs_in_the_model, weights_from_a_callback, size_in_a_callback),
     *(one_of_each_size, only_the_first_item, grouped_by_size, grouped_by_size_in_workers, dropping_the_last_batch),
     *(size_in_a_batch_transform, size_in_the_model, state_in_the_model),
 ]
@@ -107,10 +211,71 @@ def test_the_user_is_told_once_and_bs_reads_back_the_truth():
     assert len(said) == 1 and (dl.bs, len(dl)) == (4, 6)
 
 
-def test_a_callback_that_fails_on_a_doubled_batch_gets_the_cure():
-    learn = learner(rebatch(loaders(points(8))), cbs=Callback(before_batch=lambda cb: cb.x.view(4, 6)))
-    with pytest.warns(UserWarning, match="set val_bs=4"), pytest.raises(RuntimeError, match="invalid for input"):
+def test_a_metric_that_cannot_take_a_half_gets_the_cure():
+    learn = learner(rebatch(loaders(points(8))), metrics=lambda pred, y: (pred.argmax(1) == learn.kept).float().mean())
+    learn.add_cb(Callback(before_batch=lambda cb: setattr(cb.learn, "kept", cb.y)))
+    with pytest.warns(UserWarning, match="set val_bs=4"), pytest.raises(RuntimeError, match="must match"):
         learn.validate()
+
+
+@pytest.mark.filterwarnings("ignore:.*twice the training size")
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if script not in NOT_ON_RANKS])
+@pytest.mark.parametrize(("nprocs", "split"), [(2, False), (3, True)])
+def test_results_on_ranks_are_those_of_stock_fastai(script, nprocs, split):
+    def results(learn):
+        return [learn.validate(), learn.get_preds(with_input=script not in RAGGED)]
+
+    def run():
+        learn = script()
+        learn.dls = rebatch(learn.dls)
+        return results(learn.add_cb(DDPCallback(split_batches=split)))
+
+    for found in on_ranks(run, nprocs):
+        assert_close(found, results(script()), 1e-6)
+
+
+@pytest.mark.filterwarnings("error:.*twice the training size")
+@pytest.mark.parametrize("cbs", [[], [FastStepCallback], [MicroBatchCallback]], ids=["bare", "fast", "micro"])
+@pytest.mark.parametrize("script", [summed_loss, pooled_loss_and_metrics, terms_of_a_loss, targets_from_collation])
+def test_the_model_and_the_shape_log_still_get_the_doubled_batch(script, cbs):
+    learn, sizes = script(), []
+    learn.dls = rebatch(learn.dls)
+    learn.model.register_forward_hook(lambda model, args, pred: sizes.extend([len(pred)] * (not model.training)))
+    learn.fit(1, 0, cbs=[log := ShapeLogCallback(), *(kind() for kind in cbs)])
+    assert sizes == [8, 8, 6] and log.to_df().query("phase == 'valid'").bs.tolist() == [8, 6]
+    assert_close(learn.final_record[1:], script().validate(), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*twice the training size")
+@pytest.mark.parametrize("most", [4, 3])
+@pytest.mark.parametrize("cbs", [[], [MicroBatchCallback]], ids=["bare", "micro"])
+def test_a_batch_that_does_not_fit_leaves_stocks_results_and_each_row_once(cbs, most):
+    def run(wrap, model, cbs):
+        kept = Callback(before_validate=lambda cb: setattr(cb, "xs", []), before_batch=lambda cb: cb.xs.append(cb.x))
+        learn = learner(
+            wrap(loaders(points(22))), model, loss_func=nn.CrossEntropyLoss(reduction="sum"), cbs=[kept, *cbs]
+        )
+        Path("preds").mkdir(exist_ok=True)
+        found = learn.get_preds(with_input=True, with_loss=True, save_preds=Path("preds"))
+        saved = [torch.load(path) for path in sorted(Path("preds").iterdir(), key=lambda path: int(path.name))]
+        shutil.rmtree("preds")
+        return found, torch.cat(saved), learn.validate(), torch.cat(gather_batches(learn, kept.xs))
+
+    expected = run(lambda dls: dls, mlp(), [])
+    assert_close(run(rebatch, mlp(Holds(valid=most)), [kind() for kind in cbs]), expected, 1e-6)
+
+
+def test_a_models_own_loss_over_tokens_is_that_of_the_training_size():
+    def validated(**options):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+        tokens = torch.randint(16, (14, 8))
+        items = [{"input_ids": row, "labels": row.where(torch.arange(8) > i % 7, -100)} for i, row in enumerate(tokens)]
+        dls = dls_from_dsets(items, items, bs=4, collate_fn=default_data_collator, num_workers=0, **options)
+        return Learner(dls, model, metrics=[accuracy, Perplexity()], cbs=TransformersCallback()).validate()
+
+    assert_close(validated(), validated(val_bs=4), 1e-5)
+    assert abs(validated()[0] - validated(val_bs=8)[0]) > 1e-4
 
 
 def test_a_size_that_the_user_asked_for_stands():

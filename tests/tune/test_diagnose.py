@@ -33,10 +33,8 @@ from fastbatch import (
     dls_from_dblock,
     dls_from_dsets,
 )
-from fastbatch.data.sources.tokens import Tokens
 from fastbatch.distributed import gradients
 from fastbatch.loop.hooks import Hooks
-from fastbatch.tune.diagnose.loading import profile_loading
 from fastbatch.tune.trial import runner
 from fastbatch.tune.trial.sandbox import Sandbox
 from tests.helpers.planted import Busy, Waiting
@@ -46,7 +44,6 @@ from tests.helpers.support import (
     Stream,
     convnet,
     image_block,
-    language_dls,
     learner,
     mlp,
     point_dls,
@@ -329,14 +326,6 @@ def test_a_model_made_for_one_batch_size_still_gets_a_report(caplog):
         report = learn.diagnose(time_limit=3)
     assert any("Another batch size failed" in note for note in report.notes)
     assert any("gives up larger batches" in record.message and record.exc_info for record in caplog.records)
-
-
-def test_documents_that_a_pass_has_read_do_not_count_as_loading_again(monkeypatch):
-    dl, loads = fastbatch.rebatch(language_dls(), num_workers=0).train, []
-    list(dl)
-    load = Tokens._load
-    monkeypatch.setattr(Tokens, "_load", lambda self, indices: loads.append(load(self, indices)))
-    assert profile_loading(dl.dl_state, 1).seconds > 0 and not loads
 
 
 def test_a_callback_may_start_a_training_pass_of_its_own():

@@ -83,7 +83,7 @@ class SharedPass:
         reports = self.comm.all_gather_object(f"the end of {self.where}", own)
         consistency.require_same_stream(self.role, [read for _, _, read in reports])
         iterator.lost = [position for lost, _, _ in reports for position in lost]
-        iterator.drop_skipped_from_order()
+        iterator.check_rows()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the rank that met a bad item has already warned
             dl_state.bad_item_log.add((bad for _, found, _ in reports for bad in found), dl_state.options.max_bad_items)

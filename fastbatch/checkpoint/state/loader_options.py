@@ -6,6 +6,7 @@ from typing import Any
 
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
+from fastbatch.data.options import from_stored
 
 #: For each loader, some of its options by name.
 Options = list[dict[str, Any]]
@@ -45,7 +46,7 @@ def apply(loaders: Sequence[Any], options: Options) -> None:
     """Set these options on the loaders."""
     for dl, own in zip(loaders, options, strict=False):
         if type(dl) is PlannedLoader and own:
-            dl.configure(replace(dl.dl_state.options, **own))
+            dl.configure(replace(dl.dl_state.options, **from_stored(own)))
         elif hasattr(dl, "bs"):
             for name in own.keys() & _STOCK_OPTIONS:
                 setattr(dl, name, own[name])

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from fastbatch import resources
-from fastbatch.data import changes, shared_memory
+from fastbatch.data import shared_memory
 from fastbatch.data.cache import packing, report
 from fastbatch.data.cache.determinism import SpotCheck, UncacheableError, spot_check, start_deterministically
+from fastbatch.data.cache.files import ItemFiles
+from fastbatch.data.cache.key import CacheKey
 from fastbatch.data.cache.store import Budget, Store
-from fastbatch.data.changes import opened_files
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.sources import Source
 from fastbatch.environment import find_rank_info
@@ -23,7 +24,7 @@ from fastbatch.utils.log import LogOnce, logger
 from fastbatch.utils.summaries import differences, summarize
 
 _RESETS_BEFORE_WARNING = 3
-_RELOADED_ITEMS = 8  # in each pass, where a scan cannot tell whether the dataset has changed
+_RELOADED_ITEMS = 8  # before each pass
 _DEFAULT_SHARE, _MAX_SHARE = 0.5, 0.8  # of the memory that is available when the cache is first used
 
 
@@ -101,13 +102,13 @@ class _Entry:
 
     cache: DatasetCache
     checked: SpotCheck
-    signature: int  # of the scan of all that the items depend on
-    conclusive: bool  # any change to the items would alter the signature, or a file in `checked`
+    key: CacheKey
+    files: ItemFiles
     dataset: Any  # held, so that its id is not reused
     resets: int  # how often the cache of this dataset has been emptied
     reloads: int = 0  # how often some of its items have been loaded again and compared
     offered: bool = False  # to other ranks
-    kind: str | None = None  # "training" or "validation", once a pass over the dataset has ended
+    training: bool | None = None  # None until a pass over the dataset has ended
 
 
 class CacheRegistry:
@@ -129,21 +130,19 @@ class CacheRegistry:
         if not shared_memory.SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
         for_stacking = not pipeline.remaining_tfms and source.stacks()
-        deterministic = source.get_dependencies(), type(pipeline.get), pipeline.deterministic_tfms
-        depends_on = *deterministic, for_stacking, repr(budget)
-        take_scan = partial(changes.Scan, depends_on, changes.THOROUGH, ignored=[source.dl])
-        key, scan = _key(source), take_scan()
-        resets = 0
+        take_key = partial(CacheKey, source, pipeline.cached_steps, type(pipeline.get), for_stacking, budget)
+        key, resets = _key(source), 0
         if (entry := self._entries.get(key)) is not None:
-            if (reason := _why_outdated(entry, scan, pipeline, probe)) is None:
+            if (reason := _why_outdated(entry, take_key(), pipeline, probe)) is None:
                 return replace(entry.cache, pipeline=pipeline)
             logger.debug("Emptying the cache: %s.", reason)
             resets = self._entries.pop(key).resets + 1
-        checked = probe(partial(spot_check, source, pipeline, for_stacking, record_files=scan.reach.users_code))
+        checked = probe(partial(spot_check, source, pipeline, for_stacking))
+        files = ItemFiles(source.dl.dataset)
         store = self._new_store(len(source.dl.dataset), budget)
         cache = DatasetCache(pipeline, store, for_stacking, reads_batches=for_stacking and checked.stackable)
-        # Scanned again, since loading the first items may have changed the dataset, by opening a file for instance.
-        self._entries[key] = _Entry(cache, checked, take_scan().signature, scan.conclusive, source.dl.dataset, resets)
+        # The key is taken last: loading the first items may have changed the dataset, by opening a file for instance.
+        self._entries[key] = _Entry(cache, checked, take_key(), files, source.dl.dataset, resets)
         how = "a batch at a time" if cache.reads_batches else "one by one"
         logger.debug("Caching %d items within %d bytes, to be read %s.", store.n, store.limit, how)
         if resets == _RESETS_BEFORE_WARNING:
@@ -154,24 +153,23 @@ class CacheRegistry:
             )
         return cache
 
-    def report_once(self, source: Source, kind: str, another_follows: bool) -> None:
-        """Say how much is cached, after a pass over `source`. If `another_follows`, wait for it the first time."""
+    def report_once(self, source: Source, training: bool) -> None:
+        """Say how much is cached, after a pass over `source`. The first training pass waits for validation."""
         if self._reported:
             return
         entry = self._entries.get(_key(source))
-        first = entry is None or entry.kind is None
+        waits = training and (entry is None or entry.training is None)
         if entry is not None:
-            entry.kind = kind
-        stores = [(each.kind, each.cache.store) for each in self._entries.values() if each.kind is not None]
-        if stores and not (first and another_follows):
+            entry.training = training
+        stores = [(each.training, each.cache.store) for each in self._entries.values() if each.training is not None]
+        if stores and not waits:
             self._reported = True
-            usages = [(kind, store.usage) for kind, store in stores]
+            usages = [("training" if trains else "validation", store.usage) for trains, store in stores]
             say(report.describe(usages, stores[0][1].limit, find_rank_info().local_world), mid_pass=True)
 
-    def can_check_by_scan(self, source: Source) -> bool:
-        """Whether `source` has a cache that `dataset_cache` can check by a scan alone, without loading any item."""
-        entry = self._entries.get(_key(source))
-        return entry is not None and entry.conclusive
+    def clear(self) -> None:
+        """Free all caches. The next pass fills a new one."""
+        self._entries.clear()
 
     def drop(self, source: Source) -> None:
         """Free the caches of the dataset of `source`."""
@@ -207,13 +205,15 @@ class CacheRegistry:
         return Store(n, self._budget, account=free[0], limit=int(limit), ranks=ranks)
 
 
-def _why_outdated(entry: _Entry, scan: changes.Scan, pipeline: ItemPipeline, probe: Callable[[Any], Any]) -> str | None:
-    """Return the reason why a cache must be emptied, or None. Where `scan` cannot tell, items are compared."""
-    if scan.signature != entry.signature:
+def _why_outdated(entry: _Entry, key: CacheKey, pipeline: ItemPipeline, probe: Callable[[Any], Any]) -> str | None:
+    """Return the reason why a cache must be emptied. Otherwise forget the items whose files have changed."""
+    if not key.matches(entry.key):
         return "the dataset, a transform or the budget has changed"
-    if opened_files.changed(entry.checked.files):
-        return "a file that the dataset reads has changed"
-    if scan.conclusive:
+    store, changed = entry.cache.store, entry.files.changed_items()
+    if changed is None or len(changed) > store.n / 2:  # the room of a forgotten item is not used again
+        return "files that the dataset reads have changed"
+    store.offsets[changed] = 0
+    if key.is_complete:
         return None
     up_to_date = probe(partial(replace(entry.cache, pipeline=pipeline).is_up_to_date, seed=entry.reloads))
     entry.reloads += 1

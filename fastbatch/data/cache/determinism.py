@@ -1,12 +1,10 @@
 """Checking that the items which a cache would keep are the same every time they are loaded."""
 
 import hashlib
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 from fastbatch.data.cache import packing
-from fastbatch.data.changes.opened_files import Files, recorded
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.sources import Source
 from fastbatch.utils import rng
@@ -28,7 +26,6 @@ class SpotCheck(NamedTuple):
 
     stackable: bool  # each is a tuple of tensors
     digest: str  # equal on ranks that load the same items
-    files: Files  # those that were read, which includes any file that every item reads
 
 
 def start_deterministically(pipeline: ItemPipeline, key: int, seed: int) -> Any:
@@ -39,12 +36,11 @@ def start_deterministically(pipeline: ItemPipeline, key: int, seed: int) -> Any:
     return item
 
 
-def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, record_files: bool) -> SpotCheck:
+def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool) -> SpotCheck:
     """Load a few evenly spaced items twice, and raise an error if they differ or cannot be cached."""
     n, stackable = len(source.dl.dataset), True
     records: dict[int, bytes] = {}
-    files: Files = {}
-    with rng.as_in_a_worker(), recorded(files) if record_files else nullcontext():
+    with rng.as_in_a_worker():
         for key in sorted({i * (n - 1) // (_CHECKED_ITEMS - 1) for i in range(_CHECKED_ITEMS)}):
             try:
                 item = start_deterministically(pipeline, key, seed=0)
@@ -62,7 +58,7 @@ def spot_check(source: Source, pipeline: ItemPipeline, for_stacking: bool, recor
     digest = hashlib.sha1(repr((n, for_stacking, len(pipeline.remaining_tfms))).encode(), usedforsecurity=False)
     for record in records.values():
         digest.update(record)
-    return SpotCheck(stackable, digest.hexdigest(), files)
+    return SpotCheck(stackable, digest.hexdigest())
 
 
 def _not_deterministic(key: int, symptom: str) -> NotDeterministicError:

@@ -21,7 +21,7 @@ from fastai.vision.core import AddMaskCodes, BBoxLabeler, PILMask, PointScaler
 from fasttransform import Pipeline, Transform
 from PIL import Image
 
-from fastbatch.data import changes, memory_reuse
+from fastbatch.data import memory_reuse
 from fastbatch.data.images.opener import NotCoveredError, Opener, as_images
 from fastbatch.data.images.pixels import MODES, Array, Pixels, stacked
 from fastbatch.data.images.shrinking import Presize
@@ -99,7 +99,7 @@ class _Step:
             getattr(after_item, "split_idx", None),
             isinstance(tfm, RandTransform),
         )
-        self._functions = changes.Memo()  # by the type of a part, what to apply to it, if anything
+        self._functions: dict[Any, Any] = {}  # by the type of a part, what to apply to it, if anything
 
     def __call__(self, item: tuple[Any, ...]) -> tuple[Any, ...]:
         tfm = self.replaced

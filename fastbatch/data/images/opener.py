@@ -14,7 +14,7 @@ from fasttransform import Pipeline
 from PIL import Image
 
 from fastbatch import compat
-from fastbatch.data.images.columns import column_reader
+from fastbatch.data.columns import column_reader
 from fastbatch.data.images.decoding import decode, from_image
 from fastbatch.data.images.pixels import MODES, Pixels
 from fastbatch.data.images.presize import presize_tfm
@@ -64,7 +64,7 @@ class _ImageColumn:
     """Replaces `tl[key]` for a column whose last transform is `kind.create`."""
 
     def __init__(self, tl: Any, kind: type, presize: Presize | None, with_info: bool) -> None:
-        self.read, self.create = column_reader(tl, skip_last=True), stock.transforms(tl.tfms)[-1]
+        self.read, self.create = column_reader(tl, count=-1), stock.transforms(tl.tfms)[-1]
         self.kind, self.presize, self.with_info = kind, presize, with_info
         self._log_once = LogOnce()
 

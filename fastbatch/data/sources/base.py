@@ -6,6 +6,7 @@ items. The methods that a new adapter is most likely to override come first in e
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
 from itertools import chain, islice
@@ -16,8 +17,8 @@ from fastai.data.load import DataLoader
 from numpy.typing import NDArray
 
 from fastbatch import compat
-from fastbatch.data.changes import Scan
 from fastbatch.data.options import Options
+from fastbatch.data.owned import find_generators
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.naming import name_item
 from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, as_order, drawn_steps, plan_steps
@@ -74,19 +75,8 @@ class SpeedUps:
         return False
 
     def can_plan_ahead(self) -> bool:
-        """Whether drawing an order has no side effects, so that workers may begin a pass before it is asked for."""
+        """Whether drawing an order has no side effects, so that fastbatch may look at one before its pass."""
         return False
-
-    def watched(self) -> Any:
-        """Return everything that the batches depend on. Workers are kept between passes only while it is unchanged.
-
-        The default includes the adapter's count of passes, so every pass gets new workers.
-        """
-        return stock.item_state(self.dl), type(self), vars(self)
-
-    def scan(self, limit: int, max_length: int | None = None) -> Scan:
-        """Scan what is `watched`, for a signature and for random generators."""
-        return Scan(self.watched(), limit, max_length, ignored=[self.dl])
 
     def in_memory(self) -> bool:
         """Whether items cost so little that handing them over from a worker would cost more."""
@@ -98,6 +88,10 @@ class SpeedUps:
 
     def stacks(self) -> bool:
         """Whether `collate` only stacks tuples of tensors, so that fastbatch may stack them itself."""
+        return False
+
+    def builds_rows_alike(self) -> bool:
+        """Whether a batch is known to hold each item as a smaller one would, but for padding that models mask."""
         return False
 
     def batcher(self) -> Batcher | None:
@@ -115,10 +109,6 @@ class SpeedUps:
     def get(self, key: Any) -> Any:
         """Return one item before its transforms."""
         return self.dl.create_item(key)
-
-    def get_dependencies(self) -> Any:
-        """Return everything that `get` depends on. The cache is emptied when it changes: by default, in every pass."""
-        return self.watched()
 
     def transform(self, item: Any) -> Any:
         """Apply the item transforms."""
@@ -215,10 +205,15 @@ class Building:
 
     dl: Any
     in_workers = True  # fastbatch's workers can build the batches; False if the loader has to make them itself
+    torch_collation = False  # the loader's collate function was written for torch, which passes on items that are None
 
     def item(self, key: Any) -> Any:
         """Return one item after its transforms, or None to skip it. The random generators are seeded for each item."""
-        return self.dl.do_item(key)
+        return self.dl.after_item(self.dl.create_item(key)) if self.collates_none() else self.dl.do_item(key)
+
+    def collates_none(self) -> bool:
+        """Whether `collate` gets the items that are None. Then only a `SkipItemException` skips one."""
+        return self.torch_collation and not stock.collates_by_default(self.dl)
 
     def collate(self, items: list[Any]) -> Any:
         """Return `items` as a batch."""
@@ -234,6 +229,18 @@ class Building:
     def start_worker(self, worker: int) -> None:
         """Call the loader's own hook for a new worker."""
         self.dl.wif()
+
+    def item_makers(self) -> Any:
+        """Return the objects that take part in making a batch. Any random generators that they own are seeded."""
+        return stock.item_state(self.dl), type(self), vars(self)
+
+    def generators(self) -> list[Any]:
+        """Return those generators."""
+        return find_generators(self.item_makers(), ignored=[self.dl])
+
+    def without_main_process_parts(self) -> AbstractContextManager[None]:
+        """Return a context in which to pickle this for workers. Tensors on a GPU would start a CUDA context in each."""
+        return patched(self.dl, after_batch=stock.no_batch_transforms)
 
     def has_worker_hook(self) -> bool:
         """Whether the user has given the loader such a hook."""

@@ -58,7 +58,7 @@ class IndexedSource(Source):
     def can_plan_ahead(self) -> bool:
         return self.plain_order()
 
-    def watched(self) -> Any:
+    def item_makers(self) -> Any:
         return stock.item_state(self.dl)
 
     def in_memory(self) -> bool:
@@ -74,15 +74,15 @@ class IndexedSource(Source):
     def stacks(self) -> bool:
         return stock.only_stacks(self.dl)
 
+    def builds_rows_alike(self) -> bool:
+        return stock.builds_rows_alike(self.dl)
+
     def loads_by_key(self) -> bool:
         dl = self.dl
         return bool(dl.indexed) and hasattr(dl.dataset, "__len__") and stock.inherits(dl, DataLoader, "do_item")
 
     def _gives_dataset_items(self) -> bool:
         return self.loads_by_key() and stock.inherits(self.dl, DataLoader, "create_item")
-
-    def get_dependencies(self) -> Any:
-        return self.dl.dataset if self._gives_dataset_items() else self.watched()
 
     def fetcher(self) -> Callable[[list[Any]], Any] | None:
         dataset = self.dl.dataset

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
@@ -21,6 +21,7 @@ from fastbatch import compat
 from fastbatch.data import memory_reuse
 from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import rng
+from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
 
 PIPELINES = ("after_item", "before_batch", "after_batch")
@@ -61,10 +62,23 @@ def _has_own_length(dl: Any, base: Any) -> bool:
         return True
 
 
+def collates_by_default(dl: Any) -> bool:
+    """Whether a fastai loader has no collate function but torch's or fastai's own."""
+    return dl.create_batch is default_collate or inherits(dl, DataLoader, "create_batch")
+
+
 def only_stacks(dl: Any) -> bool:
     """Whether a fastai loader collates tuples of tensors by stacking them, and does nothing else."""
-    usual = dl.create_batch is default_collate or inherits(dl, DataLoader, "create_batch")
-    return usual and inherits(dl, DataLoader, "do_batch", "retain") and not transforms(dl.before_batch)
+    return (
+        collates_by_default(dl) and inherits(dl, DataLoader, "do_batch", "retain") and not transforms(dl.before_batch)
+    )
+
+
+def builds_rows_alike(dl: Any) -> bool:
+    """Whether all code that sees a whole batch, from padding to transforms, is fastai's, torch's or transformers'."""
+    steps = [dl.do_batch, dl.create_batch, *transforms(dl.before_batch), *transforms(dl.after_batch)]
+    functions = [wrapped_function(step) or step for step in steps]
+    return all(package_of(getattr(f, "func", f)) in ("fastai", "torch", "transformers") for f in functions)
 
 
 def item_state(dl: Any) -> Any:
@@ -102,6 +116,11 @@ def apply_batch_transforms(dl: Any, batch: Any, done: int = 0) -> Any:
         batch = compose_tfms(batch, tfms, split_idx=dl.after_batch.split_idx)
         memory_reuse.collect_garbage(batch)
     return batch
+
+
+def no_batch_transforms(batch: Any) -> NoReturn:
+    """Stand in for `after_batch` in a spawned worker."""
+    raise RuntimeError("Batch transforms run in the main process, and spawned workers have none. Use num_workers=0.")
 
 
 def transforms(stage: Any) -> list[Any]:

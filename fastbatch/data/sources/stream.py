@@ -13,9 +13,10 @@ from torch.utils import data
 
 from fastbatch import compat
 from fastbatch.data.options import Options
+from fastbatch.data.owned import find_generators
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.sources.set_epoch import set_epoch, unshare_epoch
+from fastbatch.data.sources.set_epoch import note_calls, set_epoch, unshare_epoch
 from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo
 from fastbatch.data.streams.reader import NOT_REPEATED, Bookmark, Progress, StreamReader, has_state_dict, too_short
 from fastbatch.plan import Plan, batch_bounds
@@ -60,9 +61,11 @@ class StreamSource(Source):
     @classmethod
     def around(cls, dl: Any) -> "StreamSource":
         """Return an adapter around a fastai or torch loader, whose stream need not have a length."""
+        note_calls(dl.dataset)
         if isinstance(dl, DataLoader):
             return cls(dl)
         self = cls(stock.from_torch(dl))
+        self.torch_collation = True
         self._reads_to_the_end, self.worker_init_fn = True, dl.worker_init_fn if dl.num_workers else None
         self.start_method = dl.multiprocessing_context and dl.multiprocessing_context.get_start_method()
         return self
@@ -113,9 +116,10 @@ class StreamSource(Source):
             set_epoch(self.dl.dataset, self.epoch, self._told)
         return vars(self).pop("resume_from", None) if first_step else None
 
-    def reader(self, seed: int, resumable: bool, worker: int = 0) -> StreamReader:
+    def reader(self, seed: int, training: bool, resumable: bool, worker: int = 0) -> StreamReader:
         """Return a reader of the raw items, which gives None for each that is skipped."""
-        return StreamReader(self.dl.dataset, self._items_of, seed, resumable, worker)
+        repeating = [] if training else find_generators(self.dl.dataset)
+        return StreamReader(self.dl.dataset, self._items_of, seed, resumable, worker, repeating)
 
     def _items_of(self, dataset: Any) -> Iterator[Any]:
         # A copy reads, so that the iterator it holds is never pickled for a worker or shared with another pass.
@@ -124,7 +128,8 @@ class StreamSource(Source):
         try:
             while True:
                 try:
-                    yield dl.create_item(None)
+                    item = dl.create_item(None)
+                    yield Transformed(None) if item is None and self.collates_none() else item
                 except SkipItemException:
                     yield None
                 except StopIteration:
@@ -134,7 +139,7 @@ class StreamSource(Source):
 
     def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
         progress, plan = self.begin_pass(layout, first_step), self.bounds(layout)
-        reader = self.reader(seed, resumable=layout.training and has_state_dict(self.dl.dataset))
+        reader = self.reader(seed, layout.training, resumable=layout.training and has_state_dict(self.dl.dataset))
         if progress is not None and progress.bookmarks[0].position == plan.span(first_step)[0]:
             if not reader.seek(progress.bookmarks[0]):
                 warnings.warn(NOT_REPEATED, stacklevel=2)
@@ -193,10 +198,9 @@ class StreamSource(Source):
         return StepInfo(0, nothing, planned=0, error=too_short(found, self.dl.n, layout.training))
 
     def item(self, key: Any) -> Any:
-        try:
-            return None if key is None else self.dl.after_item(key)
-        except SkipItemException:
-            return None
+        if key is None:
+            raise SkipItemException
+        return key.item if type(key) is Transformed else self.dl.after_item(key)
 
     def start_worker(self, worker: int) -> None:
         super().start_worker(worker)
@@ -209,6 +213,9 @@ class StreamSource(Source):
     def stacks(self) -> bool:
         return stock.only_stacks(self.dl)
 
+    def builds_rows_alike(self) -> bool:
+        return stock.builds_rows_alike(self.dl)
+
     def safe_to_read_here(self) -> bool:
         return True
 
@@ -218,7 +225,7 @@ class StreamSource(Source):
     def sample_keys(self) -> Sequence[Any]:
         return ()  # reading may use a stream up
 
-    def watched(self) -> Any:
+    def item_makers(self) -> Any:
         return self.dl.after_item, self.dl.before_batch, self.dl.create_batch
 
     def describe(self, key: Any, position: int) -> str:
@@ -226,7 +233,7 @@ class StreamSource(Source):
 
 
 class Transformed(NamedTuple):
-    """An item of a sharded stream whose transforms have been applied where it was read."""
+    """An item that needs no more transforms: those of a sharded stream are applied where it is read."""
 
     item: Any
 
@@ -236,9 +243,6 @@ class ShardedSource(StreamSource):
 
     `EpochIterator` takes its steps from a `ShardedPass`. `steps` is only for looking at a few of this rank's items.
     """
-
-    def item(self, key: Any) -> Any:
-        return key.item if type(key) is Transformed else super().item(key)
 
     def in_memory(self) -> bool:
         return False

@@ -1,5 +1,6 @@
 """The adapter for tabular and collaborative-filtering loaders."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastbatch.data.sources.base import Batcher
 from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.utils.log import logger
+from fastbatch.utils.patches import patched
 
 
 class TabularSource(IndexedSource):
@@ -79,8 +81,9 @@ class TabularSource(IndexedSource):
         batch = tuple(batch) if device is None else to_device(tuple(batch), device)
         return stock.apply_batch_transforms(self.dl, batch, done=1)
 
-    def watched(self) -> Any:
-        return super().watched(), [type(tfm) for tfm in stock.transforms(self.dl.after_batch)[:1]]
+    def without_main_process_parts(self) -> AbstractContextManager[None]:
+        readers = [tfm for tfm in stock.transforms(self.dl.after_batch)[:1] if type(tfm) is ReadTabBatch]
+        return patched(self.dl, after_batch=Pipeline(readers))  # `batcher` does the work of that one
 
     def in_memory(self) -> bool:
         return True

@@ -9,7 +9,6 @@ import numpy as np
 from fastai.text.data import LMDataLoader, SortedDL
 from numpy.typing import NDArray
 
-from fastbatch.data.changes import THOROUGH, Scan
 from fastbatch.data.options import Options
 from fastbatch.data.sources import stock
 from fastbatch.data.sources.base import Batcher, Source
@@ -41,7 +40,6 @@ class LanguageSource(IndexedSource, speed_ups_hold=True):
     loader_class = LMDataLoader
     by_row = True
     _laid_out: tuple[tuple[Any, ...], Any] | None = None  # the settings of a pass, and a loader arranged for them
-    _tokens: Tokens | None = None
 
     def _columns(self, bs: int) -> int:
         """Return the number of tokens in each row. The last token of the corpus is only ever a target."""
@@ -92,21 +90,18 @@ class LanguageSource(IndexedSource, speed_ups_hold=True):
         return plain and stock.pass_unchanged(stock.transforms(self.dl.after_item))
 
     def batcher(self) -> Batcher | None:
-        """Slice batches from an array of all tokens, which is kept while the dataset is known to be unchanged."""
+        """Slice batches from an array of all tokens, which each pass reads anew."""
         if not self._reads_plainly():
             logger.debug("Building batches item by item: the text loader has its own way to load or collate")
             return None
         logger.debug("Building whole batches, from an array of all tokens")
-        scan = Scan((self.dl.items.coll, self.dl.lens.coll, stock.transforms(self.dl.after_item)), THOROUGH)
-        if self._tokens is None or not self._tokens.up_to_date(scan):
-            self._tokens = Tokens(self.dl, scan)
-        return partial(self._slice, self._tokens, {})
+        return partial(self._slice, Tokens(self.dl), {})
 
     def _slice(self, tokens: Tokens, orders: dict[Any, Any], request: BatchRequest) -> Any:
         if not tokens.usable:
             return None
         key = request.seed if request.shuffle else None
-        if key not in orders:  # kept workers go on to the next pass with the same function
+        if key not in orders:  # persistent workers go on to the next pass with the same function
             orders.clear()
             order = self.documents(request)
             orders[key] = order, np.concatenate([[0], np.cumsum(tokens.lengths[order])])
@@ -142,11 +137,11 @@ class LanguageSource(IndexedSource, speed_ups_hold=True):
     def sample(self, key: Any, build_alone: Callable[[], Any]) -> Any:
         return self.dl.items.coll[key]  # a document, since the sequences of the stream depend on the batch size
 
-    def watched(self) -> Any:
+    def item_makers(self) -> Any:
         return self.dl.dataset, self.dl.seq_len, self.dl.after_item, self.dl.before_batch
 
     def describe(self, key: Any, position: int) -> str:
         return f"sequence {key} of the token stream"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_laid_out": None, "_tokens": None}
+        return {**vars(self), "_laid_out": None}

@@ -1,29 +1,30 @@
 """A language model's documents as one flat array, from which a batch is a single look-up."""
 
-from contextlib import nullcontext
+import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.text.data import LMTensorText
+from fastai.data.core import Datasets, TfmdLists
+from fastai.text.data import LMTensorText, Numericalize
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fastbatch import compat
-from fastbatch.data.changes import Scan, opened_files
+from fastbatch.data.columns import column_reader
 from fastbatch.data.sources import stock
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 
+_MOST_AT_ONCE = 4096  # documents
 Indices = NDArray[np.int64]
 
 
 class Tokens:
-    """Holds the documents of an `LMDataLoader` in their own order. Each is read when a batch first needs it."""
+    """Holds the documents of an `LMDataLoader` in their own order. It reads them as the pass goes on."""
 
-    def __init__(self, dl: Any, scan: Scan) -> None:
-        self._scan = scan  # of the data that they come from
-        self._files: opened_files.Files = {}  # those that the user's own code has read for them
+    def __init__(self, dl: Any) -> None:
         self._documents, self._tfms = dl.items.coll, stock.transforms(dl.after_item)
         self.lengths: Indices = np.array(list(dl.lens.coll), np.int64)
         self.starts: Indices = np.cumsum(self.lengths) - self.lengths
@@ -31,15 +32,14 @@ class Tokens:
         self._read = np.zeros(len(self.lengths), bool)
         self._kind: tuple[type, torch.dtype] | None = None
         self.usable = True  # until a document turns out to be random, or not a plain row of tokens
-
-    def up_to_date(self, scan: Scan) -> bool:
-        """Whether a new `scan` of the data shows that the documents have not changed."""
-        return scan.conclusive and scan.signature == self._scan.signature and not opened_files.changed(self._files)
+        self._words = _numericalized(self._documents)
 
     def batch(self, documents: Indices, offsets: Indices) -> tuple[Tensor, Tensor] | None:
         """Return the inputs and targets at `offsets` within `documents`, or None if the array is not `usable`."""
         if not (read := self._read[documents]).all():
-            self._load(np.unique(documents[~read]).tolist())
+            # Each call has a fixed cost, so it also reads as many others as have been read so far.
+            others = np.flatnonzero(~self._read)[: np.count_nonzero(self._read)]
+            self._load(np.union1d(documents[~read], others[:_MOST_AT_ONCE]).tolist())
         if not self.usable or self._kind is None:
             return None
         kind, dtype = self._kind
@@ -48,13 +48,13 @@ class Tokens:
         return compat.retyped(x, LMTensorText), compat.retyped(y, kind)
 
     def _load(self, indices: list[int]) -> None:
-        noting_files = opened_files.recorded(self._files) if self._scan.reach.users_code else nullcontext()
-        with rng.as_in_a_worker(), noting_files:
-            documents, drew = rng.call_seeded(0, lambda: [self._document(i) for i in indices])
-            if self._kind is None and not drew and isinstance(first := documents[0], Tensor):
+        read = self._document if self._words is None else self._words[0]
+        with rng.as_in_a_worker():
+            documents, drew = rng.call_seeded(0, lambda: list(map(read, indices)))
+            if self._kind is None and not drew and isinstance(first := self._document(indices[0]), Tensor):
                 self._kind = type(first), first.dtype
                 # Reading the first ones twice shows up a transform with a generator of its own.
-                repeats = all(np.array_equal(self._document(i), d) for i, d in zip(indices, documents, strict=True))
+                repeats = all(map(_equal, map(read, indices), documents))
                 self.usable = repeats and stock.pass_unchanged(self._tfms, first, LMTensorText(first))
         self.usable = self.usable and not drew and all(map(self._keep, indices, documents))
         if not self.usable:
@@ -66,12 +66,29 @@ class Tokens:
 
     def _keep(self, index: int, document: Any) -> bool:
         """Copy a document into the array, and return whether the array can give it back exactly."""
+        start, length = self.starts.item(index), self.lengths.item(index)
+        if self._words is not None and len(document) == length:  # in a tenth of the time that `Numericalize` takes
+            struct.pack_into(f"{length}i", self._flat.data, 4 * start, *map(self._words[1].__getitem__, document))
+            self._read[index] = True
+            return True
         if not isinstance(document, Tensor) or vars(document):
             return False
         plain = compat.retyped(document, Tensor)
-        if (type(document), plain.dtype) != self._kind or not plain.is_cpu or plain.shape != (self.lengths[index],):
+        if (type(document), plain.dtype) != self._kind or not plain.is_cpu or plain.shape != (length,):
             return False
-        kept = self._flat[self.starts[index] :][: len(plain)]
+        kept = self._flat[start : start + length]
         kept[:] = plain.numpy()
         self._read[index] = np.array_equal(kept, plain.numpy())  # 32 bits hold any vocabulary, but not any number
         return bool(self._read[index])
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return np.array_equal(a, b) if isinstance(a, Tensor) else list(a) == list(b)
+
+
+def _numericalized(documents: Any) -> tuple[Callable[[int], Any], dict[str, int]] | None:
+    """Return a reader of a document's words, and their ids, if fastai's own `Numericalize` is all that follows."""
+    column = documents.tls[0] if type(documents) is Datasets else documents
+    last: Any = next(reversed(stock.transforms(column.tfms)), None) if type(column) is TfmdLists else None
+    is_stock = type(last) is Numericalize and last.split_idx is None and len(last.encodes.methods) == 1
+    return (column_reader(column, count=-1), last.o2i) if is_stock else None

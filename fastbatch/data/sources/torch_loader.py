@@ -1,14 +1,13 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.load import SkipItemException
 from numpy.typing import NDArray
 from torch.utils import data
 
@@ -17,7 +16,7 @@ from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
 from fastbatch.data.sources.batched import plan_of, with_keys
 from fastbatch.data.sources.indexed import IndexedSource
-from fastbatch.data.sources.set_epoch import set_epoch
+from fastbatch.data.sources.set_epoch import note_calls, set_epoch
 from fastbatch.data.steps import Layout, as_order
 from fastbatch.plan import Plan, Shard
 from fastbatch.sampler import DistributedBatchSampler
@@ -25,12 +24,13 @@ from fastbatch.utils import rng
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import rolled_back
 
-_RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+RANDOM_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 
 
 class TorchSource(IndexedSource, speed_ups_hold=True):
     """Follows the torch loader's own sampler, batch sampler and collate function."""
 
+    torch_collation = True
     _persistent = False  # the torch loader has `persistent_workers=True`
 
     def __init__(self, dl: Any) -> None:
@@ -58,12 +58,13 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         elif type(sampler) is data.DistributedSampler:  # likewise
             self.dl.shuffle = sampler.shuffle
         else:
-            self.dl.shuffle = isinstance(sampler, _RANDOM)
+            self.dl.shuffle = isinstance(sampler, RANDOM_SAMPLERS)
             once_each = type(sampler) is data.SequentialSampler or (
                 type(sampler) is data.RandomSampler and not sampler.replacement
             )
             if not (once_each and len(sampler) == self.dl.n):
                 self.sampler = sampler
+        note_calls(batches)
         return self
 
     def rewrapped(self, dl: Any) -> Source:
@@ -72,7 +73,7 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         return source
 
     def options(self) -> Options:
-        options = replace(super().options(), asked_to_persist=self._persistent)
+        options = replace(super().options(), persistent_workers=self._persistent)
         return options if self.batch_sampler is None else replace(options, bs=None)
 
     def check(self, options: Options) -> None:
@@ -99,11 +100,11 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         return self.sampler is None and self.batch_sampler is None
 
     def can_plan_ahead(self) -> bool:
-        return self.plain_order() or type(self.sampler) in _RANDOM
+        return self.plain_order() or type(self.sampler) in RANDOM_SAMPLERS
 
     def _sampler(self, layout: Layout) -> Any:
         """Return the sampler of a pass. Without shuffling, torch's random samplers give way to their items in order."""
-        if layout.shuffle or not isinstance(self.sampler, _RANDOM):
+        if layout.shuffle or not isinstance(self.sampler, RANDOM_SAMPLERS):
             return self.sampler
         return sorted(self.sampler.indices) if isinstance(self.sampler, data.SubsetRandomSampler) else range(self.dl.n)
 
@@ -159,7 +160,7 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
     def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
         """Draw from a user's sampler batch by batch, as torch does: it may never end, or may follow the training."""
         sampler = self._sampler(layout) if self.batch_sampler is None else self.batch_sampler
-        if not hasattr(sampler, "__len__") or type(sampler) in (*_RANDOM, range, list, tuple, np.ndarray):
+        if not hasattr(sampler, "__len__") or type(sampler) in (*RANDOM_SAMPLERS, range, list, tuple, np.ndarray):
             return None
         with rng.fork_rng(seed):
             set_epoch(sampler, self.epoch, self._told)
@@ -170,16 +171,18 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         return drawing.stepwise(batches, seed, _seeded(sampler, seed))
 
     def item(self, key: Any) -> Any:
-        try:
-            return self.transform(self.get(key))
-        except SkipItemException:
-            return None
+        return self.transform(self.get(key))
 
     def get(self, key: Any) -> Any:
         return self.dl.dataset[key]
 
-    def watched(self) -> Any:
-        return super().watched(), self.worker_init_fn
+    def item_makers(self) -> Any:
+        return super().item_makers(), self.worker_init_fn
+
+    @contextmanager
+    def without_main_process_parts(self) -> Iterator[None]:
+        with super().without_main_process_parts(), patched(self, sampler=None, batch_sampler=None):
+            yield
 
     def transform(self, item: Any) -> Any:
         return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item

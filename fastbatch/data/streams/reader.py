@@ -2,7 +2,7 @@
 
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from itertools import islice
 from typing import Any, NamedTuple
@@ -95,12 +95,18 @@ class StreamReader:
     """
 
     def __init__(
-        self, stream: Any, items_of: Callable[[Any], Iterator[Any]], seed: int, resumable: bool, worker: int = 0
+        self,
+        stream: Any,
+        items_of: Callable[[Any], Iterator[Any]],
+        seed: int,
+        resumable: bool,
+        worker: int = 0,
+        repeating: Sequence[Any] = (),  # generators of the stream's own, which reading must leave as they are
     ) -> None:
         self.position = 0
         self.landmark = Landmark(0, None, None, []) if resumable else None
         self._stream, self._items_of, self._seed = stream, items_of, seed
-        self._items, self._random = items_of(stream), rng.PrivateRNG(seed)
+        self._items, self._random = items_of(stream), rng.PrivateRNG(seed, repeating)
         if worker:
             self._items = _seeded_after_the_first(self._items, (seed + worker) % 2**32)
         self._newest = self.landmark  # it becomes `landmark` once it has all of its checks

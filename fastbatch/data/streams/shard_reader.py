@@ -15,8 +15,8 @@ from fastbatch.data.streams import compare
 from fastbatch.data.streams.reader import BLOCK, NOT_REPEATED, Bookmark, Landmark, Progress
 from fastbatch.data.streams.worker import Chunk, ChunkReader, ReadSettings
 from fastbatch.data.workers import starting, transport
+from fastbatch.data.workers.group import WorkerSettings
 from fastbatch.data.workers.pool import WorkerPool
-from fastbatch.data.workers.process import WorkerSettings
 from fastbatch.utils.log import logger
 
 SAMPLED = 512  # items, by which workers or ranks are compared
@@ -89,8 +89,9 @@ class ShardReader:
 
     def _run_workers(self, prefetch: int) -> Generator[Chunk, None, None]:
         requests = repeat(StepInfo(0, BatchRequest([], seed=0, start=0, bs=1, shuffle=False), planned=0))
-        settings = WorkerSettings(self.workers, prefetch)
-        with closing(WorkerPool().run(self._chunk_reader, settings, requests, pass_id="stream")) as results:
+        # They end with the pass, however they were started: one may be waiting for data that never comes.
+        settings = WorkerSettings(self.workers, prefetch, one_pass=True)
+        with closing(WorkerPool().run(self._chunk_reader, settings, requests, seed=0)) as results:
             for _, result in results:
                 yield transport.unpack(result.batch)
 

@@ -107,6 +107,7 @@ class ShardedPass:
         opened: list[ShardReader] = []
         sampled = SAMPLED if self._world > 1 and not self.first_step else 0
         settings = ReadSettings(self.seed, self.layout.shard.rank, sampled, resumable=self.layout.training)
+        settings = settings._replace(owned_seed=self.dl_state.owned_seed)
 
         def start(most: int | None) -> int:
             """Open a reader with at most that many workers, unless one is open. Return how many ways it splits."""

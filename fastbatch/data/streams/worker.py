@@ -40,6 +40,7 @@ class ReadSettings(NamedTuple):
     sampled: int  # how many items each reader samples
     resumable: bool = False
     probing: bool = False  # only samples are wanted, and all readers draw the same random numbers
+    owned_seed: int | None = None  # as for a `Builder`
 
 
 class ChunkReader(Builder):
@@ -67,8 +68,8 @@ class ChunkReader(Builder):
 
     @cached_property
     def _reader(self) -> StreamReader:
-        settings = self.settings
-        reader = self.source.reader(settings.seed, settings.resumable, 0 if settings.probing else self.index)
+        settings, worker = self.settings, 0 if self.settings.probing else self.index
+        reader = self.source.reader(settings.seed, self.options.training, settings.resumable, worker)
         self._repeated = reader.seek(self.bookmarks[self.index])
         return reader
 
@@ -96,6 +97,8 @@ class ChunkReader(Builder):
         if not stock.transforms(self.source.dl.after_item):
             return items
         seed, results = derive_seed(self.settings.seed, self.settings.rank, self.index), []
+        if self.settings.owned_seed is not None:
+            self.owned_seed = derive_seed(self.settings.owned_seed, self.settings.rank, self.index)
         with rng.as_in_a_worker(), self._generators.restored():
             for position, item in enumerate(items, start):
                 built, request = BatchResult(), BatchRequest([item], seed, position, bs=1, shuffle=False)

@@ -1,14 +1,15 @@
 """One set of worker processes, run by torch's own `DataLoader`."""
 
+import multiprocessing.util
 import os
 import signal
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import torch
 from fastcore.imports import noop
@@ -16,11 +17,11 @@ from torch.utils.data import DataLoader
 
 from fastbatch import compat
 from fastbatch.data.build import BatchResult, Builder
-from fastbatch.data.changes import opened_files
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.failures import CONNECTION_ERRORS, explain_failure
-from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, WorkerSettings, gc_disabled, init_worker
+from fastbatch.data.workers.parcel import Parcel
+from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, gc_disabled, init_worker
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
@@ -29,137 +30,161 @@ _EXIT_CODES_WITHOUT_SERVER = {None, 0, 255, -signal.SIGTERM}  # of workers whose
 _MAX_RESTARTS = 2  # of such workers, in one pass
 
 
-class _RequestSampler:
-    """The sampler of torch's loader. It yields a message for each step, and keeps the step until its batch is back."""
+class WorkerSettings(NamedTuple):
+    """What workers are started with. They serve another pass only if all of it is the same."""
 
-    def __init__(self) -> None:
-        self.unsent: Iterator[StepInfo] = iter(())
-        self.in_flight: deque[StepInfo] = deque()
-        self.pass_number = 0
-        self.prefetching = False
-        self.source_failed = False  # a connection error came from the user's stream or sampler, not from a worker
+    num_workers: int
+    prefetch_factor: int = 2
+    pin_memory: bool = False
+    persistent: Any = None  # if workers keep their copy of the data, a value that tells which data that is
+    one_pass: bool = False  # they end with their pass, even if they were spawned
+    method: str = "fork"  # `WorkerPool` fills in these two
+    surroundings: Any = None
 
-    def __iter__(self) -> Iterator[WorkerMessage]:
-        try:
-            for step_info in self.unsent:
-                self.in_flight.append(step_info)
-                yield WorkerMessage(step_info.request, self.pass_number, self.prefetching)
-        except CONNECTION_ERRORS:
-            self.source_failed = True
-            raise
+
+class _Messages:
+    """The sampler of torch's loader, which deals its messages out to the workers in turn, from the first."""
+
+    unsent: Iterable[WorkerMessage | None] = ()
+
+    def __iter__(self) -> Iterator[WorkerMessage | None]:
+        return iter(self.unsent)
 
 
 class WorkerGroup:
-    """Workers that each hold a copy of one `builder`. They start with the first pass, and can serve later ones."""
+    """Workers that start with their first pass. They end with it, unless they are persistent or can be sent data."""
 
-    def __init__(self, builder: Builder, settings: WorkerSettings) -> None:
-        self.builder, self.settings = builder, settings
-        self.parent_pid = os.getpid()
-        self.pending_pass: Hashable = None  # the id of the pass that has been submitted, until its results are read
-        self.changes_itself = False  # loading items has changed a worker's copy of the data
-        self._sampler = _RequestSampler()
-        self._start_method = starting.method_for(builder.source)
-        self._restarts = 0
+    def __init__(self, settings: WorkerSettings, buffers: SharedBufferPool | None, timeout: float) -> None:
+        self.settings, self._buffers, self._timeout = settings, buffers, timeout
+        self.persistent_data: Builder | Parcel | None = None  # what persistent workers were started with
+        self._parent_pid = os.getpid()
+        self._sampler = _Messages()
+        self._source_failed = False  # a connection error came from the user's stream or sampler, not from a worker
         self._loader: Any = None
         self._iterator: Any = None
         self._finalizer: Callable[[], Any] | None = None
 
-    def submit(self, steps: Iterator[StepInfo], pass_id: Hashable, prefetching: bool = False) -> None:
-        """Have the workers begin a pass, and drop any earlier one. `prefetching` says that nobody waits for it yet."""
-        sampler = self._sampler
-        sampler.unsent, sampler.in_flight = steps, deque()
-        sampler.pass_number += 1
-        self.pending_pass, self._restarts = pass_id, 0
-        # torch sends `prefetch_factor` requests to each worker at once, and no more until a result has been read.
-        sampler.prefetching = prefetching
-        self._send()
-        sampler.prefetching = False
+    def run(
+        self, data: Builder | Parcel, steps: Iterator[StepInfo], seed: int
+    ) -> Generator[tuple[StepInfo, BatchResult], None, None]:
+        """Yield each step with its batch."""
+        self.persistent_data, healthy = data if self.settings.persistent else None, False
+        try:
+            yield from self._results(data, steps, seed)
+            healthy = True
+        except GeneratorExit:  # the pass was left early, which does the workers no harm
+            healthy = True
+            raise
+        finally:
+            self._sampler.unsent = ()
+            if not (healthy and self._loader is not None and self._loader.persistent_workers):
+                self._stop()
+            else:
+                compat.watch_workers(self._iterator, False)  # or a death would raise an error in the user's code
+                if not self.settings.persistent:
+                    self._take_back_data()
 
-    def results(self) -> Iterator[tuple[StepInfo, BatchResult]]:
-        """Yield each step of the submitted pass with its batch. A batch made from outdated data is built again."""
-        self.pending_pass = None
-        self.watch(True)
-        while True:
-            with self._handling_deaths():
-                result = next(self._iterator, None)
-                if result is None:
-                    return
-                if result.worker_changed:
-                    self.changes_itself = True
-                    self.close("loading items has changed their copy of the data")
-                    self._send()
-                elif opened_files.changed(result.files):
-                    logger.debug("Building the prefetched batches again: a file that they read has changed.")
-                    self._send()
-                else:
-                    yield self._sampler.in_flight.popleft(), result
+    def _results(
+        self, data: Builder | Parcel, steps: Iterator[StepInfo], seed: int
+    ) -> Iterator[tuple[StepInfo, BatchResult]]:
+        in_flight: deque[StepInfo] = deque()
+        self._source_failed = False
+        for restarts_left in range(_MAX_RESTARTS, -1, -1):
+            steps, in_flight = chain(in_flight, steps), deque()
+            try:
+                self._send(self._messages(data, steps, seed, in_flight), data)
+                compat.watch_workers(self._iterator, True)
+                for result in self._iterator:
+                    yield in_flight.popleft(), result
+                return
+            except (RuntimeError, *CONNECTION_ERRORS) as error:
+                explained = None if self._source_failed else explain_failure(error, self.settings.num_workers)
+                if explained is None:
+                    raise
+                if not (restarts_left and self._lost_server()):
+                    raise explained from error
+                self._stop()
 
-    def watch(self, on: bool) -> None:
-        """Set whether a worker's death raises an error at once. Between passes, that would be in the user's code."""
-        compat.watch_workers(self._iterator, on)
+    def _messages(
+        self, data: Builder | Parcel, steps: Iterator[StepInfo], seed: int, in_flight: deque[StepInfo]
+    ) -> Iterator[WorkerMessage]:
+        """Yield a message for each step, and keep the step `in_flight`. A worker's first one has the data."""
+        try:
+            for count, step_info in enumerate(steps):
+                in_flight.append(step_info)
+                sends = self._is_sent(data) and count < self.settings.num_workers
+                parcel = data.for_one_worker() if sends and isinstance(data, Parcel) else None
+                yield WorkerMessage(step_info.request, seed, parcel)
+        except CONNECTION_ERRORS:
+            self._source_failed = True
+            raise
 
-    def all_alive(self) -> bool:
-        """Whether no worker has died."""
-        return self._iterator is None or compat.workers_alive(self._iterator)
+    def _is_sent(self, data: Builder | Parcel | None) -> bool:
+        """Whether `data` goes to running workers in a message. Otherwise they get it as they start."""
+        return isinstance(data, Parcel) and not (
+            data.only_at_start or self.settings.persistent or self.settings.one_pass
+        )
 
-    def close(self, reason: str) -> None:
-        """Stop the workers, and log the `reason`."""
+    def _take_back_data(self) -> None:
+        """Have the workers drop their copy, with the files and the memory that it holds."""
+        with suppress(RuntimeError, *CONNECTION_ERRORS), ExitStack() as unless_done:  # a worker may have died
+            unless_done.callback(self._stop)
+            self._send(repeat(None, self.settings.num_workers))
+            deque(self._iterator, maxlen=0)
+            unless_done.pop_all()
+
+    def is_running(self) -> bool:
+        """Whether this process has started the workers, and none has ended."""
+        return self._iterator is not None and self._parent_pid == os.getpid() and compat.workers_alive(self._iterator)
+
+    def end(self) -> SharedBufferPool | None:
+        """Stop the workers, and return their buffers for others to use."""
+        self._stop()
+        return self._buffers if self._parent_pid == os.getpid() else None
+
+    def _stop(self) -> None:
         if self._finalizer is not None:
-            logger.debug("Stopping %d workers: %s.", self.settings.num_workers, reason)
             self._finalizer()
         self._iterator = self._loader = self._finalizer = None
 
-    def _send(self) -> None:
-        """Send the steps that have no result yet, those in flight included. Start workers if there are none."""
-        sampler = self._sampler
-        sampler.unsent, sampler.in_flight = chain(sampler.in_flight, sampler.unsent), deque()
-        with self._handling_deaths(), warnings.catch_warnings(), rng.fork_rng(), gc_disabled():
+    def _lost_server(self) -> bool:
+        exit_codes = set() if self._iterator is None else set(compat.exit_codes(self._iterator))
+        return self.settings.method == "forkserver" and exit_codes <= _EXIT_CODES_WITHOUT_SERVER
+
+    def _send(self, messages: Iterable[WorkerMessage | None], data: Builder | Parcel | None = None) -> None:
+        """Have the workers drop any earlier messages and answer these. Start workers if there are none."""
+        self._sampler.unsent = messages
+        with warnings.catch_warnings(), rng.fork_rng(), gc_disabled():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
             if self._loader is None:
-                self._start()
+                self._start(data)
             else:
                 iter(self._loader)  # resets the iterator that a loader with persistent workers keeps
 
-    def _start(self) -> None:
-        settings, method, dl = self.settings, self._start_method, self.builder.source.dl
-        logger.debug("Starting %d workers by %s for a %s.", settings.num_workers, method, type(dl).__name__)
-        buffers = SharedBufferPool.if_possible(settings.num_workers, per_worker=settings.prefetch_factor + 1)
+    def _start(self, data: Builder | Parcel | None) -> None:
+        settings = self.settings
+        logger.debug("Starting %d workers by %s.", settings.num_workers, settings.method)
         self._loader = DataLoader(
-            WorkerDataset(self.builder, settings, buffers, forked=method == "fork"),
+            WorkerDataset(None if self._is_sent(data) else data, self._buffers, bool(settings.persistent)),
             batch_size=None,
             sampler=self._sampler,
             num_workers=settings.num_workers,
             collate_fn=noop,
             pin_memory=settings.pin_memory,
-            timeout=dl.timeout,
+            timeout=self._timeout,
             worker_init_fn=init_worker,
-            multiprocessing_context=method,
-            generator=torch.Generator().manual_seed(0),
+            multiprocessing_context=settings.method,
+            generator=torch.Generator(),
             prefetch_factor=settings.prefetch_factor,
-            persistent_workers=True,
+            persistent_workers=bool(settings.persistent) or self._is_sent(data),
         )
-        with starting.sigterm_blocked(method):
+        with starting.starting_workers(settings.method):
             self._iterator = iter(self._loader)
             # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already
             # closed, and wait five seconds for each worker.
-            self._finalizer = weakref.finalize(self, _stop_workers, self._iterator, os.getpid())
-
-    @contextmanager
-    def _handling_deaths(self) -> Iterator[None]:
-        """Restart workers that have lost their fork server. For any other death, raise an error that explains it."""
-        try:
-            yield
-        except (RuntimeError, *CONNECTION_ERRORS) as error:
-            explained = None if self._sampler.source_failed else explain_failure(error, self.settings.num_workers)
-            if explained is None:
-                raise
-            exit_codes = set() if self._iterator is None else set(compat.exit_codes(self._iterator))
-            lost_server = self._start_method == "forkserver" and exit_codes <= _EXIT_CODES_WITHOUT_SERVER
-            if not lost_server or self._restarts == _MAX_RESTARTS:
-                raise explained from error
-            self._restarts += 1
-            self.close("their fork server has ended")
-            self._send()
+            stop = weakref.finalize(self, _stop_workers, self._iterator, os.getpid())
+            # At exit, multiprocessing sends its children SIGTERM, which workers ignore, and waits for them.
+            self._finalizer = multiprocessing.util.Finalize(self, stop, exitpriority=100)
 
 
 #: Iterators that a forked child has inherited. It keeps them, since collecting one would stop its parent's workers.

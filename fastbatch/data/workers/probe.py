@@ -1,7 +1,7 @@
-"""Loading items outside a pass, in a worker that is then thrown away.
+"""Loading items outside a pass, on a copy of the dataset that is then thrown away.
 
-A dataset may open a file on first use, or rely on `worker_init_fn`. Loading one item in the main process would make
-all later workers share that open file, or would skip the hook.
+A dataset may open a file on first use, rely on `worker_init_fn`, or write to its own arrays. Loading one item in the
+main process would make all later workers share that open file, would skip the hook, or would change the data.
 """
 
 import traceback
@@ -12,9 +12,9 @@ from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import BatchRequest, StepInfo
-from fastbatch.data.workers import starting
+from fastbatch.data.workers.group import WorkerSettings
 from fastbatch.data.workers.pool import WorkerPool
-from fastbatch.data.workers.process import WorkerSettings
+from fastbatch.data.workers.starting import CannotStartError
 from fastbatch.utils import pickling
 from fastbatch.utils.log import logger
 
@@ -40,15 +40,16 @@ class _FunctionCall(Builder):
             return BatchResult(_Failure(pickling.picklable_error(error), traceback.format_exc()))
 
 
-def call_in_a_worker(source: Source, options: Options, f: Callable[[], T]) -> T:
-    """Return `f()`, called in a new worker for `source`, or in this process if no worker can be started."""
-    call = _FunctionCall(source, options, f)
-    if (reason := starting.why_cannot_start(call)) is not None:
-        logger.debug("Probing the data in the main process: %s.", reason)
-        return f()
-    logger.debug("Probing the data in a temporary worker.")
+def call_in_a_worker(pool: WorkerPool, source: Source, options: Options, f: Callable[[], T]) -> T:
+    """Return `f()`, called in a worker on a new copy of `source`, or in this process if no worker can be started."""
     step_info = StepInfo(index=0, request=BatchRequest(keys=[], seed=0, start=0, bs=1, shuffle=False), planned=0)
-    [(_, result)] = WorkerPool().run(call, WorkerSettings(num_workers=1), iter([step_info]), pass_id="probe")
+    try:
+        results = pool.run(_FunctionCall(source, options, f), WorkerSettings(num_workers=1), iter([step_info]), seed=0)
+    except CannotStartError as reason:
+        logger.debug("Probing the data in the main process: %s.", str(reason))
+        return f()
+    logger.debug("Probing the data in a worker.")
+    [(_, result)] = results
     if type(result.batch) is _Failure:
         raise result.batch.error from RuntimeError(f"in a worker:\n{result.batch.traceback}")
     value: T = result.batch

@@ -23,12 +23,17 @@ class SharedBufferPool:
 
     def __init__(self, num_workers: int, per_worker: int) -> None:
         self.file = SharedFile.create("batches", _HEADER_BYTES + num_workers * per_worker * _BUFFER_BYTES)
-        self.per_worker = per_worker
+        self.num_workers, self.per_worker = num_workers, per_worker
         _pools_by_name[self.file.name] = self
 
     @classmethod
-    def if_possible(cls, num_workers: int, per_worker: int) -> "SharedBufferPool | None":
-        """Return a new pool, or None where the system cannot provide one. Batches then travel as in torch."""
+    def for_workers(
+        cls, num_workers: int, per_worker: int, old: "SharedBufferPool | None"
+    ) -> "SharedBufferPool | None":
+        """Return the `old` pool, emptied, if it fits. Else return a new one, or None if the system provides none."""
+        if old is not None and (old.num_workers, old.per_worker) == (num_workers, per_worker):
+            old.file.bytes[: num_workers * per_worker] = 0
+            return old
         if not hasattr(os, "memfd_create") or num_workers * per_worker > _HEADER_BYTES:
             logger.debug("Workers reuse no shared buffers: that needs Linux, and at most %d buffers.", _HEADER_BYTES)
             return None

@@ -1,16 +1,20 @@
-"""Choosing how workers are started, and finding out beforehand whether they can be."""
+"""Choosing how workers are started, and putting the data in the form in which they get it."""
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 
+from fastbatch import compat
+from fastbatch.data import memory_reuse
 from fastbatch.data.build import Builder
 from fastbatch.data.sources import Source
-from fastbatch.utils import pickling
-from fastbatch.utils.log import logger
+from fastbatch.data.workers.parcel import Parcel
+
+
+class CannotStartError(Exception):
+    """There can be no workers for this data in this process. The message says why."""
 
 
 def start_method() -> str:
@@ -23,36 +27,45 @@ def method_for(source: Source) -> str:
     return source.start_method or start_method()
 
 
+def for_workers(builder: Builder) -> Builder | Parcel:
+    """Return `builder` itself if workers are forked, and otherwise a parcel. Or raise `CannotStartError`."""
+    if multiprocessing.current_process().daemon:
+        raise CannotStartError("this process is a daemon, which may have no children")
+    if (method := method_for(builder.source)) == "fork":
+        return builder
+    try:
+        return Parcel.of(builder)
+    except Exception as error:  # the user's `__reduce__` or `__getstate__` may raise anything
+        reason = f"workers are started by {method}, and the data cannot be pickled for them ({error})"
+        raise CannotStartError(reason) from error
+
+
+def why_cannot_start(builder: Builder) -> str | None:
+    """Return the reason why no worker can be started for `builder`, or None if workers can be."""
+    try:
+        for_workers(builder)
+    except CannotStartError as reason:
+        return str(reason)
+    return None
+
+
 @contextmanager
-def sigterm_blocked(method: str) -> Iterator[None]:
-    """Block SIGTERM, so that workers started inside the block inherit that and outlive a signal to the whole job.
+def starting_workers(method: str) -> Iterator[None]:
+    """Start workers inside this block. They inherit a blocked SIGTERM, and so outlive one before they can handle it.
 
     Under forkserver nothing is blocked: the server would pass that on to every process that the user starts later.
+    The server imports fastai, so that each worker need not.
     """
-    if method == "forkserver" or not hasattr(signal, "sigtimedwait"):
+    if method == "forkserver":
+        compat.preload_in_fork_server("fastbatch.data.workers.process")
+    if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         yield
         return
     if method == "spawn":
         resource_tracker.ensure_running()  # starting it later would unblock the signal
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
-        yield
+        with memory_reuse.not_inherited():
+            yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
-
-
-def why_cannot_start(builder: Builder) -> str | None:
-    """Return the reason why no worker can be started for `builder`, or None if workers can be."""
-    if multiprocessing.current_process().daemon:
-        return "this process is a daemon, which may have no children"
-    if (method := method_for(builder.source)) == "fork":
-        return None
-    try:
-        with open(os.devnull, "wb") as sink:
-            pickling.Pickler(sink).dump(builder.source)
-    except Exception as error:  # the user's `__reduce__` or `__getstate__` may raise anything
-        if "through inheritance" in str(error):  # a shared value or lock, which pickles only as a process starts
-            return None
-        logger.debug("The data cannot be pickled for workers.", exc_info=True)
-        return f"workers are started by {method}, and the data cannot be pickled for them ({error})"
-    return None

@@ -1,9 +1,8 @@
-"""Pickling the data that a spawned worker is sent, and the batches that any worker sends back."""
+"""Pickling the batches that workers send back."""
 
 import io
 import math
 import pickle
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from torch.multiprocessing.reductions import reduce_storage, reduce_tensor, redu
 
 from fastbatch import compat
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
-from fastbatch.utils import packages, pickling
+from fastbatch.utils import pickling
 from fastbatch.utils.tensors import is_plain_data, with_type
 
-#: Below this size, copying a tensor through the pipe is faster than setting up a block of shared memory.
-_INLINE_BYTES = 256 * 1024
+#: A smaller tensor is copied through the pipe. That is faster than setting up a block of shared memory, which would
+#: also hold a file descriptor for as long as the tensor is kept.
+INLINE_BYTES = 256 * 1024
 
 
 class Prepickled:
@@ -77,9 +77,6 @@ class _CloudPickler(pickling.Pickler):
     inline = False
 
     def reducer_override(self, obj: Any) -> Any:
-        if packages.package_of(type(obj)) in ("multiprocessing", "ctypes"):  # a shared value must stay shared
-            reducer = ForkingPickler(io.BytesIO()).dispatch_table.get(type(obj))
-            return NotImplemented if reducer is None else reducer(obj)
         reduced = _reduce_inline(obj) if self.inline else _reduce(obj, self.buffers)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
@@ -87,7 +84,7 @@ class _CloudPickler(pickling.Pickler):
 def _reduce(obj: Any, buffers: SharedBufferPool | None) -> Any:
     """Reduce a tensor to the shared buffer that it lies in, to bytes if it is small, or to torch's shared memory."""
     if isinstance(obj, torch.UntypedStorage):
-        return reduce_storage(obj)
+        return reduce_small_storage(obj) if obj.nbytes() < INLINE_BYTES else reduce_storage(obj)
     if isinstance(obj, torch.TypedStorage):
         return reduce_typed_storage(obj)
     if not isinstance(obj, Tensor) or not is_plain_data(obj):
@@ -95,9 +92,18 @@ def _reduce(obj: Any, buffers: SharedBufferPool | None) -> Any:
     plain = compat.retyped(obj, Tensor)
     if buffers and plain.is_cpu and (index := buffers.mark_full(plain.data_ptr())) is not None:
         return _from_buffer, (buffers.file.name, index, tuple(plain.shape), type(obj), vars(obj))
-    if plain.is_cpu and 0 < plain.nbytes < _INLINE_BYTES and plain.is_contiguous() and not plain.is_shared():
+    if plain.is_cpu and 0 < plain.nbytes < INLINE_BYTES and plain.is_contiguous():
         return _reduce_inline(obj)
     return reduce_tensor(obj) if type(obj) is Tensor else (with_type, (plain, type(obj), vars(obj)))
+
+
+def reduce_small_storage(storage: torch.UntypedStorage) -> Any:
+    """Reduce the storage behind some tensors on the CPU to its bytes."""
+    return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
+
+
+def _storage_of(values: Any) -> torch.UntypedStorage:
+    return torch.tensor(values, device="cpu").untyped_storage()
 
 
 def _reduce_inline(obj: Any) -> Any:

@@ -139,7 +139,6 @@ def _timed_builder(builder: Builder, watch: Stopwatch) -> Builder:
         return partial(watch.run, name, step)
 
     source: Any = copy(builder.source)
-    vars(source).update(vars(builder.source))  # `copy` drops what pickling does, such as a corpus's tokens
     getitem = f"{type(source.dl.dataset).__name__}.__getitem__"
     source.item = partial(watch.run, getitem, source.item)
     source.collate = partial(watch.run, "collation", source.collate)

@@ -214,9 +214,7 @@ class _EndlessPass(Wrapper):
     def _repeat(self, one_pass: Body) -> None:
         dl, steps = self.learn.dl, self.timer.result.steps
         with ExitStack() as stack:
-            if isinstance(dl, PlannedLoader):
-                dl.next_loader = None  # no validation follows, so its workers must not start
-            else:  # through fastai's modules, since the loader itself may be pickled for its workers
+            if not isinstance(dl, PlannedLoader):  # through fastai's modules, since workers may get a pickle of `dl`
                 batch_tfms = getattr(getattr(dl, "after_batch", None), "fs", ())
                 in_after_batch = partial(self._reporting, when=lambda kwargs: kwargs.get("tfms") is batch_tfms)
                 stack.enter_context(fastai_patches.wrapping_compose_tfms(in_after_batch))

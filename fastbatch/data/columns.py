@@ -17,12 +17,12 @@ from fastbatch import compat
 from fastbatch.data.sources import stock
 
 
-def column_reader(column: Any, skip_last: bool = False) -> Callable[[int], Any]:
-    """Return a function from `key` to `column[key]`. With `skip_last`, the column's last transform is left out."""
-    if not skip_last and (type(column) is not TfmdLists or type(column.tfms) is not Pipeline):
+def column_reader(column: Any, count: int | None = None) -> Callable[[int], Any]:
+    """Return a function from `key` to `column[key]`. With `count`, only `transforms[:count]` are applied."""
+    if count is None and (type(column) is not TfmdLists or type(column.tfms) is not Pipeline):
         return column.__getitem__  # type: ignore[no-any-return]
     tfms = stock.transforms(column.tfms)
-    return _Reader(column, [_step(tfm, column.tfms.split_idx) for tfm in (tfms[:-1] if skip_last else tfms)])
+    return _Reader(column, [_step(tfm, column.tfms.split_idx) for tfm in tfms[:count]])
 
 
 @dataclass

@@ -1,0 +1,91 @@
+"""Pickling a pass's data for workers that are not forked."""
+
+import io
+import pickle
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_typed_storage
+
+from fastbatch import compat
+from fastbatch.data.build import Builder
+from fastbatch.data.shared_memory import SharedFile
+from fastbatch.data.workers import transport
+from fastbatch.utils import packages, pickling
+from fastbatch.utils.tensors import is_plain_data, with_type
+
+
+@dataclass
+class Parcel:
+    """A builder that has been pickled once for all workers, with what they `share` set aside.
+
+    Each of those objects travels as a handle that only one process can open.
+    """
+
+    pickled: bytes
+    shared: list[Any]
+
+    @classmethod
+    def of(cls, builder: Builder) -> "Parcel":
+        """Return a copy of `builder` as it is now. Lambdas and what a notebook defines are included."""
+        with builder.source.without_main_process_parts():
+            pickler = _Pickler(file := io.BytesIO())
+            pickler.dump(builder)
+        return cls(file.getvalue(), pickler.shared)
+
+    @property
+    def only_at_start(self) -> bool:
+        """Whether it holds a lock, a queue or a shared value, which a process can be given only as it starts."""
+        return any(map(_is_from_multiprocessing, self.shared))
+
+    def for_one_worker(self) -> bytes:
+        """Return this parcel as bytes for `pickle.loads` in a running worker."""
+        return bytes(ForkingPickler.dumps(self))
+
+    def open(self) -> Builder:
+        """Return the builder."""
+        shared = self.shared
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                found = super().find_class(module, name)
+                return shared.__getitem__ if found is _set_aside else found
+
+        builder: Builder = Unpickler(io.BytesIO(self.pickled)).load()
+        return builder
+
+
+def _set_aside(index: int) -> None:
+    """Stands in a pickle for the function that looks up an object in `Parcel.shared`."""
+
+
+def _is_from_multiprocessing(obj: Any) -> bool:
+    return packages.package_of(type(obj)) in ("multiprocessing", "ctypes")
+
+
+class _Pickler(pickling.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.shared: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.UntypedStorage and not obj.is_shared():
+            if obj.nbytes() < transport.INLINE_BYTES:
+                return transport.reduce_small_storage(obj)
+            # torch would move the original to shared memory, where a worker's writes would outlast the pass.
+            return self._share(obj.clone().share_memory_())
+        if kind is torch.UntypedStorage or kind is SharedFile or _is_from_multiprocessing(obj):
+            return self._share(obj)
+        if kind is Tensor and obj.is_cuda:
+            return self._share(obj.detach())
+        if issubclass(kind, Tensor) and kind is not Tensor and is_plain_data(obj):
+            return with_type, (compat.retyped(obj, Tensor), kind, vars(obj))
+        return reduce_typed_storage(obj) if kind is torch.TypedStorage else super().reducer_override(obj)
+
+    def _share(self, obj: Any) -> Any:
+        self.shared.append(obj)
+        return _set_aside, (len(self.shared) - 1,)

@@ -1,0 +1,216 @@
+"""Running a validation batch that was doubled by default, with the results of the two batches that it stands for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from fastai.learner import Learner, Recorder
+
+from fastbatch.data.epoch_iterator import EpochIterator, Halves
+from fastbatch.data.workers.failures import explain_failure
+from fastbatch.loop.last_pass import split_last_batch
+from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
+from fastbatch.step.losses.library import is_library_loss
+from fastbatch.step.micro_batches import is_stateful
+from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
+from fastbatch.step.weighted_step import loaded_item_count
+from fastbatch.utils import nested
+from fastbatch.utils.patches import patched
+
+_SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+
+
+class _NotByRowsError(ValueError):
+    """The loss and the metrics cannot be given their halves of what the model has returned."""
+
+
+class _Loss(NamedTuple):
+    """The loss of one half."""
+
+    value: Any
+    terms: dict[str, Any]  # what the loss function has set on itself, as for a `LossMetric`
+
+
+class DoubledBatches(Wrapper):
+    """Gives the model and the callbacks the doubled batch, and the loss and the metrics each of its halves.
+
+    Where that cannot be done, the halves run as two batches.
+    """
+
+    position = Position.DOUBLED
+
+    def __init__(self, learn: Learner, iterator: EpochIterator, micro_bs: int | None) -> None:
+        self.learn, self.iterator, self.dl_state = learn, iterator, iterator.dl_state
+        self.half = self.dl_state.half or 1
+        # In a stateful model, each row goes on from the same row of the batch before.
+        self._apart = is_stateful(learn.model) or (micro_bs or 2 * self.half) < 2 * self.half
+        self._sizes: list[int] = []  # of the halves, while they run as one batch
+        self._xb: Any = None  # the inputs of that batch
+        self._losses: list[_Loss] = []
+        self._mean: Any = None  # of those
+        self._is_first = True
+        gathering = vars(learn).get("gather_preds")  # which names its files by `iter`, so each half needs a number
+        self._saves = gathering is not None and bool(gathering.save_preds or gathering.save_targs)
+        self._in_after_batch = False
+
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
+        if self._sizes:  # a callback is running a pass of its own
+            with patched(self, _sizes=[], _losses=[], _xb=None):
+                inner(i, b)
+            return
+        i += i * self._saves
+        halves, whole = (b, _joined(b)) if type(b) is Halves else (self._cut(b), b)
+        if halves is None:
+            inner(i, b)
+            return
+        probed, why = self.dl_state.probed, None
+        tries = whole is not None and not (self._apart or probed.in_halves)
+        if tries and (why := self._why_not_whole(partial(inner, i, whole), halves.sizes)) is None:
+            return
+        if not halves.batches:
+            raise ValueError(f"A validation batch has to run as two, and has no row for each item. {self._advice}")
+        split_last_batch(self.learn, halves.sizes)
+        for nth, batch in enumerate(halves.batches):
+            inner(i + nth * self._saves, batch)
+        if why is not None:  # only now is the size known to have been the cause
+            probed.in_halves = True
+            self.dl_state.warn_once(
+                f"A validation batch of twice the training size could not be run ({why}), so each now runs as two, "
+                f"with the same results. Set val_bs={self.half} to avoid this warning."
+            )
+
+    @property
+    def _advice(self) -> str:
+        return f"fastbatch has doubled the validation size by default: set val_bs={self.half} to undo that."
+
+    def _cut(self, batch: Any) -> Halves | None:
+        """Return the halves of a batch that was built whole, or None if it is no larger than one of them."""
+        step, rows = self.iterator.step_info, loaded_item_count(self.iterator) or 0
+        first = 0 if step is None else self.half - sum(at < step.request.start + self.half for at in step.lost)
+        if not 0 < first < rows:
+            return None
+        parts = slice(first), slice(first, rows)
+        can_cut = nested.can_take_rows(batch if isinstance(batch, tuple | list) else [batch], rows)
+        return Halves([nested.take_rows(batch, part, rows) for part in parts if can_cut], [first, rows - first])
+
+    def _why_not_whole(self, run: Body, sizes: list[int]) -> str | None:
+        """Run the doubled batch. If the model or the loss cannot take it, undo that attempt and return the reason."""
+        self._sizes, self._losses, self._in_after_batch = sizes, [], False
+        undo = _undo_for_callbacks(self.learn)
+        try:
+            run()
+        except (*_SIZE_ERRORS, MemoryError) as error:
+            if self._in_after_batch:  # the metrics have seen part of the batch, so it cannot run again
+                self.dl_state.warn_once(f"A callback or metric has failed. In case that is the cause, {self._advice}")
+            if self._in_after_batch or explain_failure(error, 0):
+                raise
+            undo()
+            free_attempt(self.learn, error)
+            return "it does not fit in memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
+        finally:
+            self._sizes, self._losses, self._xb = [], [], None
+        return None
+
+    def wrap_do_one_batch(self, inner: Body) -> None:
+        learn, loss_func = self.learn, self.learn.loss_func
+        if not self._sizes or not len(learn.yb):
+            inner()
+            return
+        self._xb = learn.xb
+        try:
+            inner()
+        finally:
+            if getattr(learn.loss_func, "func", None) == self._loss:
+                learn.loss_func = loss_func
+        if len(learn.yb) and not self._losses:
+            raise _NotByRowsError("the learner computes its loss in a way of its own")
+
+    def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
+        learn = self.learn
+        if self._sizes and name == "after_batch":
+            self._in_after_batch = True
+            with self._metrics_by_halves():
+                inner(name)
+        elif self._xb is not None and name == "after_pred":
+            if learn.xb is not self._xb:
+                raise torch.OutOfMemoryError  # and so it has been cut into micro-batches
+            inner(name)
+            if len(learn.yb):  # fastai's next move is to call it, so no callback sees this
+                learn.loss_func = partial(self._loss, learn.loss_func)
+        else:
+            inner(name)
+
+    def _each_half(self) -> list[dict[str, Any]]:
+        """Return the inputs, targets and predictions that the learner would hold for each half."""
+        first, rows = self._sizes[0], sum(self._sizes)
+        whole = {name: getattr(self.learn, name) for name in ("xb", "yb", "pred")}
+        return [nested.take_rows(whole, part, rows) for part in (slice(first), slice(first, rows))]
+
+    def _loss(self, loss_func: Any, pred: Any, *yb: Any) -> Any:
+        """Return the loss of both halves, as fastai would average it over two batches."""
+        self.learn.loss_func, self._losses = loss_func, []
+        self._require_rows(pred, yb, sum(self._sizes))
+        attributes = getattr(loss_func, "__dict__", {})
+        for half in self._each_half():
+            before = dict(attributes)
+            with patched(self.learn, **half):  # a loss that the model has computed knows how to do without the rest
+                value = getattr(loss_func, "loss_of_rows", loss_func)(half["pred"], *half["yb"])
+            self._losses.append(_Loss(value.clone(), {k: v for k, v in attributes.items() if v is not before.get(k)}))
+        (a, _), (b, _), (first, second) = *self._losses, self._sizes
+        self._mean = torch.cat([a, b]) if a.ndim else (a * first + b * second) / (first + second)
+        return self._mean
+
+    def _require_rows(self, pred: Any, yb: Any, rows: int) -> None:
+        if not nested.is_by_rows((pred, yb), rows):
+            raise _NotByRowsError("the model's output or the targets do not all have a row for each item")
+        # Such as the similarities of all pairs of items. The first batch is enough to tell, since it has the full size.
+        square = self._is_first and any(t.shape == (rows, rows) for t in nested.tensors(pred))
+        self._is_first = False
+        known = is_library_loss(self.learn.loss_func) and not self.iterator.in_halves
+        if square and not known and not any(t.shape == (rows, rows) for t in nested.tensors(yb)):
+            raise _NotByRowsError("the model's output has as many columns as rows, so it may compare the items")
+
+    @contextmanager
+    def _metrics_by_halves(self) -> Iterator[None]:
+        recorder = next((cb for cb in self.learn.cbs if isinstance(cb, Recorder)), None)
+        if recorder is None or not self._losses:
+            yield
+            return
+        with patched(recorder, after_batch=partial(self._record_halves, recorder.after_batch)):
+            yield
+
+    def _record_halves(self, record: Body) -> None:
+        learn = self.learn
+        if not len(learn.yb) or not nested.is_by_rows((learn.pred, learn.yb), sum(self._sizes)):
+            record()  # a callback has put something else there since the loss
+            return
+        added = 0 if learn.loss.ndim or learn.loss == self._mean else learn.loss - self._mean  # by callbacks
+        for half, loss in zip(self._each_half(), self._losses, strict=True):
+            with_terms = patched(learn.loss_func, **loss.terms) if loss.terms else nullcontext()
+            with patched(learn, **half, loss=loss.value + added), with_terms:
+                record()
+
+
+def _joined(halves: Halves) -> Any:
+    """Return the one batch that can be cut into `halves` again, or None if there is none, as after padding."""
+    if not all(map(nested.is_by_rows, halves.batches, halves.sizes)):
+        return None
+    first, second = ([(t.shape[1:], t.dtype) for t in nested.tensors(batch)] for batch in halves.batches)
+    return nested.join_rows(halves.batches, halves.sizes) if first == second else None
+
+
+def _undo_for_callbacks(learn: Learner) -> Body:
+    """Return a function that takes back what callbacks set or append from now on, such as the inputs of `get_preds`."""
+    attributes = [(vars(cb), dict(vars(cb))) for cb in learn.cbs.items]
+    lists = [(value, len(value)) for _, own in attributes for value in own.values() if type(value) is list]
+
+    def undo() -> None:
+        for now, before in attributes:
+            now.update(before)
+        for values, length in lists:
+            del values[length:]
+
+    return undo
