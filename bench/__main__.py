@@ -19,6 +19,7 @@ CASES: dict[str, Callable[[Path], list[Row]]] = {
     "photos-fit": fits.photos,
     "transformers": hugging_face.fine_tune,
     "ddp": training.ddp,
+    "many-photos": loading.many_photos,
     "photos": loading.photos,
     "photos-valid": loading.photos_valid,
     "flips": pipelines.flips,

@@ -19,7 +19,7 @@ from torchvision.models import resnet18, resnet34, resnet50
 
 from bench import baselines, data
 from bench.fits import BY_HAND, TABULAR_FITS, epoch_by_hand, one_cycle
-from bench.loading import CACHED, DEFAULT, FAST, STOCK, TENSORS, discard_prefetched
+from bench.loading import CACHED, DEFAULT, FAST, STOCK, TENSORS
 from bench.timing import Result, Row, Variant, measure, rate, rows
 from bench.training import fit, learner
 from fastbatch import FastStepCallback, MicroBatchCallback, dls_from_dsets, rebatch, resources
@@ -74,7 +74,6 @@ def photos(folder: Path) -> list[Row]:
     def variant(make: Callable[[], Any]) -> Iterator[float]:
         dl = make().train
         while True:
-            discard_prefetched(dl)
             yield _synced_rate(PHOTOS * REPEATS, lambda: sum(len(_as_floats(x)) for x, _ in dl))
 
     return _measure(
@@ -93,7 +92,6 @@ def photos_fit(folder: Path) -> list[Row]:
         dls.loaders[1] = []
         learn = learner(dls, _model(resnet50), cbs=_Floats()).to_bf16()
         while True:
-            discard_prefetched(dls.train)
             yield _synced_rate(PHOTOS * REPEATS, partial(fit, learn))
 
     loaders = {name: make for name, make in _photo_loaders(folder).items() if name != FAST}

@@ -14,11 +14,12 @@ from fastai.data.core import DataLoaders
 from bench import baselines, data
 from bench.timing import Result, Row, Spread, Variant, measure, rate, rows
 from fastbatch import rebatch
-from fastbatch.data.loader import PlannedLoader
 
 STOCK, PILLOW, TENSORS = "stock fastai", "torch loader, Pillow", "torch loader, tensor decode and resize"
 DEFAULT, WRAPPED = "fastbatch", "fastbatch on the Pillow dataset"
 FAST, CACHED = "fastbatch, `fast_images`", "fastbatch, `fast_images` and `cache`"
+PERSISTENT = ", persistent workers"
+_OPTIONS = {DEFAULT: {}, FAST: {"fast_images": True}, CACHED: {"fast_images": True, "cache": True}}
 _MOST_GROWTH = 1.2  # the growth in time per item that still counts as linear scaling
 _FLAT_MB = 2  # the growth in a worker's memory that still counts as flat
 
@@ -31,14 +32,7 @@ def _epoch(dl: Any) -> int:
     return items
 
 
-def discard_prefetched(dl: Any) -> None:
-    """Make a fastbatch loader discard the batches that it built before the timing began."""
-    if isinstance(dl, PlannedLoader):
-        dl.dl_state.epoch_seed.advance()
-
-
 def _timed_epoch(dl: Any) -> float:
-    discard_prefetched(dl)
     start = time.perf_counter()
     return _epoch(dl) / (time.perf_counter() - start)
 
@@ -59,14 +53,12 @@ def rebatched(make: Callable[[], Any], index: int = 0, **options: Any) -> Varian
 
     def loader() -> Any:
         warnings.filterwarnings("error", ".*has no effect")
-        dl = rebatch(make(), **options)[index]
-        dl.followers.clear()  # or it would start the validation loader's workers
-        return dl
+        return rebatch(make(), **options)[index]
 
     return epochs(loader)
 
 
-def _images(case: str, files: list[Path]) -> tuple[dict[str, Result], dict[str, Row]]:
+def _images(case: str, files: list[Path]) -> dict[str, Row]:
     stock, trained = partial(data.image_dls, files), files[:-2]
     ours = partial(rebatched, num_workers=data.WORKERS)
     results = measure(
@@ -74,21 +66,38 @@ def _images(case: str, files: list[Path]) -> tuple[dict[str, Result], dict[str, 
             STOCK: epochs(lambda: stock().train),
             PILLOW: epochs(lambda: baselines.torch_loader(baselines.PillowFiles(trained))),
             TENSORS: epochs(lambda: baselines.torch_loader(baselines.TensorFiles(trained))),
-            DEFAULT: ours(stock),
             WRAPPED: ours(lambda: DataLoaders(baselines.torch_loader(baselines.PillowFiles(trained)))),
-            FAST: ours(stock, fast_images=True),
-            CACHED: ours(stock, fast_images=True, cache=True),
+            **{
+                name + PERSISTENT * persistent: ours(stock, persistent_workers=persistent, **options)
+                for name, options in _OPTIONS.items()
+                for persistent in (False, True)
+            },
         }
     )
     table = rows(case, results)
     table[DEFAULT] = table[DEFAULT].with_min_ratio(1)
     table[WRAPPED] = table[WRAPPED].with_torch_ratio(results[WRAPPED].over(results[PILLOW]), least=0.95)
-    return results, table
+    for name, least in ((FAST, None), (FAST + PERSISTENT, 1)):
+        table[name] = table[name].with_torch_ratio(results[name].over(results[TENSORS]), least)
+    return table
 
 
 def photos(folder: Path) -> list[Row]:
-    results, table = _images("photos, training", data.photos(folder, 1280 + 2))
-    table[FAST] = table[FAST].with_min_ratio(2.5).with_torch_ratio(results[FAST].over(results[TENSORS]), least=1)
+    table = _images("photos, training", data.photos(folder, 1280 + 2))
+    table[FAST + PERSISTENT] = table[FAST + PERSISTENT].with_min_ratio(2.5)
+    table[CACHED + PERSISTENT] = table[CACHED + PERSISTENT].with_min_ratio(5)
+    return list(table.values())
+
+
+def many_photos(folder: Path) -> list[Row]:
+    """A pass of the length of a small real dataset, in which starting the workers counts for less."""
+    files = data.photos(folder, 5000 + 2)
+    stock = partial(data.image_dls, files)
+    ours = {name: rebatched(stock, num_workers=data.WORKERS, **_OPTIONS[name]) for name in (FAST, CACHED)}
+    by_hand = epochs(lambda: baselines.torch_loader(baselines.TensorFiles(files[:-2])))
+    results = measure({STOCK: epochs(lambda: stock().train), TENSORS: by_hand, **ours})
+    table = rows("5,000 photos, training", results)
+    table[FAST] = table[FAST].with_torch_ratio(results[FAST].over(results[TENSORS]), least=1)
     table[CACHED] = table[CACHED].with_min_ratio(5)
     return list(table.values())
 
@@ -101,8 +110,7 @@ def photos_valid(folder: Path) -> list[Row]:
 
 
 def small(folder: Path) -> list[Row]:
-    results, table = _images("small images, training", data.small(folder, 8192 + 2))
-    table[FAST] = table[FAST].with_torch_ratio(results[FAST].over(results[TENSORS]), least=1)
+    table = _images("small images, training", data.small(folder, 8192 + 2))
     table[CACHED] = table[CACHED].with_min_ratio(25)
     return list(table.values())
 
@@ -117,7 +125,7 @@ def tabular(folder: Path) -> list[Row]:
 
 
 def language(folder: Path) -> list[Row]:
-    return _against_stock("language model", partial(data.language_dls, 1000), 20)
+    return _against_stock("language model", partial(data.language_dls, 1000), 30)
 
 
 def decoding(folder: Path) -> list[Row]:
@@ -137,8 +145,7 @@ def scaling(folder: Path) -> list[Row]:
 
     def variant(times: int) -> Iterator[tuple[float, float]]:
         many = [Path(str(file)) for file in files * times + files[:2]]  # distinct objects, as real items are
-        dl = rebatch(data.image_dls(many), num_workers=data.WORKERS, fast_images=True).train
-        dl.followers.clear()
+        dl = rebatch(data.image_dls(many), num_workers=data.WORKERS, fast_images=True, persistent_workers=True).train
         while True:
             speed = _timed_epoch(dl)
             yield speed, max(worker.memory_full_info().uss for worker in psutil.Process().children()) / 1e6

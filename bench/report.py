@@ -19,7 +19,18 @@ ROOT = Path(__file__).parent.parent
 RESULTS, CHART = ROOT / "bench/results.json", ROOT / "nbs/images/speed.png"
 PAGE, GPU_PAGE = ROOT / "nbs/speed.ipynb", ROOT / "nbs/gpu.ipynb"
 MARK = "<!-- Written by `make bench`. -->"
-_CHARTED = ("tabular-fit", "photos-fit", "photos", "flips", "segmentation", "phone", "small", "tabular", "language")
+_CHARTED = (
+    "tabular-fit",
+    "photos-fit",
+    "many-photos",
+    "photos",
+    "flips",
+    "segmentation",
+    "phone",
+    "small",
+    "tabular",
+    "language",
+)
 
 
 def _number(x: float) -> str:

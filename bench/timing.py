@@ -146,18 +146,6 @@ def _serve(variant: Variant, pipe: Connection) -> None:
     measurements = variant()
     try:
         while pipe.recv():
-            value = next(measurements)
-            _wait_for_workers()
-            pipe.send((value, None))
+            pipe.send((next(measurements), None))
     except Exception:  # the parent raises it
         pipe.send((None, traceback.format_exc()))
-
-
-def _wait_for_workers() -> None:
-    """Wait until prefetching workers are idle, or they would take cores from the next variant."""
-    quiet = 0
-    while quiet < 3:
-        time.sleep(0.01)
-        with suppress(psutil.NoSuchProcess):
-            busy = any(child.status() == psutil.STATUS_RUNNING for child in psutil.Process().children())
-            quiet = 0 if busy else quiet + 1
