@@ -26,8 +26,11 @@ def load_sample(dl_state: LoaderState, count: int) -> Sample:
     compare those by `EpochIterator.digest`, which includes the first item that a pass reads.
     """
     dl_state.source.set_split()
-    keys = _keys(dl_state, count)
-    return dl_state.probe(partial(_load, dl_state.source, dl_state.options, keys)) if keys else []
+    if not (keys := _keys(dl_state, count)):
+        return []
+    load = partial(_load, dl_state.source, dl_state.options, keys)
+    only_copies = dl_state.source.in_memory() and dl_state.source.safe_to_read_here()
+    return load() if only_copies or not dl_state.worker_count() else dl_state.in_a_worker(load)
 
 
 def sample_differences(dl_state: LoaderState, ours: Sample, theirs: Sample) -> list[str]:

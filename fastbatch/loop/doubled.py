@@ -10,6 +10,7 @@ from fastai.learner import Learner, Recorder
 
 from fastbatch.data.epoch_iterator import EpochIterator, Halves
 from fastbatch.data.workers.failures import explain_failure
+from fastbatch.errors import RankError
 from fastbatch.loop.last_pass import split_last_batch
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
@@ -18,6 +19,7 @@ from fastbatch.step.micro_batches import is_stateful
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.weighted_step import loaded_item_count
 from fastbatch.utils import nested
+from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
 _SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
@@ -51,10 +53,11 @@ class DoubledBatches(Wrapper):
         self._xb: Any = None  # the inputs of that batch
         self._losses: list[_Loss] = []
         self._mean: Any = None  # of those
-        self._is_first = True
-        gathering = vars(learn).get("gather_preds")  # which names its files by `iter`, so each half needs a number
+        self._is_first, self._in_after_batch = True, False
+        gathering = vars(learn).get("gather_preds")
+        self._predicts = gathering is not None
+        # `get_preds` names its files by `iter`, so each half needs a number of its own.
         self._saves = gathering is not None and bool(gathering.save_preds or gathering.save_targs)
-        self._in_after_batch = False
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if self._sizes:  # a callback is running a pass of its own
@@ -77,6 +80,7 @@ class DoubledBatches(Wrapper):
             inner(i + nth * self._saves, batch)
         if why is not None:  # only now is the size known to have been the cause
             probed.in_halves = True
+        if why:
             self.dl_state.warn_once(
                 f"A validation batch of twice the training size could not be run ({why}), so each now runs as two, "
                 f"with the same results. Set val_bs={self.half} to avoid this warning."
@@ -97,18 +101,24 @@ class DoubledBatches(Wrapper):
         return Halves([nested.take_rows(batch, part, rows) for part in parts if can_cut], [first, rows - first])
 
     def _why_not_whole(self, run: Body, sizes: list[int]) -> str | None:
-        """Run the doubled batch. If the model or the loss cannot take it, undo that attempt and return the reason."""
-        self._sizes, self._losses, self._in_after_batch = sizes, [], False
+        """Run the doubled batch. If the model or the loss cannot take it, undo that attempt and return the reason.
+
+        The reason is empty if it is not worth a warning.
+        """
+        self._sizes, self._mean, self._in_after_batch = sizes, None, False
         undo = _undo_for_callbacks(self.learn)
         try:
             run()
         except (*_SIZE_ERRORS, MemoryError) as error:
             if self._in_after_batch:  # the metrics have seen part of the batch, so it cannot run again
                 self.dl_state.warn_once(f"A callback or metric has failed. In case that is the cause, {self._advice}")
-            if self._in_after_batch or explain_failure(error, 0):
+            if self._in_after_batch or isinstance(error, RankError) or explain_failure(error, 0):
                 raise
             undo()
             free_attempt(self.learn, error)
+            if isinstance(error, _NotByRowsError) and not self._predicts:
+                logger.debug("Validation batches run as two from now on: %s.", str(error))
+                return ""
             return "it does not fit in memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
         finally:
             self._sizes, self._losses, self._xb = [], [], None
@@ -125,7 +135,7 @@ class DoubledBatches(Wrapper):
         finally:
             if getattr(learn.loss_func, "func", None) == self._loss:
                 learn.loss_func = loss_func
-        if len(learn.yb) and not self._losses:
+        if len(learn.yb) and self._mean is None:
             raise _NotByRowsError("the learner computes its loss in a way of its own")
 
     def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
@@ -152,21 +162,26 @@ class DoubledBatches(Wrapper):
     def _loss(self, loss_func: Any, pred: Any, *yb: Any) -> Any:
         """Return the loss of both halves, as fastai would average it over two batches."""
         self.learn.loss_func, self._losses = loss_func, []
-        self._require_rows(pred, yb, sum(self._sizes))
+        self._refuse_pairs(pred, yb, sum(self._sizes))
+        # A loss that the model has computed may know how to do without the other half.
+        of_half = getattr(loss_func, "loss_by_rows", lambda ybs: loss_func)([half["yb"] for half in self._each_half()])
+        if of_half is None or not nested.is_by_rows((pred, yb), sum(self._sizes)):
+            if not self._predicts:
+                raise _NotByRowsError("the loss does not follow from a row for each item")
+            self._mean = loss_func(pred, *yb)  # `get_preds` returns no mean, and a hook must not see the batch twice
+            return self._mean
         attributes = getattr(loss_func, "__dict__", {})
         for half in self._each_half():
             before = dict(attributes)
-            with patched(self.learn, **half):  # a loss that the model has computed knows how to do without the rest
-                value = getattr(loss_func, "loss_of_rows", loss_func)(half["pred"], *half["yb"])
+            with patched(self.learn, **half):
+                value = of_half(half["pred"], *half["yb"])
             self._losses.append(_Loss(value.clone(), {k: v for k, v in attributes.items() if v is not before.get(k)}))
         (a, _), (b, _), (first, second) = *self._losses, self._sizes
         self._mean = torch.cat([a, b]) if a.ndim else (a * first + b * second) / (first + second)
         return self._mean
 
-    def _require_rows(self, pred: Any, yb: Any, rows: int) -> None:
-        if not nested.is_by_rows((pred, yb), rows):
-            raise _NotByRowsError("the model's output or the targets do not all have a row for each item")
-        # Such as the similarities of all pairs of items. The first batch is enough to tell, since it has the full size.
+    def _refuse_pairs(self, pred: Any, yb: Any, rows: int) -> None:
+        """Raise for an output that may hold the similarities of all pairs of items. The first batch tells."""
         square = self._is_first and any(t.shape == (rows, rows) for t in nested.tensors(pred))
         self._is_first = False
         known = is_library_loss(self.learn.loss_func) and not self.iterator.in_halves

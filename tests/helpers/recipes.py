@@ -31,7 +31,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
 
-from fastbatch import FastStepCallback, LossWeightCallback
+from fastbatch import BatchSizeCallback, FastStepCallback, LossWeightCallback
 from tests.helpers.processes import rank, world
 from tests.helpers.support import Stream, learner, mlp, points
 
@@ -335,9 +335,14 @@ def padding_that_the_model_sees():
     return script(train, [(x[None], y) for x, y in VALID], nn.Sequential(Pooled(), mlp()))
 
 
-@recipe(every=Outcome(exception="`val_bs`"), **{"2 ranks": Outcome()})
+@recipe()
 def metric_that_is_no_mean_over_items():
     return script(metrics=lambda pred, y: pred.max())
+
+
+@recipe(every=Outcome(exception="A `val_bs` or `val_mult` that you set"))
+def such_a_metric_at_a_chosen_size():
+    return script(metrics=lambda pred, y: pred.max(), ours=[BatchSizeCallback(val_bs=2 * BS)])
 
 
 def _contrastive(pred, y):
@@ -346,7 +351,7 @@ def _contrastive(pred, y):
 
 @recipe(divided=Outcome(warns="all_gather", exception="A loss that is not a mean or a sum"))
 def contrastive_loss():
-    return script(valid=VALID[:4], loss_func=_contrastive)
+    return script(loss_func=_contrastive)
 
 
 @recipe(micro=Outcome(warns="micro-batches", exception="A loss that is not a mean or a sum"))
@@ -368,7 +373,7 @@ def _few_labels(items):
 @recipe()
 def ignored_labels_and_class_weights():
     weight = torch.tensor([1.0, 2, 5], dtype=torch.float64)
-    return script(_few_labels(TRAIN), VALID[:4], loss_func=nn.CrossEntropyLoss(weight))
+    return script(_few_labels(TRAIN), loss_func=nn.CrossEntropyLoss(weight))
 
 
 @recipe()
@@ -405,7 +410,7 @@ def masked_mean_with_its_weight_declared():
     def loss(pred, y):
         return (pred.square().sum(1) * (y > 0)).sum() / (y > 0).sum().clamp(min=1)
 
-    return script(valid=VALID[:4], loss_func=loss, ours=[LossWeightCallback(lambda learn: (learn.y > 0).sum())])
+    return script(loss_func=loss, ours=[LossWeightCallback(lambda learn: (learn.y > 0).sum())])
 
 
 # Callbacks, buffers and metrics
@@ -473,9 +478,8 @@ def expanded_sparse_and_int16_buffers():
 @recipe()
 def fast_step_with_accumulation_clipping_and_ignored_labels():
     cbs, loss_func = [GradientAccumulation(2 * BS), GradientClip(0.5)], CrossEntropyLossFlat(ignore_index=0)
-    valid = [item for item in VALID if item[1] != 0]  # with ignored labels, fastai's validation loss depends on val_bs
     ours = [FastStepCallback()]
-    return script(ours=ours, cbs=cbs, loss_func=loss_func, valid=valid, opt_func=Adam, lr=0.01, metrics=accuracy)
+    return script(ours=ours, cbs=cbs, loss_func=loss_func, opt_func=Adam, lr=0.01, metrics=accuracy)
 
 
 class Confusions(Metric):

@@ -173,6 +173,26 @@ def weights_from_a_callback():
     return learner(loaders(points(22)), loss_func=weighted, cbs=keeper)
 
 
+class WithPenalty(nn.Module):
+    def forward(self, pred):
+        return pred, pred.square().sum()
+
+
+def a_term_from_the_model():
+    loss_func = lambda pred, y: functional.cross_entropy(pred[0], y) + pred[1]  # noqa: E731
+    return learner(loaders(points(22)), nn.Sequential(mlp(), WithPenalty()), loss_func=loss_func)
+
+
+@pytest.mark.filterwarnings("error:.*twice the training size")
+def test_a_loss_that_the_model_has_reduced_needs_no_warning_and_a_hook_sees_each_prediction_once():
+    learn, rows = a_term_from_the_model(), []
+    learn.dls = rebatch(learn.dls)
+    with learn.model[0].register_forward_hook(lambda model, args, pred: rows.append(len(pred))):
+        learn.get_preds(with_preds=False)
+    assert rows == [8, 8, 6]
+    assert_close(learn.validate(), a_term_from_the_model().validate(), 1e-6)
+
+
 def size_in_a_callback():
     return learner(loaders(points(16)), cbs=Callback(before_batch=lambda cb: cb.x.view(4, 6)))
 

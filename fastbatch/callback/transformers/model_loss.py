@@ -125,14 +125,16 @@ class ModelLoss:
         sums, counts = _totals(self.formulas[0], pred, yb)
         return sums / counts.clamp(min=1)
 
-    def loss_of_rows(self, pred: Any, *yb: Any) -> Tensor:
-        """Return the loss that the model would give for these rows of the batch under way."""
+    def loss_by_rows(self, ybs: list[Any]) -> Any:
+        """Return a loss function for the parts of the batch under way that have these labels, or None if none does."""
+
+        def mean(pred: Any, *yb: Any) -> Tensor:
+            sums, counts = _totals(self.formulas[0], pred, yb)
+            return sums.sum() / counts.sum()
+
         if self.reduction == "none":
-            return self(pred, *yb)
-        if self.unknown or not self.count(yb, 1):
-            raise ValueError("the model's loss does not follow from the logits and labels of each half")
-        sums, counts = _totals(self.formulas[0], pred, yb)
-        return sums.sum() / counts.sum()
+            return self
+        return None if self.unknown or not all(self.count(yb, 1) for yb in ybs) else mean
 
     def assume(self, problem_type: str | None) -> None:
         """Decode by the `problem_type` in a model's config, until a batch with labels shows what its loss is."""
