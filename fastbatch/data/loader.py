@@ -40,12 +40,16 @@ class _BatchSamplerView:
 
 @dataclass(frozen=True)
 class _RandomView:
-    """A view of a fastai loader's `rng`, whose `seed` starts the plan again."""
+    """A view of a fastai loader's `rng`, whose `seed` and `setstate` start the plan again."""
 
     dl: "PlannedLoader"
 
     def seed(self, *args: Any) -> None:
         self.dl.rng = random.Random(*args)
+
+    def setstate(self, state: Any) -> None:
+        (generator := random.Random()).setstate(state)
+        self.dl.rng = generator
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -102,6 +106,8 @@ class PlannedLoader:
             self.configure(_with_assigned(self.dl_state.options, {name: value}))
         elif name == "seed":
             self._restart(checks.whole_number("seed", value, least=0))
+            if inspect.getattr_static(self.dl_state.source.dl, "seed", self) is not self:  # a subclass's own
+                self.dl_state.source.dl.seed = value
         elif name == "rng":
             self.dl_state.source.dl.rng = value
             if type(self.dl_state.epoch_seed) is EpochSeed:  # a stock loader's follows `rng` by itself
@@ -155,7 +161,8 @@ class PlannedLoader:
     @property
     def seed(self) -> int:
         """The seed of the plan. Assigning to it starts the plan again, and those of the loaders that follow."""
-        return self.dl_state.epoch_seed.seed
+        seed: int = inspect.getattr_static(self.dl_state.source.dl, "seed", self.dl_state.epoch_seed.seed)
+        return seed
 
     def _restart(self, seed: int) -> None:
         if self.dl_state.generator is not None:

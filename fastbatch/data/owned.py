@@ -7,7 +7,6 @@ one type after another.
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import PurePath
@@ -20,7 +19,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from fastbatch.utils import packages, rng
-from fastbatch.utils.introspection import nested_code, slot_names
+from fastbatch.utils.introspection import closure_values, names_used, nested_code, slot_names
 
 _MAX_LENGTH = 256  # a longer collection holds data, not transforms
 _MAX_OBJECTS = 10_000
@@ -106,15 +105,13 @@ def _may_load_items(name: str, member: Any) -> bool:
 
 def _of_function(f: FunctionType) -> list[Any]:
     """Return the defaults and the closure of `f` and, if it is the user's, the variables of modules that it names."""
-    found: list[Any] = [f.__defaults__, f.__kwdefaults__]
-    for cell in f.__closure__ or ():
-        with suppress(ValueError):  # not yet assigned
-            found.append(cell.cell_contents)
+    found: list[Any] = [f.__defaults__, f.__kwdefaults__, *closure_values(f)]
     # Its globals tell where it was written: `functools.wraps` gives a wrapper the `__module__` of what it wraps.
     if not packages.is_user_package(str(f.__globals__.get("__name__")).partition(".")[0]):
         return found
     names = dict.fromkeys(name for code in nested_code(f.__code__) for name in code.co_names)
-    found += [vars(f), *(f.__globals__.get(name, sys.modules.get(name)) for name in names)]
+    found += [vars(f), *map(f.__globals__.get, names_used(f.__code__, "LOAD_GLOBAL"))]
+    found += map(sys.modules.get, names_used(f.__code__, "IMPORT_NAME"))
     modules = set()
     for value in found:  # the list grows meanwhile, as for `config.augment.rng`
         if issubclass(type(value), ModuleType) and value not in modules:

@@ -1,9 +1,9 @@
 """Running a validation batch that was doubled by default, with the results of the two batches that it stands for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from fastai.learner import Learner, Recorder
@@ -11,11 +11,11 @@ from fastai.learner import Learner, Recorder
 from fastbatch.data.epoch_iterator import EpochIterator, Halves
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.errors import RankError
+from fastbatch.loop.doubling_rules import may_run_as_one
 from fastbatch.loop.last_pass import split_last_batch
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.losses.library import is_library_loss
-from fastbatch.step.micro_batches import is_stateful
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.weighted_step import loaded_item_count
 from fastbatch.utils import nested
@@ -29,13 +29,6 @@ class _NotByRowsError(ValueError):
     """The loss and the metrics cannot be given their halves of what the model has returned."""
 
 
-class _Loss(NamedTuple):
-    """The loss of one half."""
-
-    value: Any
-    terms: dict[str, Any]  # what the loss function has set on itself, as for a `LossMetric`
-
-
 class DoubledBatches(Wrapper):
     """Gives the model and the callbacks the doubled batch, and the loss and the metrics each of its halves.
 
@@ -47,21 +40,19 @@ class DoubledBatches(Wrapper):
     def __init__(self, learn: Learner, iterator: EpochIterator, micro_bs: int | None) -> None:
         self.learn, self.iterator, self.dl_state = learn, iterator, iterator.dl_state
         self.half = self.dl_state.half or 1
-        # In a stateful model, each row goes on from the same row of the batch before.
-        self._apart = is_stateful(learn.model) or (micro_bs or 2 * self.half) < 2 * self.half
         self._sizes: list[int] = []  # of the halves, while they run as one batch
         self._xb: Any = None  # the inputs of that batch
-        self._losses: list[_Loss] = []
-        self._mean: Any = None  # of those
+        self._losses: list[Any] | None = None  # of the halves, once the loss has been called
         self._is_first, self._in_after_batch = True, False
         gathering = vars(learn).get("gather_preds")
         self._predicts = gathering is not None
         # `get_preds` names its files by `iter`, so each half needs a number of its own.
         self._saves = gathering is not None and bool(gathering.save_preds or gathering.save_targs)
+        self._apart = self._saves or (micro_bs or 2 * self.half) < 2 * self.half or not may_run_as_one(learn)
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if self._sizes:  # a callback is running a pass of its own
-            with patched(self, _sizes=[], _losses=[], _xb=None):
+            with patched(self, _sizes=[], _losses=None, _xb=None):
                 inner(i, b)
             return
         i += i * self._saves
@@ -78,8 +69,7 @@ class DoubledBatches(Wrapper):
         split_last_batch(self.learn, halves.sizes)
         for nth, batch in enumerate(halves.batches):
             inner(i + nth * self._saves, batch)
-        if why is not None:  # only now is the size known to have been the cause
-            probed.in_halves = True
+        probed.in_halves |= why is not None  # only now is the size known to have been the cause
         if why:
             self.dl_state.warn_once(
                 f"A validation batch of twice the training size could not be run ({why}), so each now runs as two, "
@@ -105,7 +95,7 @@ class DoubledBatches(Wrapper):
 
         The reason is empty if it is not worth a warning.
         """
-        self._sizes, self._mean, self._in_after_batch = sizes, None, False
+        self._sizes, self._losses, self._in_after_batch = sizes, None, False
         undo = _undo_for_callbacks(self.learn)
         try:
             run()
@@ -116,12 +106,12 @@ class DoubledBatches(Wrapper):
                 raise
             undo()
             free_attempt(self.learn, error)
-            if isinstance(error, _NotByRowsError) and not self._predicts:
+            if isinstance(error, _NotByRowsError):
                 logger.debug("Validation batches run as two from now on: %s.", str(error))
                 return ""
             return "it does not fit in memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
         finally:
-            self._sizes, self._losses, self._xb = [], [], None
+            self._sizes, self._losses, self._xb = [], None, None
         return None
 
     def wrap_do_one_batch(self, inner: Body) -> None:
@@ -135,7 +125,7 @@ class DoubledBatches(Wrapper):
         finally:
             if getattr(learn.loss_func, "func", None) == self._loss:
                 learn.loss_func = loss_func
-        if len(learn.yb) and self._mean is None:
+        if len(learn.yb) and self._losses is None:
             raise _NotByRowsError("the learner computes its loss in a way of its own")
 
     def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
@@ -146,7 +136,7 @@ class DoubledBatches(Wrapper):
                 inner(name)
         elif self._xb is not None and name == "after_pred":
             if learn.xb is not self._xb:
-                raise torch.OutOfMemoryError  # and so it has been cut into micro-batches
+                raise _NotByRowsError("it has been cut into micro-batches")
             inner(name)
             if len(learn.yb):  # fastai's next move is to call it, so no callback sees this
                 learn.loss_func = partial(self._loss, learn.loss_func)
@@ -162,31 +152,23 @@ class DoubledBatches(Wrapper):
     def _loss(self, loss_func: Any, pred: Any, *yb: Any) -> Any:
         """Return the loss of both halves, as fastai would average it over two batches."""
         self.learn.loss_func, self._losses = loss_func, []
-        self._refuse_pairs(pred, yb, sum(self._sizes))
         # A loss that the model has computed may know how to do without the other half.
         of_half = getattr(loss_func, "loss_by_rows", lambda ybs: loss_func)([half["yb"] for half in self._each_half()])
-        if of_half is None or not nested.is_by_rows((pred, yb), sum(self._sizes)):
+        if of_half is None or not nested.is_by_rows((pred, yb), sum(self._sizes)) or self._may_hold_pairs(pred, yb):
             if not self._predicts:
                 raise _NotByRowsError("the loss does not follow from a row for each item")
-            self._mean = loss_func(pred, *yb)  # `get_preds` returns no mean, and a hook must not see the batch twice
-            return self._mean
-        attributes = getattr(loss_func, "__dict__", {})
-        for half in self._each_half():
-            before = dict(attributes)
-            with patched(self.learn, **half):
-                value = of_half(half["pred"], *half["yb"])
-            self._losses.append(_Loss(value.clone(), {k: v for k, v in attributes.items() if v is not before.get(k)}))
-        (a, _), (b, _), (first, second) = *self._losses, self._sizes
-        self._mean = torch.cat([a, b]) if a.ndim else (a * first + b * second) / (first + second)
-        return self._mean
+            return loss_func(pred, *yb)  # `get_preds` returns no mean, and a hook must not see the batch twice
+        self._losses += [of_half(half["pred"], *half["yb"]) for half in self._each_half()]
+        (a, b), (first, second) = self._losses, self._sizes
+        return torch.cat([a, b]) if a.ndim else (a * first + b * second) / (first + second)
 
-    def _refuse_pairs(self, pred: Any, yb: Any, rows: int) -> None:
-        """Raise for an output that may hold the similarities of all pairs of items. The first batch tells."""
-        square = self._is_first and any(t.shape == (rows, rows) for t in nested.tensors(pred))
-        self._is_first = False
+    def _may_hold_pairs(self, pred: Any, yb: Any) -> bool:
+        """Whether the output may hold the similarities of all pairs of items. The first batch tells."""
+        square = (sum(self._sizes),) * 2
+        first, self._is_first = self._is_first, False
         known = is_library_loss(self.learn.loss_func) and not self.iterator.in_halves
-        if square and not known and not any(t.shape == (rows, rows) for t in nested.tensors(yb)):
-            raise _NotByRowsError("the model's output has as many columns as rows, so it may compare the items")
+        in_pred, in_targets = (any(t.shape == square for t in nested.tensors(x)) for x in (pred, yb))
+        return first and in_pred and not (known or in_targets)
 
     @contextmanager
     def _metrics_by_halves(self) -> Iterator[None]:
@@ -202,10 +184,8 @@ class DoubledBatches(Wrapper):
         if not len(learn.yb) or not nested.is_by_rows((learn.pred, learn.yb), sum(self._sizes)):
             record()  # a callback has put something else there since the loss
             return
-        added = 0 if learn.loss.ndim or learn.loss == self._mean else learn.loss - self._mean  # by callbacks
-        for half, loss in zip(self._each_half(), self._losses, strict=True):
-            with_terms = patched(learn.loss_func, **loss.terms) if loss.terms else nullcontext()
-            with patched(learn, **half, loss=loss.value + added), with_terms:
+        for half, loss in zip(self._each_half(), self._losses or (), strict=True):
+            with patched(learn, **half, loss=loss):
                 record()
 
 

@@ -11,6 +11,7 @@ from fastai.learner import Learner
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.loop.doubled import DoubledBatches
+from fastbatch.loop.doubling_rules import masks_padding
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.last_pass import start_log
 from fastbatch.loop.order import Position
@@ -18,6 +19,7 @@ from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.losses import Reduction
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.weighted_step import Step, loaded_item_count
+from fastbatch.utils.packages import is_fastai_function
 
 
 class _WorkerGuard(Wrapper):
@@ -91,7 +93,9 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
         if derived and micro is None:
             guards.append(_ValidationGuard(consumer, dl))
         if derived and dl.current is not None and dl.dl_state.half:
-            dl.current.in_halves = not dl.dl_state.source.builds_rows_alike()
+            is_stock_loop = is_fastai_function(type(consumer).all_batches)  # another might look into the batch
+            builds_alike = dl.dl_state.source.builds_rows_alike(masks_padding(consumer.model))
+            dl.current.in_halves = is_stock_loop and not builds_alike
             guards.append(DoubledBatches(consumer, dl.current, micro and micro.sizes["valid"]))
     with ExitStack() as stack:
         for guard in guards:

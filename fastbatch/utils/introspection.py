@@ -2,8 +2,10 @@
 
 import dis
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
-from types import CodeType, MemberDescriptorType
+from types import CodeType, FunctionType, MemberDescriptorType
+from typing import Any
 
 
 @cache
@@ -16,6 +18,13 @@ def slot_names(kind: type, with_c_fields: bool = False) -> tuple[str, ...]:
     bases = [base for base in kind.__mro__ if with_c_fields or "__slots__" in vars(base)]
     names = [name for base in bases for name, member in vars(base).items() if type(member) is MemberDescriptorType]
     return tuple(name for name in names if not (with_c_fields and name.startswith("__")))
+
+
+def closure_values(f: FunctionType) -> Iterator[Any]:
+    """Yield the values in the closure of `f`."""
+    for cell in f.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

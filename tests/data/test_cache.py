@@ -230,6 +230,15 @@ def test_one_changed_label_is_seen_also_through_a_subset(make):
         dataset.labels[70 + count] = 1
 
 
+@pytest.mark.filterwarnings("error:The cache has been emptied")
+def test_dates_and_intervals_in_a_table_are_no_change():
+    dataset = Rows()
+    dataset.frame = pd.DataFrame({"bin": pd.qcut(range(40), 4), "at": pd.date_range("2020", periods=40, tz="UTC")})
+    dl = row_dls(dataset).train
+    list(dl), pop_count(), list(dl)
+    assert pop_count() == RELOADED
+
+
 def from_a_table(folder):
     names = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*"))]
     frame = pd.DataFrame({"name": names, "label": "a", "valid": False})

@@ -254,13 +254,14 @@ def test_a_fit_leaves_no_process_to_hold_a_pipe_open(monkeypatch):
 
 
 SCRIPT = """
-import multiprocessing, os, sys
+import multiprocessing, sys
 class Late:
     def __len__(self): return 8
-    def __getitem__(self, i): return {}, 0
+    def __getitem__(self, i): return sys.modules["__mp_main__"].PRELOADED, 0
 PRELOADED = "fastai.data.core" in sys.modules
 if __name__ == "__main__":
     from fastbatch import dls_from_dsets
+    sys.stderr = sys.stdout
     multiprocessing.set_start_method("forkserver")
     unfinished = iter(dls_from_dsets(Late(), bs=1, num_workers=2).train)
     print(next(unfinished)[0].item())
@@ -268,5 +269,5 @@ if __name__ == "__main__":
 
 
 def test_the_fork_server_has_fastai_and_a_script_may_exit_in_mid_pass():
-    Path("script.py").write_text(SCRIPT.format('sys.modules["__mp_main__"].PRELOADED'))
-    assert run_python("script.py", timeout=100).strip() == "True"
+    Path("script.py").write_text(SCRIPT)
+    assert run_python("script.py", timeout=100).endswith("True\n")

@@ -114,6 +114,7 @@ def seeded(seed=1):
 RESEEDING = {
     "rng.seed": (fastai_loaders, lambda dls, seed: dls.rng.seed(seed)),
     "rng": (fastai_loaders, lambda dls, seed: setattr(dls.train, "rng", random.Random(seed))),
+    "rng.setstate": (fastai_loaders, lambda dls, seed: dls.rng.setstate(random.Random(seed).getstate())),
     "seed": (fastai_loaders, lambda dls, seed: setattr(dls.train, "seed", seed)),
     "generator": (
         lambda: torch_loaders(shuffle=True, generator=seeded()),
@@ -162,6 +163,18 @@ def test_an_assigned_seed_is_that_of_rebatch():
     assert dls.train.seed == 5 and run_again(dls) == run_again(rebatch(fastai_loaders(), seed=5))
     with pytest.raises(ValueError, match="seed=-1"):
         dls.train.seed = -1
+
+
+def test_a_loader_that_has_a_seed_of_its_own_keeps_it():
+    class Seeded(TfmdDL):
+        seed = 0
+
+        def get_idxs(self):
+            return random.Random(self.seed).sample(range(self.n), self.n)
+
+    dl = rebatch(DataLoaders(Seeded(list(range(8)), 8, num_workers=0))).train
+    dl.seed = 3
+    assert dl.seed == 3 and next(iter(dl)).tolist() == random.Random(3).sample(range(8), 8)
 
 
 class Corrupted(Noisy):

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -84,6 +85,12 @@ def draws():
 def test_a_seed_gives_the_training_orders_and_augmentations_that_it_gave(draws, name):
     dls = stored_draws.MAKERS[name]()
     assert_close(stored_draws.two_passes(dls) + stored_draws.two_passes(dls), draws[name], 1e-6)
+
+
+def test_a_global_with_the_name_of_an_attribute_changes_no_draw(draws, monkeypatch):
+    monkeypatch.setattr(stored_draws, "first", random.Random(0), raising=False)
+    found = stored_draws.two_passes(stored_draws.MAKERS["owned"]())
+    assert_close(found, draws["owned"][: len(found)], 1e-6)
 
 
 @pytest.mark.parametrize("name", stored_draws.PICKLED)

@@ -8,11 +8,13 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.rnn import ModelResetter
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.learner import Learner, Metric
+from fastai.learner import Learner, Metric, ValueMetric
 from fastai.metrics import F1Score, LossMetrics, Perplexity, accuracy
+from fastai.text.data import TensorText, pad_input
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
 from transformers import GPT2Config, GPT2LMHeadModel, default_data_collator
 
 from fastbatch import (
@@ -119,8 +121,57 @@ class WorstBatch(Metric):
 
 
 def pooled_loss_and_metrics():
-    metrics = [pooled, accuracy, WorstBatch(), F1Score(average="macro")]
-    return learner(loaders(points(22)), loss_func=pooled, metrics=metrics)
+    return learner(loaders(points(22)), loss_func=pooled, metrics=[pooled, accuracy, F1Score(average="macro")])
+
+
+class Combined:
+    def __init__(self):
+        self.alpha, self.summed = 0.5, nn.CrossEntropyLoss(reduction="sum")
+
+    def __call__(self, pred, y):
+        return self.summed(pred, y) + self.alpha * pooled(pred, y)
+
+
+def combined_loss():
+    return learner(loaders(points(22)), loss_func=Combined())
+
+
+def metric_of_the_users_class():
+    return learner(loaders(points(22)), metrics=WorstBatch())
+
+
+class Keeping(nn.Module):
+    def forward(self, x):
+        self.mu = x
+        return x
+
+
+def loss_that_reads_the_model():
+    model = mlp(Keeping())
+    return learner(loaders(points(22)), model, loss_func=lambda pred, y: pooled(pred, y) + model[2].mu.square().sum())
+
+
+def metric_that_reads_a_hook():
+    model, kept = mlp(), {}
+    model[0].register_forward_hook(lambda layer, args, out: kept.update(out=out))
+    return learner(loaders(points(22)), model, metrics=lambda pred, y: (kept["out"][:, 0] * y).sum())
+
+
+def callback_that_adds_up_the_loss():
+    add = Callback(after_batch=lambda cb: totals.append(cb.loss.item() * (not cb.training)))
+    totals, learn = [], summed_loss().add_cb(add)
+    learn.metrics = ValueMetric(lambda: sum(totals), "total")
+    return learn
+
+
+def padding_by_fastai():
+    class Averaged(nn.Module):
+        def forward(self, tokens):
+            return tokens.double().mean(1, keepdim=True).expand(-1, 6) / 9
+
+    texts = [(TensorText(torch.arange(2, 4 + i)), torch.tensor(i % 3)) for i in range(22)]
+    stock = DataLoaders(*(TfmdDL(texts, bs=4, before_batch=pad_input, num_workers=0) for _ in range(2)))
+    return learner(stock, nn.Sequential(Averaged(), mlp()))
 
 
 class WithTerms(nn.Module):
@@ -130,7 +181,7 @@ class WithTerms(nn.Module):
 
 
 def terms_of_a_loss():
-    added = Callback(after_loss=lambda cb: setattr(cb.learn, "loss", cb.loss + cb.pred.square().mean()))
+    added = Callback(after_loss=lambda cb: setattr(cb.learn, "loss", cb.loss + cb.pred.square().sum()))
     return learner(loaders(points(22)), loss_func=WithTerms(), metrics=LossMetrics("largest"), cbs=added)
 
 
@@ -165,6 +216,12 @@ def pairs_in_the_model():
     return learner(loaders(points(24)), nn.Sequential(mlp(), Similarities()), loss_func=in_batch)
 
 
+def test_a_model_that_compares_the_items_of_a_batch_has_stocks_loss():
+    learn = pairs_in_the_model()
+    learn.dls = rebatch(learn.dls)
+    assert_close(learn.validate(), pairs_in_the_model().validate(), 1e-6)
+
+
 def weights_from_a_callback():
     def weighted(pred, y):
         return (functional.cross_entropy(pred, y, reduction="none") * keeper.weights).sum()
@@ -197,12 +254,19 @@ def size_in_a_callback():
     return learner(loaders(points(16)), cbs=Callback(before_batch=lambda cb: cb.x.view(4, 6)))
 
 
-RAGGED = (one_of_each_size, grouped_by_size, grouped_by_size_in_workers, padding_that_the_model_sees)
-#: Ranks share no state between batches, and stop with the advice to set `val_bs` if items cannot be stacked.
-NOT_ON_RANKS = (state_in_the_model, grouped_by_size, grouped_by_size_in_workers)
+RAGGED = (padding_by_fastai, one_of_each_size, grouped_by_size, grouped_by_size_in_workers, padding_that_the_model_sees)
+#: Ranks share no state between batches or outside the learner. If items cannot be stacked, they stop and name `val_bs`.
+NOT_ON_RANKS = (
+    callback_that_adds_up_the_loss,
+    metric_that_reads_a_hook,
+    state_in_the_model,
+    grouped_by_size,
+    grouped_by_size_in_workers,
+)
 SCRIPTS = [
     *(summed_loss, pooled_loss_and_metrics, terms_of_a_loss, targets_from_collation, padding_that_the_model_sees),
-    *(pairs_in_the_model, weights_from_a_callback, size_in_a_callback),
+    *(weights_from_a_callback, size_in_a_callback, combined_loss, metric_of_the_users_class),
+    *(loss_that_reads_the_model, metric_that_reads_a_hook, callback_that_adds_up_the_loss, padding_by_fastai),
     *(one_of_each_size, only_the_first_item, grouped_by_size, grouped_by_size_in_workers, dropping_the_last_batch),
     *(size_in_a_batch_transform, size_in_the_model, state_in_the_model),
 ]
@@ -231,11 +295,21 @@ def test_the_user_is_told_once_and_bs_reads_back_the_truth():
     assert len(said) == 1 and (dl.bs, len(dl)) == (4, 6)
 
 
-def test_a_metric_that_cannot_take_a_half_gets_the_cure():
-    learn = learner(rebatch(loaders(points(8))), metrics=lambda pred, y: (pred.argmax(1) == learn.kept).float().mean())
-    learn.add_cb(Callback(before_batch=lambda cb: setattr(cb.learn, "kept", cb.y)))
-    with pytest.warns(UserWarning, match="set val_bs=4"), pytest.raises(RuntimeError, match="must match"):
+def test_a_callback_that_fails_after_a_doubled_batch_gets_the_cure():
+    learn = learner(rebatch(loaders(points(8))), cbs=Callback(after_batch=lambda cb: cb.x.view(4, 6)))
+    with pytest.warns(UserWarning, match="set val_bs=4"), pytest.raises(RuntimeError, match="invalid for input"):
         learn.validate()
+
+
+def test_a_learner_with_a_loop_of_its_own_gets_ordinary_batches():
+    class Looping(Learner):
+        def all_batches(self):
+            for i, (x, y) in enumerate(self.dl):
+                self.one_batch(i, (x.clone(), y))
+
+    stock = loaders(points(22), create_batch=lambda items: default_collate(items))
+    found = [Looping(dls, mlp(), lambda pred, y: pooled(pred, y).float()).validate() for dls in (stock, rebatch(stock))]
+    assert_close(*found, 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*twice the training size")
@@ -256,7 +330,7 @@ def test_results_on_ranks_are_those_of_stock_fastai(script, nprocs, split):
 
 @pytest.mark.filterwarnings("error:.*twice the training size")
 @pytest.mark.parametrize("cbs", [[], [FastStepCallback], [MicroBatchCallback]], ids=["bare", "fast", "micro"])
-@pytest.mark.parametrize("script", [summed_loss, pooled_loss_and_metrics, terms_of_a_loss, targets_from_collation])
+@pytest.mark.parametrize("script", [summed_loss, pooled_loss_and_metrics, combined_loss, targets_from_collation])
 def test_the_model_and_the_shape_log_still_get_the_doubled_batch(script, cbs):
     learn, sizes = script(), []
     learn.dls = rebatch(learn.dls)
@@ -276,8 +350,8 @@ def test_a_batch_that_does_not_fit_leaves_stocks_results_and_each_row_once(cbs, 
             wrap(loaders(points(22))), model, loss_func=nn.CrossEntropyLoss(reduction="sum"), cbs=[kept, *cbs]
         )
         Path("preds").mkdir(exist_ok=True)
-        found = learn.get_preds(with_input=True, with_loss=True, save_preds=Path("preds"))
-        saved = [torch.load(path) for path in sorted(Path("preds").iterdir(), key=lambda path: int(path.name))]
+        found = learn.get_preds(with_input=True, with_loss=True), learn.get_preds(save_preds=Path("preds"))
+        saved = [torch.load(f"preds/{i}") for i in range(6)]
         shutil.rmtree("preds")
         return found, torch.cat(saved), learn.validate(), torch.cat(gather_batches(learn, kept.xs))
 

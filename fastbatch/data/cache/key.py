@@ -97,7 +97,9 @@ def _entries(value: Any) -> list[Any]:
         return [len(value), *value, *value.values()]
     if isinstance(value, pd.DataFrame):
         return [entry for _, column in value.items() for entry in _entries(column)]
-    values = value.to_numpy() if isinstance(value, pd.Series) else value
+    values = value
+    if isinstance(value, pd.Series):  # dates and intervals would be new objects each time
+        values = (value if value.dtype == object else pd.util.hash_pandas_object(value, index=False)).to_numpy()
     if isinstance(value, Tensor) and value.is_cpu and is_plain_data(value) and _has_short_rows(value):
         values = detach_plain(value).flatten().contiguous().view(torch.uint8).numpy()
     if type(values) is not np.ndarray or not _has_short_rows(values):

@@ -90,8 +90,8 @@ class SpeedUps:
         """Whether `collate` only stacks tuples of tensors, so that fastbatch may stack them itself."""
         return False
 
-    def builds_rows_alike(self) -> bool:
-        """Whether a batch is known to hold each item as a smaller one would, but for padding that models mask."""
+    def builds_rows_alike(self, may_pad: bool) -> bool:
+        """Whether a batch is known to hold each item as a smaller one would, or only padded further if it `may_pad`."""
         return False
 
     def batcher(self) -> Batcher | None:

@@ -74,8 +74,8 @@ class IndexedSource(Source):
     def stacks(self) -> bool:
         return stock.only_stacks(self.dl)
 
-    def builds_rows_alike(self) -> bool:
-        return stock.builds_rows_alike(self.dl)
+    def builds_rows_alike(self, may_pad: bool) -> bool:
+        return stock.builds_rows_alike(self.dl, may_pad)
 
     def loads_by_key(self) -> bool:
         dl = self.dl

@@ -74,11 +74,14 @@ def only_stacks(dl: Any) -> bool:
     )
 
 
-def builds_rows_alike(dl: Any) -> bool:
-    """Whether all code that sees a whole batch, from padding to transforms, is fastai's, torch's or transformers'."""
-    steps = [dl.do_batch, dl.create_batch, *transforms(dl.before_batch), *transforms(dl.after_batch)]
-    functions = [wrapped_function(step) or step for step in steps]
-    return all(package_of(getattr(f, "func", f)) in ("fastai", "torch", "transformers") for f in functions)
+def builds_rows_alike(dl: Any, may_pad: bool) -> bool:
+    """Whether all code that sees a whole batch is fastai's or torch's. Their padding, or transformers', `may_pad`."""
+    padding = transforms(dl.before_batch)
+    steps = [
+        wrapped_function(step) or step for step in (dl.do_batch, dl.create_batch, *padding, *transforms(dl.after_batch))
+    ]
+    known = ("fastai", "torch", "transformers") if may_pad else () if padding else ("fastai", "torch")
+    return all(package_of(getattr(step, "func", step)) in known for step in steps)
 
 
 def item_state(dl: Any) -> Any:

@@ -213,8 +213,8 @@ class StreamSource(Source):
     def stacks(self) -> bool:
         return stock.only_stacks(self.dl)
 
-    def builds_rows_alike(self) -> bool:
-        return stock.builds_rows_alike(self.dl)
+    def builds_rows_alike(self, may_pad: bool) -> bool:
+        return stock.builds_rows_alike(self.dl, may_pad)
 
     def safe_to_read_here(self) -> bool:
         return True

@@ -6,7 +6,7 @@ import signal
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class WorkerGroup:
         self._source_failed = False  # a connection error came from the user's stream or sampler, not from a worker
         self._loader: Any = None
         self._iterator: Any = None
-        self._finalizer: Callable[[], Any] | None = None
+        self._finalizer: Any = None
 
     def run(
         self, data: Builder | Parcel, steps: Iterator[StepInfo], seed: int
@@ -77,7 +77,8 @@ class WorkerGroup:
             raise
         finally:
             self._sampler.unsent = ()
-            if not (healthy and self._loader is not None and self._loader.persistent_workers):
+            running = self._finalizer is not None and self._finalizer.still_active()  # not so once Python exits
+            if not (healthy and running and self._loader.persistent_workers):
                 self._stop()
             else:
                 compat.watch_workers(self._iterator, False)  # or a death would raise an error in the user's code
