@@ -94,11 +94,13 @@ def many_photos(folder: Path) -> list[Row]:
     files = data.photos(folder, 5000 + 2)
     stock = partial(data.image_dls, files)
     ours = {name: rebatched(stock, num_workers=data.WORKERS, **_OPTIONS[name]) for name in (FAST, CACHED)}
+    ours[CACHED + PERSISTENT] = rebatched(stock, num_workers=data.WORKERS, persistent_workers=True, **_OPTIONS[CACHED])
     by_hand = epochs(lambda: baselines.torch_loader(baselines.TensorFiles(files[:-2])))
     results = measure({STOCK: epochs(lambda: stock().train), TENSORS: by_hand, **ours})
     table = rows("5,000 photos, training", results)
     table[FAST] = table[FAST].with_torch_ratio(results[FAST].over(results[TENSORS]), least=1)
-    table[CACHED] = table[CACHED].with_min_ratio(5)
+    share = results[CACHED].over(results[CACHED + PERSISTENT]).median
+    table[CACHED] = table[CACHED].with_target("≥ 0.85 × persistent workers", share >= 0.85)
     return list(table.values())
 
 

@@ -68,11 +68,14 @@ def _add(a: Any, b: Any) -> Any:
 def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
     """Return the attributes in which `metric` keeps its sums, or None if it must be shown whole batches."""
     accumulate = getattr(metric.accumulate, "__func__", None)
-    if slices and accumulate is AvgMetric.accumulate:
-        function = metric.func.func if isinstance(metric.func, partial) else metric.func
-        if not any(function is known for known in _MEANS):
-            return None
-    return _SUMS.get(accumulate)
+    return None if slices and accumulate is AvgMetric.accumulate and not is_mean(metric) else _SUMS.get(accumulate)
+
+
+def is_mean(metric: Any) -> bool:
+    """Whether `metric` averages a function that is known to be a mean over items."""
+    function = getattr(metric, "func", None)
+    function = function.func if isinstance(function, partial) else function
+    return isinstance(metric, AvgMetric) and any(function is known for known in _MEANS)
 
 
 def single_rank_metric_values(own_group: Any) -> AbstractContextManager[None]:

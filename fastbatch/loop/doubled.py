@@ -10,12 +10,13 @@ from fastai.learner import Learner, Recorder
 
 from fastbatch.data.epoch_iterator import EpochIterator, Halves
 from fastbatch.data.workers.failures import explain_failure
+from fastbatch.distributed.metrics import is_mean
 from fastbatch.errors import RankError
 from fastbatch.loop.doubling_rules import may_run_as_one
 from fastbatch.loop.last_pass import split_last_batch
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
-from fastbatch.step.losses.library import is_library_loss
+from fastbatch.step.losses.library import is_library_loss, is_mean_over_items
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.weighted_step import loaded_item_count
 from fastbatch.utils import nested
@@ -42,13 +43,14 @@ class DoubledBatches(Wrapper):
         self.half = self.dl_state.half or 1
         self._sizes: list[int] = []  # of the halves, while they run as one batch
         self._xb: Any = None  # the inputs of that batch
-        self._losses: list[Any] | None = None  # of the halves, once the loss has been called
+        self._losses: list[Any] | None = None  # of the halves, once it is time for the loss; empty for a whole one
         self._is_first, self._in_after_batch = True, False
         gathering = vars(learn).get("gather_preds")
         self._predicts = gathering is not None
         # `get_preds` names its files by `iter`, so each half needs a number of its own.
         self._saves = gathering is not None and bool(gathering.save_preds or gathering.save_targs)
         self._apart = self._saves or (micro_bs or 2 * self.half) < 2 * self.half or not may_run_as_one(learn)
+        self._only_means = not iterator.in_halves and all(map(is_mean, learn.metrics))  # which need no halves
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if self._sizes:  # a callback is running a pass of its own
@@ -138,7 +140,9 @@ class DoubledBatches(Wrapper):
             if learn.xb is not self._xb:
                 raise _NotByRowsError("it has been cut into micro-batches")
             inner(name)
-            if len(learn.yb):  # fastai's next move is to call it, so no callback sees this
+            if self._only_means and is_mean_over_items(learn.loss_func, learn.yb):
+                self._losses = []
+            elif len(learn.yb):  # fastai's next move is to call it, so no callback sees this
                 learn.loss_func = partial(self._loss, learn.loss_func)
         else:
             inner(name)

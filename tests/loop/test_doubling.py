@@ -104,6 +104,17 @@ def summed_loss():
     return learner(loaders(points(22)), loss_func=nn.CrossEntropyLoss(reduction="sum"))
 
 
+def class_weights():
+    return learner(
+        loaders(points(22)), loss_func=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 5]).double()), metrics=accuracy
+    )
+
+
+def ignored_labels():
+    items = [(x, y if i % 3 else torch.tensor(-100)) for i, (x, y) in enumerate(points(22))]
+    return learner(loaders(items), metrics=accuracy)
+
+
 def pooled(pred, y):
     return pred.softmax(1)[y == 0, 0].sum() / (1 + (y == 0).sum())
 
@@ -265,7 +276,14 @@ NOT_ON_RANKS = (
 )
 SCRIPTS = [
     *(summed_loss, pooled_loss_and_metrics, terms_of_a_loss, targets_from_collation, padding_that_the_model_sees),
-    *(weights_from_a_callback, size_in_a_callback, combined_loss, metric_of_the_users_class),
+    *(
+        class_weights,
+        ignored_labels,
+        weights_from_a_callback,
+        size_in_a_callback,
+        combined_loss,
+        metric_of_the_users_class,
+    ),
     *(loss_that_reads_the_model, metric_that_reads_a_hook, callback_that_adds_up_the_loss, padding_by_fastai),
     *(one_of_each_size, only_the_first_item, grouped_by_size, grouped_by_size_in_workers, dropping_the_last_batch),
     *(size_in_a_batch_transform, size_in_the_model, state_in_the_model),

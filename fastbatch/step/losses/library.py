@@ -70,6 +70,19 @@ def _counts_labels(loss_func: Any, yb: Any) -> bool:
     return is_index and _is_one_of(loss_func, _CROSS_ENTROPIES)
 
 
+def is_mean_over_items(loss_func: Any, yb: Any) -> bool:
+    """Whether the loss of a batch with these targets is known to be the mean of its items' losses."""
+    if (
+        not _is_one_of(loss_func, _CROSS_ENTROPIES + _ELEMENTWISE)
+        or _argument(loss_func, "reduction", "mean") != "mean"
+    ):
+        return False
+    if not _counts_labels(loss_func, yb):
+        return True
+    ignored = strip_subclass(yb[0]) == _argument(loss_func, "ignore_index", -100)
+    return _argument(loss_func, "weight") is None and not ignored.any()
+
+
 class Denominator:
     """What a mean divides by: the number of targets or, for cross-entropy, the weights of those not ignored.
 
