@@ -26,7 +26,7 @@ from fastai.vision.core import PILImage
 from fastai.vision.data import ImageBlock, ImageDataLoaders
 from fasttransform import Transform
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
 from fastbatch.data.build import Builder
@@ -125,6 +125,15 @@ def test_batches_are_bit_identical_and_items_load_once(images, pipeline, fast_im
     assert epoch(cached) == expected[0]
     pop_count()
     assert [epoch(cached), epoch(cached)] == expected[1:] and pop_count() == 4 * RELOADED
+
+
+@pytest.mark.parametrize("persistent_workers", [False, True])
+def test_workers_read_large_items_back_as_they_were(persistent_workers):
+    def make(**options):
+        return row_dls(Rows(16, 10_000), collate_fn=lambda items: default_collate(items), **options)
+
+    plain, cached = make(cache=False), make(num_workers=1, persistent_workers=persistent_workers)
+    assert [epoch(cached), epoch(cached)] == [epoch(plain), epoch(plain)]
 
 
 def test_a_copy_without_a_cache_leaves_the_originals_alone_and_switching_it_off_empties_it(images):

@@ -44,7 +44,7 @@ class DatasetCache:
             self._log_once.debug("Items whose key is no index of the dataset, such as %r, are not cached.", key)
             return self.pipeline.start(key)
         if offset := self.store.offsets.item(key):
-            return packing.unpack(self.store.bytes, offset)
+            return packing.unpack(self.store.bytes, offset, self.store.read)
         item = start_deterministically(self.pipeline, key, seed)
         try:
             record = packing.pack(item, self.for_stacking)

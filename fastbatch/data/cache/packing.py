@@ -6,6 +6,7 @@ differ only in those values, so a batch of them can be read in one go.
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,12 @@ def _read_header(data: Bytes, offset: int) -> tuple[bytes, list[int], bool, int]
     return pickled, sizes, stackable, length
 
 
-def unpack(data: Bytes, offset: int) -> Any:
-    """Return the item whose record starts at `offset`. `data` must be read-only, so that its tensors are copied."""
+def unpack(data: Bytes, offset: int, read: Callable[[int, int], Bytes]) -> Any:
+    """Return the item whose record starts at `offset`. `read(start, size)` gives a copy, or a read-only view."""
     pickled, sizes, _, length = _read_header(data, offset)
     buffers, start = [], offset + length
     for size in sizes:
-        buffers.append(data[start : start + size])
+        buffers.append(read(start, size))
         start += size
     return pickle.loads(pickled, buffers=buffers)
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from fastbatch.data.shared_memory import WORD, Address, Bytes, SharedFile
 
+_LARGE_BYTES = 1 << 16
+
 
 class Budget:
     """Counts the bytes that several stores hold, each under its own account, so that one limit covers them all."""
@@ -48,6 +50,8 @@ class Store:
     The file holds the offset of each record (0 while there is none), three counts, and the records.
     """
 
+    for_one_pass = False  # this process reads each record once, and copying a large one costs less than mapping it
+
     def __init__(self, n: int, budget: Budget, account: int, limit: int, ranks: int = 1) -> None:
         self.n, self.budget, self.account, self.limit = n, budget, account, limit
         self._records_start = (n + 3) * WORD
@@ -65,6 +69,13 @@ class Store:
         view = self.file.bytes.view()
         view.flags.writeable = False
         return view
+
+    def read(self, start: int, size: int) -> Bytes:
+        """Return some bytes of a record, which must not be written to unless they are a copy."""
+        if not self.for_one_pass or size < _LARGE_BYTES:
+            return self.bytes[start : start + size]
+        copy = np.empty(size, np.uint8)
+        return copy if os.preadv(self.file.fd, [copy.data], start) == size else self.bytes[start : start + size]
 
     @property
     def missing(self) -> int:

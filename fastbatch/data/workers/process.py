@@ -66,6 +66,7 @@ class WorkerDataset(Dataset[Prepickled]):
         own_files = []
         if (cache := builder.dataset_cache) is not None:
             own_files += [cache.store.file, cache.store.budget.file]
+            cache.store.for_one_pass = not self._persistent
         if self._buffers is not None:
             builder.allocate = partial(self._buffers.allocate, info.id)
             own_files.append(self._buffers.file)
