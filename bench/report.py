@@ -135,7 +135,7 @@ def publish() -> None:
     """Write the tables and the chart from results.json."""
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     rows = {name: [_row(fields) for fields in result["rows"]] for name, result in results.items()}
-    if charted := [row for name in _CHARTED for row in rows.get(name, ())]:
+    if charted := [row for name in _CHARTED for row in rows.get(name, ()) if row.unit != "MB"]:
         CHART.parent.mkdir(exist_ok=True)
         chart(charted).savefig(CHART, dpi=110)
     for page, on_gpu in ((PAGE, False), (GPU_PAGE, True)):

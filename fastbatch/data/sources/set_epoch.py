@@ -41,9 +41,9 @@ def set_epoch(obj: Any, epoch: int, told: dict[str, Any]) -> None:
     """
     if not hasattr(obj, "set_epoch"):
         return
-    stored = _stored_epoch(obj)
+    stored, is_first = _stored_epoch(obj), not told and not epoch
     assigned = told.get("passes") == epoch - 1 and stored and told["epoch"][:1] != stored
-    if note_calls(obj) or assigned or (not told and not epoch and any(value > 0 for value in stored)):
+    if note_calls(obj) or assigned or (is_first and any(value > 0 for value in stored)):
         told[_BY_THE_SCRIPT] = True
     if _BY_THE_SCRIPT in told:
         return
@@ -52,12 +52,8 @@ def set_epoch(obj: Any, epoch: int, told: dict[str, Any]) -> None:
         obj.set_epoch(epoch)
     finally:
         _is_our_call.reset(token)
-    if (
-        not told
-        and not epoch
-        and any(type(old) is int and old > 0 == vars(obj).get(key) for key, old in before.items())
-    ):
-        vars(obj).update(before)  # the script had set it before we came, and it is not called `epoch`
+    if is_first and any(type(old) is int and old > 0 and vars(obj).get(key) == 0 for key, old in before.items()):
+        vars(obj).update(before)  # the script had set it before its calls were noted, under another name than `epoch`
         told[_BY_THE_SCRIPT] = True
     told.update(passes=epoch, epoch=_stored_epoch(obj))
 

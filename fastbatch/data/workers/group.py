@@ -113,18 +113,17 @@ class WorkerGroup:
         try:
             for count, step_info in enumerate(steps):
                 in_flight.append(step_info)
-                sends = self._is_sent(data) and count < self.settings.num_workers
+                sends = count < self.settings.num_workers and self.can_send(data)
                 parcel = data.for_one_worker() if sends and isinstance(data, Parcel) else None
                 yield WorkerMessage(step_info.request, seed, parcel)
         except CONNECTION_ERRORS:
             self._source_failed = True
             raise
 
-    def _is_sent(self, data: Builder | Parcel | None) -> bool:
+    def can_send(self, data: Builder | Parcel | None) -> bool:
         """Whether `data` goes to running workers in a message. Otherwise they get it as they start."""
-        return isinstance(data, Parcel) and not (
-            data.only_at_start or self.settings.persistent or self.settings.one_pass
-        )
+        one_copy_each = self.settings.persistent or self.settings.one_pass
+        return isinstance(data, Parcel) and not (one_copy_each or data.only_at_start)
 
     def _take_back_data(self) -> None:
         """Have the workers drop their copy, with the files and the memory that it holds."""
@@ -166,7 +165,7 @@ class WorkerGroup:
         settings = self.settings
         logger.debug("Starting %d workers by %s.", settings.num_workers, settings.method)
         self._loader = DataLoader(
-            WorkerDataset(None if self._is_sent(data) else data, self._buffers, bool(settings.persistent)),
+            WorkerDataset(None if self.can_send(data) else data, self._buffers, bool(settings.persistent)),
             batch_size=None,
             sampler=self._sampler,
             num_workers=settings.num_workers,
@@ -177,7 +176,7 @@ class WorkerGroup:
             multiprocessing_context=settings.method,
             generator=torch.Generator(),
             prefetch_factor=settings.prefetch_factor,
-            persistent_workers=bool(settings.persistent) or self._is_sent(data),
+            persistent_workers=bool(settings.persistent) or self.can_send(data),
         )
         with starting.starting_workers(settings.method):
             self._iterator = iter(self._loader)

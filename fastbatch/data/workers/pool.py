@@ -7,7 +7,6 @@ from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.group import WorkerGroup, WorkerSettings
-from fastbatch.data.workers.parcel import Parcel
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 
 Results = Generator[tuple[StepInfo, BatchResult], None, None]
@@ -21,15 +20,13 @@ class WorkerPool:
 
     def run(self, builder: Builder, settings: WorkerSettings, steps: Iterator[StepInfo], seed: int) -> Results:
         """Return each of `steps` with its batch, in order. If there can be no workers, raise `CannotStartError` now."""
-        settings = settings._replace(method=starting.method_for(builder.source), surroundings=_surroundings(settings))
-        group = self._last
+        method = starting.method_for(builder.source)
+        # A new process would take these over from this one, so a kept one must not miss a change in them.
+        surroundings = () if method == "fork" or settings.persistent else (os.getcwd(), dict(os.environ))
+        settings, group = settings._replace(method=method, surroundings=surroundings), self._last
         kept = group if group is not None and group.settings == settings and group.is_running() else None
         data = (kept and kept.persistent_data) or starting.for_workers(builder)
-        if (
-            group is None
-            or kept is None
-            or (isinstance(data, Parcel) and data.only_at_start and not settings.persistent)
-        ):
+        if group is None or kept is None or not (settings.persistent or kept.can_send(data)):
             buffers = group.end() if group is not None else None
             buffers = SharedBufferPool.for_workers(settings.num_workers, settings.prefetch_factor + 1, buffers)
             group = WorkerGroup(settings, buffers, builder.source.dl.timeout)
@@ -51,8 +48,3 @@ class WorkerPool:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WorkerPool, ()
-
-
-def _surroundings(settings: WorkerSettings) -> tuple[object, ...]:
-    """Return what a new process would take over from this one, and a kept one would miss a change in."""
-    return () if settings.persistent else (os.getcwd(), dict(os.environ))
