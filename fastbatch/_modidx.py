@@ -244,6 +244,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastbatch/distributed/launch.py'),
                                               'fastbatch.distributed.launch._Job': ( 'distributed.html#_job',
                                                                                      'fastbatch/distributed/launch.py'),
+                                              'fastbatch.distributed.launch._backward_works_after_fork': ( 'distributed.html#_backward_works_after_fork',
+                                                                                                           'fastbatch/distributed/launch.py'),
                                               'fastbatch.distributed.launch._call_as_rank': ( 'distributed.html#_call_as_rank',
                                                                                               'fastbatch/distributed/launch.py'),
                                               'fastbatch.distributed.launch._descendants': ( 'distributed.html#_descendants',
