@@ -164,7 +164,8 @@ class Builder:
 
     def _collate_seeded(self, request: BatchRequest, items: list[Any]) -> Any:
         """Collate from the seed of the batch. A mapping gets the same draws and padding on any number of ranks."""
-        seeds = Seeds(_batch_seed(request), _batch_seed(self._for_owned(request)))
+        seed = _batch_seed(request)
+        seeds = Seeds(seed, seed if self.owned_seed is None else _batch_seed(request._replace(seed=self.owned_seed)))
         self._generators.seed(seeds)
         batch = self._collate(items)
         if not isinstance(batch, Mapping):
@@ -191,7 +192,8 @@ class Builder:
         """Return the items that load, and record the others in `built`."""
         items = []
         span = request.start, request.start + len(request.keys)
-        seeds = map(Seeds, item_seeds(request.seed, *span), item_seeds(self._for_owned(request).seed, *span))
+        of_pass = item_seeds(request.seed, *span)
+        seeds = map(Seeds, of_pass, of_pass if self.owned_seed is None else item_seeds(self.owned_seed, *span))
         keeps_none = self.source.collates_none()
         for position, (key, given, seed) in enumerate(zip(request.keys, inputs, seeds, strict=True), request.start):
             try:
@@ -208,9 +210,6 @@ class Builder:
             else:
                 items.append(item)
         return items
-
-    def _for_owned(self, request: BatchRequest) -> BatchRequest:
-        return request if self.owned_seed is None else request._replace(seed=self.owned_seed)
 
     def _seeded(self, make: Callable[[Any, int], Any], given: Any, seeds: Seeds) -> Any:
         """Make an item from its seed. If that has created new random generators, make it again with those seeded."""

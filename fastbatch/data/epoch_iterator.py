@@ -189,9 +189,8 @@ class EpochIterator:
             for pair in zip(results, results, strict=True):
                 (_, a), (_, b) = pair
                 sizes = [len(step_info.request.keys) - len(built.lost) for step_info, built in pair]
-                batch = (
-                    b.batch if a.batch is None else a.batch if b.batch is None else Halves([a.batch, b.batch], sizes)
-                )
+                made = [built.batch for built in (a, b) if built.batch is not None]
+                batch = Halves(made, sizes) if len(made) == 2 else next(iter(made), None)
                 yield whole_steps.popleft(), BatchResult(batch, a.lost + b.lost, a.bad + b.bad, a.warning)
 
     def _results(self, builder: Builder, steps: Iterator[StepInfo]) -> Results:

@@ -128,8 +128,7 @@ def following(options: Options, train_bs: int | None, shard: Shard | None = None
     # Code for batches of one seldom takes two, and with `drop_last` the size decides which items are validated.
     mult = 1 if options.default_mult and (train_bs == 1 or options.drop_last) else options.val_mult
     local_bs = (shard or Shard()).local_bs(train_bs)
-    if (
-        options.default_mult and local_bs != train_bs
-    ):  # one process's batches, whose size a loss or metric may depend on
+    # With `split_batches`, ranks validate one process's batches, since a loss or metric may depend on their size.
+    if options.default_mult and local_bs != train_bs:
         return replace(options, bs=train_bs, val_mult=train_bs / local_bs, default_mult=False)
     return replace(options, bs=max(1, round(mult * local_bs)))

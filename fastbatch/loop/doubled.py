@@ -156,13 +156,14 @@ class DoubledBatches(Wrapper):
     def _loss(self, loss_func: Any, pred: Any, *yb: Any) -> Any:
         """Return the loss of both halves, as fastai would average it over two batches."""
         self.learn.loss_func, self._losses = loss_func, []
+        halves = self._each_half()
         # A loss that the model has computed may know how to do without the other half.
-        of_half = getattr(loss_func, "loss_by_rows", lambda ybs: loss_func)([half["yb"] for half in self._each_half()])
+        of_half = getattr(loss_func, "loss_by_rows", lambda ybs: loss_func)([half["yb"] for half in halves])
         if of_half is None or not nested.is_by_rows((pred, yb), sum(self._sizes)) or self._may_hold_pairs(pred, yb):
             if not self._predicts:
                 raise _NotByRowsError("the loss does not follow from a row for each item")
             return loss_func(pred, *yb)  # `get_preds` returns no mean, and a hook must not see the batch twice
-        self._losses += [of_half(half["pred"], *half["yb"]) for half in self._each_half()]
+        self._losses += [of_half(half["pred"], *half["yb"]) for half in halves]
         (a, b), (first, second) = self._losses, self._sizes
         return torch.cat([a, b]) if a.ndim else (a * first + b * second) / (first + second)
 

@@ -14,13 +14,12 @@ from fastai.learner import AvgMetric, Learner
 from fastai.metrics import LossMetric
 from torch import nn
 
+from fastbatch.checkpoint.state.owners import MODULE_INTERNALS
 from fastbatch.step.handlers import Handlers
 from fastbatch.step.losses.library import has_sum_reduction, is_library_loss
 from fastbatch.step.micro_batches import is_stateful
 from fastbatch.utils.introspection import closure_values, global_names
 from fastbatch.utils.packages import is_user_package, package_of
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def may_run_as_one(learn: Learner) -> bool:
@@ -75,4 +74,4 @@ def _parts(x: Any) -> list[Any] | None:
         return None
     held = [*x.children(), *x.parameters(), *x.buffers()] if isinstance(x, nn.Module) else []
     bound = getattr(x, "__self__", None), getattr(x, "__func__", None)
-    return [type(x), *bound, *held, *(value for name, value in vars(x).items() if name not in _MODULE_INTERNALS)]
+    return [type(x), *bound, *held, *(value for name, value in vars(x).items() if name not in MODULE_INTERNALS)]
