@@ -17,8 +17,6 @@ from fasttransform.cast import explode_types
 from torch import _C, Tensor
 from torch.distributed import distributed_c10d
 
-from fastbatch.utils.patches import patched
-
 #: The private methods of `Learner` that fastbatch wraps or calls, under short names.
 LOOP_METHODS = {
     "stage": "_with_events",  # runs a body between a `before_` and an `after_` event
@@ -220,37 +218,11 @@ def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return old
 
 
-def watching_grad(note: Callable[[Any, Any, bool], None]) -> AbstractContextManager[None]:
-    """Inside the block, `torch.autograd.grad` first calls `note(outputs, inputs, create_graph)`, however imported."""
-    run = vars(torch.autograd)["_engine_run_backward"]
-
-    def watched(outputs: Any, seeds: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad"):
-            note(outputs, inputs, create)
-        return run(outputs, seeds, retain, create, inputs, *args, **kwargs)
-
-    return patched(torch.autograd, _engine_run_backward=watched)
-
-
-def result_shapes(node: Any) -> list[tuple[int, ...]]:
-    """Return the shapes of the outputs of the operation behind an autograd node, with () for a nested tensor."""
-    return [() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata]
-
-
-def result_dtype(node: Any, index: int) -> torch.dtype:
-    """Return the dtype of one output of the operation behind an autograd node."""
-    dtype: torch.dtype = node._input_metadata[index].dtype
-    return dtype
-
-
-def saved_value(node: Any, name: str) -> Any:
-    """Return an argument that an autograd node has kept, or None if it has none of that name or has freed it."""
-    try:
-        return getattr(node, f"_saved_{name}", None)
-    except RuntimeError:
-        return None
-
-
-def creation_number(node: Any) -> int:
+def node_number(node: Any) -> int:
     """Return a number that is higher for an autograd node that was made later."""
     return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    """Return the `node_number` of the next autograd node that this thread makes."""
+    return int(_C._autograd._get_sequence_nr())

@@ -70,14 +70,6 @@ def test_what_a_fastai_loader_notes_on_itself():
     assert list(dl) and dl.n_inp and vars(dl).keys() >= compat.LOADER_NOTES, CHANGED
 
 
-def test_calls_of_autograd_grad_can_be_watched():
-    x, noted = torch.ones(2, requires_grad=True), []
-    with compat.watching_grad(lambda outputs, inputs, create_graph: noted.append(create_graph)):
-        torch.autograd.grad(x.square().sum(), x, create_graph=True)
-        x.sum().backward()
-    assert noted == [True], CHANGED
-
-
 def test_get_preds_sorts_by_the_pinned_list_after_the_pass():
     class Reverse(Callback):
         def after_validate(self):
@@ -138,15 +130,12 @@ def test_collectives_check_their_group_first():
         compat.replace_group_check(old)
 
 
-def test_autograd_nodes():
-    total = torch.ones(2, 3, requires_grad=True).double().sum()
+def test_autograd_nodes_are_numbered_as_they_are_made():
+    first = compat.next_node_number()
+    total = torch.ones(2, 3, requires_grad=True).sum()
     loss = total / 4
-    cast = total.grad_fn.next_functions[0][0]
-    assert (compat.result_shapes(cast), compat.result_dtype(cast, 0)) == ([(2, 3)], torch.float64), CHANGED
-    assert compat.creation_number(cast) < compat.creation_number(loss.grad_fn), CHANGED
-    assert compat.saved_value(loss.grad_fn, "other") == 4 and compat.saved_value(cast, "other") is None, CHANGED
-    entropy = torch.nn.functional.cross_entropy(torch.ones(2, 3, requires_grad=True), torch.tensor([0, -100]))
-    assert [compat.saved_value(entropy.grad_fn, name) for name in ("total_weight", "reduction")] == [1, 1], CHANGED
+    numbers = [compat.node_number(total.grad_fn), compat.node_number(loss.grad_fn), compat.next_node_number()]
+    assert numbers == [first, first + 1, first + 2], CHANGED
 
 
 def test_a_torch_loader_can_forget_its_workers():

@@ -2,7 +2,7 @@
 
 # %% ../../nbs/distributed.ipynb #api
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
@@ -11,19 +11,22 @@ from fastbatch.utils import checks
 
 
 class LossWeightCallback(DeclaredWeight, HookedCallback):
-    """Weights ranks and micro-batches by what a mean loss divides by. It does nothing while batches stay whole."""
+    """Declares what a mean loss divides by, so that ranks and micro-batches need not gather their outputs."""
 
     position = Position.LOSS_WEIGHT
 
     def __init__(
         self,
-        fn: Callable[[Any], Any],  # Given the learner, returns the tokens, boxes or values that count in its batch
+        fn: Callable[[Any], Any] | None = None,  # Given the learner, returns what counts in its batch; None: its items
+        added: Literal["items", "count"] | None = None,  # What terms that callbacks add divide by, if `fn` differs
         **unknown: Any,
     ) -> None:
-        checks.known_options("LossWeightCallback", unknown, ["fn"])
-        if not callable(fn):
+        checks.known_options("LossWeightCallback", unknown, ["fn", "added"])
+        if fn is not None and not callable(fn):
             raise TypeError(
                 f"LossWeightCallback takes a function of the learner, not {fn!r}. Write, for example, "
                 "LossWeightCallback(lambda learn: (learn.y != -100).sum())."
             )
-        self.fn = fn
+        if added not in (None, "items", "count"):
+            raise ValueError(f'added={added!r} is not a divisor. Use "items", or "count" for what fn returns.')
+        self.fn, self.added = fn, added

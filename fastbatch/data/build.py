@@ -168,6 +168,8 @@ class Builder:
         seeds = Seeds(seed, seed if self.owned_seed is None else _batch_seed(request._replace(seed=self.owned_seed)))
         self._generators.seed(seeds)
         batch = self._collate(items)
+        if request.cut_from_whole and any(map(len, request.around)):
+            return self._cut_from_whole(request, len(items)) or batch
         if not isinstance(batch, Mapping):
             return batch
         if self._generators.found_more_in_collating():
@@ -184,7 +186,7 @@ class Builder:
         keys = [*before, *request.keys, *after]
         whole = self(request._replace(keys=keys, start=request.start - len(before), whole=True, around=((), ())))
         first = len(before) - sum(position < request.start for position in whole.lost)
-        return mappings.slice_of(whole.batch, slice(first, first + count), len(keys) - len(whole.lost))
+        return nested.slice_of(whole.batch, slice(first, first + count), len(keys) - len(whole.lost))
 
     def _items(
         self, request: BatchRequest, inputs: Sequence[Any], make: Callable[[Any, int], Any], built: BatchResult

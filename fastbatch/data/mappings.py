@@ -1,11 +1,10 @@
-"""Collating items that are mappings, and slicing batches that are, as those for a Hugging Face model."""
+"""Collating items that are mappings, as those for a Hugging Face model are."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 
 
@@ -49,10 +48,3 @@ def padding_may_matter(batch: Mapping[Any, Any]) -> bool:
     if not isinstance(mask, Tensor) or mask.ndim < 2 or not mask.numel():
         return "input_ids" in batch
     return "start_positions" in batch or not mask[..., 0].all() or bool(mask[..., -1].all())
-
-
-def slice_of(batch: Mapping[Any, Any], rows: slice, of: int) -> Any:
-    """Return a copy of some `rows` of a batch `of` so many items, or None if a column has no row for each item."""
-    if any(nested.count_items([column], of) != of for column in batch.values() if column is not None):
-        return None
-    return nested.map_tensors(lambda t: t.clone(), nested.take_rows(batch, rows, of))

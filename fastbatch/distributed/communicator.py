@@ -39,7 +39,7 @@ CANCELS: tuple[type[Exception], ...] = (
     events.CancelEpochException,
     events.CancelFitException,
 )
-_MOST_VALUES = 9  # in a sync. Every sync is padded to this size, so that any two of them match
+_MOST_VALUES = 7  # in a sync. Every sync is padded to this size, so that any two of them match
 _BUCKET_BYTES = 2**24
 
 
@@ -82,6 +82,8 @@ class Communicator:
 
     #: Entered around each sync. `diagnose` sets it on an instance, to time the wait.
     around_sync: Callable[[], AbstractContextManager[Any]] = nullcontext
+    #: Entered around the gathering of a batch or of its outputs. `diagnose` sets it likewise.
+    around_gather: Callable[[], AbstractContextManager[Any]] = nullcontext
     wants_to_stop = False  # set on this rank by a signal, and sent in each sync
     stopping = False  # some rank wanted to stop, as of the last sync
 
@@ -94,6 +96,7 @@ class Communicator:
             self.data_group: Any = dist.new_group(backend="nccl" if nccl else "gloo", timeout=timeout)
             # A group of this rank alone. torch makes every rank take part in the creation of every group.
             self.own_group: Any = [dist.new_group([rank], timeout=timeout) for rank in range(self.world)][self.rank]
+        self.groups = self._control_group, self.data_group
         if nccl:
             self.connect_gpus()
 
@@ -135,6 +138,13 @@ class Communicator:
         parts = [torch.empty_like(mine) for _ in range(self.world)]
         with waiting(where, self.rank, self.timeout):
             dist.all_gather(parts, mine, group=self._control_group)
+        return parts
+
+    def all_gather_tensor(self, where: str, mine: Tensor) -> list[Tensor]:
+        """Return each rank's tensor of one size on the ranks' devices, right after a sync."""
+        parts = [torch.empty_like(mine) for _ in range(self.world)]
+        with waiting(where, self.rank, self.timeout):
+            dist.all_gather(parts, mine, group=self.data_group)
         return parts
 
     def start_sum(self, where: str, mine: Tensor) -> Callable[[], Tensor]:

@@ -59,15 +59,15 @@ def zero_loss_from(tensors: Iterable[Tensor]) -> Tensor:
     return torch.stack(parts).sum() if parts else torch.zeros((), requires_grad=True)
 
 
-def graph_nodes(loss: Tensor) -> set[Any]:
-    """Return the autograd nodes that a backward pass from `loss` runs."""
+def graph_nodes(loss: Tensor, is_end: Callable[[Any], bool] | None = None) -> set[Any]:
+    """Return the autograd nodes that a backward pass from `loss` runs, up to any for which `is_end` holds."""
     seen = set()
     stack: list[Any] = [loss.grad_fn]
     while stack:
         node = stack.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            stack.extend(child for child, _ in node.next_functions)
+            stack.extend(child for child, _ in (() if is_end and is_end(node) else node.next_functions))
     return seen
 
 
@@ -122,23 +122,9 @@ class GradientReducer:
                 if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
                     p.grad = None
 
-    def average_accumulated(self, params: list[nn.Parameter]) -> None:
-        """Average the accumulated gradients of `params`, which no further backward will reach.
-
-        fastai's optimizers apply the gradient of a frozen parameter too, and carry gradients into the next fit.
-        """
-        where = "the averaging of accumulated gradients"
-        by_rank = self.comm.all_gather_object(where, [_has_nonzero_grad(p) for p in params])
-        with waiting(where, self.comm.rank, self.comm.timeout):
-            for p, has_grad in zip(params, zip(*by_rank, strict=True), strict=False):
-                if any(has_grad):
-                    total = (torch.zeros_like(p) if p.grad is None else p.grad).contiguous()
-                    dist.all_reduce(total, group=self.comm.data_group)
-                    p.grad = torch.empty_like(p).copy_(total / self.comm.world)
-
-    def sum_gradients(self, params: list[nn.Parameter]) -> None:
-        """Replace each gradient by its sum over the ranks. A gradient that no rank has stays None."""
-        where = "the gradients of a callback's call of backward"
+    def average(self, params: list[nn.Parameter], what: str) -> None:
+        """Average the gradients of `params` outside a backward pass. A gradient that no rank has stays None."""
+        where = f"the averaging of {what}"
         by_rank = self.comm.all_gather_object(where, [p.grad is not None for p in params])
         used = [p for p, *has_grad in zip(params, *by_rank, strict=True) if any(has_grad)]
         totals = [(torch.zeros_like(p) if p.grad is None else p.grad).detach().contiguous() for p in used]
@@ -146,6 +132,7 @@ class GradientReducer:
             for work in [dist.all_reduce(total, group=self.comm.data_group, async_op=True) for total in totals]:
                 work.wait()
         for p, total in zip(used, totals, strict=True):
+            total.div_(self.comm.world)
             if p.grad is None or not p.grad.is_contiguous():  # or else it was reduced in place
                 p.grad = torch.empty_like(p).copy_(total)
 

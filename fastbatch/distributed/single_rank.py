@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,11 +23,12 @@ class CollectiveError(RuntimeError):
 class SingleRank:
     """A context in which `group` is the default group, and a collective that needs another rank is an error.
 
-    `calls` collects the names of the `torch.distributed` functions that were called inside it.
+    `calls` collects the names of the `torch.distributed` functions that were called inside it. Calls on the `allowed`
+    groups, or on all groups if that is None, go through unnoticed.
     """
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, group: Any, allowed: Sequence[Any] | None = ()) -> None:
+        self.group, self.allowed = group, allowed
         self.calls: set[str] = set()
 
     @property
@@ -55,15 +56,15 @@ class SingleRank:
 
     def _check_group(self, group: Any) -> bool:
         """Replace torch's test of whether this rank is outside `group`, with which each of its calls starts."""
+        if self.allowed is None or any(group is each for each in self.allowed):
+            return False
         frame: Any = inspect.currentframe()
         name = frame.f_back.f_code.co_name
         self.calls.add(name)
         used = self.group if group is None else group
         if not name.startswith("get_") and isinstance(used, dist.ProcessGroup) and used.size() > 1:
-            raise CollectiveError(
-                f"torch.distributed.{name} was called on a stored process group, where each rank works on its own. "
-                "Leave out the `group` argument."
-            )
+            advice = "Take the call out." if used is self.group else "Leave out the `group` argument."
+            raise CollectiveError(f"torch.distributed.{name} was called where each rank has a whole batch. {advice}")
         return group is not None and bool(group == dist.GroupMember.NON_GROUP_MEMBER)
 
 
@@ -81,15 +82,5 @@ class RefuseFunctionalCollectives(TorchFunctionMode):
         if "c10d_functional" in str(getattr(func, "__module__", "")):
             groups = [arg for arg in args if isinstance(arg, str | dist.ProcessGroup)]
             if not self.allowed or (groups and not any(group in self.allowed for group in groups)):
-                raise CollectiveError(f"{func} was called where each rank works on its own.")
+                raise CollectiveError(f"{func} was called where each rank has a whole batch.")
         return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def forbid_collectives() -> Iterator[None]:
-    """Raise `CollectiveError` at any collective, before it is sent. The world keeps its size, which code may ask."""
-    if not dist.is_initialized():
-        yield
-        return
-    with SingleRank(dist.group.WORLD), RefuseFunctionalCollectives():
-        yield

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from fastai.callback.training import bn_types
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,19 +16,19 @@ from fastbatch.utils.patches import patched
 
 
 class _SyncBatchNormMode(TorchFunctionMode):
-    """A context that sends each training-mode `batch_norm` call through `nn.SyncBatchNorm`.
+    """A context that sends each training-mode `batch_norm` call through SyncBatchNorm.
 
     Catching the call leaves the layers alone: hooks, freezing, `BnFreeze` and exports work as ever, and so do
     subclasses that add an activation, such as timm's, which a conversion would silently strip.
     """
 
-    def __init__(self, group: Any, idle: Callable[[], bool]) -> None:
+    def __init__(self, group: Any, shared: Callable[[], bool], idle: Callable[[], bool]) -> None:
         super().__init__()
-        self.idle = idle
+        self.shared, self.idle = shared, idle
         self.sync_layer = nn.SyncBatchNorm(1, affine=False, track_running_stats=False, process_group=group)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.batch_norm and (kwargs or {}).get("training"):
+        if func is functional.batch_norm and (kwargs or {}).get("training") and self.shared():
             return self._batch_norm(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 
@@ -39,7 +40,42 @@ class _SyncBatchNormMode(TorchFunctionMode):
         state = vars(self.sync_layer)
         state.update(settings, running_mean=running_mean, running_var=running_var, track_running_stats=True)
         state["num_batches_tracked"] = torch.zeros((), dtype=torch.long, device="cpu")
-        return _normalise(self.sync_layer, self.sync_layer, self.idle, x)
+        forward = self.sync_layer if _has_kernels(x) else partial(_from_sums, self.sync_layer)
+        return _normalise(self.sync_layer, forward, self.idle, x)
+
+
+def _has_kernels(x: Tensor) -> bool:
+    """Whether torch's SyncBatchNorm runs on the device of `x`."""
+    return x.is_cuda
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Any, x: Tensor) -> Tensor:
+        ctx.group, total = group, x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, _AllReduce.apply(ctx.group, grad)
+
+
+def _from_sums(layer: Any, x: Tensor) -> Tensor:
+    """Do on the CPU what the SyncBatchNorm `layer` does on a GPU."""
+    dims, shape, n = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)], x.numel() // x.shape[1]
+    values, mean, var = x.to(_statistics_dtype(x)), layer.running_mean, layer.running_var
+    if layer.training:
+        # The sums are in float64, since the variance is the difference of two that may be close.
+        var, mean = (t.double() for t in (torch.var_mean(values, dims, correction=0) if n else [values.sum(dims)] * 2))
+        sums = _AllReduce.apply(layer.process_group, n * torch.cat([mean, var + mean**2, mean.new_ones(1)]))
+        mean, square = (sums[:-1] / sums[-1]).chunk(2)
+        var, n = (square - mean**2).clamp(min=0), sums[-1]
+        for running, value in ((layer.running_mean, mean), (layer.running_var, var * n / (n - 1))):
+            running.data.lerp_(value.detach().to(running.dtype), layer.momentum)
+    scale = (var + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
+    shift = (0 if layer.bias is None else layer.bias) - mean * scale
+    return torch.addcmul(shift.to(values.dtype).view(shape), values, scale.to(values.dtype).view(shape)).to(x.dtype)
 
 
 def _statistics_dtype(x: Tensor) -> torch.dtype:
@@ -90,21 +126,38 @@ def _never_compiled(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)  # not as a decorator, since this imports the compiler
 
 
+class _StandIn(partial[Any]):
+    """Takes the place of a layer's `forward` during a step. A copy of the model that is made then gets its own back."""
+
+    layer: nn.Module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (type(self.layer).forward, self.layer)
+
+
 @contextmanager
-def sync_batch_norm(model: nn.Module, group: Any, idle: Callable[[], bool]) -> Iterator[nn.SyncBatchNorm]:
-    """Give each BatchNorm layer the statistics of all ranks, also when checkpointing runs it again in backward."""
-    mode = _SyncBatchNormMode(group, idle)
+def sync_batch_norm(
+    model: nn.Module, group: Any, every_layer: bool, shared: Callable[[], bool], idle: Callable[[], bool]
+) -> Iterator[None]:
+    """Give BatchNorm layers the statistics of all ranks, also when checkpointing runs them again in backward.
+
+    That is done for `every_layer`, or only for the model's own SyncBatchNorm, and only while the ranks have `shared`
+    out the batch. The rows of an `idle` rank do not count.
+    """
+    mode = _SyncBatchNormMode(group, shared, idle)
     with ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(layer, bn_types):
-                forward = partial(_never_compiled(_call_in_mode), mode, layer.forward)
-                stack.enter_context(patched(layer, forward=forward))
-        yield mode.sync_layer
-
-
-def is_synchronised(layer: nn.Module) -> bool:
-    """Whether `layer` is inside `sync_batch_norm`. One rank alone must then not switch it to eval mode."""
-    return any(isinstance(arg, _SyncBatchNormMode) for arg in getattr(layer.forward, "args", ()))
+            if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
+                forward = _StandIn(_never_compiled(_call_in_mode), mode, partial(nn.BatchNorm2d.forward, layer))
+            elif isinstance(layer, nn.SyncBatchNorm):
+                forward = _StandIn(_never_compiled(_normalise), layer, layer.forward, idle)
+            elif every_layer and isinstance(layer, bn_types):
+                forward = _StandIn(_never_compiled(_call_in_mode), mode, layer.forward)
+            else:
+                continue
+            forward.layer = layer
+            stack.enter_context(patched(layer, forward=forward))
+        yield
 
 
 def find_sync_bn_layers(model: nn.Module) -> list[Any]:
@@ -112,11 +165,26 @@ def find_sync_bn_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
 
+def trains_batch_norm(model: nn.Module) -> bool:
+    """Whether some layer of `model` normalises by the statistics of the batch."""
+    return any(isinstance(layer, (*bn_types, nn.SyncBatchNorm)) and layer.training for layer in model.modules())
+
+
 @contextmanager
-def excluding_idle_ranks(layers: list[nn.Module], idle: Callable[[], bool]) -> Iterator[None]:
-    """Keep the placeholder batch of an idle rank out of the statistics of the user's SyncBatchNorm `layers`."""
+def batch_norm_for_one_item(model: nn.Module) -> Iterator[None]:
+    """Let BatchNorm use its running statistics where a part of one item gives it a single value per channel."""
+    switched: list[nn.Module] = []
+
+    def switch(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if module.training and args[0].numel() == args[0].shape[1]:
+            switched.append(module.eval())
+
     with ExitStack() as stack:
-        for layer in layers:
-            forward = partial(_never_compiled(_normalise), layer, layer.forward, idle)
-            stack.enter_context(patched(layer, forward=forward))
-        yield
+        for module in model.modules():
+            if isinstance(module, bn_types) and not isinstance(module.forward, _StandIn):  # or all ranks would have to
+                stack.enter_context(module.register_forward_pre_hook(switch))
+        try:
+            yield
+        finally:
+            for module in switched:
+                module.train()

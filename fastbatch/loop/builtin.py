@@ -1,6 +1,6 @@
 """The wrappers that a learner gets along with its first other one. They keep no state of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,10 @@ class _Builtin(Wrapper):
 
 
 class PassLoader(_Builtin):
-    """Replaces `learn.dl` with an adjusted loader for one pass. `learn.dls` is not changed, so it needs no undoing."""
+    """Replaces `learn.dl` with an adjusted loader for one pass, and shows the events of a batch to its `Step`.
+
+    `learn.dls` is not changed, so it needs no undoing.
+    """
 
     position = Position.PASS_LOADER
 
@@ -60,7 +63,7 @@ class PassLoader(_Builtin):
     def _replaced_loader(self, training: bool) -> Iterator[None]:
         learn, loaders = self.learn, self.hooks.loaders
         current = OpenPass(given=learn.dl, dl=loaders.for_pass(learn.dl, training))
-        learn.dl = current.dl
+        learn.dl, self.hooks.handlers = current.dl, None
         loaders.open_passes.append(current)
         try:
             with logging_for(learn, current):
@@ -81,6 +84,12 @@ class PassLoader(_Builtin):
         inner(iterator.step_info.index, b)  # the number in the plan, which `i` is not after skipping or resuming
         for wrapper in hooks.wrappers:
             wrapper.after_planned_batch(iterator)
+
+    def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
+        if (step := self.hooks.step) is None:
+            inner(name)
+        else:
+            step.fire(inner, name)
 
 
 class RefreshLoader(_Builtin):

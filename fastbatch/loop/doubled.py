@@ -16,9 +16,9 @@ from fastbatch.loop.doubling_rules import may_run_as_one
 from fastbatch.loop.last_pass import split_last_batch
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
-from fastbatch.step.losses.library import is_library_loss, is_mean_over_items
+from fastbatch.step.known_losses import is_library_loss, is_mean_over_items
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
-from fastbatch.step.weighted_step import loaded_item_count
+from fastbatch.step.way import loaded_item_count
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched

@@ -16,7 +16,7 @@ from torch import nn
 
 from fastbatch.checkpoint.state.owners import MODULE_INTERNALS
 from fastbatch.step.handlers import Handlers
-from fastbatch.step.losses.library import has_sum_reduction, is_library_loss
+from fastbatch.step.known_losses import has_sum_reduction, is_library_loss
 from fastbatch.step.micro_batches import is_stateful
 from fastbatch.utils.introspection import closure_values, global_names
 from fastbatch.utils.packages import is_user_package, package_of
@@ -24,7 +24,7 @@ from fastbatch.utils.packages import is_user_package, package_of
 
 def may_run_as_one(learn: Learner) -> bool:
     """Whether a doubled batch, with its loss and metrics computed by halves, gives what two batches would."""
-    loss, events = learn.loss_func, Handlers(list(learn.cbs)).events
+    loss, events = learn.loss_func, Handlers(learn, training=False).events
     is_known = is_library_loss(loss) or hasattr(loss, "loss_by_rows")
     # A callback may add a term to the loss, or add up `learn.loss`, which for both halves is their mean.
     handles_loss = "after_loss" in events or ("after_batch" in events and (not is_known or has_sum_reduction(loss)))

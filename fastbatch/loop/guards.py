@@ -16,9 +16,7 @@ from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.last_pass import start_log
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
-from fastbatch.step.losses import Reduction
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
-from fastbatch.step.weighted_step import Step, loaded_item_count
 from fastbatch.utils.packages import is_fastai_function
 
 
@@ -47,13 +45,13 @@ class _ValidationGuard(Wrapper):
     position = Position.VALIDATION_GUARD
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
-        self.learn, self.dl, self.reduction = learn, dl, Reduction()
+        self.learn, self.dl = learn, dl
         self.probed, self.stateful = dl.dl_state.probed, is_stateful(learn.model)
 
     def wrap_do_one_batch(self, inner: Body) -> None:
-        step = Step(self.learn, self.reduction, loaded_item_count(self.dl.current))
-        runner = MicroBatchRunner(self.learn, step, inner)
-        runner.run(self.probed.fits or runner.rows, self._smaller)
+        with Hooks.of(self.learn).new_step() as step, step.computing():
+            runner = MicroBatchRunner(step, inner)
+            runner.run(self.probed.fits or runner.rows, self._smaller)
 
     def _smaller(self, size: int, error: BaseException) -> int:
         """Return the size to try after `size` has run out of memory, or explain why there is none."""

@@ -13,8 +13,8 @@ from fastbatch.distributed.communicator import Communicator, SingleProcessCommun
 from fastbatch.loop import builtin, patcher
 from fastbatch.loop.loaders import Loaders
 from fastbatch.loop.wrapper import Wrapper
-from fastbatch.step.losses import Reduction
-from fastbatch.step.weighted_step import Step
+from fastbatch.step.handlers import Handlers
+from fastbatch.step.step import Step
 from fastbatch.utils.log import logger
 
 
@@ -30,8 +30,8 @@ class Hooks:
         self.loaders = Loaders(learn, self._adjusting)
         self.stages: list[str] = []  # the stages under way, such as ["fit", "epoch", "train", "batch"]
         self.comm: Communicator = SingleProcessCommunicator()  # the ranks that share the present fit or pass
-        self.step: Step | None = None  # the training step under way, if ranks share it
-        self.reduction = Reduction()  # what is known of how the loss combines its items
+        self.step: Step | None = None  # the step under way, if ranks or micro-batches may divide it
+        self.handlers: Handlers | None = None  # of the last such step in this pass
         self.warned: set[str] = set()  # the subjects of the warnings that are given only once
 
     @classmethod
@@ -112,6 +112,18 @@ class Hooks:
         """Whether this is a real fit: not `lr_find`, and not predictions made along the way."""
         held = vars(self.learn)
         return "fit" in self.stages and "lr_finder" not in held and "gather_preds" not in held
+
+    @contextmanager
+    def new_step(self, *sharing: Any) -> Iterator[Step]:
+        """Follow the learner's batch with a new `Step`, inside the block. It is given `sharing`, if ranks share it."""
+        learn, outer = self.learn, self.step
+        self.handlers = self.handlers.refreshed(learn) if self.handlers else Handlers(learn, learn.training)
+        self.step = step = Step(learn, self.handlers, self.current_iterator, self.warned, *sharing)
+        try:
+            yield step
+        finally:
+            self.step = outer
+            step.way.close()
 
     @property
     def current_iterator(self) -> EpochIterator | None:

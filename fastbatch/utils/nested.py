@@ -13,7 +13,8 @@ from torch import Tensor
 from fastbatch.utils.tensors import as_double
 
 
-def _children(x: Any) -> list[Any] | None:
+def children(x: Any) -> list[Any] | None:
+    """Return what a container holds, or None if `x` is none."""
     if isinstance(x, Mapping):
         return list(x.values())
     if isinstance(x, tuple | list | L):
@@ -23,17 +24,17 @@ def _children(x: Any) -> list[Any] | None:
     return None
 
 
-def _rebuild(x: Any, children: list[Any]) -> Any:
-    """Return a container of the type of `x` that holds `children`."""
+def rebuild(x: Any, held: list[Any]) -> Any:
+    """Return a container of the type of `x` whose children are `held`."""
     if isinstance(x, Mapping):
         mapping = copy(x) if isinstance(x, MutableMapping) else {}
-        for key, child in zip(x, children, strict=True):
+        for key, child in zip(x, held, strict=True):
             mapping[key] = child
         return mapping
     if isinstance(x, tuple | list | L):
-        return type(x)(*children) if hasattr(x, "_fields") else type(x)(children)
+        return type(x)(*held) if hasattr(x, "_fields") else type(x)(held)
     result = copy(x)
-    for field, child in zip(dataclasses.fields(x), children, strict=True):
+    for field, child in zip(dataclasses.fields(x), held, strict=True):
         object.__setattr__(result, field.name, child)
     return result
 
@@ -42,8 +43,8 @@ def map_tensors(f: Callable[[Tensor], Any], x: Any) -> Any:
     """Return `x` with `f` applied to each tensor in it."""
     if isinstance(x, Tensor):
         return f(x)
-    children = _children(x)
-    return x if children is None else _rebuild(x, [map_tensors(f, child) for child in children])
+    held = children(x)
+    return x if held is None else rebuild(x, [map_tensors(f, child) for child in held])
 
 
 def tensors(x: Any) -> Iterator[Tensor]:
@@ -51,8 +52,14 @@ def tensors(x: Any) -> Iterator[Tensor]:
     if isinstance(x, Tensor):
         yield x
     else:
-        for child in _children(x) or ():
+        for child in children(x) or ():
             yield from tensors(child)
+
+
+def map_leaves(f: Callable[[Any], Any], x: Any) -> Any:
+    """Return `x` with `f` applied to all in it that is no container."""
+    held = children(x)
+    return f(x) if held is None else rebuild(x, [map_leaves(f, child) for child in held])
 
 
 def detached(x: Any) -> Any:
@@ -60,7 +67,7 @@ def detached(x: Any) -> Any:
     return map_tensors(lambda t: t.detach().to("cpu", copy=True), x)
 
 
-def _is_column(x: Any) -> bool:
+def is_column(x: Any) -> bool:
     """Whether `x` holds one plain value per item, as torch collates strings."""
     return isinstance(x, tuple | list | L) and len(x) > 0 and all(isinstance(o, str | bytes | int | float) for o in x)
 
@@ -69,21 +76,21 @@ def count_rows(x: Any) -> int | None:
     """Return the number of items in a batch, or None if nothing in it has rows."""
     if isinstance(x, Tensor | np.ndarray):
         return int(x.shape[0]) if x.ndim else None
-    if _is_column(x):
+    if is_column(x):
         return len(x)
-    return next((n for child in _children(x) or () if (n := count_rows(child)) is not None), None)
+    return next((n for child in children(x) or () if (n := count_rows(child)) is not None), None)
 
 
 def _has_rows(x: Any, n: int) -> bool:
     """Whether something in `x` has an entry for each of `n` items."""
     if isinstance(x, Tensor | np.ndarray):
         return x.ndim > 0 and x.shape[0] == n
-    return _is_item_list(x, n) or any(_has_rows(child, n) for child in _children(x) or ())
+    return is_item_list(x, n) or any(_has_rows(child, n) for child in children(x) or ())
 
 
-def _is_item_list(x: Any, n: int) -> bool:
+def is_item_list(x: Any, n: int) -> bool:
     """Whether `x` lists something for each of `n` items, such as its boxes, and not `n` parts of a batch."""
-    return isinstance(x, tuple | list | L) and len(x) == n and (_is_column(x) or any(count_rows(o) != n for o in x))
+    return isinstance(x, tuple | list | L) and len(x) == n and (is_column(x) or any(count_rows(o) != n for o in x))
 
 
 def count_items(parts: Sequence[Any], expected: int | None = None) -> int:
@@ -98,24 +105,33 @@ def can_take_rows(parts: Sequence[Any], of: int) -> bool:
 
 def is_by_rows(x: Any, n: int) -> bool:
     """Whether all that `x` holds, but for None, has a row or a plain value for each of `n` items."""
-    if isinstance(x, Tensor | np.ndarray) or _is_column(x):
+    if isinstance(x, Tensor | np.ndarray) or is_column(x):
         return count_rows(x) == n
-    children = _children(x)
-    return x is None if children is None else all(is_by_rows(child, n) for child in children)
+    held = children(x)
+    return x is None if held is None else all(is_by_rows(child, n) for child in held)
 
 
-def take_rows(batch: Any, rows: slice, of: int) -> Any:
-    """Return some `rows` of a batch `of` so many items. What has no row per item, like a shared mask, stays whole."""
+def take_rows(batch: Any, rows: slice, of: int, cut: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Return some `rows` of a batch `of` so many items. What has no row per item, like a shared mask, stays whole.
 
-    def take(x: Any) -> Any:
-        if isinstance(x, Tensor | np.ndarray):
-            return x[rows] if _has_rows(x, of) else x
-        if x is not batch and _is_item_list(x, of):
-            return x[rows]
-        children = _children(x)
-        return x if children is None else _rebuild(x, [take(child) for child in children])
+    `cut` takes over the tensors, other than those in a list with an entry for each item.
+    """
 
-    return take(batch)
+    if isinstance(batch, Tensor) and cut is not None:
+        return cut(batch)
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch[rows] if _has_rows(batch, of) else batch
+    held = children(batch)
+    taken = [x[rows] if is_item_list(x, of) else take_rows(x, rows, of, cut) for x in held or ()]
+    return batch if held is None else rebuild(batch, taken)
+
+
+def slice_of(batch: Any, rows: slice, of: int) -> Any:
+    """Return a copy of some `rows` of a batch `of` so many items, or None if a column has no row for each item."""
+    columns = children(batch)
+    if columns is None or any(count_items([column], of) != of for column in columns if column is not None):
+        return None
+    return map_tensors(lambda t: t.clone(), take_rows(batch, rows, of))
 
 
 def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
@@ -135,9 +151,9 @@ def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
     listed = isinstance(first, list) and [len(part) for part in parts] == list(sizes)
-    if _is_column(first) or (listed and any(map(_is_item_list, parts, sizes))):
+    if is_column(first) or (listed and any(map(is_item_list, parts, sizes))):
         return type(first)([value for part in parts for value in part])
-    if _children(first) is None:
+    if children(first) is None:
         return first
-    columns = zip(*(_children(part) or () for part in parts), strict=True)
-    return _rebuild(first, [join_rows(column, sizes) for column in columns])
+    columns = zip(*(children(part) or () for part in parts), strict=True)
+    return rebuild(first, [join_rows(column, sizes) for column in columns])

@@ -10,13 +10,14 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import CutMix, MixUp
-from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.callback.training import BnFreeze, GradientAccumulation, GradientClip
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam
 from torch import nn
 
 from fastbatch import (
     DDPCallback,
+    LossWeightCallback,
     MicroBatchCallback,
     ShapeLogCallback,
     dls_from_dblock,
@@ -107,7 +108,7 @@ def test_with_cutmix(images):
 def test_a_retry_restores_buffers_and_the_random_state(where):
     def run(micro_bs):
         model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.4), Holds(13, None, where))
-        learn = learner(point_dls(96, bs=48), model, cbs=MicroBatchCallback(micro_bs))
+        learn = learner(point_dls(96, bs=48), model, cbs=MicroBatchCallback(micro_bs, min_bs=12))
         learn.fit(2)
         return dict(model.state_dict())
 
@@ -125,6 +126,27 @@ def test_under_ddp_when_only_one_rank_runs_out(nprocs):
         return run("forward"), run("backward", loss_func=LOSSES["class weights"])
 
     assert_close(on_ranks(both, nprocs), [both()] * nprocs, 1e-5)
+
+
+@pytest.mark.parametrize(("holds", "min_bs", "size"), [(17, None, 16), (15, None, None), (15, 8, 12), (5, 8, None)])
+def test_with_batch_norm_auto_stops_at_min_bs_and_says_what_the_statistics_cover(holds, min_bs, size, capsys):
+    micro = MicroBatchCallback(min_bs=min_bs)
+    learn = learner(point_dls(96, 8, bs=48), mlp(nn.BatchNorm1d(8), Holds(holds, 2)), cbs=micro)
+    if size is None:
+        with pytest.raises(torch.OutOfMemoryError, match=f"fewer than {min_bs or 16}. BatchNorm.*min_bs="):
+            learn.fit(1)
+        return
+    learn.fit(2)
+    (said,) = (line for line in capsys.readouterr().out.splitlines() if "BatchNorm" in line)
+    assert micro.sizes == {"train": size, "valid": 2} and f"statistics over {size} items" in said
+
+
+def test_frozen_batch_norm_sets_no_limit(capsys):
+    def run(holds, *cbs):
+        return results(mlp(nn.BatchNorm1d(8).requires_grad_(False), holds), [BnFreeze(), *cbs])
+
+    assert_close(run(Holds(3), MicroBatchCallback()), run(Holds()), 1e-5)
+    assert "BatchNorm" not in capsys.readouterr().out
 
 
 def test_auto_is_refused_with_sync_batch_norm():
@@ -229,7 +251,8 @@ def test_a_validation_size_that_the_user_chose_is_left_to_fail():
         results(mlp(Holds(48, 30)))
 
 
-def test_a_step_leaves_no_batch_to_the_garbage_collector():
+@pytest.mark.parametrize("declared", [[], [LossWeightCallback]])
+def test_a_step_leaves_no_batch_to_the_garbage_collector(declared):
     class Notes(Callback):
         def after_loss(self):
             targets.append(weakref.ref(self.y))
@@ -238,7 +261,7 @@ def test_a_step_leaves_no_batch_to_the_garbage_collector():
     targets, alive = [], []
     gc.disable()
     try:
-        learner(point_dls(96, 8), cbs=[MicroBatchCallback(4), GradientAccumulation(24), Notes()]).fit(1)
+        learner(point_dls(96, 8), cbs=[MicroBatchCallback(4), GradientAccumulation(24), Notes(), *declared]).fit(1)
     finally:
         gc.enable()
     assert max(alive) <= 4  # the three micro-batches of a batch, and the last one of the batch before

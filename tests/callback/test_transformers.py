@@ -33,6 +33,7 @@ from fastbatch import (
     TransformersCallback,
     dls_from_dsets,
 )
+from fastbatch.callback.transformers.model_loss import ModelLoss
 from tests.helpers.hugging_face import BS, TASKS, bert, gpt2, plain_fit, tokenizer
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import assert_close, weights
@@ -144,11 +145,11 @@ class Weighted(hf.BertForTokenClassification):
         return {"loss": functional.cross_entropy(logits.transpose(1, 2), labels, self.CLASSES), "logits": logits}
 
 
-def test_an_unknown_divisor_is_warned_of_once_batches_are_divided_and_can_be_declared():
+def test_an_unknown_divisor_stops_once_batches_are_divided_and_can_be_declared():
     make = partial(bert, Weighted, num_labels=3)
     expected = plain_fit(make(), TOKENS.dls(), lambda output, batch: output["loss"])
     assert_close(fitted(TOKENS.learner(model=make())), expected, 1e-5)
-    with pytest.warns(UserWarning, match="can only guess.*LossWeightCallback"):
+    with pytest.raises(ValueError, match=r"cannot tell what it divides by.*LossWeightCallback"):
         fitted(TOKENS.learner(MicroBatchCallback(3), model=make()))
     declared = LossWeightCallback(lambda learn: Weighted.CLASSES[learn.y[learn.y != -100]].sum())
     assert_close(fitted(TOKENS.learner(MicroBatchCallback(3), declared, model=make())), expected, 1e-5)
@@ -163,18 +164,15 @@ def test_micro_batches_of_one_row_where_all_these_losses_have_one_value(options)
             logits = super().forward(**inputs).logits
             return functional.cross_entropy(logits, labels, **options), logits
 
-    learn = SEQUENCES.learner(MicroBatchCallback(1), model=bert(Classifier, num_labels=3))
-    if options:
-        with pytest.warns(UserWarning, match="LossWeightCallback"):
-            fitted(learn)
-    else:
-        assert_close(fitted(learn), by_plain_torch()["sequence classification"], 1e-5)
+    with pytest.raises(ValueError, match="LossWeightCallback"):
+        fitted(SEQUENCES.learner(MicroBatchCallback(1), model=bert(Classifier, num_labels=3)))
+    assert_close(fitted(SEQUENCES.learner(MicroBatchCallback(1))), by_plain_torch()["sequence classification"], 1e-5)
 
 
 def test_logits_that_fit_several_formulas_are_not_trusted():
     model = gpt2()
     nn.init.zeros_(model.lm_head.weight)
-    with pytest.warns(UserWarning, match="LossWeightCallback"):
+    with pytest.raises(ValueError, match="LossWeightCallback"):
         fitted(CAUSAL.learner(MicroBatchCallback(3), model=model))
 
 
@@ -198,7 +196,36 @@ def test_accumulation_with_a_term_that_a_callback_adds():
     def fit(*cbs):
         return fitted(CAUSAL.learner(GradientAccumulation(2 * BS), Callback(after_loss=penalise), *cbs))
 
-    assert_close(fit(MicroBatchCallback(3)), fit(), 1e-5)
+    with pytest.raises(ValueError, match='added="items"'):
+        fit(MicroBatchCallback(3))
+    declared = LossWeightCallback(lambda learn: (learn.y[:, 1:] != -100).sum(), added="items")
+    assert_close(fit(MicroBatchCallback(3), declared), fit(), 1e-5)
+
+
+def test_adversarial_training_of_the_embeddings():
+    def attack(cb):
+        weight = cb.model.get_input_embeddings().weight
+        push = 0.5 * weight.grad / weight.grad.norm()
+        weight.data += push
+        cb.model(**cb.x, labels=cb.y).loss.backward()
+        weight.data -= push
+
+    def fit(*cbs):
+        return fitted(CAUSAL.learner(Callback(after_backward=attack), *cbs))
+
+    divided = on_ranks(lambda: [fit(DDPCallback(split_batches=True), *cbs) for cbs in ([], [MicroBatchCallback(2)])], 2)
+    assert_close(divided, [[fit()] * 2] * 2, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_formula_is_found_where_log_softmax_runs_in_half_precision(dtype, shift):
+    """That is what `cross_entropy` does under autocast on CUDA."""
+    torch.manual_seed(0)
+    logits, labels, loss = torch.randn(4, 6, 30).to(dtype), torch.randint(30, (4, 6)), ModelLoss()
+    scores = logits[:, : 6 - shift].flatten(0, 1).log_softmax(1).float()
+    loss.observe(functional.nll_loss(scores, labels[:, shift:].flatten()), logits, (labels,))
+    assert not loss.unknown and loss.count((labels,), 4) == 4 * (6 - shift)
 
 
 def test_stock_torch_loaders_and_a_callback_that_is_given_to_fit():

@@ -1,5 +1,6 @@
 """SyncBatchNorm on CPU ranks: they must all start the same collectives, and learn what one process does."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,22 +8,31 @@ import torch
 from fastai.callback.core import Callback
 from torch import nn
 
+from fastbatch import LossWeightCallback
 from tests.helpers import batch_norms
 from tests.helpers.cpu_sync_bn import Collectives, sync_bn_on_the_cpu
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import assert_close, mlp, point_dls
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+@pytest.fixture(params=[nullcontext, sync_bn_on_the_cpu], ids=["cpu", "as on a GPU"])
+def kernels(request):
+    with request.param():
+        yield
 
 
 def with_the_same_collectives(fit, nprocs):
     """Return each rank's result of `fit()`, after checking that their collectives match in order, dtype and size."""
 
     def run():
-        with sync_bn_on_the_cpu(), Collectives() as collectives:
+        with Collectives() as collectives:
             return fit(), collectives.calls
 
     results, calls = zip(*on_ranks(run, nprocs), strict=True)
     assert all(own == calls[0] for own in calls)
-    assert any(name.startswith("allgather") and sent[1] == 2 * 8 + 1 for name, sent in calls[0])  # the statistics
+    assert any(sent[1] == 2 * 8 + 1 for _, sent in calls[0])  # the statistics
     return results
 
 
@@ -51,11 +61,11 @@ def test_averaging_overlaps_backward_unless_a_rank_is_idle():
 
         def after_backward(self):
             sizes = [sent[1] for name, sent in collectives.calls if name.startswith("allreduce")]
-            overlapped.append(sizes[0] != 2 * 8)  # which is BatchNorm's
+            overlapped.append(sizes[0] not in (2 * 8, 2 * 8 + 1))  # which is BatchNorm's
 
     def run():
-        with sync_bn_on_the_cpu(), collectives:
-            batch_norms.fitted(mlp(nn.BatchNorm1d(8)), point_dls(27, 4), [Watch()], epochs=2)
+        with collectives:
+            batch_norms.fitted(mlp(nn.BatchNorm1d(8)), point_dls(27, 4), [Watch(), LossWeightCallback()], epochs=2)
         return overlapped[3:]  # DDP settles on its buckets in the first steps
 
     collectives, overlapped = Collectives(), []
@@ -64,8 +74,7 @@ def test_averaging_overlaps_backward_unless_a_rank_is_idle():
 
 def test_torch_compile_is_done_after_one_epoch():
     def run():
-        with sync_bn_on_the_cpu():
-            return [batch_norms.compilations(norm) for norm in (nn.BatchNorm1d, nn.SyncBatchNorm)]
+        return [batch_norms.compilations(norm) for norm in (nn.BatchNorm1d, nn.SyncBatchNorm)]
 
     expected = batch_norms.compilations(nn.BatchNorm1d)[1]
     for results in on_ranks(run, 2):

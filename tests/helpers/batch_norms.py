@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fastbatch import DDPCallback, MicroBatchCallback, dls_from_dsets
+from fastbatch import DDPCallback, LossWeightCallback, MicroBatchCallback, dls_from_dsets
 from tests.helpers.support import float_dls, learner, mlp, point_dls, points
 
 
@@ -102,17 +102,18 @@ def an_output_that_the_loss_ignores():
 def a_branch_that_only_the_loss_uses():
     model = TwoHeads(False)
     with hook_output(model.side, detach=False) as side:
-        return fitted(model, loss_func=lambda pred, y: functional.cross_entropy(pred + side.stored[:, :3], y))
+        loss_func = lambda pred, y: functional.cross_entropy(pred + side.stored[:, :3], y)  # noqa: E731
+        return fitted(model, cbs=[LossWeightCallback()], loss_func=loss_func)
 
 
-def a_slice_without_labels():
+def a_slice_without_labels(*cbs):
     class FirstHead(nn.CrossEntropyLoss):
         def forward(self, pred, y):
             return super().forward(pred[0], y)
 
     items = [(x, y if i < 4 else torch.tensor(-100)) for i, (x, y) in enumerate(points(12))]
     dls = dls_from_dsets(items, items, bs=12, shuffle=False, num_workers=0)
-    return fitted(TwoHeads(True), dls, loss_func=FirstHead())
+    return fitted(TwoHeads(True), dls, [cb() for cb in cbs], loss_func=FirstHead())
 
 
 def a_layer_that_only_some_ranks_use():
@@ -121,7 +122,8 @@ def a_layer_that_only_some_ranks_use():
 
 def a_penalty_on_an_early_layer():
     model = Penalised()
-    return fitted(model, loss_func=lambda pred, y: functional.cross_entropy(pred, y) + model.penalty.mean())
+    loss_func = lambda pred, y: functional.cross_entropy(pred, y) + model.penalty.mean()  # noqa: E731
+    return fitted(model, cbs=[LossWeightCallback()], loss_func=loss_func)
 
 
 def gradients_of_exactly_zero(kind=nn.Sequential):
@@ -146,6 +148,7 @@ FITS = {
             gradients_of_exactly_zero,
         )
     },
+    "declared": partial(a_slice_without_labels, partial(LossWeightCallback, lambda learn: (learn.y != -100).sum())),
     "reentrant": partial(recomputed, Reentrant),
     "reentrant_gradients_of_exactly_zero": partial(gradients_of_exactly_zero, Reentrant),
 }

@@ -13,7 +13,7 @@ from torch.nn.modules import batchnorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastbatch import DDPCallback
+from fastbatch.distributed import sync_bn
 
 
 def _rows(x):
@@ -69,14 +69,11 @@ def sync_bn_on_the_cpu():
     """Inside the block, `DDPCallback` and `nn.SyncBatchNorm` treat the CPU as they do a GPU."""
     kernels = [batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt]
     kernels += [batch_norm_backward_reduce, batch_norm_backward_elemt]
-    wants = DDPCallback._wants_sync_bn
     with ExitStack() as stack:
         for kernel in kernels:
             stack.enter_context(mock.patch.object(torch, kernel.__name__, torch.autocast("cpu", enabled=False)(kernel)))
         stack.enter_context(mock.patch.object(batchnorm, "torch", _TorchWithTheCpuAsAGpu()))
-        stack.enter_context(
-            mock.patch.object(DDPCallback, "_wants_sync_bn", lambda cb, _: wants(cb, torch.device("cuda")))
-        )
+        stack.enter_context(mock.patch.object(sync_bn, "_has_kernels", lambda x: True))
         yield
 
 

@@ -290,7 +290,7 @@ def mixup():
 # What depends on the rest of a batch
 
 
-@recipe(divided=Outcome(exception="BatchNorm"))
+@recipe(micro=Outcome(exception="BatchNorm in micro-batches"))
 def batch_norm():
     return script(model=mlp(nn.BatchNorm1d(8)))
 
@@ -313,7 +313,7 @@ def running_centre_in_a_buffer():
     return script(model=mlp(Centred()))
 
 
-@recipe(ranks=Outcome(exception="What a callback works out from a batch"))
+@recipe(ranks=Outcome(exception="Mixing the items of a batch"))
 def inputs_centred_by_a_callback():
     def centre(cb):
         if cb.training:
@@ -349,17 +349,48 @@ def _contrastive(pred, y):
     return functional.cross_entropy(pred[:, :2] @ pred[:, 1:].T, torch.arange(len(pred)))
 
 
-@recipe(divided=Outcome(warns="all_gather", exception="A loss that is not a mean or a sum"))
+@recipe()
 def contrastive_loss():
     return script(loss_func=_contrastive)
 
 
-@recipe(micro=Outcome(warns="micro-batches", exception="A loss that is not a mean or a sum"))
+@recipe()
 def contrastive_loss_that_gathers():
     def loss(pred, y):
         return _contrastive(torch.cat(dist_functional.all_gather(pred)) if dist.is_initialized() else pred, y)
 
-    return script(TRAIN[:48], VALID[:4], loss_func=loss)
+    return script(loss_func=loss)
+
+
+@recipe()
+def pooled_dice_with_a_learned_temperature():
+    def loss(pred, y):
+        found, wanted = (pred * temperature).softmax(1), functional.one_hot(y, 3)
+        return 1 - (2 * (found * wanted).sum(0) / (found + wanted).sum(0)).mean()
+
+    model = mlp()
+    model.temperature = temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
+    return script(model=model, loss_func=loss)
+
+
+@recipe()
+def hardest_examples_picked_by_a_callback():
+    def pick(cb):
+        if cb.training:
+            keep = functional.cross_entropy(cb.pred, cb.y, reduction="none").topk(len(cb.y) // 2).indices
+            cb.learn.pred, cb.learn.yb = cb.pred[keep], (cb.y[keep],)
+
+    return script(cbs=[Callback(after_pred=pick), GradientAccumulation(BS)])
+
+
+@recipe()
+def penalty_on_the_gradient_of_the_inputs():
+    def penalise(cb):
+        if cb.training:
+            cb.learn.loss_grad += torch.autograd.grad(cb.loss_grad.clone(), cb.x, create_graph=True)[0].norm()
+
+    track = Callback(before_batch=lambda cb: cb.x.requires_grad_(), after_loss=penalise)
+    return script(loss_func=nn.CrossEntropyLoss(), cbs=track)
 
 
 # What a loss divides by
@@ -395,7 +426,7 @@ def _loss_in_the_model(**kwargs):
     return script(train, valid, WithLoss(), loss_func=lambda pred, y: pred[0], **kwargs)
 
 
-@recipe(divided=Outcome(warns="LossWeightCallback", exception="A loss whose divisor fastbatch cannot know"))
+@recipe(divided=Outcome(raises="LossWeightCallback"))
 def loss_computed_by_the_model():
     return _loss_in_the_model()
 

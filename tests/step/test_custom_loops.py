@@ -3,14 +3,13 @@
 import pytest
 import torch
 from fastai.callback.core import Callback, FetchPredsCallback
-from fastai.callback.mixup import MixUp
+from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.learner import AvgLoss
 from fastai.metrics import LossMetrics, accuracy
 from fastai.torch_core import params
 from torch import nn
-from torch.nn import functional
 from torch.utils import data
 
 from fastbatch import BatchSizeCallback, DDPCallback, MicroBatchCallback, dls_from_dsets, launch, rebatch
@@ -94,13 +93,6 @@ def test_targets_with_no_row_for_each_item_are_not_cut():
         learner(dls, loss_func=lambda pred, boxes: pred.mean(), cbs=MicroBatchCallback(4)).fit(1)
 
 
-def test_ignored_targets_that_a_function_hides_are_noticed_in_a_later_batch():
-    items = [(x, torch.tensor(-100) if i >= 12 and i % 6 == 0 else y) for i, (x, y) in enumerate(points(48))]
-    learn = learner(dls_from_dsets(items, bs=12, shuffle=False), loss_func=lambda p, y: functional.cross_entropy(p, y))
-    with pytest.warns(UserWarning, match="not a plain mean or sum"):
-        learn.fit(1, cbs=MicroBatchCallback(6))
-
-
 def test_lr_find_takes_all_its_steps_at_another_batch_size():
     learn = learner(point_dls(480), cbs=BatchSizeCallback(48))
     learn.lr_find(num_it=50, stop_div=False, suggest_funcs=None, show_plot=False)
@@ -160,6 +152,7 @@ def test_with_sync_batch_norm_all_ranks_run_as_many_micro_batches():
     ("make", "message"),
     [
         (lambda: learner(point_dls(bs=3), cbs=[ddp(), MixUp()]), "MixUp needs two items"),
+        (lambda: learner(point_dls(bs=3), cbs=[ddp(), CutMix()]), "CutMix needs two items"),
         (lambda: learner(model=nn.Embedding(3, 3, sparse=True), cbs=ddp()), "sparse=False"),
     ],
 )

@@ -4,15 +4,14 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
-import torch
 from fastai.callback.core import FetchPredsCallback
-from fastai.callback.mixup import MixUp
+from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.training import bn_types
 
 from fastbatch.callback.ddp.rank import RankCallback
@@ -31,9 +30,10 @@ from fastbatch.distributed.metrics import single_rank_metric_values
 from fastbatch.distributed.single_rank import SingleRank
 from fastbatch.loop.wrapper import Body, OneBatch, WithEvents, chain
 from fastbatch.plan import Shard, derive_seed
-from fastbatch.step.distributed_step import DistributedStep, has_accumulated_gradients
+from fastbatch.step.step import Step, has_accumulated_gradients
 from fastbatch.utils import checks, rng
 from fastbatch.utils.log import logger
+from fastbatch.utils.packages import package_of
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
@@ -50,7 +50,7 @@ class DDPCallback(RankCallback):
         self,
         split_batches: bool = False,  # Read `bs` as the global batch, and not as each process's
         scale_lr: Literal["linear", "sqrt"] | None = None,  # Multiply learning rates by the ranks, or by their root
-        sync_bn: bool | None = None,  # SyncBatchNorm; unless given, on with CUDA and without micro-batches
+        sync_bn: bool | None = None,  # SyncBatchNorm; unless given, on without micro-batches
         timeout: float | timedelta = 1800,  # Seconds that a rank waits for the others
         **ddp_kwargs: Any,
     ) -> None:
@@ -112,7 +112,7 @@ class DDPCallback(RankCallback):
             return
         learn, where = self.learn, "the start of fit"
         comm = self.join(where)
-        sync_bn = self._wants_sync_bn(comm.device)
+        sync_bn = self._wants_sync_bn()
         logger.debug("Rank %d of %d starts a fit on %s, with sync_bn=%s.", comm.rank, comm.world, comm.device, sync_bn)
         self._agree_on_setup(comm, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         consistency.broadcast_optimizer_state(comm, learn.opt)
@@ -135,7 +135,8 @@ class DDPCallback(RankCallback):
     def after_fit(self) -> None:
         if self._fit is not None and self.hooks.comm.world > 1 and self.hooks.stages == ["fit"]:
             if has_accumulated_gradients(self.learn):
-                self._fit.reducer.average_accumulated(list(named_parameters(self.learn).values()))
+                # fastai carries them into the next fit.
+                self._fit.reducer.average(list(named_parameters(self.learn).values()), "accumulated gradients")
             self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
 
     def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
@@ -156,10 +157,11 @@ class DDPCallback(RankCallback):
 
     def _refuse_what_cannot_be_shared(self, train: LoaderState) -> None:
         learn, bs = self.learn, train.layout.bs
-        if train.layout.sliced and bs < 2 * train.shard.world and any(isinstance(cb, MixUp) for cb in learn.cbs):
+        mixer = next((kind for kind in (MixUp, CutMix) for cb in learn.cbs if isinstance(cb, kind)), None)
+        if train.layout.sliced and bs < 2 * train.shard.world and mixer is not None:
             raise ValueError(
-                f"MixUp needs two items on each rank, and a global batch of {bs} on {train.shard.world} processes "
-                "leaves some with one. Use a larger bs."
+                f"{mixer.__name__} needs two items on each rank, and a global batch of {bs} on {train.shard.world} "
+                "processes leaves some with one. Use a larger bs."
             )
         if any(vars(module).get("sparse") is True for module in learn.model.modules()):
             raise ValueError("DDPCallback cannot average sparse gradients. Build the embeddings with sparse=False.")
@@ -171,13 +173,11 @@ class DDPCallback(RankCallback):
             for cb in fetchers:
                 stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
 
-    def _wants_sync_bn(self, device: torch.device) -> bool:
+    def _wants_sync_bn(self) -> bool:
         micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)
         if micro is not None:
             micro.check_sync_bn(bool(self.sync_bn))
-        if self.sync_bn and device.type != "cuda":
-            raise ValueError(f"sync_bn=True needs CUDA, and this rank runs on {device}. Leave sync_bn out.")
-        wanted = device.type == "cuda" and micro is None if self.sync_bn is None else self.sync_bn
+        wanted = micro is None if self.sync_bn is None else self.sync_bn
         return wanted and any(isinstance(module, bn_types) for module in self.learn.model.modules())
 
     # A pass
@@ -226,7 +226,7 @@ class DDPCallback(RankCallback):
         """Return the pass that the present batch is part of, unless this rank is working alone."""
         return self._pass if self._pass is not None and self._pass.running and not is_local() else None
 
-    def _shared_step(self) -> DistributedStep | None:
+    def _shared_step(self) -> Step | None:
         """Return the training step that the ranks are sharing, if they are."""
         return self._pass.step if isinstance(self._pass, SharedTraining) and not is_local() else None
 
@@ -238,15 +238,6 @@ class DDPCallback(RankCallback):
         recorder = vars(self.learn).get("recorder")
         if self.scale_lr and recorder is not None and self.hooks.fitting and self.learn.training and recorder.lrs:
             recorder.lrs[-1] = self.learn.opt.hypers[-1]["lr"] * self.lr_factor  # the rate that was really used
-
-    def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
-        step = self._shared_step()
-        if step is None or "before_batch" not in step.handlers.events:
-            with_events(body)
-            return
-        with ExitStack() as stack:  # a user's `before_batch` may call backward, which the ranks must share
-            stack.enter_context(step.running_users_code("before_batch"))
-            with_events(chain(stack.close, body))
 
     def wrap_do_one_batch(self, inner: Body) -> None:
         if (shared := self._running_pass()) is not None:
@@ -270,7 +261,10 @@ class DDPCallback(RankCallback):
             return
         if cancel := step.sync_before_optimizer():
             raise communicator.agreed_cancel(cancel)
-        with step.running_users_code("the optimizer"):  # it may run a second backward pass, as SAM does
+        # An optimizer of the user's may run a second backward pass, as SAM does.
+        opt = self.learn.opt
+        is_known = all(package_of(type(each)) in ("fastai", "torch") for each in (opt, vars(opt).get("opt", opt)))
+        with nullcontext() if is_known else step.running_users_code("the optimizer"):
             self._scaled_step(inner)
 
     def _scaled_step(self, inner: Body) -> None:

@@ -9,11 +9,12 @@ from fastbatch.distributed import buffers, consistency
 from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.gradients import GradientReducer
 from fastbatch.distributed.metrics import BatchRecord
-from fastbatch.distributed.sync_bn import excluding_idle_ranks, find_sync_bn_layers, sync_batch_norm
+from fastbatch.distributed.sync_bn import batch_norm_for_one_item, find_sync_bn_layers, sync_batch_norm
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Body, OneBatch
-from fastbatch.step.distributed_step import DistributedStep, EmptyStepError
-from fastbatch.step.weighted_step import batch_norm_for_one_item
+from fastbatch.step.handlers import Handlers
+from fastbatch.step.step import Step
+from fastbatch.step.way import EmptyStepError
 from fastbatch.utils.parameters import named_parameters
 
 
@@ -27,33 +28,38 @@ class SharedFit:
 
 
 class SharedTraining(SharedPass):
-    """Makes a `DistributedStep` for each batch, and gathers the training metrics."""
+    """Makes a `Step` for each batch, and gathers the training metrics."""
 
     training = True
 
     def __init__(self, hooks: Hooks, comm: Communicator, where: str, fit: SharedFit) -> None:
         super().__init__(hooks, comm, where)
         self.fit = fit
-        self.step: DistributedStep | None = None  # the step under way
-        self.sync_bn_layers = find_sync_bn_layers(self.learn.model)  # those that the user has converted
-        self.forward_is_collective = fit.sync_bn or bool(self.sync_bn_layers)
+        self.step: Step | None = None  # the step under way
+        self.forward_is_collective = fit.sync_bn or bool(find_sync_bn_layers(self.learn.model))
+        self._why_gather_inputs: str | None = None
         self._unsent: list[BatchRecord] = []
 
+    def run(self, all_batches: Body) -> None:
+        # One rank alone may have a callback, such as a logger, for which all must gather.
+        reasons = self.comm.all_gather_object(self.where, Handlers(self.learn, training=True).why_gather_inputs)
+        self._why_gather_inputs = next(filter(None, reasons), None)
+        super().run(all_batches)
+
     def one_batch(self, inner: OneBatch, batch: Any) -> None:
-        hooks, step_info = self.hooks, self.iterator.step_info
+        step_info, outer = self.iterator.step_info, self.step
         assert step_info is not None
-        step = DistributedStep(self.learn, hooks.reduction, self.fit.reducer, self.iterator, self.forward_is_collective)
-        outer = self.step, hooks.step
-        with self.gatherer.recording(step_info.index) as record:
-            self.step = hooks.step = step
+        new_step = self.hooks.new_step(self.fit.reducer, self.forward_is_collective, self._why_gather_inputs)
+        with self.gatherer.recording(step_info.index) as record, new_step as self.step:
             try:
-                inner(step_info.index, batch)
+                inner(step_info.index, self.step.way.loaded(batch))
             except EmptyStepError:
                 return
             finally:
-                self.step, hooks.step = outer
+                way, self.step = self.step.way, outer
                 if self.gatherer.metrics:
-                    self._unsent.append(BatchRecord(step_info.index) if step_info.idle else record)
+                    counts = self.comm.rank == 0 if way.with_inputs else not step_info.idle
+                    self._unsent.append(record if counts else BatchRecord(step_info.index))
         if self.gatherer.needs_batches:
             self.flush_metrics()
 
@@ -62,20 +68,17 @@ class SharedTraining(SharedPass):
         if step is None or step.event is not None:  # a callback is running the forward pass once more
             inner()
             return
-        rows = step.count()
-        step.count_labels_early()
         with ExitStack() as stack:
-            stack.enter_context(step.watching_events())
-            stack.enter_context(step.accumulating_whole_batches())
-            if self.forward_is_collective or fit.broadcast_buffers or step.reduction.gathers:
-                step.sync_before_forward(rows)  # a rank that has cancelled would never join those collectives
+            stack.enter_context(step.computing())
+            way = step.way
+            if self.forward_is_collective or fit.broadcast_buffers:
+                step.sync_before_forward()  # a rank that has cancelled would never join those collectives
             if fit.broadcast_buffers:
                 self.comm.broadcast_tensors("the start of a training step", model.buffers())
             if self.forward_is_collective:
-                stack.enter_context(excluding_idle_ranks(self.sync_bn_layers, lambda: step.idle))
-            if fit.sync_bn:
-                stack.enter_context(sync_batch_norm(model, self.comm.data_group, lambda: step.idle))
-            elif rows == 1:
+                shared, idle = (lambda: way.model_sees_a_part), (lambda: way.runs_placeholder)
+                stack.enter_context(sync_batch_norm(model, self.comm.data_group, fit.sync_bn, shared, idle))
+            if not fit.sync_bn and way.count() == 1:
                 stack.enter_context(batch_norm_for_one_item(model))
             inner()
 

@@ -12,6 +12,7 @@ from fastbatch.distributed.communicator import Communicator
 from fastbatch.distributed.single_rank import CollectiveError, RefuseFunctionalCollectives, SingleRank
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Body
+from fastbatch.step.handlers import DeclaredWeight
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.utils import nested
 from fastbatch.utils.patches import patched
@@ -56,7 +57,7 @@ class ValidationForward:
     """Runs a whole batch on one rank, where a loss that gathers finds only that batch and waits for no idle rank."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self.learn, self.warned, self.reduction = hooks.learn, hooks.warned, hooks.reduction
+        self.learn, self.warned = hooks.learn, hooks.warned
 
     def _warn(self, message: str) -> None:
         if "validation" not in self.warned:
@@ -67,8 +68,9 @@ class ValidationForward:
         """Run `compute` on this rank alone. If it needs the others, tell them at `where`, and run it with them."""
         learn, single = self.learn, SingleRank(comm.own_group)
         batch = learn.xb, learn.yb
-        # It slows every operation, so it is only for a loss that was seen to communicate.
-        functional = RefuseFunctionalCollectives(comm.own_group) if self.reduction.gathers else nullcontext()
+        # It slows every operation. Without a declaration, training has refused such a loss already.
+        is_declared = any(isinstance(cb, DeclaredWeight) for cb in learn.cbs.items)
+        functional = RefuseFunctionalCollectives(comm.own_group) if is_declared else nullcontext()
         try:
             with on_single_rank(learn, single, others_idle), functional:
                 compute()

@@ -16,7 +16,7 @@ from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, WithEvents
 from fastbatch.output import say
-from fastbatch.step.weighted_step import loaded_item_count
+from fastbatch.step.way import loaded_item_count
 from fastbatch.utils import checks, nested
 
 #: The runs of one epoch, by rank and phase.
@@ -105,10 +105,11 @@ class ShapeLogCallback(HookedCallback):
             self._recording, self._last = outer, None
 
     def wrap_do_one_batch(self, inner: Body) -> None:
-        if (runs := self._recording) is not None:
+        step = self.hooks.step
+        if (runs := self._recording) is not None and not (step and step.way.is_repeating):
             held = vars(self.learn)
             xb, yb = held["xb"], held["yb"]
-            idle = self.hooks.step is not None and self.hooks.step.idle
+            idle = step is not None and step.way.runs_placeholder
             # The usual case, plain tensors in the shapes of the batch before, is counted without being described.
             signature = [t.shape if type(t) is Tensor else object() for t in (*xb, *yb)], idle
             if signature == self._last and not self.every_batch:

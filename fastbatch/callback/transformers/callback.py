@@ -20,9 +20,8 @@ from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, WithEvents
 from fastbatch.step.handlers import DeclaredWeight
-from fastbatch.step.losses import graph
 from fastbatch.step.model_call import CallsModel
-from fastbatch.utils import checks, nested, rng
+from fastbatch.utils import checks, rng
 from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import rolled_back
@@ -38,17 +37,13 @@ _FED_METHODS = {
 class TransformersLoss(ModelLoss, DeclaredWeight):
     """The model's own loss, which tells ranks and micro-batches what it divides by."""
 
-    def weight_of(self, learn: Any) -> float:
-        return self.count(learn.yb, nested.count_rows(learn.xb) or 1)
+    def weight_of(self, learn: Any, rows: int) -> float:
+        return self.count(learn.yb, rows)
 
-    def is_confirmed(self) -> bool:
-        """Values cannot tell all: on one row, a sum or a mean with class weights may equal a plain mean."""
-        if self.unknown or self.value is None or self.value.grad_fn is None:
-            return not self.unknown
-        terms = graph.last_nodes(self.value)
-        if any(map(graph.has_class_weights, terms)):
-            return False
-        return self.saw_several_rows or all(map(graph.is_mean_loss, terms))
+    def holds(self, learn: Any) -> bool:
+        """On one row, a sum or a mean with class weights may equal a plain mean. The library's models use neither."""
+        model = learn.model.get_base_model() if package_of(type(learn.model)) == "peft" else learn.model
+        return not self.unknown and (self.saw_several_rows or package_of(type(model).forward) == "transformers")
 
 
 class TransformersCallback(ModelFeeder, CallsModel, HookedCallback):

@@ -55,8 +55,11 @@ def _counts(formula: str, labels: Tensor) -> Tensor:
     return (torch.ones_like(labels, dtype=torch.bool) if formula in _ELEMENTWISE else labels != IGNORED).sum(1)
 
 
-def _sums(formula: str, logits: Tensor, labels: Tensor) -> Tensor:
-    """Return the sum of the losses in each row, or infinity if some label is not a class."""
+def _sums(formula: str, logits: Tensor, labels: Tensor, upcast: bool) -> Tensor:
+    """Return the sum of the losses in each row, or infinity if some label is not a class.
+
+    Under autocast on CUDA, `cross_entropy` does not `upcast` the logits, but only their `log_softmax`.
+    """
     logits, labels = _aligned(formula, logits.detach(), labels.to(logits.device))
     if formula in _ELEMENTWISE:
         losses: Tensor = _ELEMENTWISE[formula](logits.float(), labels.float(), reduction="none")
@@ -65,8 +68,10 @@ def _sums(formula: str, logits: Tensor, labels: Tensor) -> Tensor:
     if ((labels != IGNORED) & ((labels < 0) | (labels >= classes))).any():
         return torch.full((len(labels),), math.inf, device=logits.device)
     # Row by row, since a copy of a language model's logits may not fit in memory.
-    rows = ((x.reshape(-1, classes).float(), y.flatten().long()) for x, y in zip(logits, labels, strict=True))
-    return torch.stack([functional.cross_entropy(x, y, reduction="sum") for x, y in rows])
+    dtype = torch.float32 if upcast else logits.dtype
+    scores = (row.reshape(-1, classes).log_softmax(1, dtype=dtype).float() for row in logits)
+    pairs = zip(scores, labels, strict=True)
+    return torch.stack([functional.nll_loss(x, y.flatten().long(), reduction="sum") for x, y in pairs])
 
 
 def _pairs(pred: Any, yb: Any) -> list[tuple[Any, Any]]:
@@ -79,9 +84,9 @@ def _fitting(pred: Any, yb: Any) -> list[str]:
     return [formula for formula in _FORMULAS if all(_fits(formula, *pair) for pair in _pairs(pred, yb))]
 
 
-def _totals(formula: str, pred: Any, yb: Any) -> tuple[Tensor, Tensor]:
+def _totals(formula: str, pred: Any, yb: Any, upcast: bool = True) -> tuple[Tensor, Tensor]:
     """Return the sum of the losses in each row, and their number."""
-    sums = torch.stack([_sums(formula, *pair) for pair in _pairs(pred, yb)]).sum(0)
+    sums = torch.stack([_sums(formula, *pair, upcast) for pair in _pairs(pred, yb)]).sum(0)
     return sums, torch.stack([_counts(formula, labels) for labels in yb]).sum(0).to(sums.device)
 
 
@@ -91,7 +96,11 @@ def _distance(formula: str, pred: Any, yb: Any, loss: float) -> float:
     total, count = sum(sums.tolist()), int(counts.sum())
     if not count:
         return 0 if not loss or math.isnan(loss) else math.inf
-    return math.inf if math.isnan(loss) and not math.isnan(total) else abs(total / count - loss)
+    if math.isnan(loss) and not math.isnan(total):
+        return math.inf
+    is_half = any(logits.dtype.itemsize == 2 for logits, _ in _pairs(pred, yb))
+    totals = [total, sum(_totals(formula, pred, yb, upcast=False)[0].tolist())] if is_half else [total]
+    return min(abs(each / count - loss) for each in totals)
 
 
 class ModelLoss:

@@ -17,6 +17,7 @@ PHASES = {
     "data": "waiting for data",
     "transfer": "transfer and batch transforms",
     "forward": "forward",
+    "gather": "gathering for the loss",
     "backward": "backward",
     "sync": "gradient sync",
     "peers": "waiting for other ranks",
@@ -74,7 +75,8 @@ class Diagnosis:
         return plots.plot_phases(times, list(PHASES.values()), self._headline(), ax)
 
     def _shown_phases(self) -> list[str]:
-        return [name for name in PHASES if name not in ("sync", "peers") or any(own[name] for own in self.phases)]
+        shared = ("gather", "sync", "peers")
+        return [name for name in PHASES if name not in shared or any(own[name] for own in self.phases)]
 
     def _headline(self) -> str:
         return f"Bottleneck: {self.bottleneck} ({_MEANINGS[self.bottleneck]})"

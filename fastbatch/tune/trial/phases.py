@@ -11,13 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, Wrapper
-from fastbatch.step.distributed_step import DistributedStep
 from fastbatch.tune.trial.observers import STEP_EVENTS, is_user_callback
 from fastbatch.tune.trial.stopwatch import Stopwatch
 from fastbatch.utils.patches import patched
 
 #: The phases in which a rank works by itself. runner.py times the first two.
-LOCAL_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks")
+LOCAL_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks", "gather")
 #: The phases in which it may wait for other ranks: `Communicator.sync`, and the averaging of gradients.
 SHARED_PHASES = ("messages", "averaging")
 
@@ -41,6 +40,8 @@ class PhaseTimer(Wrapper):
                 stack.enter_context(patched(cb, **self._timed_handlers(cb)))
             stack.callback(setattr, comm, "around_sync", comm.around_sync)
             comm.around_sync = partial(self.watch.phase, "messages")
+            stack.callback(setattr, comm, "around_gather", comm.around_gather)
+            comm.around_gather = partial(self.watch.phase, "gather")
             if comm.world > 1 or isinstance(learn.model, DistributedDataParallel):
                 trainable = [p for p in learn.model.parameters() if p.requires_grad]
                 self._trainable = len(trainable)
@@ -61,7 +62,7 @@ class PhaseTimer(Wrapper):
             self.watch.switch("averaging")
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
-        if isinstance(step := Hooks.of(self.learn).step, DistributedStep):  # its reducer ends with the trial's fit
+        if (step := Hooks.of(self.learn).step) is not None and step.reducer is not None:  # it ends with the trial's fit
             step.reducer.around_backward = partial(self.watch.phase, "averaging")
         inner(i, b)
 

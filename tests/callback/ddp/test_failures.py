@@ -140,7 +140,6 @@ def test_weights_that_drift_apart_are_an_error():
     [
         (lambda: learner(point_dls(20, drop_last=True), cbs=DDPCallback()), r"global batch of 24.*20 items.*bs<=10"),
         (lambda: learner(point_dls(bs=1), cbs=DDPCallback(split_batches=True)), "bs>=2"),
-        (lambda: learner(cbs=DDPCallback(sync_bn=True)), "needs CUDA"),
     ],
 )
 def test_impossible_settings(make, message):

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils import data
 from torchmetrics.classification import MulticlassF1Score
 
-from fastbatch import DDPCallback, MicroBatchCallback, dls_from_dsets, launch, local_only
+from fastbatch import DDPCallback, LossWeightCallback, MicroBatchCallback, dls_from_dsets, launch, local_only
 from tests.helpers.planted import Holds
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
 from tests.helpers.recipes import Confusions
@@ -160,7 +160,8 @@ def test_buffers_of_the_loss_are_reported_too():
             return functional.cross_entropy(super().forward(pred), y)
 
     def run():
-        return warnings_of(lambda: learner(model=mlp(out=6), loss_func=CentredLoss(), cbs=DDPCallback()).fit(1))
+        cbs = [DDPCallback(), LossWeightCallback()]
+        return warnings_of(lambda: learner(model=mlp(out=6), loss_func=CentredLoss(), cbs=cbs).fit(1))
 
     assert all(any("['loss_func.centre']" in text for text in said) for said in on_ranks(run, 2))
 

@@ -1,6 +1,6 @@
 """Training on 2 and 3 real ranks against one process at the same global batch."""
 
-from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -14,20 +14,19 @@ from fastai.optimizer import Adam, OptimWrapper
 from fastai.text.data import SortedDL
 from fastai.torch_core import TensorImage, params, set_seed
 from torch import nn
-from torch.nn import functional
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, dls_from_dsets, rebatch
-from fastbatch.distributed.sync_bn import sync_batch_norm
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, without_batch_effects
-from tests.helpers.planted import CLASS_WEIGHTS, LOSSES
+from tests.helpers.planted import LOSSES
 from tests.helpers.processes import on_ranks, rank, ranks, same_as_one_process, world
 from tests.helpers.support import (
     Noisy,
     Seen,
     Stream,
     assert_close,
+    float_dls,
     language_dls,
     learner,
     mlp,
@@ -90,15 +89,6 @@ def test_a_regulariser_from_a_callback_keeps_its_weight():
             self.learn.loss_grad += self.pred.pow(2).mean()
 
     same_as_one_process(lambda: [fitted(point_dls(51, bs=7), cbs=[Penalty()], loss_func=f) for f in LOSSES.values()], 2)
-
-
-def test_a_loss_that_cannot_be_shared_exactly_says_so():
-    def run():
-        with pytest.warns(UserWarning, match="not a plain mean or sum"):
-            fitted(loss_func=lambda pred, y: functional.cross_entropy(pred, y, weight=CLASS_WEIGHTS))
-        return True
-
-    assert on_ranks(run, 2) == [True, True]
 
 
 @ranks
@@ -306,23 +296,18 @@ def test_dropout_differs_between_ranks_and_repeats_between_runs():
     assert first == on_ranks(run, 2) and first[0][0] != first[1][0] and first[0][1] == first[1][1]
 
 
-def test_batch_norm_calls_are_handed_to_sync_batch_norm_with_the_layers_own_tensors():
-    """With no process group SyncBatchNorm is plain BatchNorm, so this much can be checked on the CPU."""
-
+def test_batch_norm_is_synchronised_in_a_subclass_and_for_tensor_subclasses_and_a_copy_is_plain():
     class WithActivation(nn.BatchNorm2d):
         def forward(self, x):
-            return super().forward(x).relu()
+            return super().forward(TensorImage(x.view(-1, 2, 2, 2))).relu().flatten(1).as_subclass(torch.Tensor)
 
-    def run(context):
-        torch.manual_seed(0)
-        layer, x = WithActivation(3, momentum=None), TensorImage(torch.randn(4, 3, 2, 2))
-        with context(layer) as twin:
-            twin.register_forward_hook(lambda *_: calls.append(1))
-            outputs = layer(x), checkpoint(layer, 2 * x.requires_grad_(), use_reentrant=True)
-            outputs[1].pow(2).sum().backward()
-        return outputs, layer.weight.grad, dict(layer.state_dict()), type(outputs[0]).__name__
+    def run():
+        copies = []
+        copy = Callback(after_step=lambda cb: copies.append(deepcopy(cb.model)))
+        model = mlp(WithActivation(2, momentum=None)).float()
+        learn = learner(float_dls(27, bs=12), model, cbs=[DDPCallback(split_batches=True), copy])
+        learn.fit(1)
+        return dict(model.state_dict()), copies[-1](torch.eye(6)).detach() if rank() == 0 else None
 
-    calls = []
-    ours = run(lambda layer: sync_batch_norm(layer, None, idle=lambda: False))
-    assert len(calls) == 3
-    assert_close(ours, run(nullcontext), 1e-6)
+    first, *_ = on_ranks(run, 2)
+    assert_close(first, run(), 1e-5)

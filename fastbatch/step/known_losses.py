@@ -1,10 +1,10 @@
-"""The losses of torch and fastai whose reduction and denominator are known without trying them."""
+"""The losses of torch and fastai whose reduction and divisor are known."""
 
 from functools import partial
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
-from fastai.losses import BaseLoss, DiceLoss, FocalLoss
+from fastai.losses import BaseLoss, DiceLoss, FocalLoss, LabelSmoothingCrossEntropy
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -50,12 +50,14 @@ def _argument(loss_func: Any, name: str, default: Any = None) -> Any:
 
 def _mixer(loss_func: Any) -> Any:
     """Return the `MixUp` or `CutMix` callback that has replaced the learner's loss with `loss_func`, or None."""
-    return owner if isinstance(owner := getattr(loss_func, "__self__", None), MixHandler) else None
+    return loss_func.__self__ if getattr(loss_func, "__func__", None) is MixHandler.lf else None
 
 
 def is_library_loss(loss_func: Any) -> bool:
-    """Whether `has_sum_reduction` and `Denominator` describe `loss_func` fully, so that it need not be probed."""
-    return _mixer(loss_func) is not None or _is_one_of(loss_func, _CROSS_ENTROPIES + _ELEMENTWISE)
+    """Whether `has_sum_reduction` and `Denominator` describe `loss_func` fully."""
+    if (mixer := _mixer(loss_func)) is not None:  # it takes the plain mean of the loss of each item
+        return _is_one_of(mixer.old_lf, (*_CROSS_ENTROPIES, *_ELEMENTWISE, LabelSmoothingCrossEntropy.forward))
+    return _is_one_of(loss_func, _CROSS_ENTROPIES + _ELEMENTWISE)
 
 
 def has_sum_reduction(loss_func: Any) -> bool:

@@ -12,7 +12,8 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
-from fastbatch import DDPCallback, MicroBatchCallback, launch
+from fastbatch import LossWeightCallback, MicroBatchCallback, launch
+from tests.helpers.dividing import ddp
 from tests.helpers.planted import CLASS_WEIGHTS
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
 from tests.helpers.support import assert_close, learner, point_dls, weights
@@ -98,70 +99,102 @@ def recipes():
     }
 
 
-def fit(*kinds, loss_func=None, ignore="$^", **options):
+def fit(*kinds, loss_func=None, **options):
     """Fit on batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
     learn = learner(point_dls(16, 4, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
     learn.create_opt()
     getattr(learn.opt, "opt", learn.opt).learn = learn
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="fastbatch")
-        warnings.filterwarnings("ignore", ignore)
         learn.fit(1, cbs=[kind() for kind in kinds])
     return weights(learn), learn.recorder.values
-
-
-def ddp():
-    return DDPCallback(split_batches=True, timeout=30)
 
 
 micro_batches = partial(MicroBatchCallback, 2)
 
 
-def test_it_has_the_gradient_of_one_process():
+def by_class_weights():
+    return LossWeightCallback(lambda learn: CLASS_WEIGHTS[learn.y].sum())
+
+
+def with_a_global_callback():
+    return on("after_pred", lambda cb: None)
+
+
+@pytest.mark.parametrize("way", [by_class_weights, with_a_global_callback])
+def test_it_has_the_gradient_of_one_process(way):
     def run(*kinds):
-        summed = fit(*kinds, cbs=[on("after_backward", attack_weights)], loss_func=nn.CrossEntropyLoss(reduction="sum"))
-        return {"summed": summed, **{name: fit(*kinds, **options) for name, options in recipes().items()}}
+        return {name: fit(way, *kinds, **options) for name, options in recipes().items()}
 
     expected = run()
     assert_close(run(micro_batches), expected, 1e-6)
     assert_close(on_ranks(lambda: [run(ddp), run(ddp, micro_batches)], 2), [[expected] * 2] * 2, 1e-6)
 
 
-def test_an_attack_ahead_of_the_learners_backward_is_exact_among_ranks_and_stops_in_micro_batches():
-    same_as_one_process(lambda: fit(ddp, cbs=[on("after_loss", attack_early)]), 3)
-    with pytest.raises(RuntimeError, match=r"(?s)changes the weights between.*after_backward"):
-        fit(micro_batches, cbs=[on("after_loss", attack_early)])
-    with pytest.raises(RuntimeError, match=r"(?s)zeroes or changes gradients in after_pred.*before_batch"):
-        fit(micro_batches, cbs=[on("after_pred", attack_inputs)])
-
-
-def test_weights_moved_by_one_ranks_gradient_are_refused():
-    def attack(cb):
-        weight = cb.model[0].weight
-        weight.data += torch.autograd.grad(cb.loss_func(cb.model(cb.x), cb.y), weight)[0]
-        backward_on(cb, cb.x)
-
-    with pytest.raises(RuntimeError, match=r"(?s)ranks hold different weights.*p\.grad"):
-        launch(lambda: fit(ddp, cbs=[on("before_step", attack)], ignore="A callback calls torch"), nprocs=2)
-
-
-def test_a_second_loss_with_another_denominator_gets_a_warning():
-    other = on("after_loss", lambda cb: cb.model(cb.x).pow(2).mean().backward() if cb.training else None)
-    assert_close(*(fit(*kinds, cbs=[other], loss_func=nn.CrossEntropyLoss()) for kinds in ([micro_batches], [])), 1e-6)
-    with pytest.raises(UserWarning, match=r"(?s)calls backward on a loss that may not divide.*LossWeightCallback"):
-        fit(micro_batches, cbs=[other])
-
-
-def test_a_sum_beside_a_mean_gets_a_warning_and_a_penalty_on_the_weights_does_not():
+def test_on_a_slice_it_needs_a_declaration():
     def run():
-        summed = on("before_step", lambda cb: nn.CrossEntropyLoss(reduction="sum")(cb.model(cb.x), cb.y).backward())
-        with pytest.raises(UserWarning, match="calls backward on a loss that may not divide"):
-            fit(ddp, cbs=[summed], loss_func=nn.CrossEntropyLoss())
+        for name in ("before_batch", "inputs", "optimizer"):
+            with pytest.raises(ValueError, match=r"calls backward on one rank's slice.*add LossWeightCallback\(\)"):
+                fit(ddp, **recipes()[name])
         return True
 
     assert on_ranks(run, 2) == [True, True]
-    decay = on("before_step", lambda cb: cb.model[0].weight.pow(2).sum().backward())
-    same_as_one_process(lambda: fit(ddp, cbs=[decay], loss_func=nn.CrossEntropyLoss(reduction="sum")), 2)
+
+
+def ascend_by_autograd_grad(cb):
+    weight = cb.model[0].weight
+    (gradient,) = grad(cb.loss_grad, weight, retain_graph=True)
+    weight.data += gradient
+    backward_on(cb, cb.x)
+    weight.data -= gradient
+
+
+def penalise_the_gradient(cb):
+    cb.learn.loss_grad = cb.loss_grad + sum(g.norm() for g in grad(cb.loss_grad, cb.parameters(), create_graph=True))
+
+
+def test_on_the_global_batch_any_second_loss_and_any_gradient_is_exact():
+    def run(*kinds):
+        summed = nn.CrossEntropyLoss(reduction="sum")
+        scripts = [
+            {"cbs": [on("after_loss", attack_early)]},
+            {"cbs": [on("after_pred", lambda cb: cb.training and cb.pred.std().backward(retain_graph=True))]},
+            {"cbs": [on("before_step", lambda cb: summed(cb.model(cb.x), cb.y).backward())]},
+            {"cbs": [on("before_step", lambda cb: cb.model[0].weight.pow(2).sum().backward())], "loss_func": summed},
+            {"cbs": [on("before_backward", ascend_by_autograd_grad)]},
+            {"cbs": [on("before_backward", penalise_the_gradient)]},
+            with_input_gradient(lambda cb, gradient: gradient(create_graph=True)[0].pow(2).sum(1).mean()),
+        ]
+        return [fit(*kinds, **options) for options in scripts]
+
+    expected = run()
+    assert_close(run(micro_batches), expected, 1e-6)
+    assert_close(on_ranks(lambda: [run(ddp), run(ddp, micro_batches)], 3), [[expected] * 2] * 3, 1e-6)
+
+
+def test_when_declared_an_early_attack_is_exact_among_ranks_and_stops_in_micro_batches():
+    same_as_one_process(lambda: fit(ddp, by_class_weights, cbs=[on("after_loss", attack_early)]), 3)
+    with pytest.raises(RuntimeError, match=r"(?s)changes the weights between.*after_backward"):
+        fit(micro_batches, by_class_weights, cbs=[on("after_loss", attack_early)])
+    with pytest.raises(RuntimeError, match=r"(?s)zeroes or changes the gradients.*before_batch"):
+        fit(micro_batches, by_class_weights, cbs=[on("after_pred", attack_inputs)])
+    with pytest.raises(ValueError, match=r"(?s)torch\.autograd\.grad for the parameters.*p\.grad"):
+        fit(micro_batches, by_class_weights, cbs=[on("before_backward", ascend_by_autograd_grad)])
+
+
+def test_weights_moved_by_what_one_rank_has_seen_are_refused():
+    def attack(cb):
+        cb.model[0].weight.data += cb.x.mean()
+        backward_on(cb, cb.x)
+
+    with pytest.raises(RuntimeError, match=r"(?s)ranks hold different weights.*p\.grad"):
+        launch(lambda: fit(ddp, by_class_weights, cbs=[on("before_step", attack)]), nprocs=2)
+
+
+def test_torch_autograd_is_left_alone():
+    stock, seen = torch.autograd.backward, set()
+    fit(micro_batches, by_class_weights, cbs=[on("after_loss", lambda cb: seen.add(torch.autograd.backward))])
+    assert seen == {stock}
 
 
 def with_input_gradient(term, *cbs):
@@ -179,16 +212,8 @@ def test_the_sign_of_autograd_grad_is_that_of_one_process():
         return cb.loss_func(cb.model(cb.x + 0.3 * gradient()[0].sign()), cb.y)
 
     options = with_input_gradient(attack, GradientAccumulation(14))
-    same_as_one_process(lambda: fit(ddp, loss_func=nn.CrossEntropyLoss(), **options), 2)
-
-
-def test_autograd_grad_for_the_parameters_or_for_a_penalty_gets_a_warning():
-    for options in (
-        with_input_gradient(lambda cb, gradient: gradient(create_graph=True)[0].pow(2).sum(1).mean()),
-        {"cbs": [on("before_backward", lambda cb: grad(cb.loss_grad, cb.model[0].weight, retain_graph=True))]},
-    ):
-        with pytest.raises(UserWarning, match=r"(?s)calls torch\.autograd\.grad.*p\.grad"):
-            fit(micro_batches, loss_func=nn.CrossEntropyLoss(), **options)
+    for declared in ([], [LossWeightCallback]):
+        same_as_one_process(partial(fit, ddp, *declared, loss_func=nn.CrossEntropyLoss(), **options), 2)
 
 
 def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():
@@ -203,4 +228,6 @@ def test_one_rank_may_cancel_ahead_of_it_or_backpropagate_into_something_else():
             cb.model(x).sum().backward(inputs=[x])
             nn.Linear(6, 1).double()(x).sum().backward()
 
-    same_as_one_process(lambda: fit(ddp, cbs=[on("before_step", cancel), on("after_backward", look)]), 2)
+    cbs = [on("before_step", cancel), on("after_backward", look)]
+    for declared in ([], [by_class_weights]):
+        same_as_one_process(partial(fit, ddp, *declared, cbs=cbs), 2)
