@@ -4,6 +4,7 @@ import io
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,6 @@ from statistics import median
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
@@ -23,10 +23,10 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchvision.models import resnet18
 
 from bench import data
-from bench.timing import Row, Spread, measure, rate, rows
+from bench.timing import Result, Row, Spread, measure, rate, rows
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
 
-_STEPS = 16  # steps in a timed DDP fit
+_STEPS, _TURNS = 8, 8  # the steps in a timed DDP epoch, and how many of each kind a round has
 
 
 def learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
@@ -50,9 +50,9 @@ def convnet(*layers: tuple[int, int, int]) -> nn.Module:
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 2))
 
 
-def _by_hand(model: nn.Module, items: TensorDataset, world: int) -> Callable[[], None]:
-    model = DistributedDataParallel(model) if world > 1 else model
-    sampler: DistributedSampler[Any] = DistributedSampler(items, world, dist.get_rank() if world > 1 else 0)
+def _by_hand(model: nn.Module, items: TensorDataset) -> Callable[[], None]:
+    model = DistributedDataParallel(model)
+    sampler: DistributedSampler[Any] = DistributedSampler(items)
     loader, optimizer = DataLoader(items, data.BS, sampler=sampler), torch.optim.SGD(model.parameters(), 0.01)
 
     def epoch() -> None:
@@ -65,35 +65,53 @@ def _by_hand(model: nn.Module, items: TensorDataset, world: int) -> Callable[[],
     return epoch
 
 
-def _by_callback(model: nn.Module, items: TensorDataset, world: int) -> Callable[[], None]:
-    dls = dls_from_dsets(items, bs=data.BS, num_workers=0, seed=0, device="cpu")
-    return partial(fit, learner(dls, model, cbs=DDPCallback()))
+class _TakingTurns(Callback):
+    """Times each epoch of a fit, with a known loss and the user's in turn, and a hand-written one between."""
+
+    def __init__(self, by_hand: Callable[[], None], items: int) -> None:
+        self.by_hand, self.items = by_hand, items
+        self.losses = CrossEntropyLossFlat(), lambda pred, y: cross_entropy(pred, y)
+        self.rates: list[list[float]] = []  # of the hand-written loop, the known loss and the user's
+
+    def before_epoch(self) -> None:
+        if not self.epoch % 2:
+            self.rates.append([rate(self.items, self.by_hand), 0.0, 0.0])
+        self.which = (self.epoch + self.epoch // 2) % 2
+        self.learn.loss_func, self.start = self.losses[self.which], time.perf_counter()
+
+    def after_epoch(self) -> None:
+        self.rates[-1][1 + self.which] = self.items / (time.perf_counter() - self.start)
 
 
 def ddp(folder: Path) -> list[Row]:
-    def on_a_rank(prepare: Callable[..., Callable[[], None]], world: int) -> float:
+    """Alternate short epochs on the same ranks, since the differences are smaller than the machine's drift."""
+
+    def on_a_rank() -> list[list[float]]:
         torch.set_num_threads(1)
-        model = convnet((32, 3, 1), (64, 3, 1), (128, 3, 2), (256, 3, 2), (256, 3, 1))
-        prepare(model, _random_items(2 * data.BS * world, 3, 32, 32), world)()  # the first steps pay for set-up
-        items = _random_items(_STEPS * data.BS * world, 3, 32, 32)
-        return rate(len(items), prepare(model, items, world))
+        layers = (32, 3, 1), (64, 3, 1), (128, 3, 2), (256, 3, 2), (256, 3, 1)
+        items = _random_items(_STEPS * data.BS * 2, 3, 32, 32)
+        turns = _TakingTurns(_by_hand(convnet(*layers), items), len(items))
+        dls = dls_from_dsets(items, bs=data.BS, num_workers=0, seed=0, device="cpu")
+        fit(learner(dls, convnet(*layers), cbs=[DDPCallback(), turns]), 2 * (1 + _TURNS))
+        return turns.rates[1:]  # the first steps pay for set-up
 
-    def variant(prepare: Callable[..., Callable[[], None]], world: int) -> Iterator[float]:
-        yield 0  # every round has fresh ranks, which warm up by themselves
+    def variant() -> Iterator[list[list[float]]]:
+        yield []  # every round has fresh ranks, which warm up by themselves
         while True:
-            yield launch(on_a_rank, prepare, world, nprocs=world)
+            yield launch(on_a_rank, nprocs=2)
 
-    by_hand, ours = "hand-written DDP, 2 ranks", "`DDPCallback`, 2 ranks"
-    results = measure(
-        {
-            "hand-written loop, 1 process": partial(variant, _by_hand, 1),
-            by_hand: partial(variant, _by_hand, 2),
-            ours: partial(variant, _by_callback, 2),
-        }
-    )
-    table = rows("DDP, one thread each", results)
-    table[ours] = table[ours].with_torch_ratio(results[ours].over(results[by_hand]), least=0.97)
-    return list(table.values())
+    case, names = "DDP on 2 ranks, one thread each", ("hand-written loop", "`DDPCallback`", "with a loss of your own")
+    measured = measure({case: variant})[case]
+    columns = zip(*(rates for turns in measured.values for rates in turns), strict=True)
+    by_hand, known, own = (Result(list(column), measured.peak_mb) for column in columns)
+    results = dict(zip(names, (by_hand, known, own), strict=True))
+    table = [replace(row, peak_mb=None) for row in rows(case, results).values()]
+    of_known = own.over(known).median
+    return [
+        table[0],
+        table[1].with_torch_ratio(known.over(by_hand), least=0.97),
+        table[2].with_target(f"≥ 0.9 × the known loss (it is {of_known:.2f})", of_known >= 0.9),
+    ]
 
 
 class StepTimer(Callback):
