@@ -6,7 +6,7 @@ import io
 import os
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fastbatch.utils.log import logger
 
-FORMAT, VERSION = "fastbatch checkpoint", 2
+FORMAT, VERSION = "fastbatch checkpoint", 3
 MIN_FROZEN_BYTES = 2**20  # a group of unchanging tensors gets a file of its own from this size on
 LOCK_SECONDS = 10.0  # the workers of a killed run hold the lock for a moment longer
 
@@ -44,32 +44,45 @@ def plain(x: Any) -> Any:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Lock `folder` against other runs inside the block."""
+def locked(folder: Path) -> Iterator[Callable[[], None]]:
+    """Lock `folder` against other runs inside the block. It is given a function that makes both again, if need be."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, and ResumeCallback keeps a folder there. Give it another path.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock")
+    path = folder / "lock"
+    lock = FileLock(path)
+
+    def renew() -> None:
+        if lock.is_locked and path.exists():
+            return
+        lock.release()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise RuntimeError(
+                f"Another run is writing checkpoints to {folder}. Stop it, or use another path. On a file system "
+                f"without flock, a run that was killed leaves its lock behind: if none is running, delete {path}."
+            ) from None
+
+    renew()
     try:
-        lock.acquire(timeout=LOCK_SECONDS)
-    except Timeout:
-        raise RuntimeError(f"Another run is writing checkpoints to {folder}. Stop it, or use another path.") from None
-    try:
-        yield
+        yield renew
     finally:
         lock.release()
 
 
 class FitFiles:
-    """The checkpoint files of one fit of a script: the newest, and the one before it."""
+    """The checkpoint files of one fit of a script: the newest and, until the fit has finished, the one before it."""
 
     def __init__(self, folder: Path, fit: int) -> None:
         self.folder = folder
         self.newest, self.previous = folder / f"fit-{fit}.pt", folder / f"fit-{fit}.previous.pt"
         self.partial = folder / f"fit-{fit}.tmp"
+        self.renew: Callable[[], None] = lambda: None  # is called before each write, in case the folder has gone
         self._newest_is_damaged = False
         self._intact: set[Path] = set()  # files of frozen tensors that this process has written or checked
-        self._files_named: list[list[str] | None] = [None, None]  # by the last two checkpoints written
+        self._own_files: set[str] = set()  # those that this fit has made, which no earlier fit can need
+        self._last_files: list[str] = []  # those that the last checkpoint needs
 
     def write(self, content: dict[str, Any], frozen: Iterable[dict[str, Tensor]] = ()) -> str | None:
         """Store a checkpoint. If the disk refuses, warn and return why: the training is worth more than a checkpoint.
@@ -79,13 +92,15 @@ class FitFiles:
         """
         tensors, frozen_files = dict(content["tensors"]), []
         try:
+            self.renew()
             for group in frozen:
                 if sum(t.numel() * t.element_size() for t in group.values()) < MIN_FROZEN_BYTES:
                     tensors.update(group)
                 else:
                     frozen_files.append(self._write_once(group))
                     tensors = {digest: t for digest, t in tensors.items() if digest not in group}
-            _save({**content, "tensors": tensors, "files": frozen_files}, self.partial)
+            names = {"files": frozen_files, "own_files": sorted(self._own_files)}
+            _save({**content, "tensors": tensors, **names}, self.partial)
             if self.newest.exists() and not self._newest_is_damaged:
                 os.replace(self.newest, self.previous)
             os.replace(self.partial, self.newest)
@@ -94,7 +109,9 @@ class FitFiles:
                 self.partial.unlink()
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             reason = f"the disk is full: {getattr(error, 'strerror', '')}" if full else str(error)
-            warnings.warn(f"Could not write {self.newest} ({reason}). Any earlier checkpoint is intact.", stacklevel=2)
+            kept = os.path.exists(self.newest) or os.path.exists(self.previous)
+            earlier = "The one before is still there" if kept else "There is no earlier one"
+            warnings.warn(f"Could not write the checkpoint {self.newest} ({reason}). {earlier}.", stacklevel=2)
             return reason
         self._newest_is_damaged = False
         with suppress(OSError):  # Windows cannot open a folder
@@ -103,14 +120,21 @@ class FitFiles:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-        if self._files_named != [frozen_files, frozen_files]:
-            _remove_unneeded(self.folder)
-        self._files_named = [self._files_named[1], frozen_files]
+        self._remove_unneeded(frozen_files, content["finished"])
         return None
+
+    def _remove_unneeded(self, needed: list[str], finished: bool) -> None:
+        unneeded = self._own_files - {*needed, *(() if finished else self._last_files)}
+        with suppress(OSError):
+            for path in [self.previous] * finished + [self.folder / Path(name).name for name in unneeded]:
+                path.unlink(missing_ok=True)
+        self._own_files, self._last_files = self._own_files - unneeded, needed
 
     def _write_once(self, group: dict[str, Tensor]) -> str:
         digest = hashlib.sha1(" ".join(sorted(group)).encode(), usedforsecurity=False).hexdigest()
         path = self.folder / f"frozen-{digest[:16]}.pt"
+        if not path.exists():
+            self._own_files.add(path.name)
         if not (path.exists() and (path in self._intact or _is_intact(path))):
             _save({"tensors": group}, self.partial)
             os.replace(self.partial, path)
@@ -132,6 +156,7 @@ class FitFiles:
                 continue
             for file in needed:
                 content["tensors"].update(_load(file)["tensors"])
+            self._own_files, self._last_files = set(content.get("own_files", ())), content.get("files", [])
             if faults:
                 self._newest_is_damaged = True
                 warnings.warn(f"{faults[0]}, so the run goes on from {path}.", stacklevel=2)
@@ -167,16 +192,6 @@ def _save(content: dict[str, Any], path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _remove_unneeded(folder: Path) -> None:
-    """Delete the files of frozen tensors that no checkpoint names. While one cannot be read, all stay."""
-    if kept := list(folder.glob("frozen-*.pt")):
-        with suppress(ValueError, OSError):
-            needed = {name for path in folder.glob("fit-*.pt") for name in _load(path, mmap=True).get("files", ())}
-            for file in kept:
-                if file.name not in needed:
-                    file.unlink()
-
-
 def _is_intact(path: Path) -> bool:
     """Whether the checksums in a file are right. torch writes them, but does not check them when it loads."""
     with open(path, "rb") as file:
@@ -188,10 +203,10 @@ def _is_intact(path: Path) -> bool:
             return False
 
 
-def _load(path: Path, mmap: bool = False) -> dict[str, Any]:
+def _load(path: Path) -> dict[str, Any]:
     foreign = ValueError(f"{path} is not a fastbatch checkpoint. Move it away, or use another path.")
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise foreign from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:

@@ -12,7 +12,20 @@ from fastbatch.data.sources.stock import PIPELINES, transforms, wrapped_function
 from fastbatch.utils import packages
 
 #: Arguments that depend on the machine, the rank or the pass, and so may differ in a rerun.
-_IGNORED_ARGUMENTS = {"batch_size", "bs", "device", "process_group", "split_idx", "training"}
+IGNORED_ARGUMENTS = {
+    "batch_size",
+    "bs",
+    "device",
+    "process_group",
+    "rank",
+    "run",
+    "split_idx",
+    "training",
+    "world_size",
+}
+_STEP_EVENTS = (
+    "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
+)  # fmt: skip
 
 
 def is_fastai_code(definition: Any) -> bool:
@@ -28,7 +41,7 @@ def is_number(x: Any) -> bool:
 @cache
 def _constructor_parameters(kind: Any) -> frozenset[str]:
     constructors = (vars(base)["__init__"] for base in kind.__mro__ if inspect.isfunction(vars(base).get("__init__")))
-    return frozenset(name for init in constructors for name in inspect.signature(init).parameters) - _IGNORED_ARGUMENTS
+    return frozenset(name for init in constructors for name in inspect.signature(init).parameters) - IGNORED_ARGUMENTS
 
 
 def constructor_arguments(obj: Any) -> dict[str, Any]:
@@ -98,7 +111,31 @@ def has_event(cb: Any, *events: str) -> bool:
     return any(inspect.getattr_static(cb, name, None) is not None for name in events)
 
 
+def step_callbacks(learn: Any) -> dict[str, Any]:
+    """Return, by name, the user's callbacks that take part in a training step, and so may change what is learned."""
+    named = named_callbacks(learn).items()
+    return {name: cb for name, cb in named if is_user_callback(cb) and cb.run_train and has_event(cb, *_STEP_EVENTS)}
+
+
+def optimizers(learn: Any) -> list[Any]:
+    """Return the learner's optimizer, and then those that it wraps, as `Lookahead` does."""
+    found = [learn.opt]
+    while (inner := vars(found[-1]).get("opt")) is not None:
+        found.append(inner)
+    return found
+
+
+def class_name_of(obj: Any) -> str:
+    """Return the name of the class of `obj`, or of the class that a lazy layer will have."""
+    return (getattr(type(obj), "cls_to_become", None) or type(obj)).__name__
+
+
+def is_transform_name(name: str) -> bool:
+    """Whether a dataset holds a transform under this name, as those of torchvision do."""
+    return "transform" in name or name.startswith("aug")
+
+
 def has_state_dict(cb: Any) -> bool:
-    """Whether a callback defines `state_dict` and `load_state_dict`, and so says itself what its state is."""
+    """Whether an object defines `state_dict` and `load_state_dict`, and so says itself what its state is."""
     methods = [inspect.getattr_static(cb, name, None) for name in ("state_dict", "load_state_dict")]
     return all(methods) and methods[0] is not nn.Module.state_dict

@@ -45,7 +45,7 @@ class EpochIterator:
     _steps: Iterator[StepInfo]
     needs_every_row = False  # as for `get_preds` and a test set, whose rows are matched to its items by position
     in_halves = False  # a doubled batch is to be yielded as `Halves`
-    cuts_from_whole = False  # a rank's slices are to be padded as the whole batch is, from now on
+    cuts_from_whole = False  # a rank's slices are to be collated as rows of the whole batch
     sharded: ShardedPass | None = None  # gives the steps if each rank has its own stream
 
     def __init__(self, dl_state: LoaderState, first_step: int = 0) -> None:
@@ -113,24 +113,13 @@ class EpochIterator:
         why = "" if self.sharded is None else ": this rank's share of the stream is empty. Look at it on another rank."
         raise ValueError(f"This DataLoader does not contain any batches{why}")
 
-    def built_again(self) -> Any:
-        """Return the current batch once more, cut from the whole batch."""
-        assert self.step_info is not None
-        request = self.step_info.request._replace(cut_from_whole=True)
-        return self.dl_state.finish(self.dl_state.probe(partial(self._builder, request)).batch)
-
-    def _cutting(self, steps: Iterator[StepInfo]) -> Iterator[StepInfo]:
-        for step_info in steps:
-            step_info.request = step_info.request._replace(cut_from_whole=self.cuts_from_whole)
-            yield step_info
-
     def _stop_reading(self) -> None:
         if self.sharded is not None:
             self.sharded.steps.close()
 
     def _batches(self, builder: Builder) -> Generator[Any, None, None]:
-        dl_state, self._builder = self.dl_state, builder
-        steps = self._cutting(self._steps) if dl_state.shard.world > 1 else self._steps
+        dl_state = self.dl_state
+        steps = map(_cut_from_whole, self._steps) if self.cuts_from_whole else self._steps
         with closing(self._halved(builder) if self.in_halves else self._results(builder, steps)) as results:
             for step_info, built in results:
                 self._record(step_info, built)
@@ -248,6 +237,10 @@ def _sampling_reads(steps: Iterator[StepInfo], samples: list[Summary]) -> Iterat
         yield step_info
     if last is not None:
         samples.append(summarize(last))
+
+
+def _cut_from_whole(step_info: StepInfo) -> StepInfo:
+    return replace(step_info, request=step_info.request._replace(cut_from_whole=True))
 
 
 def _build_here(builder: Builder, steps: Iterator[StepInfo], pinned: bool) -> Results:

@@ -23,7 +23,7 @@ class BatchRequest(NamedTuple):
     shuffle: bool
     whole: bool = True  # False for one rank's slice of a batch
     around: tuple[Sequence[Any], Sequence[Any]] = ((), ())  # the keys of the batch before and after a slice
-    cut_from_whole: bool = False  # build the whole batch, so that the slice is padded as in one process
+    cut_from_whole: bool = False  # build the whole batch, so that the slice is padded and numbered as it is
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,8 @@ def require_same_stream(role: str, by_rank: Sequence[Sequence[summaries.Summary]
 
 def checksum(tensors: Iterable[Tensor]) -> float:
     """Return the sum of the absolute values of the floating-point `tensors`, as a cheap way to compare weights."""
-    norms = [torch.linalg.vector_norm(t.detach().as_subclass(Tensor), 1) for t in tensors if t.is_floating_point()]
+    known = (t for t in tensors if t.is_floating_point() and not torch.nn.parameter.is_lazy(t))
+    norms = [torch.linalg.vector_norm(t.detach().as_subclass(Tensor), 1) for t in known]
     return float(sum(float(norm) for norm in norms))
 
 

@@ -17,6 +17,9 @@ from fastbatch.loop.last_pass import start_log
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
+from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
+from fastbatch.step.way import loaded_item_count
+from fastbatch.utils import nested
 from fastbatch.utils.packages import is_fastai_function
 
 
@@ -49,9 +52,19 @@ class _ValidationGuard(Wrapper):
         self.probed, self.stateful = dl.dl_state.probed, is_stateful(learn.model)
 
     def wrap_do_one_batch(self, inner: Body) -> None:
-        with Hooks.of(self.learn).new_step() as step, step.computing():
-            runner = MicroBatchRunner(step, inner)
-            runner.run(self.probed.fits or runner.rows, self._smaller)
+        learn, batch = self.learn, (self.learn.xb, self.learn.yb)
+        if (size := self.probed.fits) is None:
+            try:
+                return inner()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                learn.xb, learn.yb = batch
+                rows = nested.count_items((*learn.xb, *learn.yb), loaded_item_count(self.dl.current))
+                size = self._smaller(rows or 1, error)
+                free_attempt(learn, error)
+        with Hooks.of(learn).new_step() as step, step.computing():
+            return MicroBatchRunner(step, inner).run(size, self._smaller)
 
     def _smaller(self, size: int, error: BaseException) -> int:
         """Return the size to try after `size` has run out of memory, or explain why there is none."""

@@ -9,11 +9,12 @@ A global batch is divided into a slice for each rank, and a slice may be divided
     way.py            What those two have in common, and the messages for what neither can do.
     handlers.py       Which events the user's callbacks handle, and so which way a batch takes.
     known_losses.py   The losses of torch and fastai whose divisor is known.
+    callback_backward.py  Gives a callback's own backward pass the gradient of the whole.
+    joining.py        Joins the parts of a batch or of a model's output.
     parts.py          The arithmetic of shares.
     micro_batches.py  Cuts a batch or a slice into micro-batches, and into smaller ones when memory runs out.
     retry.py          What must be restored before a batch is run again.
     out_of_memory.py  Recognises a failed allocation, and frees what the attempt held.
     autocast.py       Keeps mixed precision right across micro-batches and errors.
-    model_call.py     Calls the model outside the loop, for a learner whose callback changes how it is called.
     fast/             fastai's step with less work on the host, for `FastStepCallback`.
 """

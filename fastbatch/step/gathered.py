@@ -1,7 +1,6 @@
 """The gathered way: only the model call is divided, and every rank computes the loss of the global batch."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from fastai.callback.mixup import MixHandler
 from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -21,16 +21,18 @@ from fastbatch.distributed.gradients import graph_nodes
 from fastbatch.distributed.single_rank import RefuseFunctionalCollectives, SingleRank
 from fastbatch.errors import RankError
 from fastbatch.plan import derive_seed, rank_slice
+from fastbatch.step import joining
 from fastbatch.step.handlers import GRADIENT_EVENTS
+from fastbatch.step.joining import Origin
 from fastbatch.step.out_of_memory import is_out_of_memory
 from fastbatch.step.parts import Part
 from fastbatch.step.way import DECLARE, EmptyStepError, MicroBatch, Refusal, Way
 from fastbatch.utils import nested, rng
+from fastbatch.utils.parameters import device_of
 from fastbatch.utils.patches import patched
 from fastbatch.utils.tensors import detach_plain, strip_subclass
 
 _ALONE = SingleProcessCommunicator()
-_BATCH_LISTS = (list, tuple, L)  # in a model's output, a tuple has an entry for each output and not for each item
 _ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError, MemoryError)
 _LOSS_COMMUNICATES = (
     "So the loss need not communicate, and is shown a job of one rank: it must not store the world size, the rank or a "
@@ -50,18 +52,19 @@ class Gathered(Way):
     event. Whatever sees the global batch draws the same random numbers on all ranks.
     """
 
-    def __init__(self, *args: Any, why: str, with_inputs: bool) -> None:
+    def __init__(self, *args: Any, why: str, with_inputs: bool, is_checked: bool) -> None:
         super().__init__(*args)
         self.why, self.with_inputs = why, with_inputs and self.comm.world > 1
         self.callbacks_see_whole = with_inputs or self.comm.world == 1
+        self.is_checked = is_checked  # the loss of a validation batch need not be checked for reading activations
         self.moved = 0  # the bytes that have been gathered
         self.joined = False  # the ranks have started to gather the outputs, so none can start again by itself
         self.is_gathering = False  # the outputs are on their way, and a rank that fails now cannot tell the others
         self._sizes: list[int] = []  # of the ranks' slices
-        self._loaded_rows: int | None = None
+        self._loaded: tuple[int, set[int]] | None = None  # the rows of this rank's slice, and where its tensors are
         self._batch: Any = None  # the inputs and targets that the callbacks see after the forward pass
         self._outputs: list[tuple[Any, int]] = []  # of the micro-batches so far, with their sizes
-        self._only_forward = False
+        self._only_forward = self._checks_only = False
         self._forward_nodes = range(0)  # the numbers of the autograd nodes that the model has made
         self._single_rank: SingleRank | None = None  # in which the loss has run
         self._accumulator: Any = None
@@ -74,47 +77,46 @@ class Gathered(Way):
         what = f"gathers {self.moved / 1e6:.2g} MB a step from the ranks"
         what = what if self.comm.world > 1 else "runs micro-batches forward twice, and joins their outputs,"
         if self.iterator is not None and self.iterator.cuts_from_whole:
-            what += ", and loads the global batch on each to pad it alike,"
+            what += ", and loads the global batch on each to collate it as one process does,"
         return f"fastbatch {what} to compute the loss of the whole batch, since {self.why}."
 
     # Before the forward pass
 
     def loaded(self, batch: Any) -> Any:
-        self._loaded_rows = nested.count_items(batch if isinstance(batch, _BATCH_LISTS) else [batch], self.items)
-        with self._explaining(), self.comm.around_gather():
-            batch = self._padded_alike(batch)
-            if not self.with_inputs:
-                return batch
-            whole = self._gather("the inputs of a training step", batch, self._loaded_rows)
+        entries = list(batch) if isinstance(batch, tuple | list | L) else [batch]
+        rows = nested.count_items(entries, self.items)
+        if not self.with_inputs:
+            self._loaded = rows, {t.data_ptr() for t in nested.tensors(entries) if not t.is_sparse}
+            return batch
+        with self._explaining():
+            whole = self._gather("the inputs of a training step", entries, rows)
         self.items = sum(self._sizes)
         self._share_random_numbers("before the model")
-        return whole
+        return nested.rebuild(batch, whole) if isinstance(batch, tuple | list | L) else whole[0]
 
-    def _padded_alike(self, batch: Any) -> Any:
-        """Return this rank's slice, cut from the whole batch if the slices have been padded to different shapes."""
+    def _gather(self, where: str, entries: list[Any], rows: int, *pred: Any) -> list[Any]:
+        """Return the `entries` of a batch of `rows` items, followed by any `pred`, joined with those of other ranks."""
         assert self.iterator is not None
-        no_rows = nested.take_rows(batch, slice(0), self._loaded_rows or 0)
-        shapes = repr([t.shape[1:] for t in nested.tensors(no_rows) if t.shape[:1] == (0,)])
-        own = [0 if self.idle else 1 + zlib.crc32(shapes.encode())]
-        if len({row[0] for row in self.comm.sync("the start of a batch", own).follow().values} - {0}) < 2:
-            return batch
-        self.iterator.cuts_from_whole = True
-        return batch if self.idle else self.iterator.built_again()
-
-    def _gather(self, where: str, batch: Any, rows: int, *pred: Any) -> Any:
-        """Return the entries of a `batch` of `rows` items, followed by any `pred`, joined with those of other ranks."""
-        entries = list(batch) if isinstance(batch, _BATCH_LISTS) else [batch]
-        kinds = [_BATCH_LISTS] * len(entries) + [list] * len(pred)
-        own = [gather.sendable(entry, rows, kind) for entry, kind in zip([*entries, *pred], kinds, strict=True)]
-        everyone = gather.all_gather(self.comm, where, (0 if self.idle else rows, own))
+        origin = Origin.COLLATED if self.iterator.cuts_from_whole else Origin.STACKED
+        origins = [origin] * len(entries) + [Origin.MODEL] * len(pred)
+        own = [joining.sendable(x, rows, origin) for x, origin in zip([*entries, *pred], origins, strict=True)]
+        with self.comm.around_gather():
+            everyone = gather.all_gather(self.comm, where, (0 if self.idle else rows, own))
         self._sizes = [size for size, _ in everyone]
         if not any(self._sizes):
             raise EmptyStepError
         sizes, parts = zip(*(each for each in everyone if each[0]), strict=True)
         self.moved += sum(t.nbytes for t in nested.tensors(parts))
-        columns = zip(zip(*parts, strict=True), own, kinds, strict=True)
-        whole = [gather.join(column, sizes, like, kind) for column, like, kind in columns]
-        return nested.rebuild(batch, whole) if isinstance(batch, _BATCH_LISTS) else whole[0]
+        columns = zip(zip(*parts, strict=True), own, origins, strict=True)
+        return [joining.join(column, sizes, like, origin) for column, like, origin in columns]
+
+    def _has_other_targets(self, rows: int) -> bool:
+        """Whether a callback of the user's has made the targets, or changed the number of rows, from one slice."""
+        if self._loaded is None or "before_batch" not in self.handlers.events:
+            return False
+        is_mixed = any(isinstance(cb, MixHandler) for cb in self.handlers.cbs)  # which blends the targets
+        targets = {t.data_ptr() for t in nested.tensors(self.learn.yb) if not (t.is_sparse or is_mixed)}
+        return rows != self._loaded[0] or not targets <= self._loaded[1]
 
     def _share_random_numbers(self, salt: str) -> None:
         assert self.iterator is not None and self.iterator.step_info is not None
@@ -139,8 +141,8 @@ class Gathered(Way):
             self.may_overlap = not any(t.requires_grad for t in nested.tensors(self._batch))
             learn.xb, learn.yb = (gather.scatter(comm, each, self._slices(), rows) for each in self._batch)
             self.items = len(range(rows)[self._slices()[comm.rank]])
-        elif self._loaded_rows not in (None, rows):
-            self.refusal = Refusal.ROWS_CHANGED
+        elif self._has_other_targets(rows):
+            self.refusal = Refusal.OTHER_TARGETS
         elif comm.world == 1 and any(t.requires_grad for t in nested.tensors(learn.xb)):
             learn.xb = gather.scatter(comm, learn.xb, [slice(None)], rows)
         self._accumulator = next(iter(self.accumulators), None)
@@ -178,7 +180,9 @@ class Gathered(Way):
         """Run the model on each, keeping the activations of only the last, and go on from there with all outputs."""
         *earlier, last = micro_batches
         self.start_attempt()
-        for micro_batch in earlier:
+        # Only a graph shows whether the loss reads activations. It can change a model's result, so a pass is added.
+        self._checks_only = self.divided and not (self.learn.training or self.is_checked)
+        for micro_batch in micro_batches if self._checks_only else earlier:
             forward = partial(self._forward_only, micro_batch, compute)
             if self.learn.training:
                 recomputing = partial(_as_before, self.learn.model)
@@ -187,11 +191,10 @@ class Gathered(Way):
                 output = forward()
             self._outputs.append(output)
         try:
-            if self.divided and not (self.learn.training or self.handlers.validation_checked):
-                self._global.enter_context(torch.enable_grad())  # only a graph shows whether the loss reads activations
+            if self._checks_only:
+                self._global.enter_context(torch.enable_grad())
             self._forward.enter_context(last())
             compute()
-            self.handlers.validation_checked |= self.divided
         finally:
             for stack in (self._loss, self._forward, *([] if self.learn.training else [self._global])):
                 stack.close()
@@ -212,9 +215,7 @@ class Gathered(Way):
     def _output(self) -> tuple[Any, int]:
         """Return the output of the micro-batch that the model has just run, and its number of items."""
         rows, pred = self.count(), self.learn.pred
-        if not self.learn.training:
-            pred = nested.map_tensors(lambda t: t.detach(), pred)
-        pred = gather.sendable(pred, rows)
+        pred = joining.sendable(pred, rows, Origin.MODEL)
         # A placeholder counts for nothing, but backward must pass through it: SyncBatchNorm's is a collective.
         return (_rows_of_output(pred, slice(0), rows), 0) if self.runs_placeholder else (pred, rows)
 
@@ -222,7 +223,7 @@ class Gathered(Way):
         """Put the output and the targets of the whole batch in the learner."""
         learn, comm = self.learn, self.comm
         pred, rows = learn.pred, self.count()
-        outputs = [*self._outputs, self._output()] if self._outputs else []
+        outputs = [*self._outputs, self._output()] if self._outputs and not self._checks_only else self._outputs
         self._outputs, self.model_sees_a_part = [], False
         self._forward_nodes = range(self._forward_nodes.start, compat.next_node_number())
         self._forward.close()
@@ -230,12 +231,11 @@ class Gathered(Way):
         if outputs:
             parts, sizes = zip(*outputs, strict=True)
             (parts,) = gather.all_gather(_ALONE, "the micro-batches", parts)  # which marks where `check` stops
-            pred, rows = gather.join(parts, sizes, parts[0]), sum(sizes)
+            pred, rows = joining.join(parts, sizes, parts[0], Origin.MODEL), sum(sizes)
         (learn.xb, learn.yb), self.joined = self._batch, True
         if comm.world > 1:
             self.is_gathering = True
-            with comm.around_gather():
-                *yb, pred = self._gather("the outputs", [*(() if self.with_inputs else learn.yb)], rows, pred)
+            *yb, pred = self._gather("the outputs", [] if self.with_inputs else list(learn.yb), rows, pred)
             self.is_gathering = False
             learn.yb = learn.yb if self.with_inputs else tuple(yb)
             self._share_random_numbers("after the model")
@@ -256,14 +256,17 @@ class Gathered(Way):
         # A callback that gathered or summed over the ranks would count the global batch once for each of them.
         guarded = comm.world > 1 and event in GRADIENT_EVENTS and event in self.handlers.events
         with ExitStack() as stack:
+            if event in self.handlers.events:
+                stack.enter_context(_on_this_thread())
             if guarded:
                 stack.enter_context(SingleRank(dist.group.WORLD, comm.groups))
                 stack.enter_context(RefuseFunctionalCollectives())
             if event == "before_step" and not self.with_inputs:
                 stack.callback(self._leave_global_batch)
             yield
-        if event == "after_pred" and comm.world > 1:
-            self._loss.enter_context(self._on_single_rank())
+        if event == "after_pred":
+            self._loss.enter_context(_on_this_thread())
+            self._loss.enter_context(self._on_single_rank() if comm.world > 1 else nullcontext())
         elif event == "after_loss" and self.has_loss and self.divided and not learn.training:
             self.check(learn.loss)
             learn.loss = learn.loss_grad = learn.loss.detach()
@@ -336,19 +339,25 @@ class Gathered(Way):
         self._global.close()
 
 
+def _on_this_thread() -> Any:
+    """Return a context in which a penalty's nodes are not made by a GPU's thread, which has numbers of its own."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def _rows_of_output(pred: Any, rows: slice, of: int) -> Any:
     return nested.take_rows((pred,), rows, of)[0] if isinstance(pred, list) else nested.take_rows(pred, rows, of)
 
 
 def _as_before(model: nn.Module) -> tuple[Any, Any]:
     """Return the contexts for a forward pass and for its repeat, which must find what it found and change nothing."""
-    state = rng.get_state(cuda=True)
+    device = device_of(model)
+    state = rng.get_state(device)
     buffers = [(m, name, b.clone()) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
 
     class Repeat(ExitStack):  # it is entered once for each backward pass
         def __enter__(self) -> "Repeat":
-            self.enter_context(rng.fork_rng(cuda=True))
-            rng.set_state(state)
+            self.enter_context(rng.fork_rng(cuda=device))
+            rng.set_state(state, device)
             for module, name, before in buffers:
                 self.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, before.clone())

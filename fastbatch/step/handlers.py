@@ -78,7 +78,6 @@ class Handlers:
         if self.declared is None:
             self.why_gather_inputs = self._why_gather_inputs(learn, handled)
             self.why_gather = self.why_gather_inputs or self._why_gather_outputs()
-        self.validation_checked = False  # a divided validation batch has been run with a graph, to check its loss
 
     def _why_gather_inputs(self, learn: Any, handled: list[tuple[Any, str]]) -> str | None:
         """Return why the callbacks must see the global batch, or None if they need not."""

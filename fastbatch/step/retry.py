@@ -4,14 +4,15 @@ from typing import Any
 
 from fastbatch.distributed.tensor_copy import overwrite
 from fastbatch.utils import rng
-from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.parameters import device_of, named_parameters
 
 
 class RetryPoint:
     """The gradients, buffers and random state from before a training batch."""
 
     def __init__(self, learn: Any, gradients_held: bool) -> None:
-        self.rng_state = rng.get_state(cuda=True)
+        self.device = device_of(learn.model)
+        self.rng_state = rng.get_state(self.device)
         self.buffers = [(buffer, buffer.clone()) for buffer in learn.model.buffers()]
         # Accumulated gradients are set aside, so that `p.grad` holds only the attempt's. Zeroed ones need no copy.
         self.grads = [(p, p.grad) for p in named_parameters(learn).values() if p.requires_grad]
@@ -28,7 +29,7 @@ class RetryPoint:
     def restore(self) -> None:
         """Go back to the state before the attempt."""
         self.drop_gradients()
-        rng.set_state(self.rng_state)
+        rng.set_state(self.rng_state, self.device)
         for buffer, before in self.buffers:
             overwrite(buffer, before)
 

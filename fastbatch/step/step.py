@@ -110,7 +110,8 @@ class Step:
         predicting = vars(self.learn).get("gather_preds")
         needs_loss = predicting is None or predicting.with_loss
         if why := why_gather_inputs or (needs_loss and self.handlers.why_gather):
-            return Gathered(*args, why=why, with_inputs=why_gather_inputs is not None)
+            is_checked = predicting is not None or "gathering" in self.said
+            return Gathered(*args, why=why, with_inputs=why_gather_inputs is not None, is_checked=is_checked)
         return Weighted(*args)
 
     @contextmanager
@@ -134,6 +135,8 @@ class Step:
     def running_users_code(self, event: str) -> Iterator[None]:
         """Mark a block in which the user's code runs, and give any backward pass in it the gradient of the whole."""
         outer, self.event = self.event, event
+        if event in ("after_cancel_step", "after_step"):  # one rank alone may now run the model, as for a log
+            self.way.model_sees_a_part = False
         try:
             with self.callback_backward.intercepted(self.way, event, self.in_micro_batches):
                 yield

@@ -30,8 +30,8 @@ class Refusal(Enum):
         f"{_DIVIDED}, and the loss uses a value that the model, a hook or a callback has kept of one part, or draws "
         f"from a random generator of its own. Return such values from the model, with a row for each item. {DECLARE}"
     )
-    ROWS_CHANGED = (
-        f"{_DIVIDED}, and a callback changes the number of its rows in before_batch, where it sees one rank's slice. "
+    OTHER_TARGETS = (
+        f"{_DIVIDED}, and a callback replaces its targets or its rows in before_batch, where it sees one rank's slice. "
         f"Give that callback an empty after_pred method, so that it sees the global batch. {DECLARE}"
     )
     ALL_REDUCE = (

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fastbatch.data.sources.stock import inherits
 from fastbatch.distributed.gradients import graph_nodes, zero_loss_from
+from fastbatch.step.joining import Unusable
 from fastbatch.step.known_losses import Denominator, has_sum_reduction
 from fastbatch.step.parts import Part, combine
 from fastbatch.step.way import MicroBatch, Refusal, Way
@@ -23,6 +24,8 @@ from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 from fastbatch.utils.tensors import detach_plain, strip_subclass
+
+_NOT_KEPT = Unusable("learn.pred is not kept after micro-batches, unless a metric or your after_batch may read it.")
 
 
 class _ScaleLater(torch.autograd.Function):
@@ -227,7 +230,7 @@ class Weighted(Way):
                 xb, yb, rows = learn.xb, learn.yb, self.count()
                 compute()
                 part, replaced = self.part(), replaced or learn.xb is not xb or learn.yb is not yb
-            learn.pred = nested.map_tensors(lambda t: t.detach(), learn.pred) if keeps_preds else None
+            learn.pred = nested.map_tensors(lambda t: t.detach(), learn.pred) if keeps_preds else _NOT_KEPT
             if self.has_loss:  # the graph of a language model's loss holds its logits
                 self._own_loss, learn.loss = self._own_loss.detach(), learn.loss.detach()
             if not self.runs_placeholder:

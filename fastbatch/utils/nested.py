@@ -10,7 +10,7 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastbatch.utils.tensors import as_double
+from fastbatch.utils.tensors import as_double, strip_subclass, with_type
 
 
 def children(x: Any) -> list[Any] | None:
@@ -131,7 +131,7 @@ def slice_of(batch: Any, rows: slice, of: int) -> Any:
     columns = children(batch)
     if columns is None or any(count_items([column], of) != of for column in columns if column is not None):
         return None
-    return map_tensors(lambda t: t.clone(), take_rows(batch, rows, of))
+    return map_tensors(lambda t: with_type(strip_subclass(t).clone(), type(t), vars(t)), take_rows(batch, rows, of))
 
 
 def join_rows(parts: Sequence[Any], sizes: Sequence[int] = ()) -> Any:

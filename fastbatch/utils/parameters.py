@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from fastcore.foundation import L
 from torch import nn
 
@@ -14,6 +15,11 @@ def named_parameters(learn: Any) -> dict[str, nn.Parameter]:
     known = set(map(id, found.values()))
     others = [p for group in getattr(learn.opt, "param_lists", ()) for p in group if id(p) not in known]
     return {**found, **{f"<optimizer>.{i}": p for i, p in enumerate(others) if isinstance(p, nn.Parameter)}}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Return the device on which fastai runs `model`."""
+    return next(model.parameters()).device
 
 
 def load_optimizer(opt: Any, state: dict[str, Any], device: Any) -> None:

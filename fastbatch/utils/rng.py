@@ -30,29 +30,33 @@ def chosen_seed() -> int | None:
     return torch.initial_seed() if torch.initial_seed() < 2**32 else None
 
 
-def get_state(cuda: bool = False) -> State:
-    """Return the state of the global generators. With `cuda`, add that of the GPU in use, be it an Apple one."""
+def _gpu(cuda: bool | torch.device) -> torch.device | str:
+    return cuda if isinstance(cuda, torch.device) and cuda.type == "cuda" else "cuda"
+
+
+def get_state(cuda: bool | torch.device = False) -> State:
+    """Return the state of the global generators. `cuda` adds that of this GPU, or of the current one, even Apple's."""
     state = {"random": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if cuda and torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+        state["cuda"] = torch.cuda.get_rng_state(_gpu(cuda))
     if cuda and torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
 
 
-def set_state(state: State) -> None:
+def set_state(state: State, cuda: bool | torch.device = True) -> None:
     """Restore the global generators to a `state` from `get_state`, which may come from another kind of machine."""
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+        torch.cuda.set_rng_state(state["cuda"], _gpu(cuda))
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
 
 
 @contextmanager
-def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
+def fork_rng(seed: int | None = None, cuda: bool | torch.device = False) -> Iterator[None]:
     """Restore the global generators after the block. Inside it, they start from `seed` if that is given."""
     state = get_state(cuda)
     try:
@@ -64,7 +68,7 @@ def fork_rng(seed: int | None = None, cuda: bool = False) -> Iterator[None]:
                 torch.mps.manual_seed(seed)
         yield
     finally:
-        set_state(state)
+        set_state(state, cuda)
 
 
 @contextmanager

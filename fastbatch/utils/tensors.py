@@ -13,6 +13,11 @@ def strip_subclass(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) in (Tensor, nn.Parameter) else compat.retyped(tensor, Tensor)
 
 
+def subclass_of(tensor: Tensor) -> type:
+    """Return the type that `strip_subclass` takes off `tensor`."""
+    return Tensor if type(tensor) is nn.Parameter else type(tensor)
+
+
 def detach_plain(tensor: Tensor) -> Tensor:
     """Return a plain `Tensor` that shares the memory of `tensor`, without its subclass, attributes or graph."""
     return strip_subclass(tensor).detach()

@@ -1,5 +1,7 @@
 """A checkpoint is continued by the run that wrote it, however that run holds its data, and by no other."""
 
+import itertools
+import linecache
 import os
 import random
 import shutil
@@ -12,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+from fastai import optimizer
 from fastai.callback.core import Callback
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
@@ -21,7 +24,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
-from fastbatch.checkpoint.identity import columns, probe
+from fastbatch.checkpoint.identity import columns
 from fastbatch.data.sources import source_for
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks
@@ -29,7 +32,7 @@ from tests.helpers.support import Stream, assert_close, learner, mlp, point_dls,
 
 N = 4100  # of which neither the sample of items nor the fingerprint has item 1001
 X, Y = map(torch.stack, zip(*points(N), strict=True))
-ITEMS = points(60)
+ITEMS, NUMBERS = points(60), itertools.count()
 
 
 def fit(data, *cbs, model=None, folder="run", epochs=1, bs=16, **kwargs):
@@ -207,6 +210,12 @@ class Unsteady(Fold):
     def __init__(self):
         self.kept = {}
 
+    def state_dict(self):
+        return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"]
+
     def __getitem__(self, i):
         x, y = ITEMS[i]
         return self.kept.setdefault(i, x + torch.rand(6)) if i < 9 else x, y, os.getpid()
@@ -232,53 +241,160 @@ def in_another_process(f):
     return torch.load("result.pt")
 
 
-def changed(forward):
-    """A model whose class and attributes are the same for any `forward`."""
+SCRIPT = """
+def helper(x):
+    return x * 1.0
 
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body = mlp()
+class Net(nn.Linear):
+    "A docstring."
+    def forward(self, x):
+        return helper(super().forward(x))  # a comment
 
-        def forward(self, x):
-            return forward(self, x)
+def loss(pred, y):
+    return cross_entropy(pred, y) * 1.0
 
-    return Net()
+def decay(p, lr, **kwargs):
+    p.data.mul_(0.99)
+
+class Shrink(Callback):
+    def __init__(self, every):
+        self.every, self.renamed = every, 1.5
+
+    def after_step(self):
+        self.model.bias.data.mul_(0.9)
+
+class Report(Callback):
+    def after_epoch(self):
+        print("done")
+
+def make():
+    set_seed(0)
+    opt_func = lambda params, lr: Lookahead(Optimizer(params, [sgd_step, decay], lr=lr), k=3)
+    cbs = [Shrink(2), Report(), Callback(before_step=lambda cb: cb.model.bias.grad.mul_(0.5))]
+    return {"model": Net(6, 3).double(), "loss_func": loss, "opt_func": opt_func, "cbs": cbs}
+"""
+
+
+def scripted(*edit, where="script", folder="run", cbs=(), **options):
+    """Run `SCRIPT` after an edit: from a file, from a notebook's cell, or from text of which nothing is kept."""
+    source, file = SCRIPT.replace(*edit) if edit else SCRIPT, f"{where}-{next(NUMBERS)}.py"
+    assert not edit or source != SCRIPT
+    if where == "script":
+        Path(file := Path(file).absolute()).write_text(source)
+    elif where == "cell":
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    names = {**globals(), **vars(optimizer), "__name__": "__main__"}
+    exec(compile(source, str(file), "exec"), names)
+    learn = learner(point_dls(), **names["make"]())
+    learn.fit(1, cbs=[ResumeCallback(folder, 1, **options), *cbs])
+    return weights(learn)
+
+
+@pytest.mark.parametrize("where", ["script", "cell"])
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (("x * 1.0", "x * 1.000001"), "the code of helper"),
+        (("helper(super().forward(x))", "helper(-super().forward(x))"), "the code of Net.forward"),
+        (("y) * 1.0", "y) * 2.0"), "the code of loss"),
+        (("0.99", "0.98"), "the code of decay"),
+        (("mul_(0.9)", "mul_(0.8)"), "the code of Shrink.after_step"),
+        (("def after_step", "def after_backward"), "the code of Shrink"),
+        (("0.5", "0.4"), "the code of make.<locals>.<lambda>"),
+        (("Shrink(2), ", ""), r"callbacks in the step \(was \[Callback.*Shrink\]"),
+        (("Shrink(2)", "Shrink(3)"), r"Shrink.every \(was 2, is 3\)"),
+        (("1.5", "2.5"), r"Shrink.renamed \(was 1.5, is 2.5\)"),
+        (("k=3", "k=4"), r"optimizer.k \(was 3, is 4\)"),
+        (("set_seed(0)", "set_seed(0), torch.rand(1)"), r"starting weights \(weight\)"),
+    ],
+)
+def test_other_code_arguments_and_starting_weights_are_refused(edit, message, where):
+    only_the_same_goes_on(lambda k, *cbs: scripted(*edit[: 2 * k], where=where, cbs=cbs), f"{message}.*strict=False")
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("edit", "where"),
     [
-        (lambda k: {"model": changed(lambda m, x: m.body(x) + 0.01 * k * x[:, :3])}, "model's output for a stored"),
-        (
-            lambda k: {"model": changed(lambda m, x: m.body(nn.functional.dropout(x, 0.2 + k / 2, m.training)))},
-            "output for a stored batch in training mode",
-        ),
-        (lambda k: {"loss_func": lambda pred, y: cross_entropy(pred, y, label_smoothing=k / 5)}, "model's loss"),
+        (("# a comment", "# another\n\n"), "script"),
+        (("A docstring.", "Another."), "cell"),
+        (("cross_entropy(pred, y)", "(cross_entropy(\n        pred,\n        y,\n    ))"), "script"),
+        (('print("done")', 'print("over")'), "script"),
+        (("Report(), ", ""), "script"),
+        ((), "text"),
     ],
 )
-def test_other_code_is_refused(options, message):
-    only_the_same_goes_on(lambda k, *cbs: fit(ITEMS, *cbs, **options(k)), message)
+def test_comments_layout_reports_and_source_that_cannot_be_had_do_not_count(edit, where, capsys):
+    assert torch.equal(scripted(), scripted(*edit, where=where)) and "already finished" in capsys.readouterr().out
 
 
-def test_rounding_in_forward_is_not_another_model(capsys):
-    fit(ITEMS, model=changed(lambda m, x: m.body(x)))
-    fit(ITEMS, model=changed(lambda m, x: m.body(x) * (1 + 1e-6)))
-    assert "already finished" in capsys.readouterr().out
+def test_without_strict_a_mended_script_goes_on_and_the_differences_are_listed():
+    with pytest.raises(PowerCut):
+        scripted(cbs=[Cut(3)])
+    with pytest.warns(UserWarning, match="differs in: the code of decay"):
+        mended = scripted("p.data.mul_(0.99)", "p.data.mul_(0.99 + 0)", strict=False)
+    assert torch.equal(mended, scripted(folder="unbroken"))
+    assert torch.equal(mended, scripted("p.data.mul_(0.99)", "p.data.mul_(0.99 + 0)"))  # now it is that run
+
+
+def test_without_strict_another_rate_length_and_data_are_used_and_another_model_is_not():
+    def run(items, epochs, lr, *cbs, model=None):
+        dls = dls_from_dsets(items, bs=20, num_workers=0, shuffle=False)
+        learn = learner(dls, model, cbs=[ResumeCallback("run", 1, strict=False), *cbs])
+        learn.fit(epochs, lr)
+        return weights(learn)
+
+    with pytest.raises(PowerCut):
+        run(ITEMS, 2, 0.1, Cut(4))
+    with pytest.raises(ValueError, match=r"model \(2.weight[^=]*$"):
+        run(ITEMS, 2, 0.1, model=mlp(out=4))
+    with pytest.warns(UserWarning, match=r"epochs \(was 2, is 3\); hyperparameter lr.*training items"):
+        found = run(ITEMS[::-1], 3, 0.3)
+    plain = learner(dls_from_dsets(ITEMS, bs=20, shuffle=False))
+    plain.fit(1, 0.1)
+    plain.dls = dls_from_dsets(ITEMS[::-1], bs=20, shuffle=False)
+    plain.fit(2, 0.3)
+    assert_close(found, weights(plain), 1e-12)
+
+
+def test_without_a_seed_only_the_frozen_starting_weights_count():
+    def run(k, *cbs):
+        model = mlp(seed=k)
+        model[0].requires_grad_(False)
+        torch.seed()
+        model[2].reset_parameters()
+        return fit(ITEMS, *cbs, model=model)
+
+    assert torch.equal(in_another_process(lambda: run(0)), run(0))
+    with pytest.raises(ValueError, match=r"starting weights \(0.weight\)"):
+        run(1)
+
+
+def test_the_model_and_the_loss_run_only_for_the_fit():
+    def run(folder, *cbs):
+        model, calls = mlp(), []
+        model.register_forward_hook(lambda *_: calls.append(1))
+        fit(point_dls(), *cbs, model=model, folder=folder)
+        return len(calls)
+
+    with pytest.raises(PowerCut):
+        run("run", Cut(3))
+    assert [run(None), run("other"), run("run"), run("run")] == [8, 8, 6, 0]
 
 
 def test_a_refusal_on_ranks_leaves_each_learner_its_own_weights():
+    def flip(cb):
+        cb.dls.train.dataset[:] = [(-x, y) for x, y in cb.dls.train.dataset]
+
     def run():
-        def make(k):
-            model = changed(lambda m, x: m.body(x) * (1 + k))
-            return learner(point_dls(), model, cbs=[ResumeCallback("run", 1), DDPCallback()])
+        def make():
+            return learner(point_dls(), cbs=[ResumeCallback("run", 1), DDPCallback(), Callback(after_epoch=flip)])
 
         with pytest.raises(PowerCut):
-            make(0).fit(1, cbs=Cut(2))
-        learn = make(1)
+            make().fit(2, cbs=Cut(5))
+        learn = make()
         before = weights(learn)
-        with pytest.raises(ValueError, match="`forward` or the loss has changed"):
-            learn.fit(1)
+        with pytest.raises(ValueError, match="training items"):
+            learn.fit(2)
         return torch.equal(weights(learn), before)
 
     assert on_ranks(run, 2) == [True, True]
@@ -301,10 +417,7 @@ class Restless(nn.Module):
         return out * (1 + self.calls / 50) + self.follower + self.queue + self.noise.normal(size=3).mean() * x[:, :3]
 
 
-@pytest.mark.parametrize("small_model_bytes", [0, 2**26])
-def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored(small_model_bytes, monkeypatch):
-    monkeypatch.setattr(probe, "_SMALL_MODEL", small_model_bytes)
-
+def test_what_forward_changes_is_restored():
     def run(folder, *cbs):
         set_seed(0)
         return fit(point_dls(), *cbs, model=Restless(), folder=folder, epochs=2)
@@ -312,16 +425,6 @@ def test_the_probe_leaves_no_trace_and_what_forward_changes_is_restored(small_mo
     with pytest.raises(PowerCut):
         run("run", Cut(11))
     assert torch.equal(run("run"), run(None))
-
-
-def test_the_log_says_why_the_probe_could_not_run(caplog):
-    def needs_gradients(pred, y):
-        assert pred.requires_grad, "planted"
-        return cross_entropy(pred, y)
-
-    with caplog.at_level("DEBUG", "fastbatch"):
-        fit(ITEMS, loss_func=needs_gradients)
-    assert "The probe failed in eval mode" in caplog.text and "AssertionError: planted" in caplog.text
 
 
 def test_the_log_says_which_checkpoint_is_chosen_or_passed_over(caplog):
@@ -379,10 +482,9 @@ def test_a_variable_that_a_callback_sets_for_the_model_is_not_other_code():
         anneal = Callback(before_batch=lambda cb: setting.update(scale=1 + cb.pct_train))
         return fit(ITEMS, anneal, *cbs, model=Net(6, 3).double(), folder=folder)
 
-    with pytest.warns(UserWarning, match="cannot save the variable `setting`"):
-        with pytest.raises(PowerCut):
-            run("run", Cut(3))
-        assert torch.equal(run("run"), run(None))
+    with pytest.raises(PowerCut):
+        run("run", Cut(3))
+    assert torch.equal(run("run"), run(None))
 
 
 def test_a_hook_that_before_fit_leaves_on_the_model_is_there_after_loading_the_result():

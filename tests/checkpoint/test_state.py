@@ -28,9 +28,11 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Sampler
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
+from fastbatch.checkpoint.state import learner as learner_state
 from fastbatch.checkpoint.state.decoding import Decoder, NotRebuiltError
 from fastbatch.checkpoint.state.encoding import Encoder, class_name
 from fastbatch.checkpoint.state.learner import Histories
+from fastbatch.utils import rng
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks, rank, world
 from tests.helpers.support import Noisy, Stream, assert_close, learner, mlp, point_dls, points, stock_dls, weights
@@ -231,15 +233,24 @@ def test_a_finished_fit_does_not_start_a_logger_again():
     assert len(run("run", Diary()).diary.kept) == 3 and Path("log").read_text() == "3 epochs"
 
 
-def test_a_time_limit_counts_from_the_start_of_this_process():
-    class Limit(Callback):
+def test_values_are_restored_as_they_are_unless_a_state_dict_leaves_them_out():
+    class Notes(Callback):
         def before_fit(self):
-            self.began = time.time()
+            self.began, self.pid, self.name_of_run = time.time(), os.getpid() + len(notes), str(len(notes))
+            notes.append((self.began, self.pid, self.name_of_run))
 
+    class Limit(Notes):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    notes = []
     with pytest.raises(PowerCut):
-        run("run", Limit(), Cut(12))
-    now = time.time()
-    assert run("run", Limit()).limit.began >= now
+        run("run", Notes(), Limit(), Cut(12))
+    learn = run("run", Notes(), Limit())
+    assert [(cb.began, cb.pid, cb.name_of_run) for cb in (learn.notes, learn.limit)] == [notes[0], notes[3]]
 
 
 class OwnItems(Callback):
@@ -267,24 +278,20 @@ def test_each_rank_gets_its_own_state_and_another_number_of_ranks_gets_rank_0s()
         assert_close(job("other")[0], results[0][1][0], 1e-6)
 
 
-def test_what_cannot_be_saved_is_named_once(caplog):
-    caplog.set_level("DEBUG", "fastbatch")
-    seen = []
-
+def test_what_cannot_be_saved_is_named_once():
     class Lossy(Callback):
         def __init__(self):
             self.batches, self.ticks, self.act = (i for i in range(99)), itertools.count(), lambda x: x
             self.where, self.kind = Path("logs"), nn.Linear
 
         def after_step(self):
-            seen.append(next(self.batches) + next(self.ticks))
+            next(self.batches), next(self.ticks)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run("run", Lossy())
     said = " ".join(str(w.message).partition(". A resumed")[0] for w in caught if "cannot save" in str(w.message))
-    assert [said.count(name) for name in ("Lossy.batches", "Lossy.ticks", "`seen` of Lossy", "Lossy")] == [1, 1, 1, 3]
-    assert "Lossy.batches can be neither stored nor pickled" in caplog.text and "TypeError" in caplog.text
+    assert [said.count(name) for name in ("Lossy.batches", "Lossy.ticks", "Lossy")] == [1, 1, 2]
 
 
 @pytest.mark.parametrize("cut", [3, 12])
@@ -397,6 +404,18 @@ class Curriculum(Noisy):
         return super().__getitem__(i)[0] * len(self.mode), torch.tensor(self.labels[i])
 
 
+class SavedCurriculum(Curriculum):
+    def state_dict(self):
+        return {"mode": self.mode, "labels": self.labels}
+
+    def load_state_dict(self, state):
+        self.mode, self.labels = state["mode"], state["labels"]
+
+
+def curriculum(kind=SavedCurriculum):
+    return dls_from_dsets(kind(), points(21), bs=10, val_bs=8)
+
+
 def relabel(cb):
     dataset = cb.dls.train.dataset
     dataset.mode += "!"
@@ -408,7 +427,7 @@ def relabel(cb):
     [
         (lambda: dls_from_dsets(Reshuffled(points(60)), points(21), bs=12, val_bs=8, num_workers=0), list),
         (lambda: rebatch(stock_dls(after_batch=Shake()), val_bs=8), list),
-        (lambda: dls_from_dsets(Curriculum(), points(21), bs=10, val_bs=8), lambda: [Callback(after_epoch=relabel)]),
+        (curriculum, lambda: [Callback(after_epoch=relabel)]),
     ],
 )
 def test_data_that_changes_in_each_of_two_fits(dls, cbs):
@@ -420,6 +439,117 @@ def test_data_that_changes_in_each_of_two_fits(dls, cbs):
     with pytest.raises(PowerCut):
         job("run", Cut(37))
     assert torch.equal(job("run"), job(None))
+
+
+def test_a_dataset_without_state_dict_that_has_changed_stops_the_rerun_or_the_next_fit():
+    def job(folder, *cbs):
+        return run(folder, Callback(after_epoch=relabel), *cbs, dls=lambda: curriculum(Curriculum))
+
+    with pytest.raises(PowerCut):
+        job("run", Cut(14))
+    with pytest.raises(ValueError, match=r"training items.*`state_dict`.*strict=False"):
+        job("run")
+    expected, loaded = weights(job("finished")), job("finished")
+    assert torch.equal(weights(loaded), expected)
+    with pytest.raises(ValueError, match=r"training items.*`state_dict`"):
+        loaded.fit(1)
+
+
+def test_one_label_that_is_changed_in_mid_epoch_stops_the_rerun_and_a_count_of_loads_does_not():
+    class Counted(Curriculum):
+        def __init__(self):
+            super().__init__()
+            self.loads = np.zeros(50)
+
+        def __getitem__(self, i):
+            self.loads[i] += 1
+            return super().__getitem__(i)
+
+    def correct(cb):
+        cb.dls.train.dataset.labels[1] = cb.train_iter > 6
+
+    def dls():
+        return dls_from_dsets(Counted(), points(21), bs=10, val_bs=8, num_workers=0)
+
+    with pytest.raises(PowerCut):
+        run("other", Callback(after_batch=correct), Cut(13), dls=dls, every=1)
+    with pytest.raises(ValueError, match=r"training items \(dataset.labels\)"):
+        run("other", Callback(after_batch=correct), dls=dls)
+    goes_on_exactly(list, dls=dls)
+
+
+class Hidden:
+    """Keeps its state where only `state_dict` finds it."""
+
+    def __init__(self):
+        self.hide = lambda held=[0.0]: held
+
+    def tick(self):
+        self.hide()[0] += 0.1
+        return self.hide()[0]
+
+    def state_dict(self):
+        return {"value": self.hide()[0]}
+
+    def load_state_dict(self, state):
+        self.hide()[0] = state["value"]
+
+
+def test_a_sampler_a_transform_and_a_loss_with_state_dict():
+    class Order(Hidden):
+        def __len__(self):
+            return 50
+
+        def __iter__(self):
+            return iter(random.Random(self.tick()).sample(range(50), 50))
+
+    class Shift(Hidden, Transform):
+        def encodes(self, x: torch.Tensor):
+            return x + self.tick() / 9 if x.is_floating_point() else x
+
+    class Loss(Hidden):
+        def __call__(self, pred, y):
+            return nn.functional.cross_entropy(pred * self.tick(), y)
+
+    def sampled():
+        return rebatch(DataLoaders(DataLoader(points(50), 10, sampler=Order()), DataLoader(points(21), 8)), seed=0)
+
+    def job(folder, dls, *cbs):
+        set_seed(0)
+        learn = learner(dls(), loss_func=Loss(), cbs=[ResumeCallback(folder, 2), *cbs])
+        learn.fit(2), learn.fit(2)
+        return weights(learn)
+
+    for i, dls in enumerate([sampled, lambda: rebatch(stock_dls(after_batch=Shift()), val_bs=8)]):
+        with pytest.raises(PowerCut):
+            job(f"run-{i}", dls, Cut(29))
+        assert torch.equal(job(f"run-{i}", dls), job(f"unbroken-{i}", dls))
+
+
+@pytest.mark.parametrize("cut", [1, 13, 29])
+def test_lazy_layers(cut):
+    def job(folder, *cbs):
+        model = lambda: nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3)).double()  # noqa: E731
+        learn = run(folder, *cbs, model=model)
+        learn.fit(1)
+        return dict(learn.model.state_dict())
+
+    with pytest.raises(PowerCut):
+        job("run", Cut(cut))
+    assert_close([job("run"), job("run")], [job(None)] * 2, 0)
+
+
+def test_the_random_state_is_that_of_the_models_gpu(monkeypatch):
+    states = {"cuda": torch.zeros(1), torch.device("cuda:1"): torch.ones(1)}
+    monkeypatch.setattr(learner_state, "device_of", lambda model: torch.device("cuda:1"))
+    learn = run(None)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "get_rng_state", states.get)
+        patch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.update({device: state + 1}))
+        rng.set_state(learner_state.rank_state(learn, 0)["random"], torch.device("cuda:1"))
+    assert list(states.values()) == [0, 2]
 
 
 def test_a_file_that_a_dataset_opens_on_first_use_is_opened_again():
@@ -436,14 +566,14 @@ def test_a_file_that_a_dataset_opens_on_first_use_is_opened_again():
     goes_on_exactly(list, dls=lambda: dls_from_dsets(Lazy(), points(21), bs=10, val_bs=8, num_workers=0))
 
 
-def test_items_that_a_callback_has_changed_are_restored_by_before_epoch_or_named():
+def test_items_that_a_callback_has_changed_are_restored_by_before_epoch_or_stop_the_rerun():
     def flip(cb):
         items = cb.dls.train.dataset
         items[:] = [(x, (y + 1) % 3) for x, y in items]
 
     with pytest.raises(PowerCut):
         run("other", Callback(after_epoch=flip), Cut(13))
-    with pytest.warns(UserWarning, match=r"could not restore dataset\[:\]\[1\], which the run had changed"):
+    with pytest.raises(ValueError, match=r"training items.*which that run had changed.*`state_dict`"):
         run("other", Callback(after_epoch=flip))
     goes_on_exactly(lambda: [Callback(before_epoch=flip)], 13)
 

@@ -11,7 +11,7 @@ from torch import nn
 from fastbatch import LossWeightCallback
 from tests.helpers import batch_norms
 from tests.helpers.cpu_sync_bn import Collectives, sync_bn_on_the_cpu
-from tests.helpers.processes import on_ranks
+from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import assert_close, mlp, point_dls
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -70,6 +70,14 @@ def test_averaging_overlaps_backward_unless_a_rank_is_idle():
 
     collectives, overlapped = Collectives(), []
     assert on_ranks(run, 3) == [[True, True, False]] * 3
+
+
+def test_one_rank_alone_may_run_the_model_after_the_step():
+    def run():
+        peek = Callback(after_step=lambda cb: cb.model(cb.x) if rank() == 0 else None)
+        return batch_norms.fitted(mlp(nn.BatchNorm1d(8)), cbs=[peek])[1]
+
+    assert_close(on_ranks(run, 2), [run()] * 2, 1e-6)
 
 
 def test_torch_compile_is_done_after_one_epoch():

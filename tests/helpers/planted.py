@@ -75,12 +75,12 @@ class PowerCut(Exception):
 
 
 class Cut(Callback):
-    """Raises `PowerCut` before batch `at`, counted from 1 over all fits. Among ranks, only training batches count."""
+    """Raises `PowerCut` in batch `at`, counted from 1 over all fits. Among ranks, only training batches count."""
 
     def __init__(self, at):
         self.left = at
 
-    def before_batch(self):
+    def after_batch(self):
         self.left -= self.training or world() == 1
         if self.left == 0:
             raise PowerCut("planted")

@@ -56,7 +56,7 @@ def killed_in_the_second_epoch(name):
 
     if not (pid := os.fork()):
         try:
-            train(name, "resume", Callback(after_pred=kill))
+            train(name, "resume", Callback(after_batch=kill))
         except BaseException:
             traceback.print_exc()
         finally:

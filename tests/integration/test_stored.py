@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import fastbatch
-from tests.helpers import stored_draws, stored_sources, support
-from tests.helpers.processes import TESTS
+from tests.helpers import stored_draws, stored_sources, stored_state, support
+from tests.helpers.processes import TESTS, on_ranks
 from tests.helpers.stored import CHECKPOINTS, next_epochs, predictions, resumed
 from tests.helpers.support import assert_close, learner
 
@@ -31,6 +31,17 @@ def test_a_checkpoint_from_mid_fit(results, nprocs, capfd):
     state = resumed(nprocs)[1]
     assert_close([t.flatten().tolist() for t in state.values()], results[CHECKPOINTS[nprocs]], 1e-6)
     assert "Resuming at epoch 0, step 3" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("nprocs", [1, 2])
+@pytest.mark.parametrize(("version", "release"), list(enumerate(RELEASES, 1)))
+def test_a_checkpoint_with_the_state_of_callbacks_and_a_dataset(version, release, nprocs, capfd):
+    shutil.copytree(TESTS / "fixtures" / f"{release}-state", ".", dirs_exist_ok=True)
+    expected = torch.load("results.pt", weights_only=True)[nprocs]
+    if version > 1:  # what it has restored is in the next checkpoints too
+        on_ranks(lambda: stored_state.job(version, nprocs, cut=17), nprocs)
+    assert_close(on_ranks(lambda: stored_state.job(version, nprocs), nprocs), [expected] * nprocs, 1e-5)
+    assert "Resuming at epoch 2, step 2" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["images", "datasets", "torch", "text"])

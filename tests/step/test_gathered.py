@@ -31,8 +31,9 @@ from tests.helpers.applications import classifier, language_model, segmentation,
 from tests.helpers.dividing import SetLoss, contrastive, ddp, fit, in_every_way
 from tests.helpers.planted import CLASS_WEIGHTS, Holds, Tempered
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
-from tests.helpers.support import assert_close, float_dls, learner, mlp, point_dls, points, weights
+from tests.helpers.support import Stream, assert_close, float_dls, learner, mlp, point_dls, points, weights
 
+POINTS = points(8)
 Pair = namedtuple("Pair", "logits scale")
 
 
@@ -173,6 +174,49 @@ def test_slices_that_are_padded_to_different_lengths():
         return {"loss": padded_learner(), "workers": padded_learner(num_workers=1), "callback": with_callback}
 
     each_is_exact(learners)
+
+
+def test_a_collate_function_that_numbers_the_items_or_lists_them():
+    def numbered(items):
+        x, y = data.default_collate(items)
+        return x, torch.stack([torch.arange(len(y)), y], 1)
+
+    def listed(items):
+        return data.default_collate(items)[0], [x[None, :3] for x, _ in items]
+
+    def learners():
+        dls = lambda collate, items=POINTS: dls_from_dsets(items, bs=2, collate_fn=collate, shuffle=False)  # noqa: E731
+        by_index = lambda pred, y: rmse(pred[y[:, 0]], y[:, 1])  # noqa: E731
+        by_boxes = lambda pred, boxes: sum((p - b).pow(2).sum() for p, b in zip(pred, boxes, strict=True))  # noqa: E731
+        return {
+            "numbered": learner(dls(numbered), loss_func=by_index),
+            "stream": learner(dls(numbered, Stream(POINTS)), loss_func=by_index),
+            "listed": learner(dls(listed), loss_func=by_boxes, lr=0.01),
+        }
+
+    each_is_exact(learners)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_outputs_that_are_as_long_as_a_part_by_chance(size):
+    def run(*kinds):
+        prototypes = nn.Parameter(torch.eye(size, 3, dtype=torch.float64))
+        forms = {
+            lambda z, m, x: (z, prototypes): lambda out, y: (out[0] @ out[1].T).logsumexp(1).mean(),
+            lambda z, m, x: [z, -z, [[4, 4], [2, 2]]]: lambda out, y: rmse(out[0] * out[1] * len(out[2]), y),
+        }
+        made = [learner(point_dls(12, 0, bs=2 * size), Returns(form), loss_func=f) for form, f in forms.items()]
+        return [fit(learn, *kinds) for learn in made]
+
+    assert_close([run(partial(MicroBatchCallback, size)), *on_ranks(lambda: run(ddp), 2)], [run()] * 3, 1e-6)
+
+
+def test_validation_in_micro_batches_gives_the_outputs_of_a_model_without_gradients():
+    def run(*cbs):
+        model = Returns(lambda z, m, x: z + torch.is_grad_enabled() * x[:, :3])
+        return learner(model=model, loss_func=dice, cbs=list(cbs)).validate()
+
+    assert_close(run(MicroBatchCallback(3)), run(), 1e-9)
 
 
 def test_outputs_that_stay_of_different_lengths_stop():
@@ -429,7 +473,7 @@ def test_running_out_of_memory_in_the_gather_says_the_same(micro, monkeypatch):
             fit(learner(loss_func=dice), ddp, *micro)
         return True
 
-    monkeypatch.setattr(gather, "join", full)
+    monkeypatch.setattr(gather, "all_gather", full)
     assert on_ranks(run, 2) == [True, True]
 
 
@@ -469,11 +513,15 @@ def test_what_else_ranks_cannot_gather_stops():
     def double(cb):
         cb.learn.xb, cb.learn.yb = (cb.x.repeat(2, 1),), (cb.y.repeat(2),)
 
+    def number(cb):
+        cb.learn.yb = (torch.arange(len(cb.x)) % 3,)
+
     def run():
         own = random.Random(rank())
         scripts = {
             "generator of its own": {"loss_func": lambda pred, y: dice(pred, y) * own.random()},
-            "changes the number of its rows": {"loss_func": dice, "cbs": on("before_batch", double)},
+            "replaces its targets or its rows": {"loss_func": dice, "cbs": on("before_batch", double)},
+            "empty after_pred": {"loss_func": dice, "cbs": on("before_batch", number)},
             "calls all_reduce": {"loss_func": lambda pred, y: pred.sum() / summed_over_ranks(y.sum() / 2)},
             "all_reduce was called": {"cbs": on("after_loss", lambda cb: summed_over_ranks(cb.loss))},
         }

@@ -180,6 +180,11 @@ class DDPCallback(RankCallback):
         wanted = micro is None if self.sync_bn is None else self.sync_bn
         return wanted and any(isinstance(module, bn_types) for module in self.learn.model.modules())
 
+    def keep_batch_norm_local(self) -> None:
+        """Leave BatchNorm unsynchronised from now on, as the run of a checkpoint did, unless `sync_bn` was given."""
+        if self.sync_bn is None and self._fit is not None:
+            self.sync_bn = self._fit.sync_bn = False
+
     # A pass
 
     def wrap_train(self, with_events: WithEvents, body: Body) -> None:

@@ -18,7 +18,7 @@ from fastbatch.step.way import EmptyStepError
 from fastbatch.utils.parameters import named_parameters
 
 
-@dataclass(frozen=True)
+@dataclass
 class SharedFit:
     """What the training passes of one fit have in common."""
 
@@ -42,9 +42,17 @@ class SharedTraining(SharedPass):
 
     def run(self, all_batches: Body) -> None:
         # One rank alone may have a callback, such as a logger, for which all must gather.
-        reasons = self.comm.all_gather_object(self.where, Handlers(self.learn, training=True).why_gather_inputs)
+        own = Handlers(self.learn, training=True)
+        reasons = self.comm.all_gather_object(self.where, own.why_gather_inputs)
         self._why_gather_inputs = next(filter(None, reasons), None)
-        super().run(all_batches)
+
+        def batches() -> None:
+            # A collate function may pad the items, or number them, and gathering must give one process's batch.
+            if self._why_gather_inputs or own.why_gather:
+                self.iterator.cuts_from_whole = not self.iterator.dl_state.source.builds_rows_alike(may_pad=False)
+            all_batches()
+
+        super().run(batches)
 
     def one_batch(self, inner: OneBatch, batch: Any) -> None:
         step_info, outer = self.iterator.step_info, self.step

@@ -2,8 +2,8 @@
 
 # %% ../../../nbs/survival.ipynb #api
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from fastai.callback.core import CancelFitException
 from fastbatch.callback.resume import finding
 from fastbatch.callback.resume.finished import FinishedFit
 from fastbatch.callback.resume.interrupted import InterruptedFit
-from fastbatch.callback.resume.saving import Saver, on_first_rank
+from fastbatch.callback.resume.saving import Saver, loader_states, on_first_rank
 from fastbatch.checkpoint import files
 from fastbatch.checkpoint.identity.data import STREAM_BATCHES
 from fastbatch.checkpoint.state import csv_logs
@@ -22,7 +22,7 @@ from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.consistency import checksum
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents
+from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, chain
 from fastbatch.output import say
 from fastbatch.utils import checks, rng, signals
 
@@ -54,10 +54,12 @@ class ResumeCallback(HookedCallback):
         self,
         path: str | os.PathLike[str],  # A folder for the checkpoints of this script
         every: int = 500,  # Training steps between checkpoints
+        strict: bool = True,  # False goes on in spite of other code, settings, starting weights or data, and lists them
         **unknown: Any,
     ) -> None:
-        checks.known_options("ResumeCallback", unknown, ["path", "every"])
+        checks.known_options("ResumeCallback", unknown, ["path", "every", "strict"])
         self.path, self.every = path, checks.whole_number("every", every)
+        self.strict = checks.flag("strict", strict)
         self.folder = Path(path).expanduser().absolute()
         self._fit: _Fit | None = None
         self._seed: int | None = None
@@ -82,17 +84,25 @@ class ResumeCallback(HookedCallback):
         if restorer is None:
             with_events(body)
         elif self.learn.epoch < restorer.saved["epoch"]:
-            restorer.replay(restorer.skip_epoch)
+            restorer.skip_epoch()
         else:
-            restorer.replay(partial(self._run_and_require_restored, with_events, body))
+            del restorer  # it holds a copy of the weights
+            self._run_and_require_restored(with_events, body)
+
+    def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
+        fit = self._fit if name == "before_epoch" and self.hooks.stages == ["fit", "epoch"] else None
+        with nullcontext() if fit is None else fit.saver.tracker.noting_before_epoch():
+            inner(name)
 
     # Starting
 
     def _run_fit(self, with_events: WithEvents, body: Body) -> None:
         with ExitStack() as stack:
             termination = stack.enter_context(self._catching_sigterm())
-            on_first_rank(self.hooks, lambda: stack.enter_context(files.locked(self.folder)))
-            script, saver, saved = finding.find(self.hooks, self.folder, self._seed)
+            locks: list[Callable[[], None]] = []  # only rank 0 has one
+            on_first_rank(self.hooks, lambda: locks.append(stack.enter_context(files.locked(self.folder))))
+            script, saver, saved = finding.find(self.hooks, self.folder, self._seed, self.strict)
+            saver.files.renew = chain(*locks)
             fit, finished = _Fit(saver, termination), None
             if saved is not None and saved.get("abandoned"):
                 fit.logs = saved.get("logs", {})
@@ -105,7 +115,8 @@ class ResumeCallback(HookedCallback):
             self._fit, script.interrupted, script.undo = fit, True, None
             try:
                 if finished is not None:
-                    finished.load()
+                    lost = finished.load()  # which matters only to a later fit on the same dataset
+                    script.lost_data = (loader_states(self.hooks)[0].source.dl.dataset if lost else None), lost
                     say(f"This fit has already finished. Its result was loaded from {self.path}.")
                 else:
                     self._run_and_require_restored(with_events, partial(self._train, saver, body))
@@ -132,6 +143,8 @@ class ResumeCallback(HookedCallback):
     def _train(self, saver: Saver, body: Body) -> None:
         """Run all that lies between `before_fit` and `after_fit`."""
         saver.tracker.note_before_fit_done()
+        if self._fit is not None and self._fit.restorer is not None:
+            self._fit.restorer.load_results_so_far()
         try:
             body()
         except CancelFitException:
@@ -147,7 +160,6 @@ class ResumeCallback(HookedCallback):
         # Restoring waits until now, so that `before_train` cannot reset what has been restored.
         if (fit := self._fit) is None or not self.hooks.fitting:
             return
-        fit.saver.tracker.note_constants()
         if fit.restorer is not None:
             fit.restorer.before_planning()
         fit.saver.note_pass_start()
@@ -208,8 +220,6 @@ class ResumeCallback(HookedCallback):
 
     def _after_training_step(self, fit: _Fit, iterator: EpochIterator, steps_done: int, stop: bool) -> None:
         fit.last_step = iterator
-        if fit.saver.probe.batch is None:
-            fit.saver.choose_probe()
         due, is_last = self.learn.train_iter % self.every == 0, steps_done == self.learn.n_iter
         if not (stop or due or is_last):
             return

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.resume.restoring import ADVICE
 from fastbatch.callback.resume.saving import Saver, loader_states, new_tracker, on_first_rank
+from fastbatch.checkpoint.files import FitFiles
 from fastbatch.checkpoint.identity import data, settings
 from fastbatch.checkpoint.identity.script import Checkpoint, Script, script_of
 from fastbatch.checkpoint.state import loader_options
@@ -29,12 +31,13 @@ class _Undo(NamedTuple):
     options: loader_options.Options
 
 
-def find(hooks: Hooks, folder: Path, seed: int | None) -> tuple[Script, Saver, Checkpoint | None]:
+def find(hooks: Hooks, folder: Path, seed: int | None, strict: bool) -> tuple[Script, Saver, Checkpoint | None]:
     """Return the learner's script, the saver for the fit that is about to start, and its checkpoint, on all ranks."""
     learn = hooks.learn
 
-    def beginning() -> tuple[int | None, Any]:
-        return seed, (checksum(learn.model.parameters()), _states_for_passes(hooks)["training"].epoch_seed.peek())
+    def beginning() -> tuple[int | None, dict[str, Any], Any]:
+        start = checksum(learn.model.parameters()), _states_for_passes(hooks)["training"].epoch_seed.peek()
+        return seed, settings.starting_weights(learn, seed), start
 
     script = script_of(learn, folder, lambda: Script(folder, *on_first_rank(hooks, beginning)))
     with ExitStack() as unless_resumed:
@@ -48,6 +51,7 @@ def find(hooks: Hooks, folder: Path, seed: int | None) -> tuple[Script, Saver, C
         lr_factor = next((cb.lr_factor for cb in learn.cbs if isinstance(cb, DDPCallback)), 1.0)
         facts = {role: hooks.loaders.fingerprint(dl) for role, dl in zip(_ROLES, learn.dls.loaders, strict=False)}
         now = on_first_rank(hooks, lambda: settings.settings_of(learn, train, facts, lr_factor, script.seed))
+        now[settings.START] = script.weights
         record = on_first_rank(hooks, lambda: data.record(dl_states, known))
 
         def data_differences(saved: Checkpoint) -> list[str]:
@@ -62,12 +66,17 @@ def find(hooks: Hooks, folder: Path, seed: int | None) -> tuple[Script, Saver, C
             read=lambda files: on_first_rank(hooks, files.read),
             shard=train.shard,
             data_differences=lambda saved: on_first_rank(hooks, lambda: data_differences(saved)),
+            strict=strict,
         )
         if saved is not None and not saved.get("abandoned"):
             logger.debug("The settings and data in %s are this run's, so it is chosen.", files.newest)
             unless_resumed.pop_all()
-            record = saved.get("data", record)
-    return script, Saver(hooks, files, now, record, train.shard.global_bs(1)), saved
+            record = record if "differences" in saved else saved.get("data", record)
+        elif script.lost_data[0] is train.source.dl.dataset:
+            last = FitFiles(folder, script.fit - 1).newest
+            settings.refuse(last, list(script.lost_data[1]), [ADVICE], strict, warn=not hooks.comm.rank)
+    script.lost_data = None, ()
+    return script, Saver(hooks, files, now, record, train.shard.global_bs(1), strict), saved
 
 
 def _states_for_passes(hooks: Hooks) -> dict[str, LoaderState]:

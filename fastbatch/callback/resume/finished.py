@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from fastai.callback.core import CancelEpochException, CancelFitException, TrainEvalCallback
@@ -17,27 +16,30 @@ from fastbatch.checkpoint.state import learner
 class FinishedFit(Restorer):
     """Loads a finished fit. Events reach only the callbacks that need them, since others might overwrite a log."""
 
-    def load(self) -> None:
-        """Leave the learner as the fit had left it."""
+    def load(self) -> list[str]:
+        """Leave the learner as the fit had left it. Return what the training items lack of the fit's changes."""
         learn = self.learn
         learn.model.to(getattr(learn.dls, "device", default_device()))  # as `before_fit` would
         started = callbacks_needing_before_fit(learn, self.attributes)
         stock = [cb for cb in learn.cbs if started and (isinstance(cb, TrainEvalCallback) or cb is learn.recorder)]
         self._fire("before_fit", [*stock, *started])
         self.tracker.note_before_fit_done()
+        listening = [cb for cb in learn.cbs if has_event(cb, "before_epoch") and (cb in started or _follows_epochs(cb))]
+        if listening:
+            self.load_results_so_far()
         for epoch in range(self.saved["epoch"] + 1):
             learn.epoch = epoch
-            listening = [cb for cb in learn.cbs if cb in started or _follows_epochs(cb)]
             with suppress(CancelEpochException, CancelFitException):
-                self.replay(partial(self._fire, "before_epoch", listening))
+                self._fire("before_epoch", listening)
         with self._undone_if_refused():
             if ending := [cb for cb in started if has_event(cb, "after_fit")]:
                 # It may take hooks off or close files. It must find what it found then, since it may also save a model.
                 self._load_state_before_after_fit()
                 self._fire("after_fit", ending)
-            self._load_and_probe()
+            self._load_model_state()
         self._load_training_state()
         learn.loss = None
+        return self._changed_items()
 
     def _fire(self, event: str, callbacks: list[Any]) -> None:
         for cb in self.learn.cbs.sorted("order"):

@@ -1,39 +1,35 @@
 """Loading a checkpoint into a learner. `finished.py` and `interrupted.py` decide when each part is loaded."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from fastai.callback.core import CancelFitException
-
+from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.resume.saving import Saver, loader_states, on_first_rank
+from fastbatch.checkpoint.identity import data
 from fastbatch.checkpoint.identity.script import Checkpoint
 from fastbatch.checkpoint.identity.settings import other_run_error
 from fastbatch.checkpoint.inspection import is_user_callback, loss_of, named_callbacks
 from fastbatch.checkpoint.state import learner, loader_options
-from fastbatch.checkpoint.state.encoding import holds_values
+from fastbatch.checkpoint.state.encoding import digests_in, named_in
 from fastbatch.checkpoint.state.owners import is_data_path, loader_rolled_back
 from fastbatch.checkpoint.state.tracker import Key, State
 from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
-from fastbatch.data.samples import load_sample
 from fastbatch.data.sources.stream import ShardedSource, StreamSource
 from fastbatch.data.streams.reader import CANNOT_GO_ON, Progress
 from fastbatch.utils import nested, rng
-from fastbatch.utils.log import logger
 from fastbatch.utils.parameters import named_parameters
 
-#: What a callback may raise when it lacks the results of earlier epochs.
-_MISSING_STATE = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError, CancelFitException)
 ADVICE = (
     "If a callback makes this change during the fit, let it do so in `before_epoch` from the epoch's number alone, or "
-    "give it `state_dict` and `load_state_dict`."
+    "give the dataset or the callback `state_dict` and `load_state_dict`."
 )
 
 
 class Restorer:
-    """Loads the parts of one checkpoint, and refuses it if the probe differs. All ranks call its methods together."""
+    """Loads the parts of one checkpoint. All ranks call its methods together."""
 
     def __init__(self, saver: Saver, saved: Checkpoint) -> None:
         self.saver, self.saved = saver, saved
@@ -42,8 +38,11 @@ class Restorer:
         self.rank_state = saved["ranks"][saver.rank if self.same_world else 0]
         self.attributes = self._stored_attributes("attributes")  # None in format 1
         self.skipped_layers = self._layers_with_rows()
-        self._has_loaded = False  # any part of the checkpoint
-        self._drop_what_is_opened_on_first_use()
+        self._undo: Callable[[], None] | None = None  # takes back what has been loaded into the learner
+        if self.attributes is not None:
+            self._upgrade(self.attributes)
+            self.tracker.changed.update(self.attributes["changed"])
+            self.tracker.set_by_before_epoch.update(self.attributes["set_by_before_epoch"])
         # A loader that has not given a batch yet loads one to answer this, which the unbroken run never did.
         if not isinstance(source := loader_states(self.hooks)[0].source, ShardedSource):  # whose share may be empty
             with rng.fork_rng(0, cuda=True), loader_rolled_back(source):
@@ -55,97 +54,90 @@ class Restorer:
     def _stored_keys(self) -> set[Key]:
         return set() if self.attributes is None else {*self.attributes["values"], *self.attributes["removed"]}
 
-    def _data_keys(self) -> set[Key]:
-        return {(path, name) for path, name in self._stored_keys() if is_data_path(path)}
-
-    def _drop_what_is_opened_on_first_use(self) -> None:
-        """Leave out a dataset's file descriptors and "is open" flags, which hold only for the process that set them."""
-        attributes, keys, opened = self.attributes, self._data_keys(), set()
-        if attributes is None or not keys:
+    def _upgrade(self, attributes: State) -> None:
+        """Bring the attributes of format 2 up to date."""
+        if self.saved["version"] > 2:
             return
-        before = self.tracker.present_values(keys)["values"]
-        for dl_state in (dl_state for dl_state in loader_states(self.hooks)[:2] if not dl_state.reads_in_workers_only):
-            with loader_rolled_back(dl_state.source):
-                load_sample(dl_state, 1)
-                after = self.tracker.present_values(keys)["values"]
-            for key, node in after.items():
-                unset = before.get(key) is None or before[key] is False
-                if node == os.getpid() or (unset and node != before.get(key) and not holds_values(node)):
-                    logger.debug("%s.%s is not restored, since loading an item sets it.", *key)
-                    opened.add(key)
+        values = attributes["values"]
+        attributes["changed"] = list({*attributes["changed"], *filter(lambda key: is_data_path(key[0]), values)})
+        attributes["set_by_before_epoch"] = [key for key, node in values.items() if type(node) in (bool, int)]
+        # A dataset that had opened a file has its flags and descriptors saved too, which held for that process only.
+        opened = {path for (path, _), node in values.items() if is_data_path(path) and named_in(node, "opaque")}
         for part in filter(None, (attributes, attributes["pass_start"])):
-            part["values"] = {key: node for key, node in part["values"].items() if key not in opened}
+            kept = part["values"].items()
+            part["values"] = {key: x for key, x in kept if key[0] not in opened or type(x) not in (bool, int)}
 
     def _layers_with_rows(self) -> set[str]:
         """Return the layers that keep a row for each item of a rank's batch, if the number of ranks has changed."""
         if self.same_world or self.attributes is None:
             return set()
-        with_rows = [digest for digest, t in self.saved["tensors"].items() if self.rank_state["rows"] in t.shape[:2]]
+        with_rows = {digest for digest, t in self.saved["tensors"].items() if self.rank_state["rows"] in t.shape[:2]}
         of_layers = ((path, x) for (path, _), x in self.attributes["values"].items() if path.split(".")[0] == "model")
-        return {path for path, node in of_layers if any(digest in repr(node) for digest in with_rows)}
-
-    def _other_run_error(self, what: str, advice: str = ADVICE) -> ValueError:
-        return other_run_error(self.saver.files.newest, [what], [advice])
+        return {path for path, node in of_layers if with_rows & digests_in(node)}
 
     def _warn(self, message: str) -> None:
         if self.saver.rank == 0:
             warnings.warn(message, stacklevel=3)
 
-    def replay(self, fire_events: Callable[[], None]) -> None:
-        """Fire events that come before restoring. If a callback fails, load the state of callbacks and try again."""
-        try:
-            return fire_events()
-        except _MISSING_STATE:
-            if self._has_loaded or self.attributes is None:
-                raise
-            logger.debug("A callback failed before restoring, so its state is loaded early.", exc_info=True)
-        self._has_loaded = True
-        learner.restore_records(self.learn, self.saved)
-        paths = {"learn", *named_callbacks(self.learn)}
-        self.tracker.restore(self.attributes, only=lambda key: key[0] in paths)
-        self.tracker.load_state_dicts(self.attributes)
-        return fire_events()
+    def load_results_so_far(self) -> None:
+        """Load what `before_epoch` may read, ahead of firing it for the epochs that are done.
+
+        That is the recorder's history and the state of callbacks, except what the event sets itself.
+        """
+        if self.attributes is not None and not self.saved.get("untrained"):
+            with self._undone_if_refused():
+                learner.restore_records(self.learn, self.saved)
+                paths, later = {"learn", *named_callbacks(self.learn)}, self.tracker.set_by_before_epoch
+                self.tracker.restore(self.attributes, lambda key: key[0] in paths and key not in later)
+                self.tracker.load_state_dicts(self.attributes)
 
     @contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
-        """Undo the block if it refuses the checkpoint, so that the learner is not left with another run's weights."""
-        self._has_loaded = True
-        weights, options = nested.detached(learner.weights(self.learn)), loader_options.read(loader_states(self.hooks))
-        attributes = self.tracker.present_values(self._stored_keys())
+        """Undo all loading if the block refuses the checkpoint, so that the learner keeps no other run's weights."""
+        if self._undo is None:
+            weights = nested.detached(learner.weights(self.learn))
+            attributes = self.tracker.present_values(self._stored_keys())
+            options = loader_options.read(loader_states(self.hooks))
+            self._undo = partial(_put_back, self.saver, weights, attributes, options)
         try:
             yield
         except ValueError:
-            learner.load_weights(self.learn, weights)
-            self.tracker.restore(attributes)
-            changes = loader_options.changes(options, loader_options.read(loader_states(self.hooks)))
-            loader_options.apply(self.learn.dls.loaders, changes)
+            self._undo()
             raise
 
-    def _load_and_probe(self) -> None:
-        """Load all that the model's output may depend on, and then compare the probe."""
+    def _load_model_state(self) -> None:
+        """Load the weights, the histories, the loaders' options and the attributes."""
         saved, saver = self.saved, self.saver
         self._load_weights(saved)
         learner.restore_records(self.learn, saved)
         saver.options = loader_options.rescaled(saved.get("options", []), saved.get(BS_FACTOR, 1), saver.bs_factor)
         loader_options.apply(self.learn.dls.loaders, saver.options)
         self._load_attributes(self.attributes)
-        if saved.get("probe") is None:
-            logger.debug("The checkpoint has no probe, so `forward` and the loss are not compared.")
-            return
-        found = saver.probe.difference(saved["probe"], saver.world)
-        if self.skipped_layers:
-            logger.debug("The probe does not count, since the rows in %s suit no other ranks.", self.skipped_layers)
-            found = None
-        if (difference := on_first_rank(self.hooks, lambda: found)) is not None:
-            raise self._other_run_error(difference, f"`forward` or the loss has changed. {ADVICE}")
+
+    def _changed_items(self) -> list[str]:
+        """Return how the training items differ from those at the time of the checkpoint."""
+        train = loader_states(self.hooks)[0]
+        found: list[str] = on_first_rank(self.hooks, lambda: data.changes_that_are_lost(self.saved, train))
+        return found
 
     def _load_training_state(self) -> None:
-        """Load what the probe does not need: the loaders' seeds, the optimizer, gradients and random state."""
+        """Load the loaders' seeds, the optimizer, gradients and random state."""
         for dl_state, seed_state in zip(loader_states(self.hooks), self.saved[EPOCH_SEEDS], strict=False):
             dl_state.epoch_seed.set_state(seed_state)
-        learner.restore_training(self.learn, self.saved, self.saver.rank, self.saver.world)
+        learn, differences = self.learn, self.saved.get("differences", ())
+        hypers = {name: [h[name] for h in learn.opt.hypers] for name in learn.opt.hypers[0]}
+        learner.restore_training(learn, self.saved, self.saver.rank, self.saver.world)
+        # What the user has changed on purpose takes the place of what was saved.
+        learn.opt.set_hypers(**{name: own for name, own in hypers.items() if f"hyperparameter {name}" in differences})
+        if "epochs" in differences:
+            learn.pct_train *= self.saved["settings"]["epochs"] / learn.n_epoch
         self.saver.stream = self.saved.get("stream")
         self._load_stream_progress()
+        # Before version 3, ranks on the CPU did not synchronise BatchNorm.
+        was_on_cpu_ranks = len(self.saved["ranks"]) > 1 and "cuda" not in self.rank_state["random"]
+        if self.same_world and self.saved.get("sync_bn", not was_on_cpu_ranks) is False:
+            for cb in (cb for cb in learn.cbs if isinstance(cb, DDPCallback)):
+                cb.keep_batch_norm_local()
         mixer = getattr(self.learn.loss_func, "__self__", None)
         if not getattr(mixer, "run", True):  # MixUp has put in its own loss, and is now switched off
             self.learn.loss_func = loss_of(self.learn)
@@ -170,7 +162,8 @@ class Restorer:
         except (RuntimeError, KeyError) as error:
             if not unmatched:
                 raise
-            raise self._other_run_error(f"model (only one of them has {min(unmatched)})") from error
+            difference = f"model (only one of them has {min(unmatched)})"
+            raise other_run_error(self.saver.files.newest, [difference], [ADVICE]) from error
 
     def _load_attributes(self, attributes: State | None) -> None:
         if attributes is None:
@@ -185,12 +178,11 @@ class Restorer:
 
         tracker.undo_all_but(attributes)  # `before_epoch` was called on other state than the run had
         lost = [] if pass_start is None else tracker.restore({**pass_start, "tensors": attributes["tensors"]})
-        lost += tracker.restore(attributes, finished, is_due)
-        tracker.changed.update(attributes["changed"])
+        lost += tracker.restore(attributes, is_due)
         tracker.load_state_dicts(attributes)
+        callbacks = named_callbacks(self.learn)
+        self.learn.remove_cbs([callbacks[name] for name in attributes["taken_off"] if name in callbacks])
         if not finished:
-            callbacks = named_callbacks(self.learn)
-            self.learn.remove_cbs([callbacks[name] for name in attributes["taken_off"] if name in callbacks])
             lost += [f"{name}, which the run had added" for name in attributes["added"] if name not in callbacks]
             if not self.same_world:
                 self._warn_of_state_by_rank(attributes)
@@ -214,3 +206,11 @@ class Restorer:
                 f"{', '.join(names[:8])} differed between the {len(others) + 1} ranks that wrote the checkpoint. On "
                 "another number of ranks, all go on from rank 0's values."
             )
+
+
+def _put_back(saver: Saver, weights: dict[str, Any], attributes: State, options: loader_options.Options) -> None:
+    with suppress(RuntimeError):  # lazy layers had no weights, and the others are loaded in spite of that
+        learner.load_weights(saver.learn, weights)
+    saver.tracker.restore(attributes)
+    changes = loader_options.changes(options, loader_options.read(loader_states(saver.hooks)))
+    loader_options.apply(saver.learn.dls.loaders, changes)

@@ -1,28 +1,26 @@
 """Writing the checkpoints of one fit."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
+from fastbatch.callback.ddp import DDPCallback
 from fastbatch.checkpoint import inspection
 from fastbatch.checkpoint.files import MIN_FROZEN_BYTES, FitFiles, plain
 from fastbatch.checkpoint.identity import columns, data
-from fastbatch.checkpoint.identity.probe import Probe
-from fastbatch.checkpoint.identity.settings import optimizer_steps
-from fastbatch.checkpoint.inspection import has_event, is_user_callback, loss_of
+from fastbatch.checkpoint.identity.settings import optimizer_steps, refuse
+from fastbatch.checkpoint.inspection import has_event, is_user_callback
 from fastbatch.checkpoint.state import csv_logs, learner, loader_options
 from fastbatch.checkpoint.state.encoding import digest_of
+from fastbatch.checkpoint.state.owners import is_data_path
 from fastbatch.checkpoint.state.tracker import State, Tracker
 from fastbatch.checkpoint.stored_names import BS_FACTOR, EPOCH_SEEDS
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.samples import Sample
 from fastbatch.data.streams.reader import Progress
-from fastbatch.data.workers.starting import start_method
 from fastbatch.loop.hooks import Hooks
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
-
-_BETWEEN_PASSES = ("after_train", "before_validate", "after_validate", "after_epoch", "before_epoch", "before_train")
 
 
 def on_first_rank(hooks: Hooks, action: Callable[[], Any]) -> Any:
@@ -44,32 +42,34 @@ class Saver:
     """Takes and writes the checkpoints of one fit. It is made before `before_fit`; all ranks call it together."""
 
     def __init__(
-        self, hooks: Hooks, files: FitFiles, settings: dict[str, Any], data_record: data.DataRecord, bs_factor: int
+        self,
+        hooks: Hooks,
+        files: FitFiles,
+        settings: dict[str, Any],
+        data_record: data.DataRecord,
+        bs_factor: int,  # the global batch, as a multiple of the loader's `bs`
+        strict: bool,
     ) -> None:
         self.hooks, self.learn, self.files = hooks, hooks.learn, files
         self.rank, self.world = hooks.comm.rank, hooks.comm.world
-        self.settings, self.data_record = settings, data_record
-        self.bs_factor = bs_factor  # the global batch, as a multiple of the loader's `bs`
-        self.tracker, self.probe = new_tracker(hooks), Probe(self.learn)
+        self.settings, self.data_record, self.bs_factor, self.strict = settings, data_record, bs_factor, strict
+        self.tracker = new_tracker(hooks)
         self.first_options = loader_options.read(loader_states(hooks))
         self.options: loader_options.Options = []  # those that the fit has changed
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
-        self.sample: Sample | None = None  # a few items at the start of this pass, if a callback may have changed them
         self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # the epoch of the last look, and its result
-        self._first_loss = loss_of(self.learn)
         self._datasets = [dl_state.source.dl.dataset for dl_state in loader_states(hooks)]
         self._histories, self._frozen = learner.Histories(), learner.FrozenWeights()
         self._before_after_fit: tuple[State, dict[str, Any]] | None = None
 
+    def refuse(self, differences: list[str], advice: str) -> None:
+        """Refuse a checkpoint whose run has these `differences` from this one, if there are any."""
+        refuse(self.files.newest, differences, [advice], self.strict, warn=not self.rank)
+
     def note_pass_start(self) -> None:
         """Note the state before a training pass is planned."""
         self.tracker.note_pass_start()
-        self.probe.known_loss = loss_of(self.learn)
         self._note_options()
-        cheap = start_method() == "fork"  # else the worker that loads the sample imports fastai again
-        may_differ = any(is_user_callback(cb) and has_event(cb, *_BETWEEN_PASSES) for cb in self.learn.cbs)
-        if self.learn.epoch and may_differ and self.rank == 0 and (cheap or self.tracker.data_has_changed):
-            self.sample = data.sample(loader_states(self.hooks)[0], 4)
 
     def _note_options(self) -> None:
         now = loader_options.read(loader_states(self.hooks))
@@ -77,18 +77,13 @@ class Saver:
 
     def note_batch(self, iterator: EpochIterator, batch: Any) -> None:
         """Record one of the first batches of the first pass, if they come from a stream."""
-        if self.stream is None and not self.tracker.data_has_changed:
+        if self.stream is None and not any(is_data_path(path) for path, _ in self.tracker.changed):
             self.stream = data.new_stream_record(iterator)
         if self.stream is not None and not (iterator.sharded and iterator.sharded.exchanged):  # a rerun reads alone
             self.stream["batches"].append(data.batch_summary(batch))
 
-    def choose_probe(self) -> None:
-        """Make the probe from the batch that the learner has just trained on."""
-        self.probe.choose(on_first_rank(self.hooks, self.probe.candidates), warn=not self.rank)
-
     def note_end_of_training(self) -> None:
         """Note the state before `after_fit`, so that a rerun that must fire it again does so on the same state."""
-        self.probe.known_loss = self._first_loss
         users = filter(is_user_callback, self.learn.cbs)
         if any(has_event(cb, "before_fit") and has_event(cb, "after_fit") for cb in users):
             attributes = self.tracker.capture(mid_pass=False, warn=False)
@@ -116,9 +111,7 @@ class Saver:
             "settings": self.settings,
             "data": self.data_record,
             "stream": self.stream,
-            "sample": self.sample,
             "optimizer_steps": optimizer_steps(learn),
-            "probe": self.probe.saved(self.world, self.tracker.unsaved.has_variable),
             "finished": finished,
             **({"untrained": True} if untrained else {}),
             "epoch": learn.epoch,
@@ -133,6 +126,7 @@ class Saver:
                 for i, (dl, dl_state, first) in pairs
                 if dl_state.source.dl.dataset is not first
             },
+            "sync_bn": next((cb.sync_bn for cb in learn.cbs if isinstance(cb, DDPCallback)), None),
             "logs": csv_logs.positions(learn),
             "before_after_fit": earlier_weights,
             **self._gathered(own, tensors),
@@ -154,9 +148,12 @@ class Saver:
         return failure
 
     def _write(self, snapshot: dict[str, Any]) -> str | None:
-        epoch, changed = self._changed_columns
-        if snapshot["step"] and (changed or snapshot["epoch"] != epoch):  # looking takes up to a second
-            now = columns.checksums(loader_states(self.hooks)[0].source)
+        train, has_trained = loader_states(self.hooks)[0], "untrained" not in snapshot
+        items = data.sample(train, data.RESAMPLED_ITEMS) if has_trained else []
+        # Looking takes up to a second. Only a callback of the user's can have changed a few items in mid-epoch.
+        epoch, may_change = self._changed_columns[0], any(map(is_user_callback, self.learn.cbs))
+        if has_trained and (may_change or snapshot["epoch"] != epoch):
+            now = columns.checksums(train.source)
             paths = columns.differences(self.data_record["training"]["columns"], now)
             self._changed_columns = snapshot["epoch"], {path: now[path] for path in paths}
         trained = learner.trained_state(self.learn)
@@ -166,6 +163,7 @@ class Saver:
         group = {digest: trained["model"].pop(name) for name, digest in frozen.items()}
         held = {d: t for d, t in snapshot["tensors"].items() if d in self.tracker.initial_digests and d not in group}
         content = {**snapshot, **trained, "frozen": frozen, "changed_columns": self._changed_columns[1]}
+        content["items"] = items and json.dumps(items)  # one text is quicker to save
         return self.files.write(content, [group, held])
 
 

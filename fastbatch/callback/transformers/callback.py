@@ -20,7 +20,6 @@ from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, Method, WithEvents
 from fastbatch.step.handlers import DeclaredWeight
-from fastbatch.step.model_call import CallsModel
 from fastbatch.utils import checks, rng
 from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
@@ -46,7 +45,7 @@ class TransformersLoss(ModelLoss, DeclaredWeight):
         return not self.unknown and (self.saw_several_rows or package_of(type(model).forward) == "transformers")
 
 
-class TransformersCallback(ModelFeeder, CallsModel, HookedCallback):
+class TransformersCallback(ModelFeeder, HookedCallback):
     """Feeds mapping batches to a Hugging Face model, takes its loss and logits, and counts its labels.
 
     The `Learner` then needs no `loss_func`. If it has one, that gets the logits and the labels, and is used instead.
@@ -69,11 +68,6 @@ class TransformersCallback(ModelFeeder, CallsModel, HookedCallback):
             value.loss_func = self.model_loss
         elif name == "learn" and value is None and before is not None and before.loss_func is self.model_loss:
             before.loss_func = noop
-
-    @contextmanager
-    def calling_model(self) -> Iterator[Method]:
-        with patched(self.model_loss, **vars(self.model_loss)):  # what is seen outside the loop is not kept
-            yield self._forward
 
     def after_pred(self) -> None:
         """Refuse a loss of the user's that would teach a causal language model to repeat its input."""

@@ -1,10 +1,10 @@
-"""Comparing the arguments that transforms, layers, losses, metrics and callbacks were built with, at any depth."""
+"""Comparing the arguments that transforms, layers, losses, metrics, optimizers and callbacks were built with."""
 
 import os
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
@@ -18,6 +18,7 @@ from torch import nn
 
 from fastbatch.checkpoint import inspection
 from fastbatch.data.sources.stock import transforms
+from fastbatch.utils.packages import is_user_package, package_of
 
 #: The callbacks of fastai that change what is learned. Any other callback may come and go between runs.
 _COMPARED_CALLBACKS = (
@@ -29,12 +30,8 @@ _COMPARED_CALLBACKS = (
     SaveModelCallback,
     ShortEpochCallback,
 )
-#: A callback of the user's that handles one of these may change what is learned.
-_STEP_EVENTS = (
-    "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
-)  # fmt: skip
 _DEPTH, _MAX_LENGTH = 6, 32
-_TIMESTAMPS = 1.5e9, 1e10  # what `time.time()` may give, as for a deadline
+_NOT_RECORDED = "a whole number"  # what version 2 has for such an argument of a callback
 
 
 def read(learn: Any) -> dict[str, str]:
@@ -58,18 +55,33 @@ def read(learn: Any) -> dict[str, str]:
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and "distrib" in vars(cb):  # which is all that it keeps of `alpha`
             found.update(_walk(f"{name_of(cb)}.alpha", float(getattr(cb.distrib, "concentration0", 0)), 0))
-    for name, cb in inspection.named_callbacks(learn).items():
-        if inspection.is_user_callback(cb) and inspection.has_event(cb, *_STEP_EVENTS):
-            # Whole numbers are often counts, or how often to report. A rate or a weight decides what is learned.
-            for key, value in inspection.constructor_arguments(cb).items():
-                if isinstance(value, Real) and not _TIMESTAMPS[0] < float(value) < _TIMESTAMPS[1]:
-                    found[f"{name}.{key}"] = "a whole number" if isinstance(value, Integral) else f"{value:.6g}"
+    for name, cb in inspection.step_callbacks(learn).items():
+        found.update(_arguments(name, cb, 0))
+    for i, opt in enumerate(inspection.optimizers(learn)):
+        found.update({(path := "optimizer" + ".opt" * i): type(opt).__name__, **dict(_arguments(path, opt, 2))})
+    return found
+
+
+def attributes(learn: Any) -> dict[str, str]:
+    """Return all plain attributes of the user's own layers, loss, optimizer and step callbacks, as text by path.
+
+    Those may keep an argument under any name. An object with a `state_dict` may have others that start afresh.
+    """
+    holders = {f"model.{name}".rstrip("."): module for name, module in learn.model.named_modules()}
+    holders |= {**inspection.losses(learn), **inspection.step_callbacks(learn), "optimizer": learn.opt}
+    found = {}
+    for path, holder in holders.items():
+        if is_user_package(package_of(type(holder))) and not inspection.has_state_dict(holder):
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if name not in inspection.IGNORED_ARGUMENTS and name not in inspection.constructor_arguments(holder):
+                    found.update(_walk(f"{path}.{name}", value, 0))
     return found
 
 
 def changed(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Return the paths that differ, deepest first. One that only one version of a library has does not count."""
-    return sorted((path for path in saved if now.get(path, saved[path]) != saved[path]), key=len, reverse=True)
+    found = (path for path, old in saved.items() if old not in (now.get(path, old), _NOT_RECORDED))
+    return sorted(found, key=len, reverse=True)
 
 
 def name_of(f: Any) -> str:
@@ -83,7 +95,7 @@ def _dataset_transforms(dataset: Any, path: str = "dataset") -> Iterator[tuple[s
     for name, value in getattr(dataset, "__dict__", {}).items():
         if name == "dataset":
             yield from _dataset_transforms(value, f"{path}.dataset")
-        elif "transform" in name or name.startswith("aug"):
+        elif inspection.is_transform_name(name):
             yield f"{path}.{name}", value
 
 

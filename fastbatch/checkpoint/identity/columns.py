@@ -3,9 +3,11 @@
 They add to the sample of loaded items, and never replace it: a column that is not found is simply not compared.
 """
 
+import inspect
 import os
 import zlib
 from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,9 @@ from torch import Tensor
 
 from fastbatch.checkpoint.inspection import unwrapped
 from fastbatch.checkpoint.state.encoding import UNREADABLE
-from fastbatch.checkpoint.state.outer_variables import outer_variables
 from fastbatch.data.sources import Source
 from fastbatch.utils import packages
+from fastbatch.utils.introspection import closure_values, global_names
 from fastbatch.utils.log import logger
 from fastbatch.utils.tensors import detach_plain
 
@@ -110,10 +112,20 @@ def _members(x: Any) -> Iterator[tuple[str, Any]]:
         if may_hold_data or hasattr(kind, "__len__"):
             yield from ((f".{name}", value) for name, value in getattr(x, "__dict__", {}).items())
         if callable(x) or hasattr(kind, "__getitem__"):
-            outer = outer_variables(x, ("__getitem__", "__getitems__", "__call__"))
-            yield from ((f" (variable {name})", value) for name, value in outer.items())
+            yield from ((f" (variable {name})", value) for name, value in _variables(x).items())
         if package == "fasttransform" and (function := unwrapped(x)) is not x:
             yield "", function
+
+
+def _variables(x: Any) -> dict[str, Any]:
+    """Return the variables outside `x` that the user's code reads to give an item, as a `get_y` reads its labels."""
+    found: dict[str, Any] = {}
+    for f in (x, *(inspect.getattr_static(x, name, None) for name in ("__getitem__", "__getitems__", "__call__"))):
+        f = f.__func__ if inspect.ismethod(f) else f
+        if type(f) is FunctionType and packages.is_user_package(packages.package_of(f)):
+            found |= {name: f.__globals__.get(name) for name in global_names(f.__code__)}
+            found |= zip(f.__code__.co_freevars, closure_values(f), strict=False)
+    return {name: x for name, x in found.items() if not (inspect.isroutine(x) or isinstance(x, type | ModuleType))}
 
 
 def _cost(column: Any) -> int:

@@ -25,7 +25,7 @@ from fastbatch.plan import Shard
 from fastbatch.utils import nested, rng, summaries
 from fastbatch.utils.log import logger
 
-SAMPLED_ITEMS = 64
+SAMPLED_ITEMS, RESAMPLED_ITEMS = 64, 16  # before a fit, and at each checkpoint
 STREAM_BATCHES, _STREAM_ROWS = 2, 32  # the batches that are recorded of a stream, and the rows of each
 #: For "training" and "validation": a sample of the items, and checksums of the columns and of the sampler's draws.
 DataRecord = dict[str, dict[str, Any]]
@@ -91,6 +91,21 @@ def differences(
         elif any(None not in (old[name], new[name]) and old[name] != new[name] for name in compared):
             found.append(f"{role} items (those that the sampler draws)")
     return found
+
+
+def changes_that_are_lost(saved: Mapping[str, Any], dl_state: LoaderState) -> list[str]:
+    """Return in words how the restored training items differ from those at the time of the checkpoint `saved`."""
+    places = []
+    if saved.get("items"):
+        places = differing_items(dl_state, sample(dl_state, RESAMPLED_ITEMS), json.loads(saved["items"]))
+    if not places and saved.get("changed_columns"):
+        now = columns.checksums(dl_state.source)
+        if places := columns.differences(saved["changed_columns"], now):
+            with loader_rolled_back(dl_state.source):  # a column that loading changes is a count or a cache
+                load_sample(replace(dl_state, options=replace(dl_state.options, num_workers=0)), SAMPLED_ITEMS - 3)
+                scratch = columns.differences(now, columns.checksums(dl_state.source))
+            places = [at for at in places if at not in scratch]
+    return [f"training items ({', '.join(places[:3])}), which that run had changed"] if places else []
 
 
 # Streams

@@ -4,7 +4,7 @@ A script may call `fit` several times. Each call has its own files, which are nu
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,10 @@ from fastbatch.plan import Shard
 from fastbatch.utils.log import logger
 
 Checkpoint = dict[str, Any]
+_DATA_ADVICE = (
+    "If a split or a sampler is drawn at random, give it a seed. If an earlier fit changes the dataset, give that "
+    "`state_dict` and `load_state_dict`."
+)
 
 
 @dataclass
@@ -23,10 +27,15 @@ class Script:
 
     folder: Path
     seed: int | None  # what `set_seed` was given before the first fit
-    start: Any  # a summary of the weights and the order with which the first fit began
+    weights: dict[str, Any]  # the `starting_weights` of the first fit
+    start: Any  # a checksum of all of them, and the seed of the order
     fit: int = 0  # the number of the fit under way, or of the next
     interrupted: bool = False  # that fit has begun and not finished
     last_settings: dict[str, Any] | None = None
+    lost_data: tuple[Any, Sequence[str]] = (
+        None,
+        (),
+    )  # a dataset, and what it lacks of the changes of a loaded fit
     undo: Any = None  # what takes back the changes of an interrupted fit to callbacks, data and loaders
 
     def find(
@@ -35,10 +44,12 @@ class Script:
         read: Callable[[FitFiles], Checkpoint | None],
         shard: Shard,
         data_differences: Callable[[Checkpoint], list[str]],
+        strict: bool,
     ) -> tuple[FitFiles, Checkpoint | None]:
-        """Return the files of the fit with the settings `now`, and its checkpoint. Raise if that is another run's.
+        """Return the files of the fit with the settings `now`, and its checkpoint. Refuse another run's.
 
-        A checkpoint that comes back marked "abandoned" holds no training, and the fit begins afresh.
+        A checkpoint that comes back marked "abandoned" holds no training, and the fit begins afresh. One
+        that is accepted in spite of "differences" has a list of them.
         """
         files = FitFiles(self.folder, self.fit)
         saved = read(files)
@@ -47,7 +58,7 @@ class Script:
         if changed_since_interruption and (other_settings or saved is None) and (earlier := self._rewind(now, read)):
             (files, saved), other_settings = earlier, []
         is_new = not self.fit and not self.interrupted
-        other_data = [] if saved is None or other_settings else data_differences(saved)
+        other_data = [] if saved is None or (other_settings and strict) else data_differences(saved)
         if saved is None:
             logger.debug("There is no %s, so the fit starts afresh.", files.newest)
         elif saved.get("untrained") and (other_settings or other_data or is_new):
@@ -55,11 +66,15 @@ class Script:
             differences = other_settings + other_data
             logger.debug("%s is passed over: it holds no training. Differences: %s.", files.newest, differences)
             saved = None if differences else {**saved, "abandoned": True}
-        elif other_settings:
-            raise settings.other_settings_error(files.newest, saved["settings"], now, shard)
-        elif other_data:
-            advice = "If a split or a sampler is drawn at random, give it a seed."
-            raise settings.other_run_error(files.newest, other_data, [advice])
+        elif other_settings or other_data:
+            old = saved["settings"]
+            described = [settings.describe(name, old[name], now.get(name), shard) for name in other_settings]
+            parts, advice = [part for part, _ in described] + other_data, [advice for _, advice in described]
+            advice += [_DATA_ADVICE] * bool(other_data)
+            if not settings.ESSENTIAL.isdisjoint(other_settings):
+                raise settings.other_run_error(files.newest, parts, advice)
+            settings.refuse(files.newest, parts, advice, strict, warn=not shard.rank)
+            saved["differences"] = other_settings + other_data
         elif saved["finished"] and is_new:
             self._refuse_to_copy_another_learner()
         self.last_settings, _last_script[self.folder] = now, self
@@ -71,8 +86,8 @@ class Script:
         """Go back to an earlier fit with these settings. After Ctrl-C, a cell such as `fine_tune` begins with one."""
         for fit in range(self.fit):
             saved = read(files := FitFiles(self.folder, fit))
-            # A one-cycle schedule has left its momentum in the optimizer.
-            if saved and set(settings.differences(saved["settings"], now)) <= {"hyperparameter mom"}:
+            # A one-cycle schedule has left its momentum in the optimizer, and the fits since have changed attributes.
+            if saved and set(settings.differences(saved["settings"], now)) <= {"hyperparameter mom", "attributes"}:
                 logger.debug("%s is chosen: it has this fit's settings, and fit %d does not.", files.newest, self.fit)
                 self.fit = fit
                 return files, saved

@@ -1,6 +1,7 @@
 """The settings that decide the result of a fit, and the error that says how those of two runs differ."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -8,22 +9,40 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fastai.callback.core import event
 from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastcore.foundation import L
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fastbatch.checkpoint import inspection
 from fastbatch.checkpoint.files import plain
-from fastbatch.checkpoint.identity import arguments
+from fastbatch.checkpoint.identity import arguments, code
 from fastbatch.checkpoint.identity.arguments import name_of
 from fastbatch.data.fingerprint import ADVICE
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.plan import Shard
 from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.tensors import detach_plain
 
-GLOBAL_BATCH, ARGUMENTS = "global batch", "arguments"
+GLOBAL_BATCH, ARGUMENTS, ATTRIBUTES = "global batch", "arguments", "attributes"
+CODE, START = "code", "starting weights"
+#: With another of these, the checkpoint's state would not fit the learner, so `strict=False` does not help.
+ESSENTIAL = frozenset({"model", "optimizer", "metrics", "frozen parameters"})
+_BY_ENTRY = ("model", ARGUMENTS, ATTRIBUTES, CODE, START)
+_SAMPLED_VALUES = 2**16  # of each parameter
+
+
+def starting_weights(learn: Any, seed: int | None) -> dict[str, list[float]]:
+    """Return a few numbers for each parameter that a rerun should start from too: all with a seed, else the frozen."""
+    found = {}
+    for name, p in named_parameters(learn).items():
+        if (seed is not None or not p.requires_grad) and not is_lazy(p) and p.is_floating_point() and p.numel():
+            values = detach_plain(p).flatten()[:: 1 + p.numel() // _SAMPLED_VALUES].cpu().double().nan_to_num()
+            found[name] = [float(values.abs().sum()), *values[:: 1 + len(values) // 4].tolist()]
+    return found
 
 
 def settings_of(
@@ -40,10 +59,13 @@ def settings_of(
     layers = learn.model.modules()
     found = {
         **{f"{role} {what}": value for role, facts in fingerprints.items() for what, value in facts.items()},
-        "model": {name: list(t.shape) for name, t in named_parameters(learn).items()},
-        "layers": [f"{type(m).__name__}{inspection.numeric_arguments(m).get('p', '')}" for m in layers],
+        "model": {name: None if is_lazy(t) else list(t.shape) for name, t in named_parameters(learn).items()},
+        "layers": [f"{inspection.class_name_of(m)}{inspection.numeric_arguments(m).get('p', '')}" for m in layers],
         "transforms": inspection.describe_transforms(learn.dls.loaders[0]),
         ARGUMENTS: {**arguments.read(learn), **({} if seed is None else {"seed": str(seed)})},
+        ATTRIBUTES: arguments.attributes(learn),
+        CODE: code.digests(learn),
+        "callbacks in the step": sorted(map(_describe_callback, inspection.step_callbacks(learn).values())),
         "frozen parameters": [name for name, p in named_parameters(learn).items() if not p.requires_grad],
         "mixing": [type(cb).__name__ for cb in learn.cbs if isinstance(cb, MixHandler)],
         "epochs": learn.n_epoch,
@@ -61,6 +83,11 @@ def settings_of(
     }
     settings: dict[str, Any] = plain(found)
     return settings
+
+
+def _describe_callback(cb: Any) -> str:
+    handlers = sorted(f"{name}={name_of(f)}" for name, f in vars(cb).items() if hasattr(event, name))
+    return type(cb).__name__ + f"({', '.join(handlers)})" * bool(handlers)
 
 
 def optimizer_steps(learn: Any) -> list[str]:
@@ -90,46 +117,62 @@ def _same(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
+def _changed_entries(name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Return the entries of the setting `name` that differ. Of code and weights, those count that both runs have."""
+    if name in (ARGUMENTS, ATTRIBUTES):
+        return arguments.changed(old, new)
+    keys = {**old, **new} if name == "model" else [key for key in old if key in new]
+    pairs = ((key, old.get(key, "absent"), new.get(key, "absent")) for key in keys)
+    return [key for key, *pair in pairs if None not in pair and not _same(*pair)]  # a lazy layer's shape is None
+
+
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Return the names of the saved settings that are different now."""
     return [
         name
         for name, old in saved.items()
-        if (arguments.changed(old, now[name]) if name == ARGUMENTS else not _same(old, now.get(name)))
+        if (_changed_entries(name, old, now[name]) if name in _BY_ENTRY else not _same(old, now.get(name)))
         and not (name.endswith(" statistics") and name not in now)  # see `fingerprint`
     ]
 
 
-def other_settings_error(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any], shard: Shard) -> ValueError:
-    """Return the error for a checkpoint with other settings, which names each difference."""
-    parts, advice = [], []
-    for name in differences(saved, now):
-        old, new, kind = saved[name], now.get(name), name.partition(" ")[2]
-        if name == "model":
-            layer = next(key for key in {**old, **now[name]} if old.get(key) != now[name].get(key))
-            parts.append(f"model ({layer} was {old.get(layer, 'absent')}, is {now[name].get(layer, 'absent')})")
-        elif name == ARGUMENTS:
-            at = arguments.changed(old, now[name])[0]
-            parts.append(f"{at} (was {old[at]}, is {now[name][at]})")
-        elif name in ("layers", "transforms", "loss settings"):
-            was, is_now = next(pair for pair in zip_longest(old, now[name], fillvalue="nothing") if pair[0] != pair[1])
-            parts.append(f"{name} (had {was}, has {is_now})")
-        elif kind in ADVICE and isinstance(old, str):  # a digest
-            parts.append(name)
-            advice.append(ADVICE[kind])
-        else:
-            parts.append(f"{name} (was {_brief(old)}, is {_brief(new)})")
-        if name == GLOBAL_BATCH and old is not None:
-            bs_factor = shard.global_bs(1)
-            way = f"bs={old // bs_factor}" if old % bs_factor == 0 else f"bs={old} with split_batches=True"
-            advice.append(f"{way} restores the global batch.")
-    return other_run_error(path, parts, advice)
+def describe(name: str, old: Any, new: Any, shard: Shard) -> tuple[str, str]:
+    """Return in words how the setting `name` differs, and any advice."""
+    kind, entries = name.partition(" ")[2], _changed_entries(name, old, new) if name in _BY_ENTRY else []
+    if name == "model":
+        return f"model ({entries[0]} was {old.get(entries[0], 'absent')}, is {new.get(entries[0], 'absent')})", ""
+    if name in (ARGUMENTS, ATTRIBUTES):
+        return "; ".join(f"{at} (was {old[at]}, is {new[at]})" for at in entries[:3]), ""
+    if name == CODE:
+        return f"the code of {', '.join(entries[:6])}", ""
+    if name == START:
+        return f"{name} ({entries[0]})", "If you call set_seed, do so before the model is built."
+    if name in ("layers", "transforms", "loss settings"):
+        was, is_now = next(pair for pair in zip_longest(old, new, fillvalue="nothing") if pair[0] != pair[1])
+        return f"{name} (had {was}, has {is_now})", ""
+    if kind in ADVICE and isinstance(old, str):  # a digest
+        return name, ADVICE[kind]
+    advice, bs_factor = "", shard.global_bs(1)
+    if name == GLOBAL_BATCH and old is not None:
+        way = f"bs={old // bs_factor}" if old % bs_factor == 0 else f"bs={old} with split_batches=True"
+        advice = f"{way} restores the global batch."
+    return f"{name} (was {_brief(old)}, is {_brief(new)})", advice
 
 
-def other_run_error(path: Path, parts: list[str], advice: list[str]) -> ValueError:
+def other_run_error(path: Path, parts: list[str], advice: list[str], may_go_on: bool = False) -> ValueError:
     """Return the error for a checkpoint of a run that differs in `parts`."""
     advice = [*advice, "Another run, fold or learner needs another path; the checkpoint has not been touched."]
-    return ValueError(f"{path} is from a run that differs in: {'; '.join(parts)}. {' '.join(dict.fromkeys(advice))}")
+    advice += ["To go on from it anyway, use ResumeCallback(path, strict=False)."] * may_go_on
+    said = " ".join(dict.fromkeys(filter(None, advice)))
+    return ValueError(f"{path} is from a run that differs in: {'; '.join(parts)}. {said}")
+
+
+def refuse(path: Path, parts: list[str], advice: list[str], strict: bool, warn: bool) -> None:
+    """Raise if the checkpoint's run differs in any `parts`. Unless `strict`, only list them."""
+    if parts and strict:
+        raise other_run_error(path, parts, advice, may_go_on=True)
+    if parts and warn:
+        warnings.warn(f"Going on from {path}, though its run differs in: {'; '.join(parts)}.", stacklevel=2)
 
 
 def _brief(value: Any) -> str:

@@ -1,5 +1,5 @@
 """The state that is saved and restored.
 
-`learner` has what every fit has, such as weights and the optimizer. `tracker` finds the rest by watching the attributes
-of the objects that `owners` lists, and stores them through `encoding`. `unsaved` warns of what cannot be stored.
+`learner` has what every fit has, such as weights and the optimizer. `owners` lists the other objects and what is saved
+of each, and `tracker` stores that through `encoding`.
 """

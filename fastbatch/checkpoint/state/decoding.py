@@ -7,7 +7,6 @@ objects are nothing but their attributes is instantiated, without calling it.
 import io
 import pickle
 import random
-import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
@@ -39,11 +38,6 @@ class NotRebuiltError(Exception):
     """A stored value has a part that this process does not have, and that cannot be made from plain data."""
 
 
-def read_clocks() -> list[float]:
-    """Return the time by each clock that a callback may use."""
-    return [time.time(), time.monotonic(), time.perf_counter()]
-
-
 def set_attribute(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or remove it for `ABSENT`, without passing through the class's `__setattr__`."""
     if name == stored_names.EPOCH_SEED_ATTRIBUTE:
@@ -68,16 +62,15 @@ class Decoder:
         tensors: Mapping[str, Tensor],
         device: torch.device,  # for tensors that were not on the CPU
         replaced: Collection[str] = (),  # the paths at which the run had put in another tensor, not changed it
-        since: list[float] | None = None,  # `read_clocks()` at the start of the fit; a later reading is left alone
     ) -> None:
         self.live, self.objects = live, dict(live.objects)
-        self.tensors, self.device, self.replaced, self.since = tensors, device, replaced, since
+        self.tensors, self.device, self.replaced = tensors, device, replaced
         self._classes: dict[str, Any] = {}
 
     def decode(self, node: Node, path: str, present: Any = ABSENT) -> Any:
         """Return the value of `node`. It is `present` itself if that could be updated in place."""
         if type(node) in SCALARS:
-            return present if type(node) is float and self._is_time(present) else node
+            return node
         if node[0] not in ("constant", "opaque") and self.live.paths.get(id(present)) != path:
             present = present if isinstance(present, tuple) else ABSENT  # it belongs to another place as well
         value = self.objects[path] = self._decode(node, path, present)
@@ -146,10 +139,6 @@ class Decoder:
             with suppress(NotRebuiltError):
                 values[self.decode(key, f"{path} key {i}")] = self.decode(part, encoding.member_path(path, key, i))
         return values
-
-    def _is_time(self, x: Any) -> bool:
-        """Whether `x` was read from a clock in this fit, as by a callback that keeps a time limit."""
-        return type(x) is float and any(a <= x <= b for a, b in zip(self.since or (), read_clocks(), strict=False))
 
     def _class(self, name: str, base: Any = object) -> Any:
         """Return the subclass of `base` that is stored as `name`, or None if this process has none."""

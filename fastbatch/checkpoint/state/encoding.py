@@ -26,6 +26,7 @@ import torch
 from fastai.data.core import DataLoaders, FilteredBase
 from fastai.data.load import DataLoader
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils import data
 from torch.utils.hooks import RemovableHandle
 
@@ -34,7 +35,6 @@ from fastbatch.data.epoch_seed import EpochSeed
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import nested, packages, rng
 from fastbatch.utils.introspection import slot_names
-from fastbatch.utils.log import logger
 from fastbatch.utils.tensors import detach_plain
 
 Node = Any
@@ -44,7 +44,6 @@ UNREADABLE = (TypeError, ValueError, RuntimeError, AttributeError, LookupError)
 _LONG = 64  # a collection with more members is stored as one tensor, if they allow it
 _MAX_DEPTH = 64
 _PARTS_PER_TENSOR = 50  # reading one takes as long as that many numbers
-_COMPARED_BYTES = 2**24  # that are hashed of an object that cannot be stored, to see whether it changes
 #: What a script makes anew each time it runs, and training does not alter.
 _CONSTANTS = (
     type, ModuleType, partial, RemovableHandle, logging.Logger, np.memmap, DataLoaders, FilteredBase,
@@ -77,8 +76,8 @@ class Encoded:
 
     node: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by digest; they are not copied
-    constants: dict[str, Node] = field(default_factory=dict)  # by path: not stored, but a change would be seen
-    opaque: dict[str, str] = field(default_factory=dict)  # by path, the class of what is neither stored nor seen
+    constants: dict[str, Node] = field(default_factory=dict)  # by path: what the script makes, such as a function
+    opaque: dict[str, str] = field(default_factory=dict)  # by path, the class of what cannot be stored
     parts: int = 0
     size: int = 0
 
@@ -105,6 +104,8 @@ def class_name(kind: type) -> str:
 
 def view_of(tensor: Tensor) -> tuple[Any, ...] | None:
     """Return a key that is equal for tensors that are the same memory, as a parameter and its `.data` are."""
+    if is_lazy(tensor):
+        return None
     t = detach_plain(tensor)
     ordinary = t.layout == torch.strided and not (t.is_nested or t.is_meta) and t.numel()
     return (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) if ordinary else None
@@ -140,9 +141,17 @@ def _can_be_built(obj: Any) -> bool:
     return not (isinstance(obj, nn.Module) and any(hooks_of(obj)))
 
 
-def holds_values(node: Node) -> bool:
-    """Whether a node is an array, a collection or a generator, and not a single value or an object."""
-    return type(node) is tuple and node[0] in ("tensor", "array", "array of objects", "collection", "generator")
+def named_in(node: Node, *kinds: str) -> set[str]:
+    """Return the digests, paths or names that the nodes of these `kinds` hold, anywhere in `node`."""
+    if type(node) is tuple and len(node) > 1 and node[0] in kinds and type(node[1]) is str:
+        return {node[1]} | named_in(node[2:], *kinds)
+    parts = node.values() if type(node) is dict else node if type(node) in (tuple, list) else ()
+    return {name for part in parts if type(part) in (tuple, list, dict) for name in named_in(part, *kinds)}
+
+
+def digests_in(node: Node) -> set[str]:
+    """Return the digests of the tensors that `node` needs."""
+    return named_in(node, "tensor", "array", "pickled")
 
 
 def member_path(path: str, key: Node, position: int) -> str:
@@ -159,16 +168,13 @@ class Encoder:
         self.paths = {id(obj): path for path, obj in reversed(self.objects.items())}
         self.views = {view_of(t): path for path, t in known.items() if issubclass(type(t), Tensor) and view_of(t)}
         self.read_tensors = read_tensors  # without it, all digests are empty
-        self._found, self._limits, self._pickle_unknown, self._depth = Encoded(), UNLIMITED, True, 0
+        self._found, self._limits, self._depth = Encoded(), UNLIMITED, 0
 
-    def encode(self, value: Any, path: str, limits: Limits = UNLIMITED, pickle_unknown: bool = True) -> Encoded:
-        """Encode the value at `path`, or raise `TooLargeError`.
-
-        With `pickle_unknown`, a part that cannot be stored is pickled and hashed, so that a change to it is seen.
-        """
+    def encode(self, value: Any, path: str, limits: Limits = UNLIMITED) -> Encoded:
+        """Encode the value at `path`, or raise `TooLargeError`."""
         if type(value) in SCALARS:
             return Encoded(value)
-        self._found, self._limits, self._pickle_unknown, self._depth = Encoded(), limits, pickle_unknown, 0
+        self._found, self._limits, self._depth = Encoded(), limits, 0
         count = len(self.objects)
         try:
             self._found.node = self._node(value, path)
@@ -245,6 +251,8 @@ class Encoder:
         return digest
 
     def _tensor(self, x: Tensor, path: str) -> Node:
+        if is_lazy(x):
+            return self._unknown(x, path)
         t = detach_plain(x)
         if (owner := self.views.get(view_of(t))) is not None:
             return "view", owner
@@ -327,23 +335,8 @@ class Encoder:
         return "object", class_name(type(x)), held, buildable
 
     def _unknown(self, x: Any, path: str) -> Node:
-        if not self._pickle_unknown or (content := _pickled_digest(x, path)) is None:
-            self._found.opaque[path] = type(x).__name__
-            return "opaque", type(x).__name__
-        self._found.constants[path] = node = "constant", type(x).__name__, content
-        return node
-
-
-def _pickled_digest(x: Any, path: str) -> str | None:
-    sink = _HashingFile()
-    try:
-        pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL).dump(x)
-    except TooLargeError:
-        pass  # the digest covers the beginning
-    except Exception:  # each class has its own way to refuse
-        logger.debug("%s can be neither stored nor pickled to see whether it changes.", path, exc_info=True)
-        return None
-    return sink.content.hexdigest()
+        self._found.opaque[path] = type(x).__name__
+        return "opaque", type(x).__name__
 
 
 class _PlainPickler(pickle.Pickler):
@@ -351,17 +344,3 @@ class _PlainPickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         raise pickle.PicklingError
-
-
-class _HashingFile:
-    """A file that keeps only a hash of its first `_COMPARED_BYTES`."""
-
-    def __init__(self) -> None:
-        self.content, self.size = hashlib.sha1(usedforsecurity=False), 0
-
-    def write(self, chunk: Any) -> None:
-        view = pickle.PickleBuffer(chunk).raw()
-        self.content.update(view[:_COMPARED_BYTES])
-        self.size += len(view)
-        if self.size > _COMPARED_BYTES:
-            raise TooLargeError

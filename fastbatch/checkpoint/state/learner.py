@@ -10,6 +10,7 @@ import torch
 from fastai.callback.schedule import ParamScheduler
 from fastcore.foundation import L
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fastbatch.checkpoint import inspection, stored_names
 from fastbatch.checkpoint.files import plain
@@ -17,7 +18,7 @@ from fastbatch.checkpoint.state import owners
 from fastbatch.checkpoint.state.encoding import digest_of
 from fastbatch.plan import derive_seed
 from fastbatch.utils import nested, rng
-from fastbatch.utils.parameters import load_optimizer, named_parameters
+from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
 from fastbatch.utils.tensors import detach_plain
 
 _PROGRESS = ("train_iter", "pct_train", "smooth_loss", "loss")
@@ -99,8 +100,9 @@ def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
 
 def weights(learn: Any) -> dict[str, Any]:
     """Return the model's state and the parameters that only the optimizer knows, without copying them."""
-    model = {name: plain(t) for name, t in learn.model.state_dict().items()}
-    others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in model}
+    state = learn.model.state_dict()
+    model = {name: plain(t) for name, t in state.items() if not is_lazy(t)}
+    others = {name: plain(p) for name, p in named_parameters(learn).items() if name not in state and not is_lazy(p)}
     return {"model": model, "other_parameters": others}
 
 
@@ -137,13 +139,14 @@ def rank_state(learn: Any, rank: int) -> dict[str, Any]:
         if hasattr(module, "reset")
     }
     stored = owners.stored_buffers(learn.model) if rank else {}  # rank 0's are with the weights
-    buffers = {name: t for name, t in stored.items() if t.numel() <= _MAX_BUFFER_VALUES and _can_be_written(t)}
+    buffers = {name: t for name, t in stored.items() if _can_be_written(t) and t.numel() <= _MAX_BUFFER_VALUES}
     state: dict[str, Any] = nested.detached(plain({"gradients": grads, "hidden": hidden, "buffers": buffers}))
-    return {**state, "random": plain(rng.get_state(cuda=True)), "rows": nested.count_rows(vars(learn).get("xb"))}
+    random_state = plain(rng.get_state(device_of(learn.model)))
+    return {**state, "random": random_state, "rows": nested.count_rows(vars(learn).get("xb"))}
 
 
 def _can_be_written(t: Tensor) -> bool:
-    return t.layout == torch.strided and 0 not in t.stride()
+    return not is_lazy(t) and t.layout == torch.strided and 0 not in t.stride()
 
 
 def _to_device(learn: Any, x: Any) -> Any:
@@ -154,7 +157,8 @@ def _to_device(learn: Any, x: Any) -> Any:
 def load_weights(learn: Any, saved: Mapping[str, Any]) -> None:
     """Load the weights of a checkpoint, or those that `weights` returned."""
     frozen = {name: saved["tensors"][digest] for name, digest in saved.get("frozen", {}).items()}
-    learn.model.load_state_dict({**saved["model"], **frozen})
+    lazy = {name: t for name, t in learn.model.state_dict().items() if is_lazy(t)}  # and so they stay, if not saved
+    learn.model.load_state_dict({**lazy, **saved["model"], **frozen})
     parameters = named_parameters(learn)
     for name, value in saved["other_parameters"].items():
         parameters[name].detach().copy_(value)
@@ -217,7 +221,7 @@ def restore_training(learn: Any, saved: Mapping[str, Any], rank: int, world: int
         if (value := own.get("buffers", {}).get(name)) is not None and value.shape == buffer.shape:
             buffer.detach().copy_(value)
     if len(ranks) == world:
-        rng.set_state(own["random"])
+        rng.set_state(own["random"], device_of(learn.model))
     else:
         rng.seed_cpu(seed := derive_seed(*ranks[0]["random"]["random"][1][:4], learn.train_iter, rank))
         torch.manual_seed(2**32 + seed)  # which `rng.chosen_seed` does not take for the user's

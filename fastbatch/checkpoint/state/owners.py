@@ -1,10 +1,11 @@
 """The objects whose attributes may change during a fit, and so belong in a checkpoint.
 
 Such an object is the *owner* of its attributes. It is stored under a path that a rerun gives it too, such as
-"model.0", "dls[0].dataset" or the class name of a callback.
+"model.0", "dls[0].sampler" or the class name of a callback. A dataset, sampler, transform or loss that has
+`state_dict` and `load_state_dict` has the entries of that dict in place of attributes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -42,6 +43,7 @@ _REPORTERS = (CSVLogger, ProgressCallback, ShowGraphCallback, Recorder)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 #: The attributes in which fastai's RNNs carry state from batch to batch. `learner.rank_state` stores them.
 HIDDEN_STATE = ("hidden", "h", "bs")
+_STATE_DICT = "state_dict()"
 
 
 class Kind(Enum):
@@ -50,6 +52,7 @@ class Kind(Enum):
     CALLBACK = auto()  # one of the user's
     LEARNER = auto()
     LAYER = auto()
+    LOSS = auto()
     DATA = auto()  # a dataset, sampler or transform
     STREAM = auto()  # data that a resumed pass reads again from its start, and so brings up to date by itself
     OTHER = auto()
@@ -63,21 +66,46 @@ class Owner:
     kind: Kind
     tracks: Callable[[str, Any], bool] = lambda name, value: True
     buffers: tuple[str, ...] = ()  # those of a layer that its `state_dict` leaves out
+    also: Collection[str] = ()  # attributes that are tracked in any case, since a checkpoint has them
 
     @property
     def is_data(self) -> bool:
         """Whether the object is part of a loader."""
         return self.kind in (Kind.DATA, Kind.STREAM)
 
+    @property
+    def has_state_dict(self) -> bool:
+        """Whether the object says itself what its state is. That of a stream is its progress, and is saved as such."""
+        return self.kind in (Kind.DATA, Kind.LOSS) and inspection.has_state_dict(self.obj)
+
     def attributes(self) -> dict[str, Any]:
         """Return the tracked attributes."""
         held = vars(self.obj) if self.is_data else encoding.attributes_of(self.obj)
-        tracked = {name: x for name, x in held.items() if not name.startswith("__") and self.tracks(name, x)}
-        return {**tracked, **{name: getattr(self.obj, name) for name in self.buffers}}
+        if self.has_state_dict:
+            return {**{name: held[name] for name in self.also if name in held}, **self._entries()}
+        names = (name for name, x in held.items() if name in self.also or (name[:2] != "__" and self.tracks(name, x)))
+        return {**{name: held[name] for name in names}, **{name: getattr(self.obj, name) for name in self.buffers}}
 
-    def set(self, name: str, value: Any) -> None:
-        """Set an attribute, or remove it if `value` is `ABSENT`."""
-        (setattr if name in self.buffers else decoding.set_attribute)(self.obj, name, value)
+    def _entries(self) -> dict[str, Any]:
+        """Return the state dict by entries, so that a sampler can have some restored ahead of others."""
+        state = self.obj.state_dict()
+        by_name = type(state) is dict and all(type(key) is str for key in state)
+        return {f"{_STATE_DICT}{key}": value for key, value in state.items()} if by_name else {_STATE_DICT: state}
+
+    def update(self, values: dict[str, Any]) -> None:
+        """Set these attributes, and remove those that are `ABSENT`."""
+        entries = {name: x for name, x in values.items() if name.startswith(_STATE_DICT)}
+        for name in (name for name in values if name not in entries):
+            (setattr if name in self.buffers else decoding.set_attribute)(self.obj, name, values[name])
+        if entries and self.has_state_dict:
+            entries = {**self._entries(), **entries}
+            state = {name.removeprefix(_STATE_DICT): x for name, x in entries.items() if x is not decoding.ABSENT}
+            self.obj.load_state_dict(state.get("", state))
+
+
+def is_in_state_dict(key: tuple[str, str]) -> bool:
+    """Whether this path and name are those of an entry in a state dict."""
+    return key[1].startswith(_STATE_DICT)
 
 
 def is_data_path(path: str) -> bool:
@@ -85,7 +113,7 @@ def is_data_path(path: str) -> bool:
     return path.startswith("dls[")
 
 
-def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
+def of_learner(learn: Any, sources: Iterable[Source], also: Iterable[tuple[str, str]]) -> dict[str, Owner]:
     """Return all owners by path. An object that is reached twice is listed under its first path."""
     found: dict[str, Owner] = {}
     for i, source in enumerate(sources):
@@ -95,7 +123,7 @@ def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
         found[f"model.{name}".rstrip(".")] = _layer_owner(module, stored)
     for path, loss in inspection.losses(learn).items():
         if hasattr(loss, "__dict__"):
-            found[path] = Owner(loss, Kind.OTHER, lambda name, value: name != "training")
+            found[path] = Owner(loss, Kind.LOSS, lambda name, value: name != "training")
     for i, metric in enumerate(learn.metrics):
         if not is_fastai_code(type(metric)):
             found[f"metrics[{i}]"] = Owner(metric, Kind.OTHER)
@@ -104,6 +132,9 @@ def of_learner(learn: Any, sources: Iterable[Source]) -> dict[str, Owner]:
         if opt is not None:
             found[path] = Owner(opt, Kind.OTHER, _is_counter)  # which its `state_dict` leaves out
     found["learn"] = Owner(learn, Kind.LEARNER, lambda name, x: x is not learn.metrics and _is_added_by_user(name, x))
+    for path, name in also:
+        if path in found and not name.startswith(_STATE_DICT):
+            found[path].also = (*found[path].also, name)
     first_paths = {id(owner.obj): path for path, owner in reversed(found.items())}
     return {path: owner for path, owner in found.items() if first_paths[id(owner.obj)] == path}
 
@@ -174,11 +205,13 @@ def _of_loader(path: str, source: Source) -> dict[str, Owner]:
     """Return the dataset, samplers and transforms of a loader, and the loader itself if it may have state."""
     dl, foreign = source.dl, getattr(source, "foreign", None)
     kind = Kind.DATA if source.in_workers and dl.indexed else Kind.STREAM
-    parts = dict(_datasets(f"{path}.dataset", dl.dataset))
+    datasets, parts = dict(_datasets(f"{path}.dataset", dl.dataset)), {}
     for name in ("sampler", "batch_sampler"):
         parts[f"{path}.{name}"] = sampler = getattr(foreign or source, name, None)
         parts[f"{path}.{name}.sampler"] = getattr(sampler, "sampler", None)
-    found = {at: _data_owner(part, kind) for at, part in parts.items()}
+    found = {at: _data_owner(part, kind) for at, part in {**datasets, **parts}.items()}
+    for at in datasets if kind is Kind.DATA else ():  # a stream decides its order, and so counts as a sampler
+        found[at].tracks = lambda name, value: inspection.is_transform_name(name)
     if not is_fastai_code(type(dl)) or hasattr(dl, "wgts"):
         found[path] = Owner(dl, kind, lambda name, x: not (name in _LOADER_INTERNALS or "__" in name or name[0] == "_"))
     # These dicts hold the epochs that we have set on a sampler.

@@ -171,7 +171,7 @@ class StreamSource(Source):
                 start, stop = layout.part(*whole)
                 own = read[start - first : stop - first]
                 request = BatchRequest(own, seed, start, layout.bs, shuffle=False, whole=[start, stop] == whole)
-                if layout.sliced and isinstance(read[0], Mapping):  # only their collators ask for the other rows
+                if layout.sliced and (isinstance(read[0], Mapping) or not self.builds_rows_alike(may_pad=False)):
                     request = request._replace(around=(read[: start - first], read[stop - first :]))
                 progress = reader.landmark and Progress([Bookmark(end, reader.landmark)], digest=digest)
                 yield StepInfo(batch, request, whole[1] - whole[0], read + earlier, read[0], progress=progress)

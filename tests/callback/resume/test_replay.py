@@ -1,6 +1,4 @@
-"""A rerun calls `before_epoch` ahead of restoring, and checkpoints run the model. Neither may change the result."""
-
-import warnings
+"""A rerun calls `before_epoch` for the epochs that are done. That must not change the result."""
 
 import numpy as np
 import pytest
@@ -15,8 +13,6 @@ from fastbatch import ResumeCallback, dls_from_dsets
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.support import learner, points, weights
 
-calls = 0
-
 
 class Scaled:
     def __init__(self):
@@ -27,6 +23,12 @@ class Scaled:
 
     def __getitem__(self, i):
         return self.items[i][0] * self.scale, self.items[i][1]
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state):
+        self.scale = state["scale"]
 
 
 def run(folder, *cbs, model=None, data=Scaled):
@@ -79,6 +81,18 @@ class StopsOnABadStart(ActsOnABadStart):
             raise CancelFitException
 
 
+class TakesSteps(FollowsItsHistory):
+    """`before_epoch` reads one attribute, and uses up another."""
+
+    def before_fit(self):
+        self.history, self.slopes = [], [0.5, 0.25, 0.125]
+
+    def before_epoch(self):
+        slope = self.slopes.pop()
+        self.model[1].register_forward_hook(lambda module, args, out: out * (1 + slope))
+        self.opt.set_hyper("lr", 0.01 * self.history[-1] if self.epoch else 0.1)
+
+
 class CountsOnTheOptimizer(Callback):
     def after_step(self):
         self.opt.steps = getattr(self.opt, "steps", 0) + 1
@@ -87,7 +101,15 @@ class CountsOnTheOptimizer(Callback):
 
 @pytest.mark.parametrize(
     "kind",
-    [FollowsItsHistory, FollowsTheRecorder, ActsOnABadStart, StopsOnABadStart, EndsDropout, CountsOnTheOptimizer],
+    [
+        FollowsItsHistory,
+        FollowsTheRecorder,
+        ActsOnABadStart,
+        StopsOnABadStart,
+        EndsDropout,
+        CountsOnTheOptimizer,
+        TakesSteps,
+    ],
 )
 def test_a_callback_that_acts_on_what_the_run_has_done_so_far(kind):
     with pytest.raises(PowerCut):
@@ -139,7 +161,7 @@ def test_an_optimizer_that_was_replaced_after_an_epoch_is_refused():
         run("run", Callback(after_epoch=replace))
 
 
-def test_a_function_that_the_dataset_was_given_after_an_epoch_is_missed():
+def test_a_function_that_the_dataset_was_given_after_an_epoch_stops_the_rerun():
     class Mapped(Scaled):
         def __getitem__(self, i):
             return vars(self).get("tfm", torch.clone)(self.items[i][0]), self.items[i][1]
@@ -149,65 +171,30 @@ def test_a_function_that_the_dataset_was_given_after_an_epoch_is_missed():
 
     with pytest.raises(PowerCut):
         run("run", Callback(after_epoch=replace), Cut(13), data=Mapped)
-    with pytest.warns(UserWarning, match=r"changed in its training data \(item 0"):
+    with pytest.raises(ValueError, match=r"training items \(item 0.*`state_dict`"):
         run("run", Callback(after_epoch=replace), data=Mapped)
 
 
-def test_items_that_before_epoch_makes_from_the_weights_are_named():
+def test_items_that_before_epoch_makes_from_the_weights_stop_the_rerun():
     def relabel(cb):
         items = cb.dls.train.dataset
         items[:] = [(x * (1 + cb.model[0].bias[0].item()), y) for x, y in items]
 
     with pytest.raises(PowerCut):
         run("run", Callback(before_epoch=relabel), Cut(13), data=lambda: points(80))
-    with pytest.warns(UserWarning, match=r"could not restore dataset\[:\]\[0\]"):
+    with pytest.raises(ValueError, match=r"training items \(item 0.*`state_dict`"):
         run("run", Callback(before_epoch=relabel), data=lambda: points(80))
 
 
-def test_checkpoints_leave_the_variables_of_the_script_alone_and_name_them():
-    def job(folder):
-        global calls
-        calls, noise, sizes = 0, np.random.default_rng(0), []
-
-        class Net(nn.Linear):
-            count = 0
-
-            def forward(self, x):
-                global calls
-                calls, Net.count = calls + 1, Net.count + 1
-                return super().forward(x * noise.random()) * (calls + Net.count) / 20
-
-        set_seed(0)
-        model = Net(6, 3)
-        model.register_forward_hook(lambda module, args, out: sizes.append(len(out)))
-        return run(folder, model=model).tolist(), sizes
-
-    with pytest.warns(UserWarning, match="cannot save the variable `count` of Net.*`calls`.*`noise`"):
-        assert job("run") == job(None)
-
-
-def test_a_cache_outside_the_model_is_not_named():
-    ones = {}
-
-    class Net(nn.Linear):
-        def forward(self, x):
-            return super().forward(x * ones.setdefault(len(x), torch.ones_like(x)))
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "ResumeCallback")
-        run("run", model=Net(6, 3))
-    assert set(ones) == {8, 10}
-
-
 @pytest.mark.parametrize(("first", "second"), [(0, 0.5), (np.float32(0.25), np.float32(0.5))])
-def test_another_strength_of_an_augmentation_is_refused_and_another_deadline_is_not(first, second):
+def test_another_strength_of_an_augmentation_is_refused(first, second):
     class Noise(Callback):
-        def __init__(self, std, deadline):
-            self.std, self.deadline = std, deadline
+        def __init__(self, std):
+            self.std = std
 
         def before_batch(self):
             self.learn.xb = (self.x + self.std * torch.randn_like(self.x),)
 
-    assert torch.equal(run("run", Noise(first, 1.8e9)), run("run", Noise(first, 1.9e9)))
+    assert torch.equal(run("run", Noise(first)), run("run", Noise(first)))
     with pytest.raises(ValueError, match=r"Noise.std \(was .*, is 0.5\)"):
-        run("run", Noise(second, 1.8e9))
+        run("run", Noise(second))

@@ -28,6 +28,7 @@ from torchvision.datasets import ImageFolder
 
 from fastbatch import DDPCallback, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.checkpoint import files
+from fastbatch.checkpoint.identity.data import RESAMPLED_ITEMS
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, vision
 from tests.helpers.planted import Cut, PowerCut, Tempered
 from tests.helpers.processes import TESTS, on_ranks, rank, world
@@ -112,7 +113,7 @@ def test_skipped_items_are_not_loaded():
     with pytest.raises(PowerCut):
         run(Cut(28))
     run()
-    assert Counted.loads == 30
+    assert Counted.loads == 30 + 5 * RESAMPLED_ITEMS  # to compare, and for three checkpoints and the last
 
 
 def test_stock_loaders_a_torch_optimizer_and_a_new_callback_for_each_fit():
@@ -287,9 +288,9 @@ def test_the_refusal_names_the_bs_for_this_number_of_ranks(interrupted):
 
 
 def test_a_newer_format_and_a_foreign_file_are_refused(interrupted):
-    torch.save({**torch.load("run/fit-0.pt", weights_only=True), "version": 3}, "run/fit-0.pt")
+    torch.save({**torch.load("run/fit-0.pt", weights_only=True), "version": 4}, "run/fit-0.pt")
     before = stored()
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         simple()
     assert stored() == before
     torch.save(mlp().state_dict(), "run/fit-0.pt")
@@ -330,7 +331,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(interrupted, monkeypa
 
 def test_a_second_writer_is_refused(monkeypatch):
     monkeypatch.setattr(files, "LOCK_SECONDS", 0.1)
-    with files.locked(Path("run")), pytest.raises(RuntimeError, match="Another run"):
+    with files.locked(Path("run")), pytest.raises(RuntimeError, match=r"Another run.*without flock.*delete .*run.lock"):
         simple()
 
 
@@ -482,6 +483,12 @@ class Scaled(Noisy):
     def __getitem__(self, i):
         x, y = super().__getitem__(i)
         return x * self.scale, y
+
+    def state_dict(self):
+        return self.scale
+
+    def load_state_dict(self, scale):
+        self.scale = scale
 
 
 class Unending:

@@ -35,10 +35,13 @@ def test_members_of_an_ensemble_never_become_copies(nprocs):
     def run():
         set_seed(0)
         first = member()
-        with pytest.raises(ValueError, match=r"another learner in this process.*path of its own"):
+        with pytest.raises(ValueError, match=r"starting weights.*another path"):
             member()
         set_seed(0)
         assert torch.equal(member(), first) and not torch.equal(member("second"), first)
+        torch.seed(), member("unseeded")
+        with pytest.raises(ValueError, match=r"another learner in this process.*path of its own"):
+            member("unseeded")
 
     on_ranks(run, nprocs)
 
