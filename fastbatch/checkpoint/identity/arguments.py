@@ -69,7 +69,7 @@ def attributes(learn: Any) -> dict[str, str]:
     """
     holders = {f"model.{name}".rstrip("."): module for name, module in learn.model.named_modules()}
     holders |= {**inspection.losses(learn), **inspection.step_callbacks(learn), "optimizer": learn.opt}
-    found = {}
+    found: dict[str, str] = {}
     for path, holder in holders.items():
         if is_user_package(package_of(type(holder))) and not inspection.has_state_dict(holder):
             for name, value in getattr(holder, "__dict__", {}).items():
