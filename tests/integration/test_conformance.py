@@ -76,6 +76,15 @@ def reference(name):
     return train(name, "rebatch" if RECIPES[name].seeded else "stock")[0]
 
 
+def assert_learns_alike(trained, name):
+    """Training has moved the weights about as far as the reference's, and mostly in the same direction."""
+    set_seed(0)
+    start = weights(RECIPES[name].make()[0])
+    moved, expected = trained - start, reference(name)[0] - start
+    assert 0.5 < moved.norm() / expected.norm() < 2
+    assert torch.cosine_similarity(moved, expected, dim=0) > 0.5
+
+
 @pytest.mark.conformance
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", RECIPES)
@@ -95,6 +104,8 @@ def test_recipe(name, mode):
         else:
             with pytest.raises(AssertionError):  # or the manual lists an exception that there is not
                 assert_close(result, reference(name), RECIPES[name].tolerance)
+            assert torch.equal(result[0], results[0][0][0]), "the ranks have different models"
+            assert_learns_alike(result[0], name)
 
 
 def test_the_manual_lists_the_exceptions_of_the_table_and_no_others():

@@ -35,7 +35,7 @@ class KillSoonAfter(Callback):
     def __init__(self, step, delay):
         self.left, self.delay = step, delay
 
-    def before_batch(self):
+    def after_batch(self):
         self.left -= self.training
         if self.left == 0 and self.training:
             threading.Timer(self.delay, die).start()

@@ -3,6 +3,7 @@
 import logging
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,22 +22,25 @@ N, BS = 400, 20
 ways = pytest.mark.parametrize(("sharded", "workers"), [(False, 0), (False, 2), (True, 0), (True, 2)])
 
 
+power = SimpleNamespace(cut=None)
+
+
 class PowerCut(BaseException):
     pass
 
 
 class Cut(Callback):
-    def __init__(self, step):
-        self.step = step
+    """It comes from outside, so its step is no argument: that would be a setting of the run."""
 
     def before_batch(self):
-        if self.training and self.train_iter == self.step:
+        if self.training and self.train_iter == power.cut:
             raise PowerCut
 
 
 def job(stream, path, cut=None, epochs=2, every=6, **options):
     dls = dls_from_dsets(stream, **{"n": N, "bs": BS, "seed": 0, "sharded": True, "num_workers": 0, **options})
-    learn = learner(dls, cbs=[ResumeCallback(path, every), DDPCallback(split_batches=True, timeout=60), Cut(cut)])
+    learn = learner(dls, cbs=[ResumeCallback(path, every), DDPCallback(split_batches=True, timeout=60), Cut()])
+    power.cut = cut
     with learn.no_bar():
         learn.fit(epochs)
     return weights(learn)
