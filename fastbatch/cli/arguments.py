@@ -138,7 +138,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
 def _add_predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="from finetune, or from Learner.export")
-    add("folder", type=Path, help="images, at any depth")
+    add("folder", type=Path, help="images, at any depth, or one image file")
     add("--out", type=partial(_out, "predictions.csv"), default=Path("predictions.csv"),
         help="the table, or a folder for it (default: predictions.csv)")
     add("--bs", type=_positive, help="batch of each process (default: the model's validation batch)")

@@ -37,9 +37,10 @@ class Checked(NamedTuple):
     values: Values | None = None
 
 
-def check_headers(files: Sequence[Path]) -> list[Checked]:
-    """Return for each file what its header tells. That is quick, and shows an image with too many pixels."""
-    return [_checked(file, _read_header) for file in files]
+def oversized(files: Sequence[Path]) -> dict[Path, Checked]:
+    """Return the files that have too many pixels. That is quick, since their headers tell."""
+    headers = {file: _checked(file, lambda image: Checked()) for file in files}
+    return {file: found for file, found in headers.items() if found.fault == _too_many_pixels()}
 
 
 def check_pixels(files: Sequence[Path]) -> list[Checked]:
@@ -56,8 +57,8 @@ def check_pixels(files: Sequence[Path]) -> list[Checked]:
         pool.shutdown(cancel_futures=True)  # for Ctrl-C
 
 
-def _read_header(image: Image.Image) -> Checked:
-    return Checked(size=(image.width, image.height))
+def _too_many_pixels() -> str:
+    return f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is the limit"
 
 
 def _decode(image: Image.Image) -> Checked:
@@ -86,7 +87,7 @@ def _checked(file: Path, check: Callable[[Image.Image], Checked]) -> Checked:
         with open_image(file) as image:
             return check(image)
     except Image.DecompressionBombError:
-        return Checked(f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is the limit")
+        return Checked(_too_many_pixels())
     except UnidentifiedImageError:
         return Checked("it is not in a known image format" if os.path.getsize(file) else "it is empty")
     except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged data

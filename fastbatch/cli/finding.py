@@ -59,7 +59,7 @@ def image_extensions() -> frozenset[str]:
 def find_images(path: Path, ignored: Counter[str], only: frozenset[str] | None = None) -> Folder:
     """Return the images under `path`, or those with the extensions `only`. `ignored` counts the rest, by reason."""
     if not path.is_dir():
-        raise InputError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
+        raise InputError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
     return _listed(path, ignored, only, (path.resolve(),))
 
 

@@ -17,7 +17,7 @@ from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.files import FitFiles
 from fastbatch.cli import images, learning_rate, loaders, models, outputs, processes, report
 from fastbatch.cli.images import Split
-from fastbatch.cli.messages import InputError, printable
+from fastbatch.cli.messages import InputError, counted, printable
 from fastbatch.cli.report import Epoch
 from fastbatch.cli.split_names import TEST, VALID
 from fastbatch.cli.viewing import AsViewed
@@ -26,6 +26,7 @@ from fastbatch.environment import find_rank_info
 from fastbatch.output import say
 
 CHECKPOINT_EVERY = 100
+_FEW_STEPS = 30  # in a whole run
 #: A run that the first release began goes on with the files that it knew, opened by fastai alone, in fp32.
 _FIRST_EXTENSIONS = frozenset(
     {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -61,13 +62,14 @@ def finetune(options: Namespace) -> None:
     if options.arch is not None:
         models.resolve(options.arch)
     options.out = outputs.writable(options.out, "export.pkl", [options.labels])
-    if from_first_release := _resumes_first_release(options):
+    saved = _saved_arguments(options)
+    if from_first_release := saved is not None and not any(AsViewed.__name__ in path for path in saved):
         say("The checkpoints are from a release that ignored orientation and bit depth, so this run does too.")
         options.precision = "fp32" if options.precision == "auto" else options.precision
     if options.folder is None:
         split = images.digits(options)
     else:
-        split = images.from_folder(options, _FIRST_EXTENSIONS if from_first_release else None)
+        split = images.from_folder(options, _FIRST_EXTENSIONS if from_first_release else None, saved is not None)
     options.bs = options.bs or min(64, len(split.train))
     min_bs = max(2, nprocs) if options.arch else nprocs  # BatchNorm cannot train on one item
     if not min_bs <= options.bs <= len(split.train):
@@ -103,10 +105,11 @@ def _checkpoints(options: Namespace) -> Path | None:
     return first_release if first_release.is_dir() and not folder.exists() else folder
 
 
-def _resumes_first_release(options: Namespace) -> bool:
+def _saved_arguments(options: Namespace) -> Any:
+    """Return the arguments that a checkpoint of this run on a folder records, or None if there is none."""
     folder = None if options.folder is None else _checkpoints(options)
     saved = None if folder is None else FitFiles(folder, 0).read()
-    return saved is not None and not any(AsViewed.__name__ in path for path in saved["settings"]["arguments"])
+    return None if saved is None else saved["settings"]["arguments"]
 
 
 def _opener(options: Namespace, split: Split) -> AsViewed | None:
@@ -154,7 +157,10 @@ def _fit(learn: Any, options: Namespace) -> list[Epoch]:
         learn.fit_one_cycle(epochs, lr, cbs=cbs, **schedule)
         history.extend(Epoch(frozen, *values) for values in learn.recorder.values)
 
-    if options.arch is not None and options.pretrained:  # `fine_tune`, which would keep only its second history
+    pretrained = options.arch is not None and options.pretrained
+    if (steps := len(learn.dls.train) * (options.epochs + pretrained)) < _FEW_STEPS:
+        say(f"This run has only {counted(steps, 'step')}, which may be too few to learn. Raise --epochs or lower --bs.")
+    if pretrained:  # `fine_tune`, which would keep only its second history
         learn.freeze()
         fit_one_cycle(1, slice(options.lr), frozen=True, pct_start=0.99)
         learn.unfreeze()
@@ -174,6 +180,11 @@ def _report(learn: Any, out: Path, split: Split, history: list[Epoch]) -> None:
     say(report.accuracy_table(split.classes, splits))
     if split.test:
         say(f"Test accuracy {report.accuracy(splits[TEST]):.2%}.")
+    if report.is_at_chance(splits[VALID]):
+        say(
+            "The model is not clearly better than chance: always naming the largest class scores "
+            f"{report.chance(splits[VALID]):.2%} in validation. Check the labels, raise --epochs, or try --lr find."
+        )
     table, figure = outputs.beside(out, outputs.HISTORY), outputs.beside(out, outputs.FIGURE)
     if find_rank_info().rank == 0:
         report.write_history(table, history)

@@ -67,7 +67,7 @@ def digits(options: Namespace) -> Split:
     return Split(*_hold_out(list(zip(pixels, map(str, data.target), strict=True)), options))
 
 
-def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split:
+def from_folder(options: Namespace, only: frozenset[str] | None = None, resuming: bool = False) -> Split:
     """Return the readable images of the folder, or those with the extensions `only`, in their splits."""
     ignored, notes = Counter[str](), list[str]()
     root = find_images(options.folder, ignored, only)
@@ -76,6 +76,8 @@ def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split
     else:
         columns = options.file_col, options.label_col
         found, faults = labels.from_table(root, options.labels, columns, ignored, notes)
+    if not resuming:  # a checkpoint of an earlier release may have such classes
+        _refuse_similar(found)
     classes = {label for _, label in found.get(TRAIN, ())}
     _check_classes(options, found, classes, faults)
     _refuse_shared_folders(found)
@@ -96,7 +98,7 @@ def from_folder(options: Namespace, only: frozenset[str] | None = None) -> Split
     if not valid:
         raise InputError(f"{root.path} has too few images to hold some out for validation. Give a class at least two.")
     side = median_low(min(checked.size) for checked in readable.values())
-    return Split(train, valid, test, side, _levels(readable, notes), ignored, notes + _similar(classes))
+    return Split(train, valid, test, side, _levels(readable, notes), ignored, notes)
 
 
 def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str], faults: list[str]) -> None:
@@ -129,17 +131,15 @@ def _refuse_shared_folders(found: layouts.Labelled) -> None:
 
 def _readable(files: list[Path], faults: list[str], most: int) -> dict[Path, Checked]:
     """Return the files that can be decoded. Add the others to `faults`, and stop if that makes more than `most`."""
-    for check in (checking.check_headers, checking.check_pixels):
-        results = dict(zip(files, check(files), strict=True))
-        faults += [f"The image {file} is unreadable: {found.fault}." for file, found in results.items() if found.fault]
-        if len(faults) > most:
-            them = "them" if faults[1:] else "it"
-            raise InputError(
-                f"{some(faults, 5, ' ')}{'.' if faults[5:] else ''} Repair or remove {them}, or go on without {them}: "
-                f"--max-bad-items {len(faults)} or more."
-            )
-        files = [file for file in files if results[file].fault is None]
-    return {file: results[file] for file in files}
+    huge = checking.oversized(files)
+    stops_early = len(huge) > most  # without a count to advise, since the other files are not decoded
+    results = huge if stops_early else dict(zip(files, checking.check_pixels(files), strict=True))
+    faults += [f"The image {file} is unreadable: {found.fault}." for file, found in results.items() if found.fault]
+    if len(faults) > most:
+        them = "them" if faults[1:] else "it"
+        advice = "" if stops_early else f", or go on without {them}: --max-bad-items {len(faults)} or more"
+        raise InputError(f"{some(faults, 5, ' ')}{'.' if faults[5:] else ''} Repair or remove {them}{advice}.")
+    return {file: found for file, found in results.items() if found.fault is None}
 
 
 def _hold_out(items: list[Item], options: Namespace) -> tuple[list[Item], list[Item]]:
@@ -182,9 +182,14 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
     return found
 
 
-def _similar(classes: set[str]) -> list[str]:
+def _refuse_similar(found: layouts.Labelled) -> None:
+    """Stop at labels that may be one class. Merging them would be wrong for the letters A and a."""
     by_spelling: dict[str, list[str]] = {}
-    for name in sorted(classes):
-        by_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:"), []).append(repr(name))
-    alike = [" and ".join(names) for names in by_spelling.values() if names[1:]]
-    return [f"These are spelt almost alike, and are separate classes: {some(alike, 3, '; ')}."] if alike else []
+    for name, n in sorted(Counter(label for items in found.values() for _, label in items).items()):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip()
+        by_spelling.setdefault(plain.rstrip(" .,;:。") or plain, []).append(f"{name!r} ({counted(n, 'image')})")
+    if alike := [" and ".join(names) for names in by_spelling.values() if names[1:]]:
+        raise InputError(
+            f"These labels differ only by case, width or their last punctuation: {some(alike, 10, '; ')}. "
+            "Spell each class in one way. If they are separate classes, rename them, as in 'A upper' and 'a lower'."
+        )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fastbatch.cli import columns
 from fastbatch.cli.finding import Folder
-from fastbatch.cli.layouts import Labelled
+from fastbatch.cli.layouts import Labelled, from_folders
 from fastbatch.cli.matching import FileIndex
-from fastbatch.cli.messages import InputError, some
+from fastbatch.cli.messages import InputError, counted, some
 from fastbatch.cli.split_names import TEST, TRAIN, UNLABELLED, VALID, roles
 from fastbatch.cli.tables import Table
 
@@ -26,7 +26,10 @@ class _Entry(NamedTuple):
 def from_table(
     root: Folder, path: Path, given: tuple[str | None, str | None], ignored: Counter[str], notes: list[str]
 ) -> tuple[Labelled, list[str]]:
-    """Return the images that the table names, in an order of their own, and a fault for each row that is of no use."""
+    """Return the labelled images, in an order of their own, and a fault for each row that is of no use.
+
+    A split of which the table names no image takes its labels from class folders.
+    """
     if not (index := FileIndex(root)).files:
         raise InputError(f"{root.path} has no images.")
     table, split_of = Table(path, index.__getitem__, [name for name in given if name]), _splits(root)
@@ -59,9 +62,67 @@ def from_table(
                 f"Rows {earlier.row} and {row.number} of {path} give {files[0]} two {kind}, {one!r} and {other!r}. "
                 "Keep one."
             )
-    if unnamed := len(index.files) - len(entries):
+    _refuse_test_names(path, [index[row.cell(used.files)] for row in table.rows], entries, split_of, index.files)
+    named, present = ({split_of[file.parent] for file in files} for files in (entries, index.files))
+    is_held_out = named <= {VALID, TEST} and all(entry.role != TRAIN for entry in entries.values())
+    if named and is_held_out and (present & {TRAIN, None} or len(named) > 1):
+        found = _in_splits(entries, split_of, [VALID, TEST])
+        try:
+            others = from_folders(_without(root, named, split_of), ignored, notes)
+            if len({label for _, label in others[TRAIN]}) < 2:
+                raise InputError(f"{root.path} has only one class folder.")
+        except InputError as error:
+            raise InputError(
+                f"{path} labels only held-out images, such as {min(entries)}. Add rows for the training images, "
+                f"or put those in class folders. Read without the held-out ones, {error}"
+            ) from None
+        unnamed = sum(split_of[file.parent] in named for file in index.files) - len(entries)
+    elif named and TRAIN in present - named:
+        example = next(file for file in index.files if split_of[file.parent] == TRAIN)
+        raise InputError(
+            f"{path} labels no image of the training folder, such as {example}. "
+            "Add rows for them, or give the folder that holds only the table's images."
+        )
+    else:
+        found = _in_splits(entries, split_of, _real_splits(entries, split_of))
+        others = _in_class_folders(index.files, {VALID, TEST} - named - found.keys(), found, split_of)
+        unnamed = len(index.files) - len(entries) - sum(map(len, others.values()))
+    if unnamed:
         ignored[f"images without a label in {path}"] += unnamed
-    return _in_splits(entries, split_of), faults
+    for role, items in others.items():
+        found.setdefault(role, []).extend(items)
+        notes.append(f"The labels of {counted(len(items), f'{role} image')} are the names of their folders.")
+    return found, faults
+
+
+def _without(folder: Folder, left_out: set[str | None], split_of: _SplitOf) -> Folder:
+    """Return `folder` without the splits `left_out`, and without the folders that this leaves empty."""
+    kept = [_without(inner, left_out, split_of) for inner in folder.subfolders if split_of[inner.path] not in left_out]
+    return Folder(folder.path, folder.images, [inner for inner in kept if inner.count()])
+
+
+def _in_class_folders(files: list[Path], wanted: set[str], found: Labelled, split_of: _SplitOf) -> Labelled:
+    """Return those of the `wanted` splits whose images all lie in folders named for classes that training has."""
+    classes, others = {label for _, label in found.get(TRAIN, ())}, {}
+    for role in sorted(wanted):
+        items = [(file, Folder(file.parent).name) for file in files if split_of[file.parent] == role]
+        if items and all(label in classes for _, label in items):
+            others[role] = items
+    return others
+
+
+def _refuse_test_names(
+    path: Path, namesakes: list[list[Path]], entries: dict[Path, _Entry], split_of: _SplitOf, files: list[Path]
+) -> None:
+    """Stop if the rows were matched to a part of the training images, but name just those of the test split."""
+    tested = [file for file in files if split_of[file.parent] == TEST]
+    training = [file for file in files if split_of[file.parent] == TRAIN]
+    has_test_names = len(entries) == len(tested) > 0 and set(tested) <= {file for same in namesakes for file in same}
+    if has_test_names and entries.keys() < set(training):
+        raise InputError(
+            f"{path} names every test image, such as {tested[0]}, and only some training images, which have the same "
+            "names. Write each image's path in it."
+        )
 
 
 def _folders_that_reuse_names(files: list[Path], split_of: _SplitOf) -> set[Path]:
@@ -83,12 +144,16 @@ def _meant(name: str, files: list[Path], role: str | None, split_of: _SplitOf, r
     return [file for file in files if Path(*file.parts[:-depth]) not in reused]
 
 
-def _in_splits(entries: dict[Path, _Entry], split_of: _SplitOf) -> Labelled:
-    """Put each image in the split that its row names, or else its folder, unless that is a class such as valid/."""
+def _real_splits(entries: dict[Path, _Entry], split_of: _SplitOf) -> list[str]:
+    """Return the held-out splits whose folders are not classes, as valid/ beside invalid/ is."""
     labels: dict[str | None, set[str]] = defaultdict(set)
     for file, entry in entries.items():
         labels[split_of[file.parent]].add(entry.label)
-    splits = [role for role in (VALID, TEST) if labels[TRAIN] or labels[role] & labels[None]]
+    return [role for role in (VALID, TEST) if labels[TRAIN] or labels[role] & labels[None]]
+
+
+def _in_splits(entries: dict[Path, _Entry], split_of: _SplitOf, splits: list[str]) -> Labelled:
+    """Put each image in the split that its row names, or else its folder, if that is one of `splits`."""
     found: Labelled = {}
     for file in sorted(entries, key=lambda file: (entries[file].label, file.parts)):
         by_folder = next((role for role in splits if role == split_of[file.parent]), TRAIN)

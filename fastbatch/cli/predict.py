@@ -1,4 +1,4 @@
-"""`fastbatch predict`: from an exported model and a folder to a table of predictions."""
+"""`fastbatch predict`: from an exported model and a folder, or one image, to a table of predictions."""
 
 import math
 import warnings
@@ -28,7 +28,8 @@ def predict(options: Namespace) -> None:
     """Write a row for each image. If any is unreadable, raise an `InputError` once the table has been written."""
     processes.count(options)
     ignored = Counter[str]()
-    if not (files := find_images(options.folder, ignored).all_images()):
+    is_single = options.folder.is_file()
+    if not (files := [options.folder] if is_single else find_images(options.folder, ignored).all_images()):
         raise InputError(f"{options.folder} has no images.")
     learn = _load(options.model)
     classes = _classes(learn, options.model)
@@ -44,8 +45,10 @@ def predict(options: Namespace) -> None:
         raise InputError(f"{options.model} does not give one number for each of its {len(classes)} classes.")
     if find_rank_info().rank:
         return
-    names = [file.relative_to(options.folder).as_posix() for file in files]
+    names = [file.name if is_single else file.relative_to(options.folder).as_posix() for file in files]
     outputs.write_table(out, _rows(names, faults, classes, probabilities))
+    if is_single and readable:
+        say(printable(f"{names[0]}: {classes[int(probabilities.argmax())]} ({probabilities.max():.2%})"))
     say(f"Wrote {counted(len(files), 'row')} to {printable(out)}")
     if bad := [f"{name} ({fault})" for name, fault in zip(names, faults, strict=True) if fault]:
         raise InputError(f"Could not read {some(bad)}. In the table, each has its reason and no label.")

@@ -1,5 +1,6 @@
 """What there is to look at after training: the history, a figure, and the accuracy of each class."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -37,6 +38,17 @@ def confusion_of(learn: Any, dl: Any) -> Confusion:
 def accuracy(confusion: Confusion) -> float:
     """Return the share of all images that got their class."""
     return sum(n for (actual, predicted), n in confusion.items() if actual == predicted) / confusion.total()
+
+
+def chance(confusion: Confusion) -> float:
+    """Return the accuracy of always naming the largest class."""
+    return max(Counter(actual for actual, _ in confusion.elements()).values()) / confusion.total()
+
+
+def is_at_chance(confusion: Confusion) -> bool:
+    """Whether the model makes mistakes, and beats `chance` by two standard errors at most."""
+    reached, share = accuracy(confusion), chance(confusion)
+    return reached < 1 and reached <= share + 2 * math.sqrt(share * (1 - share) / confusion.total())
 
 
 def accuracy_table(classes: Sequence[str], splits: dict[str, Confusion]) -> str:

@@ -3,6 +3,7 @@ import re
 import shutil
 import sys
 import zipfile
+from collections import Counter
 from functools import partialmethod
 from importlib.metadata import version
 from pathlib import Path
@@ -22,7 +23,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fastbatch import dls_from_dblock
-from fastbatch.cli import finetune, images, loaders, models
+from fastbatch.cli import finetune, images, loaders, models, report
 from fastbatch.cli.main import build_parser, main
 from tests.helpers.folders import TINY, files, pictures
 from tests.helpers.processes import run_command
@@ -34,6 +35,7 @@ def test_the_demo_on_two_processes():
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"Validation accuracy ([\d.]+)%", run.stdout)[1]) >= 95
     assert run.stdout.count("64 global on 2 processes") == run.stdout.count("items a second") == 1
+    assert "too few" not in run.stdout and "chance" not in run.stdout
     digits = load_digits()
     assert load_learner("export.pkl").predict((digits.images[7] * 15.9).astype(np.uint8))[0] == "7"
     assert b"fastbatch." not in Path("export.pkl").read_bytes()
@@ -76,6 +78,38 @@ def test_resume(monkeypatch, capsys):
     assert "Resuming at epoch 0, step 4" in capsys.readouterr().out
     assert torch.equal(weights(load_learner("export.pkl")), weights(load_learner("unbroken.pkl")))
     assert main([*common, "--resume"]) == 0 and "already finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "steps"), [([], 4), (["--no-pretrained", "--nprocs", "2"], 2)])
+def test_few_steps_and_a_result_at_chance_are_said_once(flags, steps, offline, capfd):
+    for file in pictures("f/cat", "f/dog"):
+        Image.new("RGB", (20, 20), "red").save(file)
+    assert main(["finetune", "f", *TINY, "--bs", "6", *flags]) == 0
+    said = capfd.readouterr().out
+    assert said.count(f"only {steps} steps") == said.count("largest class scores 50.00%") == 1
+
+
+@pytest.mark.parametrize(
+    ("matrix", "at_chance"),
+    [
+        ([[27, 23], [23, 27]], True),
+        ([[35, 15], [15, 35]], False),
+        ([[90, 0], [10, 0]], True),
+        ([[1, 0], [0, 1]], False),
+    ],
+)
+def test_chance_allows_for_luck_and_for_a_large_class(matrix, at_chance):
+    assert report.is_at_chance(Counter(dict(np.ndenumerate(matrix)))) == at_chance
+
+
+def test_a_checkpoint_with_classes_that_are_spelt_alike_resumes(monkeypatch, capsys):
+    pictures("f/cat", "f/cat.")
+    command = ["finetune", "f", *TINY, "--no-pretrained", "--resume"]
+    assert main(command) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(images, "_refuse_similar", lambda found: None)
+        assert main(command) == 0
+    assert main(command) == 0 and "already finished" in capsys.readouterr().out
 
 
 def test_runs_keep_their_files_apart_and_out_of_the_classes(monkeypatch):

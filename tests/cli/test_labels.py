@@ -157,10 +157,78 @@ def test_a_table_finds_the_splits_that_folders_do_without_one_for_training(folde
     assert (table.train, table.valid, table.test) == (folders.train, folders.valid, folders.test)
 
 
-@pytest.mark.parametrize("spelling", ["na", "NA.", "\uff2e\uff21"])
-def test_labels_that_are_spelt_almost_alike_get_a_note(spelling):
-    (note,) = [note for note in labelled(lines().replace("NA", spelling, 1)).notes if "almost alike" in note]
-    assert "'NA'" in note and repr(spelling) in note
+def table_of(files):
+    """Label each file with the first letters of its name."""
+    Path("t.csv").write_text("file,label\n" + "".join(f"{file.name},{file.name[:3]}\n" for file in files))
+
+
+def flat(folder):
+    return [picture(f"f/{folder}/{pet}_{folder}{i}.jpg") for pet in ("cat", "dog") for i in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("in_folders", "in_table", "counts"),
+    [
+        ("train/*", "val", [6, 4, 0]),
+        ("*", "val", [6, 4, 0]),
+        ("train/*/images", "val,test", [6, 4, 4]),
+        ("train/*,val/*", "test", [6, 6, 4]),
+        ("train/*", "test", [4, 2, 4]),
+        ("val/*,test/*", "train", [4, 6, 6]),
+    ],
+)
+def test_a_table_for_some_splits_is_combined_with_the_class_folders_of_the_others(in_folders, in_table, counts):
+    pictures(*(f"f/{name}".replace("*", pet) for name in in_folders.split(",") for pet in ("cat", "dog")), n=3)
+    table_of([file for name in in_table.split(",") for file in flat(name)])
+    picture(f"f/{in_table.split(',')[0]}/no row.jpg")
+    split = split_of("f", "--labels", "t.csv")
+    assert [len(split.train), len(split.valid), len(split.test)] == counts and split.classes == ["cat", "dog"]
+    assert all(label in str(file) for file, label in split.train + split.valid + split.test)
+    assert not [file for file, _ in split.train if {"val", "test"} & set(file.parts)]
+    assert split.ignored == {"images without a label in t.csv": 1} and "names of their folders" in split.summary()
+
+
+@pytest.mark.parametrize(
+    ("others", "in_table", "message"),
+    [
+        (["f/train"], "val", "t.csv labels only held-out images.*Add rows for the training images"),
+        (["f/images"], "test", "labels only held-out images"),
+        ([], "val,test", "labels only held-out images"),
+        (["f/train/cat", "f/train/dog"], "public", "labels no image of the training folder"),
+        (["f/train/cat", "f/train/dog"], "pred", "labels no image of the training folder"),
+        (["f/train/n01", "f/train/n02"], "val", "'cat', and training has no images of it"),
+        (["f/train/Cat", "f/train/dog"], "test", "'Cat' .* and 'cat'"),
+    ],
+)
+def test_a_table_that_leaves_out_training_never_takes_its_place(others, in_table, message):
+    pictures(*others, n=3)
+    table_of([file for name in in_table.split(",") for file in flat(name)])
+    with pytest.raises(InputError, match=message):
+        split_of("f", "--labels", "t.csv")
+
+
+def test_a_table_of_the_test_images_does_not_label_training_images_of_the_same_names():
+    for folder, numbers in {"train/cat": range(4), "train/dog": range(4, 8), "test": range(4)}.items():
+        for i in numbers:
+            picture(f"f/{folder}/{i}.jpg")
+    rows = ["0.jpg,cat\n", "1.jpg,dog\n", "2.jpg,cat\n", "3.jpg,dog\n"]
+    Path("t.csv").write_text("".join(rows))
+    with pytest.raises(InputError, match=r"names every test image.*Write each image's path"):
+        split_of("f", "--labels", "t.csv")
+    Path("t.csv").write_text("".join(f"test/{row}" for row in rows))
+    split = split_of("f", "--labels", "t.csv")
+    assert [len(split.train), len(split.valid), len(split.test)] == [6, 2, 4]
+
+
+@pytest.mark.parametrize("spelling", ["na", "NA.", "NA\u3002", "\uff2e\uff21"])
+def test_labels_that_are_spelt_almost_alike_are_refused(spelling):
+    with pytest.raises(InputError, match="Spell each class in one way") as error:
+        labelled(lines().replace("NA", spelling, 1))
+    assert "'NA' (1 image)" in str(error.value) and repr(spelling) in str(error.value)
+
+
+def test_punctuation_marks_are_labels_of_their_own():
+    assert labelled(lines().replace("NA", ".").replace("007", ":")).classes == [".", ":", "é, x"]
 
 
 def test_a_column_that_is_absent():

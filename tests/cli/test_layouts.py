@@ -81,6 +81,7 @@ def test_classes_that_only_sound_like_splits(classes):
         ("train_balanced/*,train_balanced/fox,val_clean/*", "cat, dog, which may be the real classes"),
         ("*,*/test", "each holds a split, but none for training"),
         ("*/2024,*/val", "each holds a split, but none for training"),
+        ("*,cat.", r"'cat' \(5 images\) and 'cat.'"),
         ("images,masks", "only classifiers"),
         ("train/images,train/masks,val/images,val/masks", "only classifiers"),
         ("train/*,valid/*,valid/bird", "'bird', and training has no images of it"),

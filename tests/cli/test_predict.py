@@ -68,6 +68,16 @@ def test_rows_equal_learn_predict(model, flags):
     assert_equals_learn_predict(rows, model, "new")
 
 
+def test_a_single_file(model, capsys):
+    file = pictures("new", n=2)[0]
+    assert main(["predict", model, str(file), "--workers", "0"]) == 0
+    (row,) = table()[1:]
+    assert_equals_learn_predict([row], model, "new")
+    assert f"new0.jpg: {row[1].removeprefix(chr(39))} ({float(row[2]):.2%})" in capsys.readouterr().out
+    file.write_text("")
+    assert main(["predict", model, str(file)]) == 1 and "new0.jpg (it is empty)" in capsys.readouterr().err
+
+
 def test_under_torchrun_with_fewer_files_than_ranks(model):
     picture("new/a.jpg")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", 2]

@@ -162,8 +162,9 @@ def test_too_many_pixels_are_refused_before_any_image_is_decoded(monkeypatch):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     Path("f/cat/huge.png").write_bytes(data)
     monkeypatch.setattr(checking, "check_pixels", pytest.fail)
-    with pytest.raises(InputError, match=r"huge\.png is unreadable: it has more than 178,956,970 pixels"):
+    with pytest.raises(InputError, match=r"huge\.png is unreadable: it has more than 178,956,970 pixels") as error:
         split_of("f")
+    assert "--max-bad-items" not in str(error.value)
 
 
 def test_max_bad_items_gives_the_split_of_a_folder_without_them():
@@ -175,8 +176,9 @@ def test_max_bad_items_gives_the_split_of_a_folder_without_them():
     Path("f/dog/empty.png").touch()
     Path("f/dog/link.png").symlink_to("nowhere")
     Path("f/dog/program.jpg").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n%%EndComments\n")
-    with pytest.raises(InputError, match="--max-bad-items 6"):
-        split_of("f", "--max-bad-items", "5")
+    for too_few in ("0", "5"):  # the advice counts bad headers and bad pixels together
+        with pytest.raises(InputError, match="--max-bad-items 6"):
+            split_of("f", "--max-bad-items", too_few)
     split = split_of("f", "--max-bad-items", "6")
     assert (split.train, split.valid) == (clean.train, clean.valid) and split.summary().count("Left out") == 6
 
