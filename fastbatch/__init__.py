@@ -6,7 +6,9 @@ from fastbatch import tune  # noqa: F401  (adds diagnose, bs_find and workers_fi
 
 # isort: on
 from fastbatch import old_names  # noqa: F401  (lets pickles of earlier releases load)
+from fastbatch.callback import to_fast  # noqa: F401  (adds to_fast to Learner)
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.ddp.launching import launch
 from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.callback.loss_weight import LossWeightCallback
 from fastbatch.callback.micro import MicroBatchCallback
@@ -16,7 +18,6 @@ from fastbatch.callback.sizes import BatchSizeCallback
 from fastbatch.callback.transformers import TransformersCallback
 from fastbatch.callback.workers import WorkersCallback
 from fastbatch.data.factories import dls_from_dblock, dls_from_dsets, rebatch
-from fastbatch.distributed.launch import launch
 from fastbatch.distributed.local import local_only
 from fastbatch.errors import ItemError, RankError
 from fastbatch.loop import guards  # noqa: F401  (guards passes over our loaders)

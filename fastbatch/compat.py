@@ -161,6 +161,16 @@ def stop_workers(iterator: Any) -> None:
         worker.join()
 
 
+def keep_workers(loader: Any, iterator: Any) -> None:
+    """Make the workers that a torch loader has just started persistent.
+
+    Had it started them so, with pinning, torch up to 2.12 would hold two descriptors for each until Python exits, and
+    then wait five seconds for each that is alive.
+    """
+    vars(loader).update(persistent_workers=True, _iterator=iterator)
+    iterator._persistent_workers = True
+
+
 def preload_in_fork_server(module: str) -> None:
     """Have the fork server import `module` if it has yet to start, besides those that the user has asked for."""
     server: Any = vars(forkserver)["_forkserver"]
@@ -216,6 +226,16 @@ def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     old: Callable[[Any], bool] = names["_rank_not_in_group"]
     names["_rank_not_in_group"] = check
     return old
+
+
+def default_store() -> Any:
+    """Return the key-value store through which the ranks have met."""
+    return distributed_c10d._get_default_store()
+
+
+def function_of(node_class: Any) -> Any:
+    """Return the `torch.autograd.Function` whose nodes are of this class."""
+    return node_class._forward_cls
 
 
 def node_number(node: Any) -> int:

@@ -147,7 +147,7 @@ _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # `srun --mpi=pmi2` sets only the first two
 
 #: `accelerate launch`, Kubeflow and fastbatch's `launch` set these variables too.
-TORCHRUN = Launcher("torchrun", ("WORLD_SIZE",), _torch_rank_info)
+TORCHRUN = Launcher("torchrun", ("WORLD_SIZE",), _torch_rank_info, set_only_in_ranks="TORCHELASTIC_RUN_ID")
 # SLURM_NTASKS would not do: a batch script that never calls srun has it too, and is one process.
 SLURM = Launcher(
     "Slurm", ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"), _slurm_rank_info, _slurm_rendezvous, _slurm_cores_on_node
@@ -298,7 +298,7 @@ def launcher_of(info: RankInfo) -> Launcher | None:
 
 def starting_process(launcher: Launcher) -> psutil.Process | None:
     """Return the launcher's process that has started all its ranks on this node, if it can be seen."""
-    if launcher.set_only_in_ranks is not None:
+    if launcher.set_only_in_ranks is not None and launcher.set_only_in_ranks in os.environ:
         with suppress(psutil.Error):  # a rank may be wrapped in scripts, so this is not always its parent
             return next((p for p in psutil.Process().parents() if launcher.set_only_in_ranks not in p.environ()), None)
     return None

@@ -1,7 +1,7 @@
 """Every change that fastbatch makes to fastai's modules and classes. Importing fastbatch applies none of them.
 
 Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is set, in ways that suit only its own
-`distrib_ctx`. The three methods that tune/ adds to `Learner` are additions, and are defined there.
+`distrib_ctx`. The methods that tune/ and callback/to_fast.py add to `Learner` are defined there.
 
 | Function                 | Changes                            | When                                         |
 |--------------------------|------------------------------------|----------------------------------------------|
@@ -16,6 +16,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `saving_on_every_rank`   | `rank_distrib`                     | inside `local_only`                          |
 | `without_gathers`        | `maybe_gather`                     | during a tuning trial                        |
 | `silencing_trackers`     | `print` in the tracker callbacks   | during a fit, on every rank but 0            |
+| `without_bars`           | fastprogress's `NO_BAR`, `print`   | with `DDPCallback`, if the output is a file  |
 | `reading_metrics_with`   | how `Recorder` reads a metric      | during a pass that the ranks share           |
 | `wrapping_compose_tfms`  | `compose_tfms`                     | while tuning times a loader                  |
 | `wrapping_to_device`     | `to_device` in fastai's loader     | while tuning times a stock loader            |
@@ -34,6 +35,7 @@ import fastai.data.load
 import fastai.learner
 import fastai.text.learner
 import fastai.torch_core
+import fastprogress.fastprogress
 import fasttransform.transform
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
@@ -260,6 +262,11 @@ def call_before_access(attributes: tuple[tuple[type, str], ...], update: Callabl
 def silencing_trackers() -> AbstractContextManager[None]:
     """Drop "Better model found" and the like inside the block. Those callbacks print, and do not use the logger."""
     return patched(fastai.callback.tracker, print=noop)
+
+
+def without_bars() -> AbstractContextManager[None]:
+    """Have fastprogress draw no bars inside the block. It still prints the table's rows."""
+    return patched(fastprogress.fastprogress, NO_BAR=True, print=noop)  # each new bar tries a character with `print`
 
 
 def reading_metrics_with(read: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:

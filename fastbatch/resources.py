@@ -102,11 +102,13 @@ def free_shared_memory() -> int:
     return min(memory, shutil.disk_usage(SHARED_MEMORY).free) if SHARED_MEMORY.is_dir() else memory
 
 
-def auto_workers(batches: int, batch_bytes: int, prefetch_factor: int) -> int:
-    """Return how many workers a rank should start for a pass of `batches` batches."""
+def auto_workers(batches: int) -> int:
+    """Return how many workers a rank's cores allow for a pass of `batches` batches."""
     cores = cores_per_rank()
-    if cores == 1 or batches < 2:  # nothing could overlap
-        return 0
+    return 0 if cores == 1 or batches < 2 else min(cores, MOST_AUTO_WORKERS, batches)  # with one, nothing overlaps
+
+
+def workers_that_fit(free_bytes: int, batch_bytes: int, prefetch_factor: int) -> int:
+    """Return how many of a rank's workers can keep their prefetched batches in what is free on the node."""
     # A quarter for each loader leaves half when training and validation both hold prefetched batches.
-    room = free_shared_memory() // (4 * find_rank_info().local_world)
-    return min(cores, MOST_AUTO_WORKERS, batches, room // max(1, batch_bytes * (prefetch_factor + 1)))
+    return free_bytes // (4 * find_rank_info().local_world) // max(1, batch_bytes * (prefetch_factor + 1))

@@ -11,6 +11,7 @@ from fastbatch.cli.finetune import finetune
 from fastbatch.cli.messages import InputError, printable
 from fastbatch.cli.predict import predict
 from fastbatch.errors import ItemError, RankError
+from fastbatch.output import plain_if_redirected
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # of images under our limit
     warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF|Truncated File Read", module="PIL")
     try:
-        {"finetune": finetune, "predict": predict}[options.command](options)
+        with plain_if_redirected():
+            {"finetune": finetune, "predict": predict}[options.command](options)
     except (InputError, ItemError, RankError, ValueError, OSError) as error:
         print("fastbatch: error:", printable(str(error).replace("\n", " ")), file=sys.stderr)
         return 1

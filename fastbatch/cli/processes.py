@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from fastai.torch_core import default_device
 
 from fastbatch.callback.ddp import DDPCallback
+from fastbatch.callback.ddp.launching import launch
 from fastbatch.cli.messages import InputError
-from fastbatch.distributed.launch import launch
 from fastbatch.environment import find_rank_info
 from fastbatch.output import say
 

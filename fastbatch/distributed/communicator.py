@@ -22,8 +22,8 @@ import torch.distributed as dist
 from fastai.callback import core as events
 from torch import Tensor
 
-from fastbatch import fastai_patches
-from fastbatch.distributed import process_group, rendezvous, tensor_copy
+from fastbatch import compat, fastai_patches
+from fastbatch.distributed import process_group, quiet, rendezvous, tensor_copy
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.utils import pickling
@@ -299,6 +299,8 @@ def join(where: str, timeout: timedelta, device: torch.device) -> Communicator:
     with waiting(where, rank_info.rank, timeout):
         process_group.ensure_group(where, rank_info, timeout)
         communicators = _communicators.setdefault(dist.group.WORLD, {})
+        if not communicators:
+            quiet.show_each_warning_once(compat.default_store())
         if (timeout, device) not in communicators:
             communicators[timeout, device] = Communicator(rank_info, timeout, device)
             fastai_patches.replace_barrier(_barrier)

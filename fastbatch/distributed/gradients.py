@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
+from fastbatch import compat
 from fastbatch.distributed.communicator import Communicator, waiting
 from fastbatch.utils import checks
 from fastbatch.utils.log import logger
+from fastbatch.utils.packages import package_of
 
 #: The options of `DistributedDataParallel` that a user cannot set, each with the reason.
 _REFUSED_OPTIONS = {
@@ -71,12 +74,18 @@ def graph_nodes(loss: Tensor, is_end: Callable[[Any], bool] | None = None) -> se
     return seen
 
 
-def parameters_in_graph(loss: Tensor) -> set[int] | None:
-    """Return the ids of the parameters in the graph of `loss`, or None if reentrant checkpointing hides some."""
+def parameters_in_graph(loss: Tensor, params: list[nn.Parameter]) -> set[int] | None:
+    """Return the ids of the leaves in the graph of `loss`, or None if backward may reach others of `params`.
+
+    An autograd function may run a backward pass of its own, as reentrant checkpointing and reversible layers do.
+    """
     nodes = graph_nodes(loss)
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    functions = [type(node) for node in nodes if isinstance(node, BackwardCFunction)]
+    if any(kind.__name__ == "CheckpointFunctionBackward" for kind in functions):
         return None
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    is_foreign = any(package_of(compat.function_of(kind)) not in ("torch", "fastbatch") for kind in functions)
+    return None if is_foreign and not reached.issuperset(map(id, params)) else reached
 
 
 def _has_nonzero_grad(p: nn.Parameter) -> bool:
@@ -105,7 +114,7 @@ class GradientReducer:
         Without a `loss`, only the gradients that are there already are averaged.
         """
         with self.around_backward():
-            reached = set() if loss is None else parameters_in_graph(loss)
+            reached = set() if loss is None else parameters_in_graph(loss, params)
             with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
                 if loss is not None and (reached is None or not overlap):
                     run(loss)

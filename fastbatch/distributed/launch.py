@@ -4,7 +4,6 @@ The ranks and their parent share a private temporary folder. It holds the store 
 other, the files in which they leave the result or an error, and in a notebook their output.
 """
 
-# %% ../../nbs/distributed.ipynb #api
 import ctypes
 import multiprocessing
 import os
@@ -20,7 +19,6 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -29,14 +27,14 @@ import psutil
 import torch
 import torch.distributed as dist
 from fastcore.imports import noop
-from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import environment, fastai_patches
 from fastbatch.distributed import imports, notebook, process_group
-from fastbatch.distributed.local import is_local
+from fastbatch.distributed.local import lacks_ddp
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
-from fastbatch.utils import checks, pickling, rng, signals
+from fastbatch.output import say
+from fastbatch.utils import pickling, rng, signals
 from fastbatch.utils.log import logger
 
 T = TypeVar("T")
@@ -44,8 +42,10 @@ _GRACE_AFTER_FAILURE = 5.0  # seconds that a rank has to end by itself after ano
 _GRACE_AFTER_SIGTERM = 30.0  # longer, since it may be writing a checkpoint
 #: Processes that free shared memory and semaphores, and then end, once those that used them have gone.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
-#: Callbacks that are aware of the other ranks, by name since this layer cannot import them. `lr_find` may run anywhere.
-_RANK_AWARE_CALLBACKS = {"DDPCallback", "DistributedTrainer", "LRFinder"}
+_MODEL_STAYED = (
+    "fastbatch: the trained model has stayed in the ranks, since the function returned nothing. To have it here, "
+    "return learn.model, or launch a method of the learner, as in launch(learn.fine_tune, 3)."
+)
 _NO_DDP_WARNING = (
     "launch started {} ranks, but a fit had no DDPCallback, so each rank does all the work on a model of its own. "
     "Add DDPCallback() to the learner's cbs. If each rank is meant to fit alone, put the fit in local_only()."
@@ -74,19 +74,8 @@ class _Failure(NamedTuple):
     error: BaseException
 
 
-def launch(
-    fn: Callable[..., T],  # Builds the loaders and the learner, and trains; it may be defined in a notebook
-    *args: Any,
-    nprocs: int | None = None,  # One for each GPU unless given; 1 without any
-    **kwargs: Any,
-) -> T:
-    """Run `fn(*args, **kwargs)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise their error."""
-    if not callable(fn):
-        raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
-    nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
-    if nprocs == 1:
-        fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
-        return fn(*args, **kwargs)
+def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
+    """Return what `call()` gives on the first of `nprocs` local ranks, on the CPU, or raise their error."""
     if process_group.current_rank_info().world > 1 or dist.is_initialized():
         raise RuntimeError(
             "launch was called in a process that is already a rank. Call the function directly there. If each task of "
@@ -104,7 +93,6 @@ def launch(
         _release_openmp()
     elif torch.cuda.is_initialized():
         torch.cuda.empty_cache()  # what an earlier fit in this process has left, and a rank will need
-    call = partial(fn, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix="fastbatch-") as name:
         folder = Path(name)
         if not fork:
@@ -118,6 +106,8 @@ def launch(
         if (folder / "no-ddp").exists():  # a rank's warning does not reach the caller's filters or log
             warnings.warn(_NO_DDP_WARNING.format(nprocs), stacklevel=2)
         result: T = pickling.unpack((folder / "result").read_bytes())
+        if result is None and (folder / "trained").exists():
+            say(_MODEL_STAYED)
     return result
 
 
@@ -182,7 +172,7 @@ def _call_as_rank(rank: int, job: _Job) -> Any:
     call = job.call or pickle.loads((job.folder / "call").read_bytes())
     rng.set_state(job.rng_state)
     torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
-    _warn_of_first_fit_without_ddp(job.world, job.folder)
+    _watch_fits(job.world, job.folder)
     result = call()
     # An NCCL collective returns once it is queued, and the other ranks would wait for ever for one that never runs.
     # Destroying the group would also wait for it, but could hang on a rank that expects a further call from this one.
@@ -213,16 +203,15 @@ def _join_process_group(rank: int, world: int, folder: Path) -> None:
     dist.init_process_group(process_group.default_backend(), store=store, rank=rank, world_size=world)
 
 
-def _warn_of_first_fit_without_ddp(world: int, folder: Path) -> None:
+def _watch_fits(world: int, folder: Path) -> None:
+    """Note that a fit has begun, and warn of the first one that has no `DDPCallback`."""
     warned = False
 
     def check(learn: Any, cbs: list[Any]) -> None:
         nonlocal warned
-        is_trial = "lr_finder" in vars(learn)  # of `diagnose` or a finder, whose own report names a missing callback
-        if warned or is_trial or is_local() or isinstance(learn.model, DistributedDataParallel):
-            return
-        classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
-        if not any(base.__name__ in _RANK_AWARE_CALLBACKS for cls in classes for base in cls.__mro__):
+        if "lr_finder" not in vars(learn):
+            (folder / "trained").touch()
+        if not warned and lacks_ddp(learn, cbs):
             warned = True
             warnings.warn(_NO_DDP_WARNING.format(world), stacklevel=3)
             (folder / "no-ddp").touch()

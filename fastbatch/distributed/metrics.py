@@ -15,6 +15,7 @@ import torch
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import AvgLoss, AvgMetric, Metric, Recorder
 from fastai.metrics import (
+    AccumMetric,
     Dice,
     DiceMulti,
     LossMetric,
@@ -31,6 +32,7 @@ from fastbatch import compat, fastai_patches
 from fastbatch.distributed.single_rank import SingleRank
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
+from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
 
 #: `accumulate` methods that only add to these attributes. Such metrics send their sums, and no predictions.
@@ -71,6 +73,13 @@ def _summed_attributes(metric: Any, slices: bool) -> tuple[str, ...] | None:
     return None if slices and accumulate is AvgMetric.accumulate and not is_mean(metric) else _SUMS.get(accumulate)
 
 
+def _reads_no_inputs(metric: Any) -> bool:
+    """Whether fastai's own code accumulates `metric`, from predictions and targets alone."""
+    own = vars(metric).get("accumulate")
+    is_stock = type(metric).accumulate in (AccumMetric.accumulate, AvgMetric.accumulate)
+    return is_stock and (own is None or package_of(getattr(own, "func", own)) == "fastbatch")
+
+
 def is_mean(metric: Any) -> bool:
     """Whether `metric` averages a function that is known to be a mean over items."""
     function = getattr(metric, "func", None)
@@ -102,10 +111,12 @@ class MetricGatherer:
         self.metrics = [] if recorder is None else compat.recorder_metrics(recorder, training)
         self._accumulate = [metric.accumulate for metric in self.metrics]
         self._summed = [_summed_attributes(metric, slices) for metric in self.metrics]
+        shown = [metric for metric, names in zip(self.metrics, self._summed, strict=True) if names is None]
+        self._needs_inputs = not all(map(_reads_no_inputs, shown))
         self._single_rank = SingleRank(own_group)
         self._gather_preds = next((cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback)), None)
         if self.needs_batches:
-            unknown = [type(m).__name__ for m, names in zip(self.metrics, self._summed, strict=True) if names is None]
+            unknown = [type(metric).__name__ for metric in shown]
             logger.debug("The ranks exchange their batches, since these metrics are not known to be sums: %s", unknown)
 
     @property
@@ -138,7 +149,7 @@ class MetricGatherer:
         names = self._summed[position]
         if names is None:
             if position == self._summed.index(None):
-                record.batches.append(_current_batch(learn))
+                record.batches.append(_current_batch(learn, self._needs_inputs))
             return
         blank = copy(self.metrics[position])
         blank.reset()
@@ -169,9 +180,9 @@ class MetricGatherer:
                     accumulate(self.learn)
 
 
-def _current_batch(learn: Any) -> dict[str, Any]:
+def _current_batch(learn: Any, with_inputs: bool) -> dict[str, Any]:
     """Return what a metric may read of the current batch, with the scalars that the loss function keeps on itself."""
-    batch = {name: getattr(learn, name) for name in _BATCH_ATTRS}
+    batch = {name: getattr(learn, name) for name in _BATCH_ATTRS} | ({} if with_inputs else {"xb": ()})
     loss_attrs = getattr(learn.loss_func, "__dict__", {})
     batch["loss_terms"] = {k: v for k, v in loss_attrs.items() if torch.is_tensor(v) and not v.ndim}
     return dict(nested.detached(batch))

@@ -66,7 +66,8 @@ def init_rank(info: RankInfo) -> None:
     fastai_patches.patch_lr_find_on_ranks()
     fastai_patches.disable_gathers()
     device = gpu_of(info) if torch.cuda.device_count() else torch.device("cpu")
-    if device.type == "cuda":
+    if device.type == "cuda" and not torch.cuda.is_initialized():
+        # Otherwise loaders may be on GPU 0, and fastai builds their `Normalize` on the current one. The fit moves all.
         torch.cuda.set_device(device)
     # torchrun sets OMP_NUM_THREADS=1 whatever the machine has. Any other limit is the user's.
     limited_by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"

@@ -1,7 +1,13 @@
-"""Keeping every rank but rank 0 from printing and from writing logs."""
+"""Making a job print what one process would: one table, one log, each warning once, and no bars in a file."""
 
+import os
+import time
+import traceback
+import warnings
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
@@ -9,13 +15,54 @@ from fastcore.imports import noop
 from fastprogress.fastprogress import MasterBar, ProgressBar
 
 from fastbatch import fastai_patches
+from fastbatch.output import is_plain, say
+from fastbatch.utils.packages import is_user_package
 from fastbatch.utils.patches import patched
+
+PROGRESS_SECONDS = 30.0
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 class _SilentMasterBar(MasterBar):
     """Has the methods that bars and callbacks call in a notebook. It outlasts the fit, and `predict` then finds it."""
 
     show = show_imgs = update = update_graph = staticmethod(noop)
+
+
+class PlainProgress:
+    """Stands in for the progress bar where the output is a file, with a line now and then."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def after_batch(self, learn: Any) -> None:
+        """Say how far the pass has come, if that was last said long enough ago."""
+        if time.monotonic() - self._last < PROGRESS_SECONDS:
+            return
+        self._last = time.monotonic()
+        if is_plain() and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
+            phase = "training" if learn.training else "validation"
+            say(f"epoch {learn.epoch}: {phase} batch {learn.iter + 1} of {learn.n_iter}")
+
+
+def show_each_warning_once(store: Any) -> None:
+    """Let only the first rank that gives a warning show it. One of ours is shown at the user's line that led to it."""
+    show, pid = warnings.showwarning, os.getpid()
+
+    def show_once(message: Any, category: Any, filename: str, lineno: int, *args: Any) -> None:
+        with suppress(RuntimeError):  # the store's process has ended
+            if os.getpid() == pid and store.add(f"fastbatch warning {zlib.crc32(str(message).encode())}", 1) > 1:
+                return
+        if filename.startswith(_PACKAGE):
+            users = (at for at in traceback.walk_stack(None) if is_user_package(_package_of_frame(at[0])))
+            filename, lineno = next(((frame.f_code.co_filename, n) for frame, n in users), (filename, lineno))
+        show(message, category, filename, lineno, *args)
+
+    warnings.showwarning = show_once  # type: ignore[assignment]
+
+
+def _package_of_frame(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0].replace("__mp_main__", "__main__")
 
 
 def _reporting_callbacks(learn: Any) -> list[Any]:

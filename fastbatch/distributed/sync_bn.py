@@ -150,6 +150,8 @@ def sync_batch_norm(
             if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
                 forward = _StandIn(_never_compiled(_call_in_mode), mode, partial(nn.BatchNorm2d.forward, layer))
             elif isinstance(layer, nn.SyncBatchNorm):
+                if layer.process_group is None:  # torch forbids the collectives of two NCCL groups to overlap
+                    stack.enter_context(patched(layer, process_group=group))
                 forward = _StandIn(_never_compiled(_normalise), layer, layer.forward, idle)
             elif every_layer and isinstance(layer, bn_types):
                 forward = _StandIn(_never_compiled(_call_in_mode), mode, layer.forward)

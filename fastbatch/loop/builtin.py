@@ -10,6 +10,7 @@ from fastcore.foundation import L
 
 from fastbatch import compat
 from fastbatch.data.sources import set_epoch
+from fastbatch.distributed.local import require_ddp
 from fastbatch.loop.last_pass import logging_for
 from fastbatch.loop.loaders import OpenPass
 from fastbatch.loop.order import Position
@@ -41,6 +42,8 @@ class PassLoader(_Builtin):
 
     def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
         learn, loaders = self.learn, self.hooks.loaders
+        if self.hooks.wrappers:
+            require_ddp(learn)
         for name in ("batch_sampler", "dataset"):  # of a stock loader, before the first `before_epoch`
             set_epoch.note_calls(getattr(learn.dls.loaders[0], "__dict__", {}).get(name))
         try:

@@ -10,6 +10,7 @@ from fastai.learner import Learner
 
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.workers.failures import explain_failure
+from fastbatch.distributed.local import require_ddp
 from fastbatch.loop.doubled import DoubledBatches
 from fastbatch.loop.doubling_rules import masks_padding
 from fastbatch.loop.hooks import Hooks
@@ -93,6 +94,8 @@ def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
     guards: list[Wrapper] = []
     in_learner = isinstance(consumer, Learner) and vars(consumer).get("dl") is dl
     if in_learner:
+        if consumer.training:
+            require_ddp(consumer)
         if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
             consumer.n_iter = dl.current.length
             dl.current.needs_every_row = "gather_preds" in vars(consumer)

@@ -10,7 +10,8 @@ class Position(IntEnum):
     outer wrapper has the last word on a loader. Rows that start with TRIAL are there during `diagnose` and the finders.
     """
 
-    PASS_LOADER = auto()  # first, so that every other wrapper finds the pass's own loader in `learn.dl`
+    FAST_LOADERS = auto()  # replaces `learn.dls`, before any other wrapper looks at them
+    PASS_LOADER = auto()  # next, so that every other wrapper finds the pass's own loader in `learn.dl`
     CLEANUP = auto()  # outside all that may raise, since it repairs the learner afterwards
     TRIAL_NO_SAVING = auto()  # drops events and saves before any other wrapper acts on them
     TRIAL_LENGTH = auto()  # times a whole step, with the wait for other ranks

@@ -98,7 +98,8 @@ class CallbackBackward:
         ids = set(map(id, self._parameters()))
         if inputs is not None:
             return any(id(t) in ids for t in nested.tensors(inputs))
-        return any(found is None or found & ids for found in map(parameters_in_graph, losses))
+        reached = (parameters_in_graph(loss, self._parameters()) for loss in losses)
+        return any(found is None or found & ids for found in reached)
 
     @staticmethod
     def _run(func: Any, tensors: Any, args: Any, kwargs: Any, share: Callable[[Tensor], float]) -> None:

@@ -13,6 +13,8 @@ _OUT_OF_MEMORY = (
     "not enough memory",  # the same on Windows
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "unable to find an engine",  # the same, when no convolution's workspace fits
     "std::bad_alloc",
 )
 

@@ -175,7 +175,7 @@ class Step:
         """
         if not self.forward_syncs or self.in_micro_batches:
             return False
-        reached = parameters_in_graph(self.learn.loss_grad) if part.weight else None
+        reached = parameters_in_graph(self.learn.loss_grad, self._trainable) if part.weight else None
         return reached is None or not set(map(id, self._trainable)) <= reached
 
     def _message(self, frozen: int, again: bool) -> StepMessage:

@@ -13,7 +13,18 @@ import torch
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _FASTAI, _TORCH = (os.path.join(package.__path__[0], "") for package in (fastai, torch))
 #: The callbacks whose events never cancel, read gradients or change the loss, and whose state no checkpoint needs.
-_KNOWN_CALLBACKS = {"ddp", "fast_step", "loss_weight", "micro", "resume", "shapes", "sizes", "transformers", "workers"}
+_KNOWN_CALLBACKS = {
+    "ddp",
+    "fast_step",
+    "loss_weight",
+    "micro",
+    "resume",
+    "shapes",
+    "sizes",
+    "to_fast",
+    "transformers",
+    "workers",
+}
 
 
 def package_of(definition: Any) -> str:

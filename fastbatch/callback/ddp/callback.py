@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from fastai.callback.core import FetchPredsCallback
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.training import bn_types
@@ -29,6 +30,7 @@ from fastbatch.distributed.local import is_local, skip_collectives
 from fastbatch.distributed.metrics import single_rank_metric_values
 from fastbatch.distributed.single_rank import SingleRank
 from fastbatch.loop.wrapper import Body, OneBatch, WithEvents, chain
+from fastbatch.output import plain_if_redirected, say
 from fastbatch.plan import Shard, derive_seed
 from fastbatch.step.step import Step, has_accumulated_gradients
 from fastbatch.utils import checks, rng
@@ -67,6 +69,7 @@ class DDPCallback(RankCallback):
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         self.timeout = timedelta(seconds=checks.positive_number("timeout", seconds))
         self.ddp_kwargs = ddp_kwargs
+        self._progress = quiet.PlainProgress()
         self._fit: SharedFit | None = None
         self._pass: SharedPass | None = None
         given = [(name, ddp_kwargs[name]) for name in gradients.BUFFER_OPTIONS if ddp_kwargs.get(name) is not None]
@@ -108,7 +111,9 @@ class DDPCallback(RankCallback):
         if not self.active:
             if not is_local():  # an unknown launcher must not get a copy of the fit from each of its processes
                 process_group.checked_rank_info()
-            with_events(body)
+                self._tell_of_idle_gpus()
+            with plain_if_redirected():
+                with_events(body)
             return
         learn, where = self.learn, "the start of fit"
         comm = self.join(where)
@@ -124,6 +129,7 @@ class DDPCallback(RankCallback):
         seed = int(comm.sync(where, [seed]).follow().values[0][0])
         with ExitStack() as stack:
             stack.enter_context(process_group.noting_failure())
+            stack.enter_context(plain_if_redirected())
             # Each rank draws its own dropout and batch augmentation. After the fit, the generators are as before it.
             stack.enter_context(rng.fork_rng(derive_seed(seed, comm.rank), cuda=True))
             fit = SharedFit(gradients.GradientReducer(comm, self.ddp_kwargs), sync_bn, self._broadcast_buffers)
@@ -131,6 +137,14 @@ class DDPCallback(RankCallback):
             if comm.rank:
                 stack.enter_context(quiet.silence_output(learn))
             with_events(chain(partial(self._fetch_preds_alone, stack), body, partial(self._sync, "the end of fit")))
+
+    def _tell_of_idle_gpus(self) -> None:
+        if (gpus := torch.cuda.device_count()) > 1 and self.hooks.fitting and "idle GPUs" not in self.hooks.warned:
+            self.hooks.warned.add("idle GPUs")
+            say(
+                f"fastbatch: only one of {gpus} GPUs is in use. For all, call launch(learn.fit, ...), or start the "
+                f"script with torchrun --nproc-per-node {gpus}."
+            )
 
     def after_fit(self) -> None:
         if self._fit is not None and self.hooks.comm.world > 1 and self.hooks.stages == ["fit"]:
@@ -191,7 +205,8 @@ class DDPCallback(RankCallback):
         self._run_pass(with_events, body, training=True)
 
     def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
-        self._run_pass(with_events, body, training=False)
+        with plain_if_redirected():  # also outside a fit
+            self._run_pass(with_events, body, training=False)
 
     def _run_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
         if not self.active:
@@ -240,6 +255,7 @@ class DDPCallback(RankCallback):
             shared.one_batch(inner, b)
         else:
             inner(i, b)
+        self._progress.after_batch(self.learn)
         recorder = vars(self.learn).get("recorder")
         if self.scale_lr and recorder is not None and self.hooks.fitting and self.learn.training and recorder.lrs:
             recorder.lrs[-1] = self.learn.opt.hypers[-1]["lr"] * self.lr_factor  # the rate that was really used

@@ -65,6 +65,8 @@ class RankCallback(HookedCallback):
         process_group.init_rank(rank_info)
         wanted = torch.device(getattr(learn.dls, "device", None) or ("cuda" if torch.cuda.is_available() else "cpu"))
         device = _device_for(wanted, rank_info)
+        if torch.cuda.device_count():
+            torch.cuda.set_device(process_group.gpu_of(rank_info))
         if device != wanted and all(hasattr(dl, "to") for dl in learn.dls.loaders):
             learn.dls.to(device)  # they were built before this rank had chosen its GPU
         if getattr(vars(learn).get("dl"), "device", None) not in (None, device) and wanted.type in ("cuda", "mps"):

@@ -1,9 +1,11 @@
 """A validation pass in which each rank takes whole batches, so that any metric equals that of one process."""
 
+from contextlib import suppress
 from typing import Any
 
 from fastbatch.callback.ddp.shared_pass import SharedPass
 from fastbatch.callback.ddp.validation_forward import NeedsAllRanks, ValidationForward, uneven_batches_error
+from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.distributed import buffers
 from fastbatch.distributed.communicator import CANCELS, Communicator, agreed_cancel, cancel_code
 from fastbatch.loop.hooks import Hooks
@@ -22,6 +24,14 @@ class SharedValidation(SharedPass):
         self.forward = ValidationForward(hooks)
 
     def run(self, all_batches: Body) -> None:
+        dls = self.learn.dls
+        if isinstance(self.hooks.loaders.dl_state(dls.loaders[0]).source, ShardedSource):
+            own = None  # fastai asks the training stream how many inputs a batch has, and this share may be empty
+            with suppress(ValueError):
+                own = dls.n_inp
+            known = next(filter(None, self.comm.all_gather_object(self.where, own)), None)
+            if own is None and known is not None:
+                dls.n_inp = known
         with buffers.using_rank0_model(self.comm, self.where, self.learn.model, self.trained):
             super().run(all_batches)
 

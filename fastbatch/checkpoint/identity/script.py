@@ -108,9 +108,14 @@ _scripts: "weakref.WeakKeyDictionary[Any, dict[Path, Script]]" = weakref.WeakKey
 _last_script: dict[Path, Script] = {}  # to have used each folder
 
 
+def scripts_of(learn: Any) -> dict[Path, Script]:
+    """Return the scripts of `learn`, by folder."""
+    return _scripts.setdefault(learn, {})
+
+
 def script_of(learn: Any, folder: Path, new: Callable[[], Script]) -> Script:
     """Return the script of `learn` in `folder`. It is made by `new()` until one of its fits has started."""
-    own = _scripts.setdefault(learn, {})
+    own = scripts_of(learn)
     if folder not in own or own[folder].last_settings is None:
         own[folder] = new()
     return own[folder]

@@ -176,10 +176,11 @@ class WorkerGroup:
             multiprocessing_context=settings.method,
             generator=torch.Generator(),
             prefetch_factor=settings.prefetch_factor,
-            persistent_workers=bool(settings.persistent) or self.can_send(data),
         )
         with starting.starting_workers(settings.method):
             self._iterator = iter(self._loader)
+            if settings.persistent or self.can_send(data):
+                compat.keep_workers(self._loader, self._iterator)
             # This keeps the iterator out of the garbage: collected in a cycle, it would find its queues already
             # closed, and wait five seconds for each worker.
             stop = weakref.finalize(self, _stop_workers, self._iterator, os.getpid())

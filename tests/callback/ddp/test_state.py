@@ -16,11 +16,19 @@ from torch.nn import functional
 from torch.utils import data
 from torchmetrics.classification import MulticlassF1Score
 
-from fastbatch import DDPCallback, LossWeightCallback, MicroBatchCallback, dls_from_dsets, launch, local_only
+from fastbatch import (
+    DDPCallback,
+    LossWeightCallback,
+    MicroBatchCallback,
+    ShapeLogCallback,
+    dls_from_dsets,
+    launch,
+    local_only,
+)
 from tests.helpers.planted import Holds
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
 from tests.helpers.recipes import Confusions
-from tests.helpers.support import assert_close, learner, mlp, point_dls, points, weights
+from tests.helpers.support import assert_close, learner, mlp, point_dls, points, stock_dls, weights
 
 
 class Centred(nn.Module):
@@ -234,14 +242,18 @@ def test_a_stream_that_shards_itself_is_refused():
     assert on_ranks(run, 2) == [True, True]
 
 
-def test_launch_warns_of_a_fit_without_the_callback():
+def test_a_fit_without_the_callback_stops_if_it_has_anything_of_ours_and_launch_warns_otherwise():
     def shared_or_alone():
         learner().fit(1, cbs=DDPCallback())
         with local_only():
             learner().fit(1)
+        learner().lr_find(num_it=3, suggest_funcs=None, show_plot=False)
         return learner().validate(), dist.get_world_size()
 
     with pytest.warns(UserWarning, match="no DDPCallback, so each rank does all the work"):
-        said = launch(lambda: warnings_of(lambda: [learner().fit_one_cycle(1) for _ in range(2)]), nprocs=2)
+        said = launch(lambda: warnings_of(lambda: [learner(stock_dls()).fit(1) for _ in range(2)]), nprocs=2)
     assert len(said) == 1 and "each rank does all the work" in said[0]
     assert warnings_of(lambda: launch(shared_or_alone, nprocs=2)) == []
+    for make in (learner, lambda: learner(stock_dls(), cbs=ShapeLogCallback())):
+        with pytest.raises(ValueError, match=r"one of 2 ranks.*no DDPCallback.*local_only"):
+            launch(lambda make=make: make().fit(1), nprocs=2)

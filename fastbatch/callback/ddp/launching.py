@@ -1,0 +1,116 @@
+"""`launch`: running a function on local ranks, or a method of a learner, which then gets what they have trained."""
+
+# %% ../../../nbs/distributed.ipynb #api
+import io
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from fastai.learner import Learner
+from fastcore.foundation import L
+
+from fastbatch import fastai_patches
+from fastbatch.callback.ddp.callback import DDPCallback
+from fastbatch.checkpoint.identity.script import scripts_of
+from fastbatch.checkpoint.state import learner
+from fastbatch.distributed.launch import run_on_ranks
+from fastbatch.loop.loaders import Loaders
+from fastbatch.loop.wrapper import Wrapper
+from fastbatch.utils import checks, pickling, rng
+from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T],  # A method of a learner, or a function that builds one and trains it
+    *args: Any,
+    nprocs: int | None = None,  # One for each GPU unless given; 1 without any
+    **kwargs: Any,
+) -> T:
+    """Run `fn(*args, **kwargs)` on `nprocs` local ranks. Return rank 0's result, on the CPU, or raise their error."""
+    if not callable(fn):
+        raise TypeError(f"launch takes a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
+    nprocs = max(1, torch.cuda.device_count()) if nprocs is None else checks.whole_number("nprocs", nprocs)
+    call = partial(fn, *args, **kwargs)
+    if nprocs == 1:
+        fastai_patches.patch_lr_find_on_ranks()  # another launcher may have started this process
+        return call()
+    if (method := _as_method(call)) is None:
+        return run_on_ranks(call, nprocs)
+    learn = method.args[0]
+    on_rank = partial(_call_method, _ForEachGpu(learn), method.func.__name__, method.args[1:], method.keywords)
+    result: T
+    result, state = run_on_ranks(on_rank, nprocs)
+    _take_over(learn, state)
+    return result
+
+
+def _as_method(call: partial[Any]) -> partial[Any] | None:
+    """Return `call` as a function of `Learner` with the learner as its first argument, or None if it is none."""
+    while isinstance(owner := getattr(call.func, "__self__", None), Wrapper):  # as `learn.fit` is, with our callbacks
+        call = partial(call.args[0], *call.args[1:], **call.keywords)
+    if isinstance(owner, Learner):
+        call = partial(call.func.__func__, owner, *call.args, **call.keywords)  # type: ignore[attr-defined]
+    learn, name = next(iter(call.args), None), getattr(call.func, "__name__", "")
+    return call if isinstance(learn, Learner) and getattr(type(learn), name, None) is call.func else None
+
+
+class _ForEachGpu:
+    """Holds a learner. A spawned rank gets a copy, with what was on the caller's GPU on its own."""
+
+    def __init__(self, learn: Learner) -> None:
+        self.learn, self.scripts = learn, scripts_of(learn)
+
+    def __getstate__(self) -> bytes:
+        return pickling.pack(vars(self))
+
+    def __setstate__(self, packed: bytes) -> None:
+        def place(storage: Any, location: str) -> Any:
+            return storage.cuda() if location.startswith("cuda") else storage
+
+        vars(self).update(torch.load(io.BytesIO(packed), map_location=place, weights_only=False))
+        scripts_of(self.learn).update(self.scripts)
+
+
+def _call_method(held: _ForEachGpu, name: str, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """Call a method of the learner on one rank. Return its result, and the learner's state after it."""
+    learn = held.learn
+    cbs = [*learn.cbs, *L(kwargs.get("cbs"))]
+    has_callback = any(cb is DDPCallback or isinstance(cb, DDPCallback) for cb in cbs)
+    with nullcontext() if has_callback else learn.added_cbs(DDPCallback()):
+        result = getattr(learn, name)(*args, **kwargs)
+        state = {"seeds": [seed.get_state() for seed in _epoch_seeds(learn)], "scripts": scripts_of(learn)}
+    state |= learner.weights(learn) if learn.opt is None else learner.trained_state(learn)
+    if learn.opt is not None and "losses" in vars(learn.recorder):
+        state |= learner.shared_state(learn, learner.Histories())
+    return result, state
+
+
+def _epoch_seeds(learn: Learner) -> list[Any]:
+    loaders = Loaders(learn, list)
+    return [loaders.dl_state(dl).epoch_seed for dl in learn.dls.loaders]
+
+
+def _take_over(learn: Learner, state: dict[str, Any]) -> None:
+    """Leave `learn` as rank 0's was left, so that the next fit, here or on ranks, goes on from there."""
+    learner.load_weights(learn, {**state, "other_parameters": {}})
+    if "optimizer" in state:
+        if learn.opt is None:
+            learn.create_opt()
+        learner.load_weights(learn, state)
+        load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
+        learn.opt.frozen_idx = state["frozen_idx"]
+    if "recorder" in state:
+        learner.restore_records(learn, state)
+        for p, trainable, has_gradient in zip(
+            named_parameters(learn).values(), state["trainable"], state["has_gradient"], strict=True
+        ):
+            p.requires_grad_(trainable)
+            p.grad = torch.zeros_like(p) if has_gradient else None
+    for seed, own in zip(_epoch_seeds(learn), state["seeds"], strict=True):
+        seed.set_state(own)
+    scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
+    rng.draw_seed()  # from which the next ranks, and a torch loader's order, would otherwise start again
