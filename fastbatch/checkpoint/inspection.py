@@ -16,6 +16,8 @@ IGNORED_ARGUMENTS = {
     "batch_size",
     "bs",
     "device",
+    "local_rank",
+    "num_workers",
     "process_group",
     "rank",
     "run",

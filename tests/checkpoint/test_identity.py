@@ -5,6 +5,7 @@ import linecache
 import os
 import random
 import shutil
+from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -325,6 +326,83 @@ def test_other_code_arguments_and_starting_weights_are_refused(edit, message, wh
 )
 def test_comments_layout_reports_and_source_that_cannot_be_had_do_not_count(edit, where, capsys):
     assert torch.equal(scripted(), scripted(*edit, where=where)) and "already finished" in capsys.readouterr().out
+
+
+@dataclass
+class Config:
+    scale: float
+
+
+class Configured(nn.Linear):
+    def __init__(self, config):
+        super().__init__(6, 3, dtype=torch.double)
+        self.settings = config
+
+
+class Wrapping(nn.Module):
+    def __init__(self, eps):
+        super().__init__()
+        self.inner = nn.CrossEntropyLoss(label_smoothing=eps)
+
+    def forward(self, pred, y):
+        return self.inner(pred, y)
+
+
+def smoothed(eps):
+    return lambda pred, y: cross_entropy(pred, y, label_smoothing=eps)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        *[(lambda k, c=c: {"model": Configured(c(scale=k))}, "settings.scale") for c in (Config, dict, Namespace)],
+        (lambda k: {"loss_func": Wrapping(k / 2)}, "loss_func.inner.label_smoothing"),
+        (lambda k: {"loss_func": smoothed(k / 2)}, "loss_func.eps"),
+    ],
+)
+def test_a_setting_counts_wherever_it_is_kept(parts, message):
+    def run(k, *cbs):
+        set_seed(0)
+        return fit(ITEMS, *cbs, **parts(k))
+
+    only_the_same_goes_on(run, message)
+
+
+def test_a_file_that_is_edited_before_the_fit_starts_is_not_taken_for_the_code_that_ran():
+    def run(imported):
+        names, file = {"__name__": "__main__", "cross_entropy": cross_entropy}, Path("losses.py").absolute()
+        file.write_text(source.format(2))
+        exec(compile(source.format(imported), str(file), "exec"), names)
+        return fit(ITEMS, loss_func=names["loss"])
+
+    source = "def loss(pred, y):\n    return cross_entropy(pred, y) * {}\n"
+    run(3)
+    with pytest.raises(ValueError, match="the code of loss"):
+        run(2)
+
+
+def test_a_rate_that_the_fit_raises_in_the_dataset_is_restored():
+    class Blanking(list):
+        rate = 0.0
+
+        def __getitem__(self, i):
+            x, y = super().__getitem__(i)
+            return x * (random.random() >= self.rate), y
+
+    def run(*cbs, **options):
+        items = Blanking(ITEMS * 5)
+        ramp = Callback(after_epoch=lambda cb: setattr(items, "rate", items.rate + 0.02))
+        return fit(items, ramp, *cbs, epochs=3, bs=100, **options)
+
+    with pytest.raises(PowerCut):
+        run(Cut(5))
+    assert torch.equal(run(), run(folder=None))
+
+
+def test_without_strict_a_finished_fit_is_not_returned_for_a_longer_one():
+    learner().fit(1, cbs=ResumeCallback("run"))
+    with pytest.raises(ValueError, match=r"epochs \(was 1, is 2\)[^=]*$"):
+        learner().fit(2, cbs=ResumeCallback("run", strict=False))
 
 
 def test_without_strict_a_mended_script_goes_on_and_the_differences_are_listed():

@@ -196,7 +196,7 @@ def sampler_with_a_generator_of_its_own():
     return script(DataLoader(TRAIN, BS, sampler=Shuffling()))
 
 
-@recipe(workers=Outcome(exception="State that changes within an epoch"))
+@recipe(workers=Outcome(exception="State that changes within an epoch"), resume=Outcome(raises="state_dict"))
 def dataset_changed_after_each_step():
     train = Scaled(lambda self: 1 + getattr(self, "steps", 0) / 10)
     return script(train, cbs=Callback(after_batch=lambda cb: setattr(train, "steps", cb.train_iter)))

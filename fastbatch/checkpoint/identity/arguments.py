@@ -1,10 +1,13 @@
 """Comparing the arguments that transforms, layers, losses, metrics, optimizers and callbacks were built with."""
 
 import os
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
 from numbers import Real
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
@@ -18,6 +21,7 @@ from torch import nn
 
 from fastbatch.checkpoint import inspection
 from fastbatch.data.sources.stock import transforms
+from fastbatch.utils.introspection import closure_values
 from fastbatch.utils.packages import is_user_package, package_of
 
 #: The callbacks of fastai that change what is learned. Any other callback may come and go between runs.
@@ -30,7 +34,7 @@ _COMPARED_CALLBACKS = (
     SaveModelCallback,
     ShortEpochCallback,
 )
-_DEPTH, _MAX_LENGTH = 6, 32
+_DEPTH, _MAX_LENGTH, _MAX_ENTRIES = 6, 32, 256
 _NOT_RECORDED = "a whole number"  # what version 2 has for such an argument of a callback
 
 
@@ -48,6 +52,11 @@ def read(learn: Any) -> dict[str, str]:
         found.update(_arguments(f"model.{name}".rstrip("."), module, 0))
     for path, loss in inspection.losses(learn).items():
         found.update(_walk(path, loss, 2))
+        for name, module in loss.named_modules() if isinstance(loss, nn.Module) else ():
+            found.update(_arguments(f"{path}.{name}".rstrip("."), module, 0))
+        if type(loss) is FunctionType and is_user_package(package_of(loss)):  # as `make_loss(eps)` returns
+            numbers = zip(loss.__code__.co_freevars, closure_values(loss), strict=False)
+            found.update({f"{path}.{name}": str(x) for name, x in numbers if inspection.is_number(x)})
     for i, metric in enumerate(learn.metrics):
         found.update(_arguments(f"metrics[{i}]", metric, 1))
     compared = sorted((cb for cb in learn.cbs if isinstance(cb, _COMPARED_CALLBACKS)), key=name_of)
@@ -72,8 +81,9 @@ def attributes(learn: Any) -> dict[str, str]:
     found: dict[str, str] = {}
     for path, holder in holders.items():
         if is_user_package(package_of(type(holder))) and not inspection.has_state_dict(holder):
+            left_out = {*inspection.IGNORED_ARGUMENTS, *inspection.constructor_arguments(holder), *vars(nn.Module())}
             for name, value in getattr(holder, "__dict__", {}).items():
-                if name not in inspection.IGNORED_ARGUMENTS and name not in inspection.constructor_arguments(holder):
+                if name not in left_out:
                     found.update(_walk(f"{path}.{name}", value, 0))
     return found
 
@@ -117,6 +127,7 @@ def _text(x: Any) -> str | None:
 def _walk(path: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
     """Yield `x` as text, and then its members or arguments down to `depth`."""
     if (text := _text(x)) is None:
+        yield from _entries(path, x)
         return
     yield path, text
     if not depth:
@@ -127,6 +138,15 @@ def _walk(path: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:
                 yield from _walk(f"{path}[{i}:{name_of(part)}]", part, depth - 1)
     else:
         yield from _arguments(path, x, depth - 1)
+
+
+def _entries(path: str, x: Any) -> Iterator[tuple[str, str]]:
+    """Yield the plain entries of `x`, if it is a configuration: a small dict, a dataclass or a namespace."""
+    has_fields = type(x) in (Namespace, SimpleNamespace) or (is_dataclass(x) and is_user_package(package_of(type(x))))
+    held = getattr(x, "__dict__", None) if has_fields else x
+    for name, value in held.items() if isinstance(held, dict) and len(held) <= _MAX_ENTRIES else ():
+        if isinstance(name, str) and name not in inspection.IGNORED_ARGUMENTS and (text := _text(value)) is not None:
+            yield f"{path}.{name}", text
 
 
 def _arguments(path: str, x: Any, depth: int) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -72,10 +73,21 @@ def _text(x: Any) -> str | None:
     return _source(x.__code__, x.__code__.co_filename) if type(x) is FunctionType and _is_own(x) else None
 
 
-@lru_cache(maxsize=4096)  # so a file that is edited in mid-run is not taken for the code that runs
+@lru_cache(maxsize=4096)  # so a file may be edited between two fits
 def _source(code: CodeType, file: str) -> str | None:
-    found = [node for node in _functions("".join(linecache.getlines(file))) if _may_be(node, code)]
-    return "\n".join(map(ast.unparse, found)) or None
+    linecache.checkcache(file)
+    source = "".join(linecache.getlines(file))
+    if source and os.path.isfile(file) and code not in _compiled(source):
+        return f"edited since its import: {code.co_code!r} {[x for x in code.co_consts if isinstance(x, float | int)]}"
+    return "\n".join(ast.unparse(node) for node in _functions(source) if _may_be(node, code)) or None
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> list[CodeType]:
+    try:
+        return list(nested_code(compile(source, "", "exec", dont_inherit=True)))
+    except SyntaxError:
+        return []
 
 
 def _may_be(node: _Function, code: CodeType) -> bool:

@@ -71,7 +71,7 @@ class Script:
             described = [settings.describe(name, old[name], now.get(name), shard) for name in other_settings]
             parts, advice = [part for part, _ in described] + other_data, [advice for _, advice in described]
             advice += [_DATA_ADVICE] * bool(other_data)
-            if not settings.ESSENTIAL.isdisjoint(other_settings):
+            if not settings.ESSENTIAL.isdisjoint(other_settings) or (saved["finished"] and "epochs" in other_settings):
                 raise settings.other_run_error(files.newest, parts, advice)
             settings.refuse(files.newest, parts, advice, strict, warn=not shard.rank)
             saved["differences"] = other_settings + other_data

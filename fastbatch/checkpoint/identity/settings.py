@@ -142,11 +142,12 @@ def describe(name: str, old: Any, new: Any, shard: Shard) -> tuple[str, str]:
     if name == "model":
         return f"model ({entries[0]} was {old.get(entries[0], 'absent')}, is {new.get(entries[0], 'absent')})", ""
     if name in (ARGUMENTS, ATTRIBUTES):
-        return "; ".join(f"{at} (was {old[at]}, is {new[at]})" for at in entries[:3]), ""
+        advice = "A callback with a `state_dict` may have attributes that start afresh." * (name == ATTRIBUTES)
+        return "; ".join(f"{at} (was {old[at]}, is {new[at]})" for at in entries[:3]), advice
     if name == CODE:
         return f"the code of {', '.join(entries[:6])}", ""
     if name == START:
-        return f"{name} ({entries[0]})", "If you call set_seed, do so before the model is built."
+        return f"{name} ({entries[0]})", "If they are drawn at random, call set_seed before the model is built."
     if name in ("layers", "transforms", "loss settings"):
         was, is_now = next(pair for pair in zip_longest(old, new, fillvalue="nothing") if pair[0] != pair[1])
         return f"{name} (had {was}, has {is_now})", ""

@@ -211,7 +211,8 @@ def _of_loader(path: str, source: Source) -> dict[str, Owner]:
         parts[f"{path}.{name}.sampler"] = getattr(sampler, "sampler", None)
     found = {at: _data_owner(part, kind) for at, part in {**datasets, **parts}.items()}
     for at in datasets if kind is Kind.DATA else ():  # a stream decides its order, and so counts as a sampler
-        found[at].tracks = lambda name, value: inspection.is_transform_name(name)
+        # A float is a rate or a strength, whose effect a sample of items may miss. An int may describe a cache.
+        found[at].tracks = lambda name, value: inspection.is_transform_name(name) or isinstance(value, float)
     if not is_fastai_code(type(dl)) or hasattr(dl, "wgts"):
         found[path] = Owner(dl, kind, lambda name, x: not (name in _LOADER_INTERNALS or "__" in name or name[0] == "_"))
     # These dicts hold the epochs that we have set on a sampler.
