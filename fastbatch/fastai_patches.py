@@ -202,8 +202,8 @@ def _replace_body(function: Callable[..., Any], replacement: Callable[..., Any])
 
 
 @cache
-def allow_no_loss_func(kind: type) -> None:
-    """Let a `Learner` be made without a `loss_func` if one of its `cbs` is a `kind`, which then brings the loss."""
+def allow_no_loss_func() -> None:
+    """Let a `Learner` be made without a `loss_func` if one of its `cbs`, a class or an instance, has `brings_loss`."""
     init = Learner.__init__
     signature = inspect.signature(init)
 
@@ -212,7 +212,8 @@ def allow_no_loss_func(kind: type) -> None:
         call = signature.bind_partial(*args, **kwargs)
         cbs = call.arguments.get("cbs")
         given = cbs if isinstance(cbs, list | tuple | L) else [cbs]
-        if call.arguments.get("loss_func") is None and any(isinstance(cb, kind) for cb in given):
+        kinds = (cb if isinstance(cb, type) else type(cb) for cb in given)
+        if call.arguments.get("loss_func") is None and any(hasattr(kind, "brings_loss") for kind in kinds):
             call.arguments["loss_func"] = noop
         init(*call.args, **call.kwargs)
 

@@ -3,7 +3,8 @@
 import inspect
 import operator
 import random
-from collections.abc import Callable, Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from fastbatch.data.epoch_seed import EpochSeed, loader_seed
 from fastbatch.data.images import presize
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import LOADER_OPTIONS, Options, checked, following, with_given
+from fastbatch.data.showing import MappingView, ModelHead
 from fastbatch.data.sources import Source, source_for, stock
 from fastbatch.utils import checks, rng
 
@@ -63,6 +65,7 @@ class PlannedLoader:
     dl_state: LoaderState
     followers: "list[PlannedLoader]"  # the loaders after a training loader; their derived sizes follow its `bs`
     current: EpochIterator | None  # the pass under way, or the one planned for the next `iter`
+    model_head: ModelHead
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
     #: A context around each pass, given the learner (or None) and the loader. loop/guards.py sets it.
@@ -70,7 +73,9 @@ class PlannedLoader:
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        vars(self).update(dl_state=dl_state, followers=[], current=None, _planned=False)
+        if "transformers" in sys.modules:  # with `cbs=[TransformersCallback]`, fastai asks for a loss before it exists
+            fastai_patches.allow_no_loss_func()
+        vars(self).update(dl_state=dl_state, followers=[], current=None, _planned=False, model_head=ModelHead())
         foreign = None if isinstance(replaced, DataLoader) else replaced
         vars(self)["_foreign"] = replaced._foreign if isinstance(replaced, PlannedLoader) else foreign
 
@@ -84,6 +89,8 @@ class PlannedLoader:
     def __getattr__(self, name: str) -> Any:
         if name in ("dl_state", "_foreign") or name.startswith("__"):
             raise AttributeError(name)
+        if name in MappingView.NAMES and self.model_head.known and MappingView.replaces(self.dl_state.source.dl, name):
+            return getattr(MappingView(self), name)
         if name in ("decode", "decode_batch", "show_results"):
             self._note_types()
         if name == "rng":
@@ -255,6 +262,7 @@ class PlannedLoader:
         if dl_state.options.presize and not options.presize:
             presize.install(source.dl, None)
         result = PlannedLoader(new_state)
+        result.model_head = self.model_head
         result.configure(options)
         if source.dl.n == 0 and not same_data:  # as `export` makes it
             presize.prepare_export(source.dl)
@@ -312,7 +320,12 @@ class PlannedLoader:
         self._note_types()
         dl = self.dl_state.source.clone().dl
         with rng.fork_rng(self.dl_state.epoch_seed.branch("show").seed, cuda=True):
-            return dl.show_batch(self.one_batch() if b is None and not unique else b, *args, unique=unique, **kwargs)
+            batch = self.one_batch() if b is None else b
+            if stock.inherits(dl, TfmdDL, "show_batch") and isinstance(batch, Mapping):
+                decoded = dl.decode(batch)
+                if isinstance(decoded, Mapping) and not hasattr(decoded, "show"):  # which fastai cannot show
+                    return MappingView(self).show_batch(batch, *args, **kwargs)
+            return dl.show_batch(b if unique else batch, *args, unique=unique, **kwargs)
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         """Detach `b` for `learn.to_detach`. This never gathers, which fastai's own would do under `torchrun`."""

@@ -14,12 +14,13 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
+from fastai.interpret import ClassificationInterpretation, Interpretation
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, Perplexity, RocAuc, accuracy, mse
 from fastai.optimizer import Adam
 from fastcore.imports import noop
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -35,7 +36,7 @@ from fastbatch import (
 )
 from fastbatch.callback.transformers.model_loss import ModelLoss
 from tests.helpers.hugging_face import BS, TASKS, bert, gpt2, plain_fit, tokenizer
-from tests.helpers.processes import on_ranks
+from tests.helpers.processes import on_ranks, run_python
 from tests.helpers.support import assert_close, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastbatch")
@@ -411,6 +412,108 @@ def test_predictions_for_items_without_labels():
     assert labels is None
     assert_close(logits, expected, 1e-5)
     assert_close(learn.predict(rows[3]), (expected[3].argmax(), expected[3].argmax(), expected[3]), 1e-5)
+
+
+# Showing and interpreting
+
+NAMES = {0: "<b>no</b>", 1: "maybe", 2: "yes"}
+
+
+def named(task, *cbs):
+    learn = task.learner(*cbs)
+    learn.model.config.id2label = NAMES
+    return learn
+
+
+def words(ids):
+    return " ".join(f"w{i - 3}" for i in ids)
+
+
+def test_predict_takes_a_text_and_names_the_class_also_in_an_export():
+    learn = named(SEQUENCES)
+    (logits,) = logits_of_each_row(learn.model, {"input_ids": [[7]]})
+    learn.export()
+    assert b"fastbatch" not in Path("export.pkl").read_bytes()
+    for each in (learn, load_learner("export.pkl")):
+        text, name, *rest = each.predict("w4", with_input=True)
+        assert (text, name) == ("w4", NAMES[int(logits.argmax())])
+        assert_close(rest, [logits.argmax(), logits], 1e-5)
+    tags, _, logits = named(TOKENS).predict(("w4", "w5"))
+    assert tags == [NAMES[i] for i in logits.argmax(1).tolist()] and len(tags) == 2
+    several = named(TASKS["several labels"])
+    several.validate()
+    names, _, logits = several.predict("w4")
+    assert names == [NAMES[i] for i in NAMES if logits[i] > 0]
+
+
+def test_a_classifier_is_shown_and_interpreted(capsys):
+    learn = named(SEQUENCES)
+    rows = learn.dls.valid_ds
+    logits = torch.stack(logits_of_each_row(learn.model, rows))
+    table = [
+        f"{words(row['input_ids'])} {NAMES[row['label']]} {NAMES[i]}"
+        for row, i in zip(rows, logits.argmax(1).tolist(), strict=True)
+    ]
+
+    def printed(show, *args, **kwargs):
+        capsys.readouterr()
+        show(*args, **kwargs)
+        return " ".join(capsys.readouterr().out.split())
+
+    assert table[1] in printed(learn.show_results, shuffle=False)
+    assert table[1].rpartition(" ")[0] in printed(learn.dls.valid.show_batch)
+    interp = ClassificationInterpretation.from_learner(learn)
+    assert table[10] in printed(interp.show_results, [10, 2])
+    losses = functional.cross_entropy(logits, torch.tensor(list(rows["label"])), reduction="none")
+    assert table[losses.argmax()] in printed(interp.plot_top_losses, 2)
+    assert "maybe" in printed(interp.print_classification_report)
+
+    def confusion():
+        return ClassificationInterpretation.from_learner(named(SEQUENCES, shared())).confusion_matrix().tolist()
+
+    expected = confusion_matrix(list(rows["label"]), logits.argmax(1)).tolist()
+    assert [confusion(), *on_ranks(confusion, 2)] == [expected] * 3
+
+
+def test_names_stay_text_in_a_notebook(monkeypatch):
+    shown = []
+    monkeypatch.setattr("fastbatch.data.showing.IN_NOTEBOOK", True)
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    named(SEQUENCES).show_results(shuffle=False)
+    assert "&lt;b&gt;no" in shown[0].data and "<b>" not in shown[0].data
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_task_is_shown_or_the_error_says_why_not(name, capsys):
+    learn = TASKS[name].learner()
+    assert f"Input shape: {BS} x {learn.dls.one_batch()['input_ids'].shape[1]})" in learn.summary()
+    assert list(learn.dls.show_batch(show=False, max_n=2).columns) == ["text", "target"]
+    if name in ("causal", "padded on the left", "masked", "encoder-decoder"):
+        with pytest.raises(ValueError, match="language model has no results to show"):
+            learn.show_results()
+    else:
+        learn.show_results()
+        Interpretation.from_learner(learn).plot_top_losses(2)
+        assert capsys.readouterr().out.count("predicted") == 2
+    if "classification" in name:
+        counted = (learn.get_preds()[1] != -100).sum()
+        assert ClassificationInterpretation.from_learner(learn).confusion_matrix().sum() == counted
+    else:
+        with pytest.raises(AttributeError, match="ClassificationInterpretation has nothing to show"):
+            ClassificationInterpretation.from_learner(learn)
+
+
+def test_without_a_tokenizer_the_errors_ask_for_one():
+    learn = SEQUENCES.learner(dls=SEQUENCES.dls(collate_fn=lambda rows: SEQUENCES.collator(tokenizer())(rows)))
+    for call in (learn.dls.show_batch, learn.show_results, partial(learn.predict, "w4")):
+        with pytest.raises((TypeError, ValueError), match=r"collate_fn.*`tokenizer`"):
+            call()
+
+
+def test_the_callback_may_be_given_as_a_class():
+    # In a new process, where no instance has been made.
+    script = "from tests.helpers.hugging_face import *; task = TASKS['regression']\n"
+    run_python("-c", script + "Learner(task.dls(), task.model(), cbs=[TransformersCallback]).validate()")
 
 
 # The rest of fastai and fastbatch

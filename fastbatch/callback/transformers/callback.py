@@ -2,7 +2,7 @@
 
 # %% ../../../nbs/huggingface.ipynb #api
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -15,6 +15,7 @@ from fastcore.imports import noop
 from fastbatch import compat, fastai_patches
 from fastbatch.callback.transformers.feeder import ModelFeeder
 from fastbatch.callback.transformers.model_loss import ModelLoss
+from fastbatch.data.loader import PlannedLoader
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.order import Position
@@ -52,12 +53,13 @@ class TransformersCallback(ModelFeeder, HookedCallback):
     """
 
     position = Position.TRANSFORMERS
+    brings_loss = True
 
     def __init__(self, **unknown: Any) -> None:
         checks.known_options("TransformersCallback", unknown, [])
         super().__init__(TransformersLoss())
         self._checked_loss: Any = self.model_loss
-        fastai_patches.allow_no_loss_func(TransformersCallback)
+        fastai_patches.allow_no_loss_func()
 
     def __setattr__(self, name: str, value: Any) -> None:
         before = self.learn
@@ -68,6 +70,32 @@ class TransformersCallback(ModelFeeder, HookedCallback):
             value.loss_func = self.model_loss
         elif name == "learn" and value is None and before is not None and before.loss_func is self.model_loss:
             before.loss_func = noop
+        if name == "learn" and value is not None:
+            self._describe_head()
+
+    def after_validate(self) -> None:
+        super().after_validate()
+        self._describe_head()
+
+    def _describe_head(self) -> None:
+        """Tell the loaders what the labels stand for. fastai asks them, and not the model, when it shows results."""
+        model = self.learn.model
+        problem_type = getattr(getattr(model, "config", None), "problem_type", None)
+        for dl in getattr(self.learn.dls, "loaders", ()):
+            if isinstance(dl, PlannedLoader):
+                dl.model_head.known, dl.model_head.id2label = True, self._id2label()
+                dl.model_head.several_classes = problem_type == "multi_label_classification"
+                dl.model_head.predicts_tokens = getattr(model, "get_output_embeddings", lambda: None)() is not None
+
+    def wrap_summary(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        """Give fastai the batch in a tuple, from which it takes the inputs, and the main input first."""
+        train = self.learn.dls.train
+        if not isinstance(batch := train.one_batch(), Mapping):
+            return inner(*args, **kwargs)
+        main = self._main_input(batch)
+        keys = sorted((key for key in batch if torch.is_tensor(batch[key])), key=lambda key: batch[key] is not main)
+        with patched(train, one_batch=lambda: ({key: batch[key] for key in keys},)):
+            return inner(*args, **kwargs)
 
     def after_pred(self) -> None:
         """Refuse a loss of the user's that would teach a causal language model to repeat its input."""

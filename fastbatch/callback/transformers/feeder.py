@@ -193,8 +193,37 @@ class ModelFeeder(Callback):
     def wrap_predict(
         self, inner: Callable[..., Any], item: Any, rm_type_tfms: Any = None, with_input: bool = False
     ) -> Any:
-        """Predict as fastai does, but without its decoding of the batch, which fails on a mapping."""
-        dl = self.learn.dls.test_dl([item], rm_type_tfms=rm_type_tfms, num_workers=0)
+        """Predict as fastai does, but without its decoding of the batch, which fails on a mapping.
+
+        A text, or a pair of texts, is tokenized first, and its class is named.
+        """
+        texts = item if isinstance(item, tuple) else (item,)
+        is_text = all(isinstance(text, str) for text in texts)
+        items = [self._tokenized(texts) if is_text else item]
+        dl = self.learn.dls.test_dl(items, rm_type_tfms=rm_type_tfms, num_workers=0)
         inputs, logits, _, decoded = self.learn.get_preds(dl=dl, with_input=True, with_decoded=True)
-        found = (inputs, decoded, decoded, logits) if with_input else (decoded, decoded, logits)
-        return tuple(tuple(t[0] for t in each) if isinstance(each, tuple) else each[0] for each in found)
+        found = (inputs, decoded, logits)
+        inputs, decoded, logits = (tuple(t[0] for t in each) if isinstance(each, tuple) else each[0] for each in found)
+        result = (self._named(decoded, logits) if is_text else decoded, decoded, logits)
+        return (item if is_text else inputs, *result) if with_input else result
+
+    def _tokenized(self, texts: tuple[str, ...]) -> dict[str, Any]:
+        tokenizer = getattr(getattr(self.learn.dls.valid, "create_batch", None), "tokenizer", None)
+        if tokenizer is None:
+            raise TypeError(
+                "predict cannot tokenize this text, since the loaders' collate_fn holds no `tokenizer`. Pass a "
+                "tokenized item, as in learn.predict(tokenizer(text)), or use DataCollatorWithPadding(tokenizer)."
+            )
+        return dict(tokenizer(*texts, truncation=True))
+
+    def _id2label(self) -> dict[int, str]:
+        return dict(getattr(getattr(self.learn.model, "config", None), "id2label", None) or {})
+
+    def _named(self, decoded: Any, logits: Any) -> Any:
+        """Return the name of the predicted class, or the names if there are several. Anything else stays as it is."""
+        names = self._id2label()
+        if not isinstance(logits, Tensor) or logits.shape[-1:] != (len(names),) or decoded.is_floating_point():
+            return decoded
+        if decoded.shape == logits.shape:  # a yes or a no for each class
+            return [names[i] for i, chosen in enumerate(decoded.tolist()) if chosen]
+        return [names[i] for i in decoded.tolist()] if decoded.ndim else names[int(decoded)]
