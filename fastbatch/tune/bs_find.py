@@ -1,6 +1,7 @@
 """`Learner.bs_find`, which looks for batch sizes that are fast and that fit in memory."""
 
 # %% ../../nbs/tuning.ipynb #api
+import math
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from fastbatch.distributed.communicator import waiting
 from fastbatch.output import say
 from fastbatch.tune import plots
 from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
-from fastbatch.tune.size_search import HEADROOM, BatchSizeSearch
+from fastbatch.tune.size_search import HEADROOM, MIN_EPOCH_STEPS, BatchSizeSearch, SizeTrial
 from fastbatch.tune.trial.stopwatch import device_wait
 from fastbatch.utils import checks
 
@@ -51,7 +52,10 @@ def bs_find(
     show_plot: bool = True,  # Plot speed and memory against size
     **unknown: Any,
 ) -> SuggestedSizes:
-    """Suggest the smallest `bs` and `val_bs` near the best speed that fit with headroom. The learner is not changed."""
+    """Suggest the smallest `bs` and `val_bs` near the best speed that fit with headroom. The learner is not changed.
+
+    `bs` leaves an epoch at least 10 steps.
+    """
     checks.known_options("bs_find", unknown, ["min_bs", "max_bs", "time_limit", "show_plot"])
     min_bs = checks.whole_number("min_bs", min_bs)
     max_bs = checks.whole_number("max_bs", max_bs, least=min_bs)
@@ -106,6 +110,7 @@ class _SizeFinder(BatchSizeSearch):
         self.dl_state, self.limit = dl_state, Limit.ARGUMENT  # what has ended the search
         # Sizes are tried per process, but with split_batches=True `bs` counts the items of all processes.
         self.factor = dl_state.shard.world if train is None and dl_state.shard.split else 1
+        self.ceiling = math.inf  # a larger size leaves an epoch too few steps
         self.may_miss_longest = any(session.gather(self.samples.may_miss_longest))
 
     def find(self, min_bs: int, max_bs: int, reserve: float) -> None:
@@ -113,6 +118,8 @@ class _SizeFinder(BatchSizeSearch):
         layout = self.dl_state.layout
         items = min(self.session.gather(self.dl_state.source.size(layout)))
         items_per_rank = items // layout.shard.world if layout.sliced else items
+        if self.training_batch is None:
+            self.ceiling = items_per_rank // MIN_EPOCH_STEPS
         if items_per_rank < max_bs:
             max_bs, self.limit = max(1, items_per_rank), Limit.DATA
         min_bs = min(min_bs, max_bs)
@@ -152,9 +159,13 @@ class _SizeFinder(BatchSizeSearch):
         if size >= min_bs and all(trial.size != size for trial in self.trials):
             self.try_size(size, reserve)
 
+    def candidates(self) -> list[SizeTrial]:
+        """Return those that also leave an epoch enough steps, or the smallest if none does."""
+        return [trial for trial in super().candidates() if trial.size <= self.ceiling] or self.trials[:1]
+
     @property
     def suggested(self) -> int:
-        """The smallest size near the best speed, among those with headroom."""
+        """The smallest size near the best speed, among the candidates."""
         return self.factor * self.near_best(NEAR_BEST)[0].size
 
     @property
@@ -165,6 +176,9 @@ class _SizeFinder(BatchSizeSearch):
     def print_summary(self) -> None:
         """Say what ended the search, and why its result may be wrong."""
         say(f"{self.setting}: {self.largest} is {_LIMIT_TEXTS[self.limit]}.")
+        if self.trials[-1].size > self.ceiling:
+            most = self.factor * self.ceiling
+            say(f"bs: above {most}, an epoch has fewer than {MIN_EPOCH_STEPS} steps, which is too few to learn from.")
         if self.limit is Limit.TIME and self.suggested == self.largest:
             say(f"{self.setting}: the speed had not levelled off, so {self.suggested} may be much too small.")
         if self.may_miss_longest:

@@ -26,6 +26,7 @@ from fastbatch.utils.log import logger
 
 T = TypeVar("T")
 HEADROOM = 0.15  # a suggested size stays this far below the memory's capacity, and below the largest size that fits
+MIN_EPOCH_STEPS = 10  # a suggested batch size leaves an epoch this many steps
 _SEGMENTS = 4  # a trial's steps are cut into this many parts, so that a pause of the machine spoils only one
 
 
@@ -77,15 +78,15 @@ class BatchSizeSearch:
         """Return the speed of the largest size as a multiple of the speed of the size before it."""
         return self.rate(self.trials[-1]) / self.rate(self.trials[-2]) if len(self.trials) > 1 else math.inf
 
-    def with_headroom(self) -> list[SizeTrial]:
-        """Return the trials whose sizes fit with headroom, or the smallest if none does."""
+    def candidates(self) -> list[SizeTrial]:
+        """Return the trials that may be suggested: those that fit with headroom, or the smallest if none does."""
         largest = math.inf if self.too_large is None or not self.trials else (1 - HEADROOM) * self.trials[-1].size
         return [trial for trial in self.trials if trial.has_headroom and trial.size <= largest] or self.trials[:1]
 
     def near_best(self, share: float) -> list[SizeTrial]:
-        """Return the trials with headroom that reach `share` of the best speed among them."""
-        best = max(map(self.rate, self.with_headroom()))
-        return [trial for trial in self.with_headroom() if self.rate(trial) >= share * best]
+        """Return the candidates that reach `share` of the best speed among them."""
+        best = max(map(self.rate, self.candidates()))
+        return [trial for trial in self.candidates() if self.rate(trial) >= share * best]
 
     def try_size(self, size: int, reserve: float = 0.0) -> Limit | None:
         """Add `size` to `trials`, or return the limit that prevents it. `reserve` seconds must be left afterwards."""

@@ -48,7 +48,9 @@ def brief_timings(monkeypatch):
     monkeypatch.setattr("fastbatch.tune.bs_find._MAX_TRIAL_SECONDS", 0)
 
 
-def test_the_smallest_size_near_the_best_speed_is_suggested():
+def test_the_smallest_size_near_the_best_speed_is_suggested(monkeypatch):
+    monkeypatch.setattr("fastbatch.tune.bs_find.MIN_EPOCH_STEPS", 1)
+
     class Device(nn.Module):
         """Full at 16 rows in training and at 32 in validation. Beyond that it slows down."""
 
@@ -58,6 +60,17 @@ def test_the_smallest_size_near_the_best_speed_is_suggested():
 
     found = sizes(learner(point_dls(32, 64), mlp(Device())), min_bs=8)
     assert found._asdict() == {"bs": 16, "val_bs": 32, "max_bs": 32, "max_val_bs": 64}
+
+
+@pytest.mark.parametrize(("nprocs", "split", "most"), [(1, False, 16), (2, False, 8), (2, True, 16)])
+def test_the_suggestion_leaves_an_epoch_ten_steps(nprocs, split, most, capfd):
+    def run():
+        learn = learner(point_dls(160, 0), mlp(Busy(step=0.005)), cbs=DDPCallback(split, timeout=60))
+        return sizes(learn, min_bs=4, max_bs=64)
+
+    found = run() if nprocs == 1 else on_ranks(run, nprocs)[0]
+    assert found.bs <= most < found.max_bs
+    assert f"above {most}, an epoch has fewer than 10 steps" in capfd.readouterr().out
 
 
 def test_the_largest_size_is_found_and_the_suggestion_leaves_headroom(capsys):

@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,7 @@ from fastbatch import (
     dls_from_dblock,
     dls_from_dsets,
 )
-from fastbatch.distributed import gradients
+from fastbatch.distributed import gradients, sync_bn
 from fastbatch.loop.hooks import Hooks
 from fastbatch.tune.trial import runner
 from fastbatch.tune.trial.sandbox import Sandbox
@@ -108,12 +109,41 @@ def test_presize_is_advised_only_for_images_that_are_much_larger_than_the_resize
 
 def test_a_slow_model_is_named_and_nothing_is_advised(monkeypatch):
     monkeypatch.setattr(fastbatch.resources, "cpu_count", lambda: 1)
-    report = learner(point_dls(400, bs=8), mlp(Busy(item=0.012))).diagnose(time_limit=1.5)
+    report = learner(point_dls(400, bs=8), mlp(Busy(item=0.012))).diagnose(time_limit=20)
     assert report.bottleneck == "compute"
     assert report.phases[0]["forward"] >= 0.096
     assert report.items_per_second <= 1 / 0.012
     assert report.advice == []
     assert "Nothing is worth changing" in str(report)
+    poor = str(replace(report, scaling_efficiency=0.62))
+    assert "scale poorly, at 62%" in poor and "Nothing is worth" not in poor
+
+
+def test_a_report_that_ran_out_of_time_does_not_say_that_all_is_well():
+    report = str(replace(learner().diagnose(time_limit=1e-6), advice=[]))
+    assert "time ran out" in report and "Nothing is worth" not in report
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_the_report_is_printed_once_in_a_script(in_notebook, monkeypatch, capfd):
+    monkeypatch.setattr("fastbatch.tune.diagnose.method.IN_NOTEBOOK", in_notebook)
+    on_ranks(lambda: learner(cbs=DDPCallback(timeout=60)).diagnose(time_limit=0.1), 2)
+    assert capfd.readouterr().out.count("Bottleneck: ") == (not in_notebook)
+
+
+def test_slow_sync_bn_is_advised_away_until_it_is_off(monkeypatch):
+    normalise = sync_bn._normalise
+    monkeypatch.setattr(sync_bn, "_normalise", lambda *args: time.sleep(0.1) or normalise(*args))
+
+    def run():
+        ddp = DDPCallback(timeout=60)
+        learn = learner(point_dls(32, bs=8), mlp(nn.BatchNorm1d(8, dtype=torch.float64)), cbs=ddp)
+        (advice,) = (advice for advice in learn.diagnose(time_limit=10).advice if "sync_bn" in advice.code)
+        assert ddp.sync_bn is None and "changes what the model learns" in advice.why
+        follow(advice, learn)
+        assert ddp.sync_bn is False and "sync_bn" not in str(learn.diagnose(time_limit=0.5))
+
+    on_ranks(run, 2)
 
 
 def test_small_steps_are_named_and_the_advice_grows_the_batch():

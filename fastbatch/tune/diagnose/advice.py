@@ -42,7 +42,7 @@ class Adviser:
     def advice(self) -> list[Advice]:
         """Return the changes worth making, the best first. Duplicated data leads, since it also changes the result."""
         rules = [self._workers, self._loading, self._batch_size, self._accumulation]
-        rules += [self._fast_step, self._callbacks, self._device]
+        rules += [self._fast_step, self._sync_bn, self._callbacks, self._device]
         changes = [change for rule in rules for change in rule() if change.gain >= _MIN_GAIN]
         return [*self._sharding(), *sorted(changes, key=lambda change: -change.gain)]
 
@@ -135,6 +135,14 @@ class Adviser:
             why = f"The optimizer and callbacks then take {1e3 * after:.2g} ms a step, and not {1e3 * before:.2g}."
             why += " The update is the same."
             yield Advice("learn.add_cb(FastStepCallback())", self._gain(before - after), why)
+
+    def _sync_bn(self) -> Iterator[Advice]:
+        if self.ddp is not None and self.measured.without_sync_bn is not None:
+            result = self.measured.without_sync_bn[self.measured.slowest_rank]
+            before, after = self.step - self.seconds["data"], result.seconds() - result.seconds("data")
+            why = f"A step then takes {1e3 * after:.3g} ms, and not {1e3 * before:.3g}. BatchNorm then normalises over "
+            why += f"each rank's {self.measured.bs} items, which changes what the model learns: check your metric."
+            yield Advice(f"learn.{self.ddp.name}.sync_bn = False", self._gain(before - after), why)
 
     def _callbacks(self) -> Iterator[Advice]:
         for name in dict.fromkeys(type(cb).__name__ for cb in self.learn.cbs):

@@ -6,14 +6,13 @@ from statistics import fmean, median
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.tune.diagnose.loading import LoadingProfile
 from fastbatch.tune.diagnose.report import PHASES, Bottleneck
-from fastbatch.tune.size_search import SizeTrial
+from fastbatch.tune.size_search import MIN_EPOCH_STEPS, SizeTrial
 from fastbatch.tune.trial.phases import LOCAL_PHASES, SHARED_PHASES
 from fastbatch.tune.trial.result import TrialResult
 from fastbatch.tune.trial.sample_batches import loads_in_step
 
 _MIN_DISTINCT = 0.85  # below this share the ranks repeat each other; two that draw at random from one set come to 0.68
 _STRAGGLER_FACTOR = 1.25  # a straggler takes this many times as long as the other ranks
-_MIN_EPOCH_STEPS = 4  # a larger batch size is advised only if an epoch keeps this many steps
 
 
 def phases_by_rank(results: list[TrialResult]) -> list[dict[str, float]]:
@@ -50,6 +49,7 @@ class Measurements:
     rate_alone: float | None  # the items a second of one rank on its own
     averages_gradients: bool
     with_fast_step: list[TrialResult] | None = None  # by rank, if `FastStepCallback` was tried
+    without_sync_bn: list[TrialResult] | None = None  # by rank, if `sync_bn=False` was tried
 
     def __post_init__(self) -> None:
         self.phases = phases_by_rank(self.results)
@@ -91,7 +91,7 @@ class Measurements:
     def larger_sizes(self) -> list[SizeTrial]:
         """The trials of the larger batch sizes that leave an epoch enough steps."""
         trials = self.size_trials
-        return [trial for trial in trials[1:] if _MIN_EPOCH_STEPS * trial.size <= len(self.dl_state) * trials[0].size]
+        return [trial for trial in trials[1:] if MIN_EPOCH_STEPS * trial.size <= len(self.dl_state) * trials[0].size]
 
     def seconds_at_size(self, trial: SizeTrial) -> dict[str, float]:
         """Estimate the seconds of each local phase for the items of one step, were they in batches of `trial.size`."""

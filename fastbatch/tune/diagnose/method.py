@@ -1,20 +1,23 @@
 """The `Learner.diagnose` method, and the trials that it runs."""
 
 # %% ../../../nbs/tuning.ipynb #api
+import sys
 from typing import Any
 
 from fastai.learner import Learner
 from fastcore.basics import patch
+from fastcore.imports import IN_NOTEBOOK
 from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.errors import RankError
+from fastbatch.output import say
 from fastbatch.tune.diagnose.advice import Adviser
 from fastbatch.tune.diagnose.loading import profile_loading
 from fastbatch.tune.diagnose.measurements import Measurements, local_seconds, phases_by_rank
 from fastbatch.tune.diagnose.notes import notes
-from fastbatch.tune.diagnose.report import Diagnosis
+from fastbatch.tune.diagnose.report import RAISE_TIME_LIMIT, Diagnosis
 from fastbatch.tune.session import Limit, TuningSession, open_session
 from fastbatch.tune.size_search import BatchSizeSearch, SizeTrial
 from fastbatch.tune.trial import overlap
@@ -22,11 +25,12 @@ from fastbatch.tune.trial.result import TrialResult
 from fastbatch.tune.trial.runner import TrialLength, run_trial
 from fastbatch.utils import checks
 from fastbatch.utils.log import logger
+from fastbatch.utils.patches import patched
 
 _MIN_STEPS = 60  # of a trial, unless its time runs out first
 _MIN_HOST_SHARE = 0.1  # of a step in the optimizer and callbacks, below which `FastStepCallback` is not tried
 _MAX_GROWTH = 64  # the largest batch size that is tried, as a multiple of the present one
-_NO_TIME_TO_GROW = "There was no time to try a larger batch, so overhead counts as compute. Raise time_limit."
+_NO_TIME_TO_GROW = f"There was no time to try a larger batch, so overhead counts as compute. {RAISE_TIME_LIMIT}"
 
 
 @patch  # type: ignore[untyped-decorator]
@@ -36,7 +40,10 @@ def diagnose(
     time_limit: float = 30,  # The most seconds to take; a step that has begun is finished
     **unknown: Any,
 ) -> Diagnosis:
-    """Time real training steps, and report the bottleneck and what to change. The learner is left as it was."""
+    """Time real training steps, and report the bottleneck and what to change. The learner is left as it was.
+
+    In a script, the report is also printed.
+    """
     checks.known_options("diagnose", unknown, ["time_limit"])
     with open_session(self, "diagnose", time_limit) as session:
         measured = _measure(session)
@@ -55,7 +62,10 @@ def diagnose(
             advice=Adviser(session, measured).advice(),
             notes=list(notes(session, measured)),
         )
-        return session.gather(report)[measured.slowest_rank]  # advice depends on the cores and memory of a rank's node
+        report = session.gather(report)[measured.slowest_rank]  # advice depends on the cores and memory of a node
+    if not (IN_NOTEBOOK or hasattr(sys, "ps1")):  # a notebook or a prompt shows the result by itself
+        say(str(report))
+    return report
 
 
 def _measure(session: TuningSession) -> Measurements:
@@ -75,9 +85,12 @@ def _measure(session: TuningSession) -> Measurements:
     phases = phases_by_rank(results)
     rate_alone = _rate_alone(session, dl_state, workers, local_seconds(phases[0])) if session.comm.world > 1 else None
     fast_step = _try_fast_step(session, phases, workers)
+    local_bn = _try_local_batch_norm(session, phases, workers)
     size_trials = _try_larger_batches(session, dl_state, phases)
     averages = session.ddp is not None or isinstance(sandbox.learn.model, DistributedDataParallel)
-    return Measurements(dl_state, workers, results, profiles, size_trials, distinct, rate_alone, averages, fast_step)
+    return Measurements(
+        dl_state, workers, results, profiles, size_trials, distinct, rate_alone, averages, fast_step, local_bn
+    )
 
 
 def _workers_in_use(dl_state: LoaderState) -> int:
@@ -101,7 +114,7 @@ def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, ste
     """Return the items a second of rank 0 at the same batch size per process, while the other ranks wait."""
     seconds = min(0.2 * session.time_limit, session.time_left(), session.comm.timeout.total_seconds() / 2)
     if seconds < 2 * step_seconds:
-        session.notes.append("There was no time to run one rank alone. Raise time_limit.")
+        session.notes.append(f"There was no time to run one rank alone. {RAISE_TIME_LIMIT}")
         return None
     session.show_progress("one rank alone")
     bs = dl_state.options.bs and dl_state.shard.local_bs(dl_state.options.bs)
@@ -115,13 +128,34 @@ def _try_fast_step(session: TuningSession, phases: list[dict[str, float]], worke
     """Time steps with `FastStepCallback` on each rank, if much of a step goes into the work that it shortens."""
     step = max(sum(seconds.values()) for seconds in phases)
     share = max(seconds["optimizer"] + seconds["callbacks"] for seconds in phases) / step
-    seconds = min(max(0.1 * session.time_limit, 6 * step), session.time_left() / 2)
     has_it = any(session.gather(any(isinstance(cb, FastStepCallback) for cb in session.sandbox.learn.cbs)))
-    if has_it or share < _MIN_HOST_SHARE or seconds < 6 * step:
+    if has_it or share < _MIN_HOST_SHARE:
         return None
-    session.show_progress("FastStepCallback")
+    return _try_change(session, "FastStepCallback", phases, workers, FastStepCallback())
+
+
+def _try_local_batch_norm(
+    session: TuningSession, phases: list[dict[str, float]], workers: int
+) -> list[TrialResult] | None:
+    """Time steps with `sync_bn=False` on each rank, if `DDPCallback` synchronises BatchNorm."""
+    if session.ddp is None or not all(session.run_and_gather(session.ddp._wants_sync_bn)):
+        return None
+    with patched(session.ddp, sync_bn=False):
+        return _try_change(session, "sync_bn=False", phases, workers)
+
+
+def _try_change(
+    session: TuningSession, name: str, phases: list[dict[str, float]], workers: int, *cbs: Any
+) -> list[TrialResult] | None:
+    """Time steps on each rank again, with `cbs` added. If there is no time for it, note that."""
+    step = max(sum(seconds.values()) for seconds in phases)
+    seconds = min(max(0.1 * session.time_limit, 6 * step), session.time_left() / 2)
+    if seconds < 6 * step:
+        session.notes.append(f"There was no time to try {name}. {RAISE_TIME_LIMIT}")
+        return None
+    session.show_progress(name)
     length = TrialLength(_MIN_STEPS + 6 * workers, seconds / 3, seconds)
-    result = run_trial(session.sandbox, length, comm=session.comm, cbs=[FastStepCallback()])
+    result = run_trial(session.sandbox, length, comm=session.comm, cbs=cbs)
     return session.gather(result.after_warmup(workers))
 
 
@@ -155,6 +189,7 @@ def _try_larger_batches(
         logger.debug("diagnose gives up larger batches: bs=%d failed.", size, exc_info=True)
         notes.append(f"Another batch size failed, so overhead counts as compute. {type(error).__name__}: {error}")
         return []
-    if len(search.trials) == 1 and stopped_by is Limit.TIME:
-        notes.append(_NO_TIME_TO_GROW)
-    return search.with_headroom()
+    if stopped_by is Limit.TIME:
+        untried = f"There was no time to try batches of {size} and more. {RAISE_TIME_LIMIT}"
+        notes.append(_NO_TIME_TO_GROW if len(search.trials) == 1 else untried)
+    return search.candidates()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fastbatch.tune.diagnose.measurements import Measurements, local_seconds
-from fastbatch.tune.diagnose.report import PHASES
+from fastbatch.tune.diagnose.report import PHASES, RAISE_TIME_LIMIT
 from fastbatch.tune.session import TuningSession
 from fastbatch.tune.trial.observers import is_user_callback
 from fastbatch.tune.trial.phases import LOCAL_PHASES
@@ -35,5 +35,5 @@ def notes(session: TuningSession, measured: Measurements) -> Iterator[str]:
     if left_out := [type(cb).__name__ for cb in session.sandbox.observers if is_user_callback(cb)]:
         yield f"These callbacks seem to log or save, and were left out of the trial: {', '.join(left_out)}."
     if steps < max(5, 2 * measured.workers):
-        yield f"Only {steps} steps were measured, so the figures are rough. Raise time_limit."
+        yield f"Only {steps} steps were measured, so the figures are rough. {RAISE_TIME_LIMIT}"
     yield from session.notes

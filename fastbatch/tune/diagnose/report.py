@@ -12,6 +12,8 @@ from fastbatch.tune import plots
 Bottleneck = Literal["data", "compute", "communication", "overhead", "duplicated-data"]
 Table = list[list[str]]
 
+RAISE_TIME_LIMIT = "Raise time_limit."  # ends each note on something that time has cut short
+_GOOD_SCALING = 0.8
 #: The keys of `Diagnosis.phases`, and their labels in a report.
 PHASES = {
     "data": "waiting for data",
@@ -119,6 +121,13 @@ class Diagnosis:
             return "Advice, the best first:"
         if self.bottleneck == "duplicated-data" or self.straggler is not None:
             return "No setting would help: see the notes."
+        if any(note.endswith(RAISE_TIME_LIMIT) for note in self.notes):
+            return f"No advice yet: time ran out before everything was measured. {RAISE_TIME_LIMIT}"
+        if self.scaling_efficiency is not None and self.scaling_efficiency < _GOOD_SCALING:
+            return (
+                f"The ranks scale poorly, at {self.scaling_efficiency:.0%}, and no setting that was considered would "
+                "help.\nCheck whether they compete for cores, memory or a disk, or have a slow link."
+            )
         return "Nothing is worth changing: no setting that was considered would gain much."
 
     def __repr__(self) -> str:
