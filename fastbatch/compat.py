@@ -30,6 +30,8 @@ LOOP_METHODS = {
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 #: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
 METRIC_READER = "_maybe_item"
+#: The method of a loader through which `Interpretation.plot_top_losses` decodes a batch.
+BATCH_DECODER = "_pre_show_batch"
 #: The method with which a flattened loss moves the class axis of an input to the end, and makes it a `TensorBase`.
 LOSS_INPUT_CAST = "_contiguous"
 #: The methods with which `Learner.one_batch` moves a batch to the model's device, and splits it into `xb` and `yb`.

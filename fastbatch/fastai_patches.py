@@ -10,7 +10,8 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
 | `load_files_with`        | `load_learner`, `load_encoder`     | for good, once the ranks have a communicator |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
-| `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`      |
+| `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`, or  |
+|                          |                                    | our loaders once transformers is imported    |
 | `call_before_access`     | where the smoothed loss is kept    | for good, with `FastStepCallback` on a GPU   |
 | `hiding_other_ranks`     | `num_distrib`                      | while a rank works on its own                |
 | `saving_on_every_rank`   | `rank_distrib`                     | inside `local_only`                          |

@@ -170,6 +170,7 @@ def test_the_private_methods_that_a_fast_step_stands_in_for():
     assert hasattr(BaseLoss, compat.LOSS_INPUT_CAST) and hasattr(ParamScheduler, compat.SCHEDULE_SETTER), CHANGED
     assert all(hasattr(Optimizer, name) for name in compat.HYPER_SETTERS), CHANGED
     assert isinstance(compat.training_metrics_property(Recorder), property), CHANGED
+    assert hasattr(TfmdDL, compat.BATCH_DECODER), CHANGED
     learn = learner(stock_dls())
     assert compat.delegates_only_to(learn.recorder, learn), CHANGED
     with compat.without_subclass_code():

@@ -138,7 +138,7 @@ def _train(options: Namespace, split: Split, viewed: AsViewed | None) -> None:
     learn = new_learner().add_cbs([ddp, FastStepCallback()])
     with learn.added_cbs(precision()):  # the export predicts in fp32
         if options.diagnose:
-            say(str(learn.diagnose()))
+            learn.diagnose()
             return
         history = _fit(learn, options)
     if find_rank_info().rank == 0:

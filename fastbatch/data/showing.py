@@ -16,6 +16,7 @@ from fastcore.foundation import L
 from fastcore.imports import IN_NOTEBOOK
 from torch import Tensor
 
+from fastbatch import compat
 from fastbatch.data.sources import stock
 from fastbatch.output import say
 
@@ -39,7 +40,7 @@ class _Texts(list[str]):
 class MappingView:
     """Stands in for the parts of a fastai loader that show and interpret batches, and that fail on a mapping."""
 
-    NAMES = ("vocab", "items", "show_results", "_pre_show_batch")  # what a loader looks up here
+    NAMES = ("vocab", "items", "show_results", compat.BATCH_DECODER)  # what a loader looks up here
 
     def __init__(self, dl: Any) -> None:
         self.dl, self.head = dl, dl.model_head

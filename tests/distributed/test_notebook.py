@@ -146,6 +146,10 @@ def test_a_session(kernel, images):
     assert shared == alone  # the grid of `fastai.vision`, which `train` does not refer to, in the kernel's style
     assert text.count("Warning:") == text.count("has patched Learner.greet,") == (0 if kernel.forks else 1)
     kernel.run("assert (shared - alone).abs().max() < 1e-5")
+    _, _, displays = kernel.run("learn = learner(point_dls(bs=6)).to_fast(); launch(learn.fine_tune, 1, 0.1, nprocs=2)")
+    assert sum("valid_loss" in html for html in displays) == 2  # frozen, and then not
+    kernel.run("one = learner(point_dls(bs=12)); one.fine_tune(1, 0.1)")
+    kernel.run("assert (weights(learn) - weights(one)).abs().max() < 1e-6 and len(learn.recorder.values) == 1")
     if kernel.forks:  # with loaders whose workers are running in the kernel
         kernel.run(f"dls = dls_from_dblock(image_block(), {str(images)!r}, bs=4, num_workers=1); train(dls);")
         check_training(kernel, "plt.plot([1, 2]); launch(train, dls, nprocs=3);", 3, own_figures=1)
