@@ -30,15 +30,16 @@ def chosen_seed() -> int | None:
     return torch.initial_seed() if torch.initial_seed() < 2**32 else None
 
 
-def _gpu(cuda: bool | torch.device) -> torch.device | str:
-    return cuda if isinstance(cuda, torch.device) and cuda.type == "cuda" else "cuda"
+def _gpu(cuda: bool | torch.device) -> list[Any]:
+    """Return the arguments that name this GPU to `torch.cuda`: none for the current one."""
+    return [cuda] if isinstance(cuda, torch.device) and cuda.type == "cuda" else []
 
 
 def get_state(cuda: bool | torch.device = False) -> State:
     """Return the state of the global generators. `cuda` adds that of this GPU, or of the current one, even Apple's."""
     state = {"random": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if cuda and torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state(_gpu(cuda))
+        state["cuda"] = torch.cuda.get_rng_state(*_gpu(cuda))
     if cuda and torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
@@ -50,7 +51,7 @@ def set_state(state: State, cuda: bool | torch.device = True) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"], _gpu(cuda))
+        torch.cuda.set_rng_state(state["cuda"], *_gpu(cuda))
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
 
