@@ -26,7 +26,7 @@ from bench import data
 from bench.timing import Result, Row, Spread, measure, rate, rows
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
 
-_STEPS, _TURNS = 8, 8  # the steps in a timed DDP epoch, and how many of each kind a round has
+_STEPS, _TURNS = 8, 4  # the steps in a timed DDP epoch, and how many of each kind a round has
 
 
 def learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
