@@ -16,15 +16,15 @@ from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.order import Position
 from fastbatch.loop.wrapper import Body, WithEvents
 
-_OF_THESE_LOADERS = ("bs", "val_bs", "n", "val_n")  # later ones, such as those for larger images, keep their own
+_OF_THESE_LOADERS = ("bs", "val_bs", "n", "val_n", "presize")  # later ones, as for larger images, keep their own
 
 
 @patch  # type: ignore[untyped-decorator]
 def to_fast(self: Learner, **options: Any) -> Learner:
     """`rebatch` with `options` and `fast_images` where it applies, `FastStepCallback` and `DDPCallback`."""
     self.dls = _fast(self.dls, options)
-    self.remove_cb(_FastLoaders)
-    self.add_cb(_FastLoaders(self.dls, {k: v for k, v in options.items() if k not in _OF_THESE_LOADERS}))
+    self.remove_cb(FastLoaders)
+    self.add_cb(FastLoaders(self.dls, {k: v for k, v in options.items() if k not in _OF_THESE_LOADERS}))
     for kind in (FastStepCallback, DDPCallback):
         if not any(isinstance(cb, kind) for cb in self.cbs):
             self.add_cb(kind())
@@ -40,7 +40,7 @@ def _fast(dls: Any, options: dict[str, Any]) -> Any:
     return dls
 
 
-class _FastLoaders(HookedCallback):
+class FastLoaders(HookedCallback):
     """Gives the options of `to_fast` to loaders that are assigned to `learn.dls` later, before they are first used."""
 
     position = Position.FAST_LOADERS
@@ -48,12 +48,16 @@ class _FastLoaders(HookedCallback):
     def __init__(self, dls: Any, options: dict[str, Any]) -> None:
         self.converted, self.options = dls, options
 
-    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+    def convert(self) -> None:
+        """Replace the learner's loaders, if they are new."""
         learn = self.learn
         if (given := learn.dls) is not self.converted:
             learn.dls = self.converted = _fast(given, self.options)
             pairs = zip(given.loaders, learn.dls.loaders, strict=True)
             learn.dl = next((new for old, new in pairs if old is vars(learn).get("dl")), vars(learn).get("dl"))
+
+    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+        self.convert()
         with_events(body)
 
     wrap_train = wrap_validate = wrap_fit

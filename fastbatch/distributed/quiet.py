@@ -47,18 +47,18 @@ class PlainProgress:
 
 def show_each_warning_once(store: Any) -> None:
     """Let only the first rank that gives a warning show it. One of ours is shown at the user's line that led to it."""
-    show, pid = warnings.showwarning, os.getpid()
+    text_of, pid = warnings.formatwarning, os.getpid()
 
-    def show_once(message: Any, category: Any, filename: str, lineno: int, *args: Any) -> None:
+    def text_once(message: Any, category: Any, filename: str, lineno: int, line: str | None = None) -> str:
         with suppress(RuntimeError):  # the store's process has ended
             if os.getpid() == pid and store.add(f"fastbatch warning {zlib.crc32(str(message).encode())}", 1) > 1:
-                return
+                return ""
         if filename.startswith(_PACKAGE):
             users = (at for at in traceback.walk_stack(None) if is_user_package(_package_of_frame(at[0])))
             filename, lineno = next(((frame.f_code.co_filename, n) for frame, n in users), (filename, lineno))
-        show(message, category, filename, lineno, *args)
+        return text_of(message, category, filename, lineno, line)
 
-    warnings.showwarning = show_once  # type: ignore[assignment]
+    warnings.formatwarning = text_once  # code that records warnings still gets them on every rank
 
 
 def _package_of_frame(frame: Any) -> str:

@@ -24,6 +24,8 @@ class Pickler(cloudpickle.Pickler):
             for name, module in list(sys.modules.items()):
                 if name.startswith("fastai.") and vars(module).get(class_name) is obj:
                     return pkgutil.resolve_name, (f"{name}:{class_name}",)
+        if isinstance(obj, io.TextIOWrapper) and obj.closed:  # as `CSVLogger` keeps after a fit
+            return type(None), ()
         return super().reducer_override(obj)
 
 

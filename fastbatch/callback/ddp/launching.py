@@ -2,19 +2,24 @@
 
 # %% ../../../nbs/distributed.ipynb #api
 import io
+import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
 from fastbatch import fastai_patches
 from fastbatch.callback.ddp.callback import DDPCallback
+from fastbatch.callback.to_fast import FastLoaders
 from fastbatch.checkpoint.identity.script import scripts_of
 from fastbatch.checkpoint.state import learner
+from fastbatch.checkpoint.state.owners import is_data_path
+from fastbatch.checkpoint.state.tracker import Tracker
 from fastbatch.distributed.launch import run_on_ranks
 from fastbatch.loop.loaders import Loaders
 from fastbatch.loop.wrapper import Wrapper
@@ -22,6 +27,10 @@ from fastbatch.utils import checks, pickling, rng
 from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
 
 T = TypeVar("T")
+_OTHER_DLS = (
+    "A callback has replaced learn.dls in the ranks, and this learner still has the earlier loaders. Assign the last "
+    "ones before you validate, predict or export."
+)
 
 
 def launch(
@@ -41,10 +50,15 @@ def launch(
     if (method := _as_method(call)) is None:
         return run_on_ranks(call, nprocs)
     learn = method.args[0]
+    for cb in learn.cbs.filter(lambda cb: isinstance(cb, FastLoaders)):
+        cb.convert()
+    if learn.opt is None:
+        learn.create_opt()
     on_rank = partial(_call_method, _ForEachGpu(learn), method.func.__name__, method.args[1:], method.keywords)
     result: T
     result, state = run_on_ranks(on_rank, nprocs)
-    _take_over(learn, state)
+    with _with_given_callbacks(learn, method.keywords):
+        _take_over(learn, state)
     return result
 
 
@@ -80,13 +94,29 @@ def _call_method(held: _ForEachGpu, name: str, args: Any, kwargs: Any) -> tuple[
     learn = held.learn
     cbs = [*learn.cbs, *L(kwargs.get("cbs"))]
     has_callback = any(cb is DDPCallback or isinstance(cb, DDPCallback) for cb in cbs)
+    with _with_given_callbacks(learn, kwargs):
+        tracker, dls = _tracker(learn), learn.dls
     with nullcontext() if has_callback else learn.added_cbs(DDPCallback()):
         result = getattr(learn, name)(*args, **kwargs)
         state = {"seeds": [seed.get_state() for seed in _epoch_seeds(learn)], "scripts": scripts_of(learn)}
-    state |= learner.weights(learn) if learn.opt is None else learner.trained_state(learn)
-    if learn.opt is not None and "losses" in vars(learn.recorder):
+    with _with_given_callbacks(learn, kwargs):
+        state |= {"attributes": tracker.capture(mid_pass=False, warn=False), "other_dls": learn.dls is not dls}
+    state |= learner.trained_state(learn)
+    if "losses" in vars(learn.recorder):
         state |= learner.shared_state(learn, learner.Histories())
     return result, state
+
+
+def _with_given_callbacks(learn: Learner, kwargs: Any) -> AbstractContextManager[Any]:
+    """Attach the callbacks that the call was given, so that their state is found too."""
+    given = L(kwargs.get("cbs")).filter(lambda cb: isinstance(cb, Callback) and not isinstance(cb, Wrapper))
+    attached: AbstractContextManager[Any] = learn.added_cbs(given)
+    return attached
+
+
+def _tracker(learn: Learner) -> Tracker:
+    loaders = Loaders(learn, list)
+    return Tracker(learn, lambda: [loaders.dl_state(dl).source for dl in learn.dls.loaders])
 
 
 def _epoch_seeds(learn: Learner) -> list[Any]:
@@ -96,13 +126,12 @@ def _epoch_seeds(learn: Learner) -> list[Any]:
 
 def _take_over(learn: Learner, state: dict[str, Any]) -> None:
     """Leave `learn` as rank 0's was left, so that the next fit, here or on ranks, goes on from there."""
-    learner.load_weights(learn, {**state, "other_parameters": {}})
-    if "optimizer" in state:
-        if learn.opt is None:
-            learn.create_opt()
-        learner.load_weights(learn, state)
-        load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
-        learn.opt.frozen_idx = state["frozen_idx"]
+    learner.load_weights(learn, state)
+    load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
+    learn.opt.frozen_idx = state["frozen_idx"]
+    tracker = _tracker(learn)  # as for a checkpoint, what the fit has changed in callbacks, layers and transforms
+    tracker.restore(state["attributes"], lambda key: not (state["other_dls"] and is_data_path(key[0])))
+    tracker.load_state_dicts(state["attributes"])
     if "recorder" in state:
         learner.restore_records(learn, state)
         for p, trainable, has_gradient in zip(
@@ -110,7 +139,10 @@ def _take_over(learn: Learner, state: dict[str, Any]) -> None:
         ):
             p.requires_grad_(trainable)
             p.grad = torch.zeros_like(p) if has_gradient else None
-    for seed, own in zip(_epoch_seeds(learn), state["seeds"], strict=True):
-        seed.set_state(own)
+    if state["other_dls"]:
+        warnings.warn(_OTHER_DLS, stacklevel=3)
+    else:
+        for seed, own in zip(_epoch_seeds(learn), state["seeds"], strict=True):
+            seed.set_state(own)
     scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
     rng.draw_seed()  # from which the next ranks, and a torch loader's order, would otherwise start again

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
 from fastai.metrics import accuracy
 from fastai.optimizer import Adam
 from fastai.torch_core import params, set_seed
@@ -55,6 +57,46 @@ def test_launched_fits_have_a_checkpoint_each_and_use_the_learners_own_callback(
     expected = run("alone", lambda f, *args: f(*args))
     assert_close([run("run", partial(launch, nprocs=2)) for _ in range(2)], [expected] * 2, 1e-6)
     assert sorted(path.name for path in Path("run").glob("fit-*")) == ["fit-0.pt", "fit-1.pt"]
+
+
+class Losses(Callback):
+    order = 70  # after the recorder
+
+    def __init__(self):
+        self.seen = []
+
+    def after_epoch(self):
+        self.seen.append(float(self.recorder.values[-1][1]))
+
+
+@pytest.mark.parametrize("to_the_fit", [False, True])
+def test_callbacks_keep_their_state_so_a_worse_launch_does_not_replace_the_best_model(to_the_fit):
+    def run(launcher):
+        cbs = [SaveModelCallback(reset_on_fit=False), losses := Losses()]
+        learn = two_groups(12, cbs=[DDPCallback(split_batches=True), *cbs * (not to_the_fit)])
+        for lr in (0.01, 30.0):
+            launcher(learn.fit, 1, lr, cbs=cbs * to_the_fit)
+        assert losses.seen[1] > losses.seen[0]
+        return weights(learn), losses.seen[0], cbs[0].best
+
+    assert_close(run(partial(launch, nprocs=2)), run(lambda f, *args, **kwargs: f(*args, **kwargs)), 1e-6)
+
+
+def test_a_learner_that_has_written_a_log_goes_to_spawned_ranks(monkeypatch):
+    learn = learner(cbs=CSVLogger(append=True))
+    learn.fit(1)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    launch(learn.fit, 1, nprocs=2)
+    assert len(learn.csv_logger.read_log().query("epoch == '0'")) == 2
+
+
+def test_loaders_that_are_assigned_before_a_launch_are_converted_and_those_assigned_in_it_are_mentioned():
+    learn = learner(stock_dls()).to_fast()
+    learn.dls = stock_dls(24)
+    launch(learn.fit, 1, nprocs=2)
+    assert type(learn.dls.train) is type(point_dls().train)
+    with pytest.warns(UserWarning, match="replaced learn.dls"):
+        launch(learn.fit, 1, cbs=Callback(before_epoch=lambda cb: setattr(cb.learn, "dls", point_dls())), nprocs=2)
 
 
 def test_a_function_that_trains_and_returns_nothing_is_told_where_the_model_is(capsys):
@@ -124,11 +166,11 @@ def test_output_to_a_file_has_plain_lines_and_no_bars(nprocs, seconds, monkeypat
 def test_a_warning_that_every_rank_gives_is_shown_once_at_the_users_line(capfd):
     def run():
         warnings.simplefilter("always")
-        warnings.showwarning = lambda text, kind, file, line, *args: print(f"{file}: {text}", file=sys.stderr)
+        warnings.showwarning = lambda *args: sys.stderr.write(warnings.formatwarning(*args[:4]))  # as without pytest
         own = Callback(before_train=lambda cb: warnings.warn(f"only on rank {rank()}", stacklevel=1))
         learner(rebatch(stock_dls(), fast_images=True), cbs=[DDPCallback(), own]).fit(1)
 
     on_ranks(run, 2)
     lines = capfd.readouterr().err.splitlines()
-    (shared,) = (line for line in lines if "fast_images has no effect" in line)
-    assert shared.startswith(__file__) and sum("only on rank" in line for line in lines) == 2
+    (shared,) = (line for line in lines if "Warning: fast_images has no effect" in line)
+    assert shared.startswith(__file__) and sum("Warning: only on rank" in line for line in lines) == 2
