@@ -98,7 +98,8 @@ def _call_method(held: _ForEachGpu, name: str, args: Any, kwargs: Any) -> tuple[
         tracker, dls = _tracker(learn), learn.dls
     with nullcontext() if has_callback else learn.added_cbs(DDPCallback()):
         result = getattr(learn, name)(*args, **kwargs)
-        state = {"seeds": [seed.get_state() for seed in _epoch_seeds(learn)], "scripts": scripts_of(learn)}
+        seeds = [seed.get_state() for seed in _epoch_seeds(learn)]
+    state: dict[str, Any] = {"seeds": seeds, "scripts": scripts_of(learn)}
     with _with_given_callbacks(learn, kwargs):
         state |= {"attributes": tracker.capture(mid_pass=False, warn=False), "other_dls": learn.dls is not dls}
     state |= learner.trained_state(learn)
