@@ -1,4 +1,4 @@
-"""Importing fastbatch adds three methods to `Learner`, and changes nothing else in the process."""
+"""Importing fastbatch adds four methods to `Learner`, and changes nothing else in the process."""
 
 import json
 from pathlib import Path
@@ -77,10 +77,10 @@ print(json.dumps({
 
 
 @pytest.mark.parametrize("env", [{}, {"WORLD_SIZE": "2", "RANK": "1"}], ids=["one process", "a rank"])
-def test_importing_only_adds_three_learner_methods(env):
+def test_importing_only_adds_four_learner_methods(env):
     Path("script.py").write_text(SCRIPT)
     assert json.loads(run_python("script.py", env=env).splitlines()[-1]) == {
-        "attributes": ["Learner.bs_find", "Learner.diagnose", "Learner.workers_find"],
+        "attributes": ["Learner.bs_find", "Learner.diagnose", "Learner.to_fast", "Learner.workers_find"],
         "process state": [],
         "shadowed names": [],
     }

@@ -34,7 +34,7 @@ def on_ranks(fn, nprocs):
     """Return the result of `fn()` on each of `nprocs` real ranks."""
 
     def run():
-        Path(f"result-{rank()}").write_bytes(cloudpickle.dumps(fn()))
+        return Path(f"result-{rank()}").write_bytes(cloudpickle.dumps(fn()))  # or `launch` remarks on a lost model
 
     launch(run, nprocs=nprocs)
     return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]

@@ -106,9 +106,10 @@ def test_losses_are_complete_after_an_error_and_in_a_checkpoint():
             learners.append(cb.learn)
             raise PowerCut("stop")
 
-    expected, learners = fit()[0], []
+    expected, learners, cut = fit()[0], [], Callback(after_batch=stop)
+    cut.order = 60  # after the recorder
     with pytest.raises(PowerCut):
-        fit(FastStepCallback(), ResumeCallback("run", every=5), Callback(before_batch=stop))
+        fit(FastStepCallback(), ResumeCallback("run", every=5), cut)
     assert_close(vars(learners[0].recorder)["losses"], expected.recorder.losses[:11], 1e-6)
     assert_close(results(fit(FastStepCallback(), ResumeCallback("run", every=5))[0]), results(expected), 1e-6)
 
