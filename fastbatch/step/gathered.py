@@ -34,6 +34,7 @@ from fastbatch.utils.tensors import detach_plain, strip_subclass
 
 _ALONE = SingleProcessCommunicator()
 _ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError, MemoryError)
+_NO_AFTER_PRED = f"The learner's step fires no after_pred, so its outputs cannot be joined. {DECLARE}"
 _LOSS_COMMUNICATES = (
     "So the loss need not communicate, and is shown a job of one rank: it must not store the world size, the rank or a "
     "group. To give it one rank's slice, as torch does, add LossWeightCallback(), with equal slices and no "
@@ -210,7 +211,7 @@ class Gathered(Way):
                 compute()
             except _ForwardDoneError:
                 return self._output()
-        raise ValueError(f"The learner's step fires no after_pred, so its outputs cannot be joined. {DECLARE}")
+        raise ValueError(_NO_AFTER_PRED)
 
     def _output(self) -> tuple[Any, int]:
         """Return the output of the micro-batch that the model has just run, and its number of items."""
@@ -295,7 +296,7 @@ class Gathered(Way):
         if not self.has_loss:
             return Part()
         if self.divided and not self.joined:
-            raise ValueError(f"The learner's step fires no after_pred, so its outputs cannot be joined. {DECLARE}")
+            raise ValueError(_NO_AFTER_PRED)
         self.check(self.learn.loss_grad)
         return Part(rows=1, weight=1, loss=float(detach_plain(self.learn.loss).mean()))
 

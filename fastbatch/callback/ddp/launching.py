@@ -20,6 +20,7 @@ from fastbatch.checkpoint.identity.script import scripts_of
 from fastbatch.checkpoint.state import learner
 from fastbatch.checkpoint.state.owners import is_data_path
 from fastbatch.checkpoint.state.tracker import Tracker
+from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.launch import run_on_ranks
 from fastbatch.loop.loaders import Loaders
 from fastbatch.loop.wrapper import Wrapper
@@ -98,7 +99,7 @@ def _call_method(held: _ForEachGpu, name: str, args: Any, kwargs: Any) -> tuple[
         tracker, dls = _tracker(learn), learn.dls
     with nullcontext() if has_callback else learn.added_cbs(DDPCallback()):
         result = getattr(learn, name)(*args, **kwargs)
-        seeds = [seed.get_state() for seed in _epoch_seeds(learn)]
+        seeds = [dl_state.epoch_seed.get_state() for dl_state in _loader_states(learn)]
     state: dict[str, Any] = {"seeds": seeds, "scripts": scripts_of(learn)}
     with _with_given_callbacks(learn, kwargs):
         state |= {"attributes": tracker.capture(mid_pass=False, warn=False), "other_dls": learn.dls is not dls}
@@ -115,14 +116,12 @@ def _with_given_callbacks(learn: Learner, kwargs: Any) -> AbstractContextManager
     return attached
 
 
+def _loader_states(learn: Learner) -> list[LoaderState]:
+    return list(map(Loaders(learn, list).dl_state, learn.dls.loaders))
+
+
 def _tracker(learn: Learner) -> Tracker:
-    loaders = Loaders(learn, list)
-    return Tracker(learn, lambda: [loaders.dl_state(dl).source for dl in learn.dls.loaders])
-
-
-def _epoch_seeds(learn: Learner) -> list[Any]:
-    loaders = Loaders(learn, list)
-    return [loaders.dl_state(dl).epoch_seed for dl in learn.dls.loaders]
+    return Tracker(learn, lambda: [dl_state.source for dl_state in _loader_states(learn)])
 
 
 def _take_over(learn: Learner, state: dict[str, Any]) -> None:
@@ -143,7 +142,7 @@ def _take_over(learn: Learner, state: dict[str, Any]) -> None:
     if state["other_dls"]:
         warnings.warn(_OTHER_DLS, stacklevel=3)
     else:
-        for seed, own in zip(_epoch_seeds(learn), state["seeds"], strict=True):
-            seed.set_state(own)
+        for dl_state, seed in zip(_loader_states(learn), state["seeds"], strict=True):
+            dl_state.epoch_seed.set_state(seed)
     scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
     rng.draw_seed()  # from which the next ranks, and a torch loader's order, would otherwise start again
