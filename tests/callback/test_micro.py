@@ -196,16 +196,16 @@ def test_the_shape_log_shows_the_micro_batches():
 
 
 class Hungry(nn.Module):
-    """Asks the allocator for 64 MB for each item."""
+    """Asks the allocator for 256 MB for each item."""
 
     def forward(self, x):
-        return x + 0 * torch.empty(len(x), 2**26, dtype=torch.uint8)[:, :1]
+        return x + 0 * torch.empty(len(x), 2**28, dtype=torch.uint8)[:, :1]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs an enforced address-space limit")
 def test_a_real_allocation_failure_under_a_memory_cap():
     def run():
-        room = psutil.Process().memory_info().vms + 20 * 2**26
+        room = psutil.Process().memory_info().vms + 16 * 2**28  # far from each size that is tried: 24 and 12, 20 and 10
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
         micro = MicroBatchCallback()
         return results(mlp(Hungry()), [micro], dls=point_dls(150, 50, bs=48, val_bs=40)), micro.sizes
