@@ -1,17 +1,19 @@
-"""Telling the user's own code from that of Python and of installed packages."""
+"""Telling the libraries that we know from all other code, which counts as the user's wherever it is installed."""
 
-import os
 import sys
-import sysconfig
-from functools import cache
 from types import FunctionType
 from typing import Any
 
-import fastai
-import torch
-
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-_FASTAI, _TORCH = (os.path.join(package.__path__[0], "") for package in (fastai, torch))
+#: Their code is not searched for a dataset's generators or compared with a checkpoint's, and their objects may stand
+#: for files and threads. A name that scripts give to their own modules, such as `datasets`, must not be listed.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("fastbatch", "fastai", "fastcore", "fastprogress", "fasttransform", "plum", "beartype", "typing_extensions"),
+    *("torch", "torchaudio", "torchdata", "torchmetrics", "torchvision"),
+    *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "h5py", "spacy"),
+    *("PIL", "albumentations", "cv2", "kornia", "skimage"),
+    *("accelerate", "huggingface_hub", "peft", "timm", "tokenizers", "transformers", "tsai"),
+    *("clearml", "comet_ml", "loguru", "mlflow", "neptune", "optuna", "rich", "tensorboardX", "tqdm", "wandb"),
+}
 #: The callbacks whose events never cancel, read gradients or change the loss, and whose state no checkpoint needs.
 _KNOWN_CALLBACKS = {
     "ddp",
@@ -38,25 +40,24 @@ def package_of(definition: Any) -> str:
     return module.partition(".")[0]
 
 
-@cache
 def is_user_package(package: str) -> bool:
-    """Whether `package` is a script, a notebook or a module of the user's project."""
-    if package == "__main__":
-        return True
-    if package == "fastbatch" or package in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not file.startswith(_INSTALLED) and "-packages" not in file
+    """Whether `package` is a script, a notebook or any other code than that of the libraries that we know."""
+    return package not in _LIBRARIES
+
+
+def _is_function_of(package: str, function: Any) -> bool:
+    # Its globals tell where it was written: `functools.wraps` gives a patch the `__module__` of what it replaces.
+    return type(function) is FunctionType and function.__globals__.get("__name__", "").startswith(package)
 
 
 def is_fastai_function(function: Any) -> bool:
-    """Whether the code of `function` is in fastai's files. Its `__module__` may have been copied by a patch."""
-    return type(function) is FunctionType and function.__code__.co_filename.startswith(_FASTAI)
+    """Whether `function` is defined in one of fastai's modules."""
+    return _is_function_of("fastai.", function)
 
 
 def is_torch_function(function: Any) -> bool:
-    """Whether the code of `function` is in torch's files."""
-    return type(function) is FunctionType and function.__code__.co_filename.startswith(_TORCH)
+    """Whether `function` is defined in one of torch's modules."""
+    return _is_function_of("torch.", function)
 
 
 def keeps_fastai_methods(obj: Any, *names: str) -> bool:

@@ -82,7 +82,7 @@ def _source(code: CodeType, file: str) -> str | None:
     return "\n".join(ast.unparse(node) for node in _functions(source) if _may_be(node, code)) or None
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)
 def _compiled(source: str) -> list[CodeType]:
     try:
         return list(nested_code(compile(source, "", "exec", dont_inherit=True)))
@@ -98,7 +98,7 @@ def _may_be(node: _Function, code: CodeType) -> bool:
     return not isinstance(node, ast.Lambda) or names.issuperset(code.co_names)  # a line may have several
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)
 def _functions(source: str) -> list[_Function]:
     """Return every function in `source`, without its docstring."""
     try:
