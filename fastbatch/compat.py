@@ -28,6 +28,8 @@ LOOP_METHODS = {
 }
 #: The private attributes that a fastai loader sets on itself as it runs. No item depends on them.
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
+#: The attribute in which a fastai loader keeps the stand-in that it hands to torch.
+LOADER_ENGINE = "fake_l"
 #: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
 METRIC_READER = "_maybe_item"
 #: The method of a loader through which `Interpretation.plot_top_losses` decodes a batch.

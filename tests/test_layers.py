@@ -53,7 +53,7 @@ def test_every_module_is_in_a_layer():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = LAYERS[: LAYERS.index("utils" if layer == "compat" else layer) + 1]  # those two share the lowest layer
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
     paths = (ROOT / layer).rglob("*.py") if (ROOT / layer).is_dir() else [ROOT / f"{layer}.py"]
     imports = [(path.name, name) for path in paths for name in imported_layers(path.read_text(encoding="utf-8"))]
     assert [(file, name) for file, name in imports if name not in allowed] == []

@@ -22,6 +22,7 @@ from fastai.learner import Recorder
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fastbatch import compat
 from fastbatch.checkpoint import inspection
 from fastbatch.checkpoint.inspection import is_fastai_code, is_number
 from fastbatch.checkpoint.state import decoding, encoding
@@ -36,7 +37,9 @@ _LEARNER_INTERNALS = {
     "loss", "loss_grad", "smooth_loss", "iter", "n_iter", "epoch", "n_epoch", "train_iter", "pct_train", "training",
     "final_record", "scaler", "scales", "autocast", "create_mbar",
 }  # fmt: skip
-_LOADER_INTERNALS = {"bs", "shuffle", "drop_last", "n", "rng", "fake_l", "it", "offs", "num_workers", *stock.PIPELINES}
+_LOADER_INTERNALS = {
+    "bs", "shuffle", "drop_last", "n", "rng", "it", "offs", "num_workers", compat.LOADER_ENGINE, *stock.PIPELINES,
+}  # fmt: skip
 _REPORTER_INTERNALS = {"run", "file", "old_logger", "mbar", "pbar", "lrs", "iters", "losses", "values", "log", "hps"}
 _REPORTERS = (CSVLogger, ProgressCallback, ShowGraphCallback, Recorder)
 #: The attributes in which every `nn.Module` keeps its parameters, buffers, children and hooks.
