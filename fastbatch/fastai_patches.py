@@ -9,6 +9,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `disable_gathers`        | `maybe_gather`                     | for good, once a rank is set up to train     |
 | `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
 | `load_files_with`        | `load_learner`, `load_encoder`     | for good, once the ranks have a communicator |
+| `mark_test_sets`         | `test_dl`                          | for good, once one of our loaders exists     |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
 | `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`, or  |
 |                          |                                    | our loaders once transformers is imported    |
@@ -28,7 +29,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
-from types import FunctionType
 from typing import Any
 
 import fastai.callback.tracker
@@ -39,7 +39,9 @@ import fastai.torch_core
 import fastprogress.fastprogress
 import fasttransform.transform
 from fastai.callback.schedule import LRFinder
+from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.tabular.data import TabularDataLoaders
 from fastai.torch_core import maybe_gather
 from fastcore.foundation import L
 from fastcore.imports import noop
@@ -143,18 +145,15 @@ def _calling_learner() -> Learner | None:
     return None
 
 
+@cache
 def replace_barrier(wait: Callable[[], Any]) -> None:
-    """Make `distrib_barrier`, with which `load_learner` starts, call `wait` in place of torch's barrier.
+    """Make `distrib_barrier`, with which `load_learner` starts, call `wait` in place of torch's barrier."""
 
-    Star imports have put that function into many modules, the user's among them, and a rank that called an unpatched
-    one would wait for ever. So the function object stays, and its body is replaced.
-    """
-
-    def wait_for_other_ranks() -> None:
+    def distrib_barrier() -> None:
         if fastai.torch_core.num_distrib() > 1:
             wait()
 
-    _replace_body(fastai.torch_core.distrib_barrier, wait_for_other_ranks)
+    _replace_in_every_module(fastai.torch_core.distrib_barrier, distrib_barrier)
 
 
 @cache
@@ -164,7 +163,7 @@ def load_files_with(fetch: Callable[[Any], Any]) -> None:
     fastai writes these files on rank 0 only, and reads them on every rank, so nodes would need a shared folder.
     """
     text_learner = fastai.text.learner.TextLearner
-    stock_load_encoder = text_learner.load_encoder
+    stock_load_learner, stock_load_encoder = fastai.learner.load_learner, text_learner.load_encoder
 
     def load(stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         if fastai.torch_core.num_distrib() <= 1:
@@ -182,21 +181,35 @@ def load_files_with(fetch: Callable[[Any], Any]) -> None:
         own = partial(stock_load_encoder, learn)
         return load(lambda found: own(file if found is path else found, *args, **kwargs), path)
 
-    stock_load_learner = _replace_body(fastai.learner.load_learner, load_learner)
+    _replace_in_every_module(stock_load_learner, load_learner)
     text_learner.load_encoder = load_encoder
 
 
-def _replace_body(function: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function call `replacement`, wherever it has been imported. Return a copy of it as it was."""
+def _replace_in_every_module(stock: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Replace a function of fastai's, which star imports have put into many modules, the user's among them."""
+    replacement = wraps(stock)(replacement)
+    for module in list(sys.modules.values()):
+        if inspect.getattr_static(module, stock.__name__, None) is stock:  # `getattr` would wake lazy modules
+            setattr(module, stock.__name__, replacement)
 
-    def body(*args: Any, call: Callable[..., Any], **kwargs: Any) -> Any:  # it runs with fastai's globals, not ours
-        return call(*args, **kwargs)
 
-    function = inspect.unwrap(function)
-    stock = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-    stock.__kwdefaults__ = function.__kwdefaults__
-    function.__code__, function.__kwdefaults__ = body.__code__, {"call": replacement}
-    return stock
+# Test sets
+
+
+@cache
+def mark_test_sets(loader_class: type) -> None:
+    """Make `test_dl` pass `test_set=True` to the `new` of a `loader_class`, whose other arguments cannot tell."""
+
+    def marking(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(stock)
+        def test_dl(dls: DataLoaders, *args: Any, **kwargs: Any) -> Any:
+            marks = {"test_set": True} if type(dls.valid) is loader_class else {}
+            return stock(dls, *args, **kwargs | marks)
+
+        return test_dl
+
+    for kind in (DataLoaders, TabularDataLoaders):
+        kind.test_dl = marking(kind.test_dl)
 
 
 # Fits and their output

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from fastbatch import DistributedBatchSampler, ShapeLogCallback, fastai_patches, launch, local_only
 from fastbatch.distributed.local import is_local
+from tests.helpers.processes import with_variables
 from tests.helpers.support import learner, point_dls, points, stock_dls, weights
 
 
@@ -77,17 +78,18 @@ def test_local_only_can_be_nested_and_ends_at_an_exception(monkeypatch):
 
 
 def test_the_barrier_is_replaced_wherever_it_was_imported(monkeypatch):
-    for name in ("__code__", "__kwdefaults__"):  # so that they are restored
-        monkeypatch.setattr(distrib_barrier, name, getattr(distrib_barrier, name))
-    waits = []
-    fastai_patches.replace_barrier(lambda: waits.append(True))
-    distrib_barrier()
-    assert not waits
-    become_rank_1(monkeypatch)
-    distrib_barrier(), fastai.learner.distrib_barrier()
-    with local_only():
+    def run():
+        waits = []
+        fastai_patches.replace_barrier(lambda: waits.append(True))
         distrib_barrier()
-    assert len(waits) == 2
+        assert not waits
+        become_rank_1(monkeypatch)
+        distrib_barrier(), fastai.learner.distrib_barrier()
+        with local_only():
+            distrib_barrier()
+        return len(waits)
+
+    assert with_variables(run, {}) == [2]
 
 
 @pytest.mark.parametrize("call", ["fit", "validate", "get_preds"])

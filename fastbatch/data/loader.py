@@ -8,10 +8,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import fastai.learner
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
 from fastai.torch_core import to_detach
 from fasttransform import Pipeline
 from torch.utils.data import BatchSampler
@@ -29,6 +31,13 @@ from fastbatch.utils import checks, rng
 
 #: The arguments of `new` that can be set on a copy of the stock loader, without calling its constructor.
 _COPIED = {"get_idxs", "device", "shuffled", *stock.PIPELINES}
+
+
+class Consumer(NamedTuple):
+    """The learner that runs a pass over one of our loaders."""
+
+    learn: Learner
+    has_stock_loop: bool  # fastai's `all_batches` takes the batches, and only hands them to `one_batch`
 
 
 @dataclass(frozen=True)
@@ -68,11 +77,12 @@ class PlannedLoader:
     model_head: ModelHead
     _foreign: Any  # the loader that this one has replaced, unless that is fastai's; a script may want its `sampler`
 
-    #: A context around each pass, given the learner (or None) and the loader. loop/guards.py sets it.
-    around_pass: ClassVar[Callable[[Any, "PlannedLoader"], AbstractContextManager[Any]]] = lambda *_: nullcontext()
+    #: A context around each pass of a learner. loop/guards.py sets it.
+    around_pass: ClassVar[Callable[[Consumer, "PlannedLoader"], AbstractContextManager[Any]]]
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
         fastai_patches.patch_lr_find_on_ranks()
+        fastai_patches.mark_test_sets(PlannedLoader)
         if "transformers" in sys.modules:  # with `cbs=[TransformersCallback]`, fastai asks for a loss before it exists
             fastai_patches.allow_no_loss_func()
         vars(self).update(dl_state=dl_state, followers=[], current=None, _planned=False, model_head=ModelHead())
@@ -226,7 +236,7 @@ class PlannedLoader:
             kwargs["bs"] = kwargs.pop("batch_size")
         given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
         seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
-        test_set = dataset is not None and _called_by_test_dl()
+        test_set = kwargs.pop("test_set", False)  # from `test_dl`
         if test_set:  # one row for each item, in order, whatever the validation loader does
             given = {"shuffle": False, "drop_last": False, **checked(given)}
         options = _with_assigned(dl_state.options, given)
@@ -288,7 +298,7 @@ class PlannedLoader:
         return self.current
 
     def __iter__(self) -> Iterator[Any]:
-        consumer = _consumer()
+        consumer = _consumer(self)
         if _is_exported(self.dl_state.source) and self.dl_state.options.training:
             raise ValueError(
                 "This training loader has no items, as in an exported learner. To train, assign loaders with items to "
@@ -296,9 +306,9 @@ class PlannedLoader:
             )
         current = self.current if self._planned and self.current is not None else self.plan_pass()
         self._planned = False
-        with PlannedLoader.around_pass(consumer, self):
+        with nullcontext() if consumer is None else PlannedLoader.around_pass(consumer, self):
             batches = current.batches()
-            if consumer is None and self.dl_state.bad_item_log.of_test_set:  # `around_pass` sees to a learner's pass
+            if self.dl_state.bad_item_log.of_test_set and not (consumer and consumer.has_stock_loop):
                 batches = _while_complete(current, batches)
             yield from batches
 
@@ -340,23 +350,19 @@ class PlannedLoader:
         self.dl_state.shared.cache.clear()
 
 
-def _consumer() -> Any:
-    """Return the learner whose `all_batches` is looping over the calling generator, or None for any other loop.
+def _consumer(dl: PlannedLoader) -> Consumer | None:
+    """Return the learner whose method is looping over `dl` as its `learn.dl`, or None for any other loop.
 
     A loader from `rebatch` must guard a learner's pass even if the learner has no callback of ours. fastai tells a
-    loader nothing of its learner, and fastbatch does not patch `Learner`, so only the calling frame can tell.
+    loader nothing of its learner, so only the frame that iterates it can.
     """
     frame = inspect.currentframe()
     generator = frame and frame.f_back
     loop = generator and generator.f_back
-    return loop.f_locals.get("self") if loop and loop.f_code.co_name == "all_batches" else None
-
-
-def _called_by_test_dl() -> bool:
-    """Whether `new` was called by a `test_dl`. Its arguments are those of any `valid.new(dataset)`, and cannot tell."""
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    return caller is not None and caller.f_code.co_name == "test_dl"
+    owner = loop and loop.f_locals.get("self")
+    if loop is None or not isinstance(owner, Learner) or vars(owner).get("dl") is not dl:
+        return None
+    return Consumer(owner, has_stock_loop=loop.f_globals is vars(fastai.learner))
 
 
 def _is_exported(source: Source) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 
-from fastbatch.data.loader import PlannedLoader
+from fastbatch.data.loader import Consumer, PlannedLoader
 from fastbatch.data.workers.failures import explain_failure
 from fastbatch.distributed.local import require_ddp
 from fastbatch.loop.doubled import DoubledBatches
@@ -21,7 +21,6 @@ from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.way import loaded_item_count
 from fastbatch.utils import nested
-from fastbatch.utils.packages import is_fastai_function
 
 
 class _WorkerGuard(Wrapper):
@@ -89,34 +88,32 @@ class _ValidationGuard(Wrapper):
 
 
 @contextmanager
-def guard_pass(consumer: Any, dl: PlannedLoader) -> Iterator[None]:
-    """Attach the guards that apply, if `consumer` is a learner that is running a pass over `dl`."""
-    guards: list[Wrapper] = []
-    in_learner = isinstance(consumer, Learner) and vars(consumer).get("dl") is dl
-    if in_learner:
-        if consumer.training:
-            require_ddp(consumer)
-        if dl.current is not None:  # fastai has asked for `len` before the sampler drew this pass
-            consumer.n_iter = dl.current.length
-            dl.current.needs_every_row = "gather_preds" in vars(consumer)
-            start_log(consumer, dl)
-        if dl.dl_state.options.num_workers:
-            guards.append(_WorkerGuard(dl))
-        derived = dl.dl_state.options.val_mult is not None and not consumer.training
-        micro = next((cb for cb in consumer.cbs if getattr(type(cb), "position", None) is Position.MICRO_BATCH), None)
-        if derived and micro is None:
-            guards.append(_ValidationGuard(consumer, dl))
-        if derived and dl.current is not None and dl.dl_state.half:
-            is_stock_loop = is_fastai_function(type(consumer).all_batches)  # another might look into the batch
-            builds_alike = dl.dl_state.source.builds_rows_alike(masks_padding(consumer.model))
-            dl.current.in_halves = is_stock_loop and not builds_alike
-            guards.append(DoubledBatches(consumer, dl.current, micro and micro.sizes["valid"]))
+def guard_pass(consumer: Consumer, dl: PlannedLoader) -> Iterator[None]:
+    """Attach the guards that apply, for a learner's pass over `dl`."""
+    learn, iterator, dl_state = consumer.learn, dl.current, dl.dl_state
+    assert iterator is not None
+    if learn.training:
+        require_ddp(learn)
+    learn.n_iter = iterator.length  # fastai has asked for `len` before the sampler drew this pass
+    iterator.needs_every_row = "gather_preds" in vars(learn)
+    start_log(learn, dl)
+    guards: list[Wrapper] = [_WorkerGuard(dl)] if dl_state.options.num_workers else []
+    if dl_state.options.val_mult is not None and not learn.training:
+        micro = next((cb for cb in learn.cbs if getattr(type(cb), "position", None) is Position.MICRO_BATCH), None)
+        if micro is None:
+            guards.append(_ValidationGuard(learn, dl))
+        if dl_state.half:
+            builds_alike = dl_state.source.builds_rows_alike(masks_padding(learn.model))
+            iterator.in_halves = consumer.has_stock_loop and not builds_alike
+            guards.append(DoubledBatches(learn, iterator, micro and micro.sizes["valid"]))
     with ExitStack() as stack:
         for guard in guards:
-            stack.enter_context(Hooks.of(consumer).attached(guard))
+            stack.enter_context(Hooks.of(learn).attached(guard))
         yield
-    if in_learner and dl.current is not None and (lost := dl.current.lost) and dl.dl_state.bad_item_log.of_test_set:
-        warnings.warn(f"The loss and metrics leave out {len(lost)} skipped items of the test set.", stacklevel=2)
+    if iterator.lost and dl_state.bad_item_log.of_test_set:
+        warnings.warn(
+            f"The loss and metrics leave out {len(iterator.lost)} skipped items of the test set.", stacklevel=2
+        )
 
 
 # The data layer knows nothing of learners, so it is handed this function from above.
