@@ -117,7 +117,7 @@ class DDPCallback(RankCallback):
             return
         learn, where = self.learn, "the start of fit"
         comm = self.join(where)
-        sync_bn = self._wants_sync_bn()
+        sync_bn = self.wants_sync_bn()
         logger.debug("Rank %d of %d starts a fit on %s, with sync_bn=%s.", comm.rank, comm.world, comm.device, sync_bn)
         self._agree_on_setup(comm, where, dict(zip(("training", "validation"), learn.dls.loaders, strict=False)))
         consistency.broadcast_optimizer_state(comm, learn.opt)
@@ -187,7 +187,7 @@ class DDPCallback(RankCallback):
             for cb in fetchers:
                 stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
 
-    def _wants_sync_bn(self) -> bool:
+    def wants_sync_bn(self) -> bool:
         micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)
         if micro is not None:
             micro.check_sync_bn(bool(self.sync_bn))

@@ -138,7 +138,7 @@ def _try_local_batch_norm(
     session: TuningSession, phases: list[dict[str, float]], workers: int
 ) -> list[TrialResult] | None:
     """Time steps with `sync_bn=False` on each rank, if `DDPCallback` synchronises BatchNorm."""
-    if session.ddp is None or not all(session.run_and_gather(session.ddp._wants_sync_bn)):
+    if session.ddp is None or not all(session.run_and_gather(session.ddp.wants_sync_bn)):
         return None
     with patched(session.ddp, sync_bn=False):
         return _try_change(session, "sync_bn=False", phases, workers)
