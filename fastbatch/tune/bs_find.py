@@ -16,15 +16,12 @@ from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.communicator import waiting
 from fastbatch.output import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
+from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, bisect, doublings, open_session
 from fastbatch.tune.size_search import HEADROOM, MIN_EPOCH_STEPS, BatchSizeSearch, SizeTrial
-from fastbatch.tune.trial.stopwatch import device_wait
+from fastbatch.tune.stopwatch import device_wait
 from fastbatch.utils import checks
 
-_RETIME_SHARE = 0.75  # sizes with this share of the best speed are timed again
-_RETIMINGS = 3
-_STEEP_GAIN = 1.7  # after such a gain from one size to the next, the speed is far from its best
-_MAX_TRIAL_SECONDS = 0.5
+_MAX_TRIAL_SECONDS = 1.0
 _LIMIT_TEXTS = {
     Limit.MEMORY: "the largest that fits",
     Limit.TIME: "the largest for which there was time; raise time_limit to go on",
@@ -61,7 +58,7 @@ def bs_find(
     max_bs = checks.whole_number("max_bs", max_bs, least=min_bs)
     show_plot = checks.flag("show_plot", show_plot)
     with open_session(self, "bs_find", time_limit) as session:
-        train_state = session.sandbox.dl_state(0)
+        train_state = session.sandbox.train_state
         if train_state.options.bs is None:
             raise ValueError(
                 "The training loader makes its own batches, so bs_find has no size to vary. Set the size where they "
@@ -76,6 +73,8 @@ def bs_find(
     finders = [train] if valid is None else [train, valid]
     for finder in finders:
         finder.print_summary()
+    for note in session.notes:
+        say(note)
     if any(not p.requires_grad for p in self.model.parameters()):
         say("Part of the model is frozen, and will need more memory once it is not. Run bs_find after unfreeze().")
     if show_plot and session.comm.rank == 0:
@@ -92,7 +91,7 @@ def _validation_state(session: TuningSession) -> LoaderState | None:
 
 
 class _SizeFinder(BatchSizeSearch):
-    """Doubles the size, bisects if it runs out of memory, and times the best sizes again.
+    """Doubles the size, and bisects if it runs out of memory.
 
     With `train`, the finished search for the training loader, it looks for a validation size.
     """
@@ -102,7 +101,7 @@ class _SizeFinder(BatchSizeSearch):
             session,
             dl_state,
             scan_seconds=0.05 * session.time_limit,
-            trial_seconds=min(_MAX_TRIAL_SECONDS, session.time_limit / 100),
+            trial_seconds=min(_MAX_TRIAL_SECONDS, session.time_limit / 60),
             sync_seconds=_averaging_seconds(session) if train is None else 0.0,
             training_batch=None if train is None else train.samples.batch_maker(train.trials[0].size),
             without=(MicroBatchCallback,),  # it would hide running out of memory
@@ -123,41 +122,26 @@ class _SizeFinder(BatchSizeSearch):
         if items_per_rank < max_bs:
             max_bs, self.limit = max(1, items_per_rank), Limit.DATA
         min_bs = min(min_bs, max_bs)
-        self.limit = self._grow(min_bs, max_bs, reserve) or self.limit
+        for size in doublings(min_bs, max_bs):
+            if (limit := self.try_size(size, reserve)) is not None:
+                self.limit = limit
+                break
         if not self.trials:
             remedies = ("min_bs=1, " if min_bs > 1 else "") + "smaller inputs, a smaller model or mixed precision"
             raise torch.OutOfMemoryError(f"Not even {self.setting}={min_bs} fits in memory. Use {remedies}.")
         if self.too_large is not None:
-            self._bisect(min_bs, reserve)
-        for _ in range(_RETIMINGS):
-            self.time_again(self.near_best(_RETIME_SHARE), reserve)
+            bisect(self.trials[-1].size, self.too_large, lambda size: self._is_too_large(size, reserve))
+            size = int((1 - HEADROOM) * self.trials[-1].size)  # the largest that may be suggested
+            size -= size % 8 if size >= 32 else 0
+            if size >= min_bs and all(trial.size != size for trial in self.trials):
+                self.try_size(size, reserve)
 
-    def _grow(self, min_bs: int, max_bs: int, reserve: float) -> Limit | None:
-        """Double the size, and return the limit that stops it. While gains are steep, skip sizes and try them last."""
-        retiming = 0.25 * (self.session.time_left() - reserve)  # seconds set aside once the speed has levelled off
-        size, limit, skipped = min_bs, self.try_size(min_bs), []
-        while limit is None and size < max_bs:
-            skip = self.last_gain() > _STEEP_GAIN and 4 * size <= max_bs and self.can_skip_to(4 * size)
-            if skip and self.try_size(4 * size, reserve) is None:
-                skipped.append(2 * size)
-            else:
-                levelled_off = self.last_gain() < 1 / NEAR_BEST
-                limit = self.try_size(min(2 * size, max_bs), reserve + retiming if levelled_off else reserve)
-            size = self.trials[-1].size
-        for size in reversed(skipped):
-            self.try_size(size, reserve + retiming / 2)
-        return limit
-
-    def _bisect(self, min_bs: int, reserve: float) -> None:
-        """Find the largest size that fits, to within an eighth, and try the largest that leaves headroom."""
-        while self.too_large and self.too_large - (fits := self.trials[-1].size) > max(1, fits // 8):
-            if self.try_size((fits + self.too_large) // 2, reserve) is Limit.TIME:
-                self.limit = Limit.TIME
-                return
-        size = int((1 - HEADROOM) * self.trials[-1].size)
-        size -= size % 8 if size >= 32 else 0
-        if size >= min_bs and all(trial.size != size for trial in self.trials):
-            self.try_size(size, reserve)
+    def _is_too_large(self, size: int, reserve: float) -> bool | None:
+        limit = self.try_size(size, reserve)
+        if limit is Limit.TIME:
+            self.limit = limit
+            return None
+        return limit is Limit.MEMORY
 
     def candidates(self) -> list[SizeTrial]:
         """Return those that also leave an epoch enough steps, or the smallest if none does."""
@@ -166,7 +150,8 @@ class _SizeFinder(BatchSizeSearch):
     @property
     def suggested(self) -> int:
         """The smallest size near the best speed, among the candidates."""
-        return self.factor * self.near_best(NEAR_BEST)[0].size
+        best = max(map(self.rate, self.candidates()))
+        return self.factor * next(trial.size for trial in self.candidates() if self.rate(trial) >= NEAR_BEST * best)
 
     @property
     def largest(self) -> int:

@@ -17,7 +17,8 @@ from fastbatch.callback.ddp import DDPCallback
 from fastbatch.distributed import communicator, process_group
 from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
 from fastbatch.distributed.local import is_local
-from fastbatch.tune.trial.sandbox import Sandbox
+from fastbatch.tune.left_out import is_users
+from fastbatch.tune.sandbox import Sandbox
 from fastbatch.utils import checks, rng
 
 T = TypeVar("T")
@@ -35,6 +36,20 @@ class Limit(Enum):
     ARGUMENT = auto()  # `max_bs` or `max_workers`
 
 
+def doublings(first: int, last: int) -> Iterator[int]:
+    """Yield `first`, twice that and so on, and end on `last`. After 0 comes 1."""
+    yield first
+    while first < last:
+        first = min(max(1, 2 * first), last)
+        yield first
+
+
+def bisect(low: int, high: int, is_high: Callable[[int], bool | None]) -> None:
+    """Halve the gap between `low` and `high` until it is within an eighth, or until `is_high` cannot tell."""
+    while high - low > max(1, low // 8) and (answer := is_high(middle := (low + high) // 2)) is not None:
+        low, high = (low, middle) if answer else (middle, high)
+
+
 class TuningSession:
     """The state of one call. All ranks of the job take part, with or without a `DDPCallback`.
 
@@ -49,6 +64,12 @@ class TuningSession:
         self.sandbox = self.run(lambda: Sandbox(learn))
         self.bar: Any = None
         self.notes: list[str] = []  # what the user should know about the result
+        undeclared = [cb for cb in self.sandbox.left_out if is_users(cb) and not hasattr(cb, "run_in_trials")]
+        if names := [type(cb).__name__ for cb in undeclared]:
+            self.notes.append(
+                f"The trials left out {', '.join(names)}, which may log or save. To measure a callback's cost, set "
+                "run_in_trials = True on it."
+            )
 
     def gather(self, value: T) -> list[T]:
         """Return the `value` of each rank."""
@@ -91,7 +112,7 @@ def open_session(learn: Learner, caller: str, time_limit: float) -> Iterator[Tun
     with rng.fork_rng(), ExitStack() as stack:
         session = TuningSession(learn, caller, time_limit, comm, ddp)
         stack.callback(session.sandbox.close)
-        if not all(session.run_and_gather(lambda: len(session.sandbox.dl_state(0)))):
+        if not all(session.run_and_gather(lambda: len(session.sandbox.train_state))):
             raise ValueError(f"The training loader has no batches for {caller} to run. Check bs and the data.")
         if comm.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
             session.bar = progress_bar(range(100), leave=False)

@@ -7,7 +7,7 @@ The ranks compare their results after each size.
 import math
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -15,12 +15,11 @@ import torch
 
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.step.out_of_memory import is_out_of_memory
+from fastbatch.tune.memory import memory_of
+from fastbatch.tune.sample_batches import BatchMaker, SampleBatches
 from fastbatch.tune.session import Limit, TuningSession
-from fastbatch.tune.trial.memory import memory_of
-from fastbatch.tune.trial.result import TrialResult
-from fastbatch.tune.trial.runner import Replay, TrialLength, run_trial
-from fastbatch.tune.trial.sample_batches import BatchMaker, SampleBatches
-from fastbatch.tune.trial.stopwatch import Stopwatch
+from fastbatch.tune.stopwatch import Stopwatch
+from fastbatch.tune.trial import Replay, TrialLength, TrialResult, run_trial
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 
@@ -37,12 +36,7 @@ class SizeTrial:
     size: int
     peaks: list[int]  # bytes of memory, by rank
     has_headroom: bool  # on every rank
-    segments: list[TrialResult] = field(default_factory=list)  # timed on the slowest rank
-
-    @property
-    def median(self) -> TrialResult:
-        """The segment of median speed."""
-        return sorted(self.segments, key=TrialResult.seconds)[(len(self.segments) - 1) // 2]
+    timing: TrialResult  # some steps of median speed, on the slowest rank
 
 
 class BatchSizeSearch:
@@ -72,7 +66,7 @@ class BatchSizeSearch:
 
     def rate(self, trial: SizeTrial) -> float:
         """Return the items a second of one process."""
-        return trial.size / (trial.median.seconds() + self.sync_seconds)
+        return trial.size / (trial.timing.seconds() + self.sync_seconds)
 
     def last_gain(self) -> float:
         """Return the speed of the largest size as a multiple of the speed of the size before it."""
@@ -83,59 +77,37 @@ class BatchSizeSearch:
         largest = math.inf if self.too_large is None or not self.trials else (1 - HEADROOM) * self.trials[-1].size
         return [trial for trial in self.trials if trial.has_headroom and trial.size <= largest] or self.trials[:1]
 
-    def near_best(self, share: float) -> list[SizeTrial]:
-        """Return the candidates that reach `share` of the best speed among them."""
-        best = max(map(self.rate, self.candidates()))
-        return [trial for trial in self.candidates() if self.rate(trial) >= share * best]
-
     def try_size(self, size: int, reserve: float = 0.0) -> Limit | None:
         """Add `size` to `trials`, or return the limit that prevents it. `reserve` seconds must be left afterwards."""
         session, memory = self.session, self.memory
-        if size >= (self.too_large or math.inf):
-            return Limit.MEMORY
         if self.trials and self._expected_seconds(size) > session.time_left() - reserve:
             logger.debug("%s=%d is not tried: it would overrun the time limit.", self.setting, size)
             return Limit.TIME
         session.show_progress(f"{self.setting}={size}")
         began = perf_counter()
-        safe = self._is_safe(size)
+        safe = all(session.gather(memory.allows(self._forecast_peak(size))))
         peaks = self._gather_if_it_fits(lambda: self._measure_peak(size)) if safe else None
-        if peaks is not None:
+        if peaks is not None and (timing := self._time(size)) is not None:
             used, usable = peaks[session.comm.rank] - memory.baseline, memory.capacity - memory.baseline
-            trial = SizeTrial(size, peaks, has_headroom=all(session.gather(used <= (1 - HEADROOM) * usable)))
-            if self._time(trial):
-                self.trials = sorted([*self.trials, trial], key=lambda trial: trial.size)
-                spent = max(session.gather(perf_counter() - began))
-                self._setup_seconds = max(0.0, spent - self._seconds_in_steps(trial.median.seconds()))
-                return None
+            trial = SizeTrial(size, peaks, all(session.gather(used <= (1 - HEADROOM) * usable)), timing)
+            self.trials = sorted([*self.trials, trial], key=lambda trial: trial.size)
+            spent = max(session.gather(perf_counter() - began))
+            self._setup_seconds = max(0.0, spent - self._seconds_in_steps(timing.seconds()))
+            return None
         logger.debug("%s=%d %s out of memory.", self.setting, size, "ran" if safe else "is forecast to run")
         self.too_large = size
         return Limit.MEMORY
 
-    def can_skip_to(self, size: int) -> bool:
-        """Whether memory allows a jump to `size`, four times the last, with a wide margin for the forecast's error.
-
-        Skipping a doubling lets a search reach the fast sizes when the time limit is short.
-        """
-        return self._is_safe(4 * size)
-
-    def time_again(self, trials: list[SizeTrial], reserve: float = 0.0) -> None:
-        """Time `trials` once more, since a machine's speed drifts, if there are several and there is time for all."""
-        seconds = sum(self._expected_seconds(trial.size) for trial in trials)
-        if len(trials) > 1 and seconds <= self.session.time_left() - reserve:
-            for trial in trials:
-                self.session.show_progress(f"size {trial.size} again")
-                self._time(trial)
-
-    def _time(self, trial: SizeTrial) -> bool:
-        """Add timed segments to `trial`, and return whether its size still fitted in memory."""
+    def _time(self, size: int) -> TrialResult | None:
+        """Time steps on typical items, and return the segment of median speed, or None if memory runs out."""
         length = TrialLength(min_steps=2, min_seconds=self.trial_seconds, max_seconds=math.inf)
-        results = self._gather_if_it_fits(lambda: self._run(self.samples.batch_maker(trial.size), length))
-        if results is not None:
-            slowest = max((result.after_warmup() for result in results), key=TrialResult.seconds)
-            n = max(1, len(slowest.steps) // _SEGMENTS)
-            trial.segments += [slowest.select(slice(i, i + n)) for i in range(0, len(slowest.steps) - n + 1, n)]
-        return results is not None
+        results = self._gather_if_it_fits(lambda: self._run(self.samples.batch_maker(size), length))
+        if results is None:
+            return None
+        slowest = max((result.after_warmup() for result in results), key=TrialResult.seconds)
+        n = max(1, len(slowest.steps) // _SEGMENTS)
+        segments = [slowest.select(slice(i, i + n)) for i in range(0, len(slowest.steps) - n + 1, n)]
+        return sorted(segments, key=TrialResult.seconds)[(len(segments) - 1) // 2]
 
     def _seconds_in_steps(self, step: float) -> float:
         return 3 * step + max(step, self.trial_seconds)  # two steps for memory, one to warm up, and the timed ones
@@ -143,10 +115,7 @@ class BatchSizeSearch:
     def _expected_seconds(self, size: int) -> float:
         """Estimate how long `size` takes to try. A trial cannot be cut short, so only this keeps the time limit."""
         known = next((trial for trial in self.trials if trial.size >= size), self.trials[-1])
-        return self._seconds_in_steps(known.median.seconds() * max(1, size / known.size)) + self._setup_seconds
-
-    def _is_safe(self, size: int) -> bool:
-        return all(self.session.gather(self.memory.allows(self._forecast_peak(size))))
+        return self._seconds_in_steps(known.timing.seconds() * max(1, size / known.size)) + self._setup_seconds
 
     def _forecast_peak(self, size: int) -> float:
         """Extrapolate this rank's peak memory to `size`. Without this guard, a trial on the CPU could get us killed.
@@ -186,7 +155,7 @@ class BatchSizeSearch:
 
     def _run(self, batch: BatchMaker, length: TrialLength) -> TrialResult:
         replay = Replay(batch) if self.training_batch is None else Replay(self.training_batch, valid=batch)
-        return run_trial(self.session.sandbox, length, replay=replay, without=self.without)
+        return run_trial(self.session.sandbox, length, replay, without=self.without)
 
     def _gather_if_it_fits(self, work: Callable[[], T]) -> list[T] | None:
         """Return the result of `work()` on each rank, or None if it runs out of memory on any."""

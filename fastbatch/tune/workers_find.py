@@ -1,7 +1,7 @@
 """`Learner.workers_find`, which looks for the fewest workers with which the model does not wait for data."""
 
 # %% ../../nbs/tuning.ipynb #api
-from statistics import fmean
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,15 +13,12 @@ from fastbatch.data.workers import starting
 from fastbatch.environment import find_rank_info
 from fastbatch.output import say
 from fastbatch.tune import plots
-from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, open_session
-from fastbatch.tune.trial.result import TrialResult
-from fastbatch.tune.trial.runner import TrialLength, run_trial
+from fastbatch.tune.session import NEAR_BEST, Limit, TuningSession, bisect, doublings, open_session
+from fastbatch.tune.trial import TrialLength, TrialResult, run_trial
 from fastbatch.utils import checks
 from fastbatch.utils.log import logger
 
-_RETIME_SHARE = 0.8  # counts with this share of the best speed are timed again
-_RETIMINGS = 2
-_MAX_TRIAL_SECONDS = 2.0  # unless the trial has not had its steps by then
+_MAX_TRIAL_SECONDS = 3.0  # unless the trial has not had its steps by then
 _LIMIT_TEXTS = {
     Limit.TIME: "there was no time to try more. Raise time_limit",
     Limit.MEMORY: "more might not fit in memory or shared memory. Lower prefetch_factor or bs, or enlarge /dev/shm",
@@ -54,17 +51,19 @@ def workers_find(
         limit = finder.find(max_workers)
     if limit is not None:
         say(f"num_workers: with {max(finder.results)} the model still waited for data, and {_LIMIT_TEXTS[limit]}.")
+    for note in session.notes:
+        say(note)
     if show_plot and session.comm.rank == 0:
         plots.plot_curves([finder.curve()])
     return SuggestedWorkers(finder.suggested)
 
 
 class _WorkerFinder:
-    """Doubles the number of workers while that pays, bisects down to the fewest, and times the best counts again."""
+    """Doubles the number of workers while that pays, and bisects down to the fewest."""
 
     def __init__(self, session: TuningSession) -> None:
-        self.session, self.dl_state = session, session.sandbox.dl_state(0)
-        self.results: dict[int, list[list[TrialResult]]] = {}  # by number of workers, then by trial, then by rank
+        self.session, self.dl_state = session, session.sandbox.train_state
+        self.results: dict[int, list[TrialResult]] = {}  # by number of workers, then by rank
         self._available_memory = resources.available_memory()  # before any worker has started
         self._startup_seconds = 0.0  # what the last trial took besides its steps
         for reason in session.run_and_gather(lambda: starting.why_cannot_start(self.dl_state.builder())):
@@ -73,39 +72,33 @@ class _WorkerFinder:
 
     def rate(self, count: int) -> float:
         """Return the items a second of all ranks together, with `count` workers each."""
-        return fmean(sum(result.items_per_second for result in trial) for trial in self.results[count])
+        return sum(result.items_per_second for result in self.results[count])
 
     def waiting_share(self, count: int) -> float:
         """Return the share of a step in which the model waits for data, on the rank that waits most."""
-        return fmean(max(r.seconds("data") / r.seconds() for r in trial) for trial in self.results[count])
-
-    def near_best(self, share: float) -> list[int]:
-        """Return the counts that reach `share` of the best speed, the smallest first."""
-        best = max(map(self.rate, self.results))
-        return [count for count in sorted(self.results) if self.rate(count) >= share * best]
+        return max(result.seconds("data") / result.seconds() for result in self.results[count])
 
     @property
     def suggested(self) -> int:
         """The fewest workers near the best speed."""
-        return self.near_best(NEAR_BEST)[0]
+        best = max(map(self.rate, self.results))
+        return min(count for count in self.results if self.rate(count) >= NEAR_BEST * best)
 
     def find(self, max_workers: int) -> Limit | None:
         """Search. If more workers would still have helped, return the limit that ended the search."""
         max_workers, batches = min(self.session.gather(max_workers)), min(self.session.gather(len(self.dl_state)))
-        top, count, limit = min(max_workers, batches), 0, self._try_count(0)
-        while limit is None and count < top and not self._levelled_off():
-            count = min(max(1, 2 * count), top)
-            limit = self._try_count(count)
+        for count in doublings(0, min(max_workers, batches)):
+            if (limit := self._try_count(count)) is not None or self._levelled_off():
+                break
         if limit is None and max_workers < batches:
             limit = Limit.ARGUMENT
-        still_waits = self.suggested == max(self.results) and self.waiting_share(self.suggested) > 1 - NEAR_BEST
-        self._bisect()
-        for _ in range(_RETIMINGS):
-            best = self.near_best(_RETIME_SHARE)
-            if len(best) > 1 and sum(map(self._expected_seconds, best)) < self.session.time_left():
-                for count in best:
-                    self._try_count(count)
-        return limit if still_waits and not self._levelled_off() else None
+        enough = self.suggested
+        waits = enough == max(self.results) and self.waiting_share(enough) > 1 - NEAR_BEST and not self._levelled_off()
+        bisect(max((count for count in self.results if count < enough), default=enough), enough, self._is_enough)
+        return limit if waits else None
+
+    def _is_enough(self, count: int) -> bool | None:
+        return None if self._try_count(count) is not None else self.suggested == count
 
     def _levelled_off(self) -> bool:
         """Whether the model no longer waits, or two doublings have gained nothing. A single worker often gains none."""
@@ -115,28 +108,20 @@ class _WorkerFinder:
         stalled = max(map(self.rate, counts[:-2])) >= NEAR_BEST * max(map(self.rate, counts[-2:]))
         return stalled or self.waiting_share(counts[-1]) < 0.02
 
-    def _bisect(self) -> None:
-        """Try counts between the suggestion and the next smaller count, until those are within an eighth."""
-        while True:
-            enough = self.suggested
-            too_few = max((count for count in self.results if count < enough), default=enough)
-            if enough - too_few <= max(1, enough // 8) or self._try_count((too_few + enough) // 2) is not None:
-                return
-
     def _length(self, count: int) -> TrialLength:
         """Return a length that uses up the prefetched batches, and then sees each worker deliver several more."""
         limit = self.session.time_limit
-        return TrialLength(6 * max(1, count), min_seconds=min(_MAX_TRIAL_SECONDS, limit / 25), max_seconds=limit / 4)
+        return TrialLength(6 * max(1, count), min_seconds=min(_MAX_TRIAL_SECONDS, limit / 20), max_seconds=limit / 4)
 
     def _expected_seconds(self, count: int) -> float:
         nearest = max(known for known in self.results if known <= count)
-        length, step = self._length(count), max(result.seconds() for result in self.results[nearest][-1])
+        length, step = self._length(count), max(result.seconds() for result in self.results[nearest])
         return self._startup_seconds + min(length.max_seconds, max(length.min_seconds, length.min_steps * step))
 
     def _fits_in_memory(self, count: int) -> bool:
         """Whether `count` workers, and the batches that they hold, would take at most half of the free memory."""
         known = max(self.results)
-        result, ranks = self.results[known][0][self.session.comm.rank], find_rank_info().local_world
+        result, ranks = self.results[known][self.session.comm.rank], find_rank_info().local_world
         queued = ranks * count * (self.dl_state.options.prefetch_factor + 1) * result.batch_bytes
         taken = (self._available_memory - result.available_memory) * count / known if known else 0
         return queued <= resources.free_shared_memory() / 2 and taken <= self._available_memory / 2
@@ -152,14 +137,15 @@ class _WorkerFinder:
             return Limit.MEMORY
         session.show_progress(f"num_workers={count}")
         began = perf_counter()
-        result = run_trial(session.sandbox, self._length(count), comm=session.comm, options={"num_workers": count})
+        dl_state = replace(self.dl_state, options=replace(self.dl_state.options, num_workers=count))
+        result = run_trial(session.sandbox, self._length(count), dl_state, comm=session.comm)
         session.sandbox.close()
         if count:  # the first trial also pays for imports and caches, which no later one does
             in_steps = len(result.steps) * result.after_warmup().seconds()
             self._startup_seconds = max(session.gather(perf_counter() - began - in_steps))
         if len(result.steps) < 3 * count:  # these batches may all have been prefetched
             return Limit.TIME
-        self.results.setdefault(count, []).append(session.gather(result.after_warmup(count)))
+        self.results[count] = session.gather(result.after_warmup(count))
         return None
 
     def curve(self) -> plots.Curve:

@@ -1,10 +1,10 @@
 """Layers, datasets, losses and callbacks with a planted fault, delay or quirk."""
 
 import gc
-import time
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.util import register_after_fork
+from time import sleep
 
 import torch
 from fastai.callback.core import Callback
@@ -34,6 +34,11 @@ class Holds(nn.Module):
         return x
 
 
+def wait(seconds):
+    """Take this long: in real time, or on the `clock` of the tuning tests."""
+    sleep(seconds)
+
+
 class Waiting(Noisy):
     """A dataset that sleeps for each item, as one on a slow disk does."""
 
@@ -42,7 +47,7 @@ class Waiting(Noisy):
         self.seconds = seconds
 
     def __getitem__(self, i):
-        time.sleep(self.seconds)
+        wait(self.seconds)
         return super().__getitem__(i)
 
 
@@ -54,7 +59,7 @@ class Busy(nn.Module):
         self.step, self.item = step, item
 
     def forward(self, x):
-        time.sleep(self.step + self.item * len(x))
+        wait(self.step + self.item * len(x))
         return x
 
 

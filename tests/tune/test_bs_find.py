@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 from fastbatch import DDPCallback, MicroBatchCallback, WorkersCallback, dls_from_dsets, resources
-from fastbatch.tune.trial import memory
-from tests.helpers.planted import Busy
+from fastbatch.tune import bs_find, memory
+from tests.helpers.planted import Busy, wait
 from tests.helpers.processes import on_ranks, rank, run_python
 from tests.helpers.support import Noisy, learner, mlp, point_dls, points
 
@@ -42,20 +42,14 @@ def sizes(learn, **options):
     return learn.bs_find(**{"time_limit": 600, "show_plot": False, **options})
 
 
-@pytest.fixture(autouse=True)
-def brief_timings(monkeypatch):
-    """Trials have their fewest steps, so that a long time limit makes a test sure to finish but not slow."""
-    monkeypatch.setattr("fastbatch.tune.bs_find._MAX_TRIAL_SECONDS", 0)
-
-
-def test_the_smallest_size_near_the_best_speed_is_suggested(monkeypatch):
+def test_the_smallest_size_near_the_best_speed_is_suggested(monkeypatch, clock):
     monkeypatch.setattr("fastbatch.tune.bs_find.MIN_EPOCH_STEPS", 1)
 
     class Device(nn.Module):
         """Full at 16 rows in training and at 32 in validation. Beyond that it slows down."""
 
         def forward(self, x):
-            time.sleep(0.02 * max(1, len(x) / (16 if self.training else 32)) ** 2.5)
+            wait(0.02 * max(1, len(x) / (16 if self.training else 32)) ** 2.5)
             return x
 
     found = sizes(learner(point_dls(32, 64), mlp(Device())), min_bs=8)
@@ -63,17 +57,17 @@ def test_the_smallest_size_near_the_best_speed_is_suggested(monkeypatch):
 
 
 @pytest.mark.parametrize(("nprocs", "split", "most"), [(1, False, 16), (2, False, 8), (2, True, 16)])
-def test_the_suggestion_leaves_an_epoch_ten_steps(nprocs, split, most, capfd):
+def test_the_suggestion_leaves_an_epoch_ten_steps(nprocs, split, most, capfd, clock):
     def run():
         learn = learner(point_dls(160, 0), mlp(Busy(step=0.005)), cbs=DDPCallback(split, timeout=60))
         return sizes(learn, min_bs=4, max_bs=64)
 
     found = run() if nprocs == 1 else on_ranks(run, nprocs)[0]
-    assert found.bs <= most < found.max_bs
+    assert found.bs == most < found.max_bs
     assert f"above {most}, an epoch has fewer than 10 steps" in capfd.readouterr().out
 
 
-def test_the_largest_size_is_found_and_the_suggestion_leaves_headroom(capsys):
+def test_the_largest_size_is_found_and_the_suggestion_leaves_headroom(capsys, clock):
     """Neither micro-batches nor the guard on a derived val_bs may hide the limits."""
     dls = dls_from_dsets(points(400), points(400), bs=8)
     found = sizes(learner(dls, mlp(Limited(50, 100), Busy(step=0.005)), cbs=MicroBatchCallback()), min_bs=16)
@@ -135,6 +129,7 @@ def check_that_it_stays_inside_480_mib():
             time.sleep(0.02)
             return x * held[0]
 
+    bs_find._MAX_TRIAL_SECONDS = 0  # no fixture reaches this process
     sizes(learner(), max_bs=2)  # what a first trial imports is no part of the 480
     gc.collect()
     ceiling = memory.HostMemory().baseline + 480 * MIB
@@ -209,8 +204,8 @@ def test_an_error_on_one_rank_is_raised_on_all():
     on_ranks(run, 2)
 
 
-def test_the_time_limit_ends_the_search_and_that_is_said(capsys):
-    found = sizes(learner(point_dls(4000, 0), mlp(Busy(item=0.01))), time_limit=1)
+def test_the_time_limit_ends_the_search_and_that_is_said(capsys, clock):
+    found = sizes(learner(point_dls(400, 0), mlp(Busy(item=0.01))), time_limit=1)
     assert found.max_bs <= 16
     assert "raise time_limit" in capsys.readouterr().out
 

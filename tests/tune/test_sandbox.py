@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-import torch._dynamo  # DDP imports it, and would do so inside the time limit on each forked rank
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
@@ -26,6 +25,7 @@ from torch.utils import data
 
 from fastbatch import (
     DDPCallback,
+    FastStepCallback,
     MicroBatchCallback,
     ResumeCallback,
     ShapeLogCallback,
@@ -33,7 +33,7 @@ from fastbatch import (
     dls_from_dblock,
     dls_from_dsets,
 )
-from fastbatch.tune.trial.observers import is_observer
+from tests.helpers.planted import Busy
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import (
     Noisy,
@@ -49,16 +49,11 @@ from tests.helpers.support import (
     weights,
 )
 
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr("fastbatch.tune.diagnose.method._MIN_STEPS", 10)
-
-
+pytestmark = pytest.mark.usefixtures("one_larger_size")
 MEASUREMENTS = (
-    lambda learn: learn.diagnose(time_limit=0.3),
-    lambda learn: learn.bs_find(max_bs=4, time_limit=0.2, show_plot=False),
-    lambda learn: learn.workers_find(max_workers=1, time_limit=0.3, show_plot=False),
+    lambda learn: learn.diagnose(time_limit=600),
+    lambda learn: learn.bs_find(max_bs=2, time_limit=600, show_plot=False),
+    lambda learn: learn.workers_find(max_workers=1, time_limit=600, show_plot=False),
 )
 
 
@@ -101,6 +96,7 @@ def torch_learner():
 LEARNERS = {
     "ours": lambda _: learner(dls_from_dsets(Noisy(40), Noisy(9), bs=8, num_workers=1), noisy_model(), opt_func=ranger),
     "stock": lambda _: learner(stock_dls(), noisy_model(), cbs=[Averaging(), GradientAccumulation(30)], opt_func=Adam),
+    "to_fast": lambda _: learner(stock_dls(), noisy_model(), opt_func=Adam).to_fast(num_workers=0),
     "torch": lambda _: torch_learner(),
     "torch with callbacks": lambda _: torch_learner().add_cbs([WorkersCallback(0), MicroBatchCallback(4)]),
     "images": lambda path: learner(image_block().dataloaders(path, bs=8, num_workers=0), convnet(), cbs=MixUp()),
@@ -182,13 +178,13 @@ def test_hooks_that_a_callback_would_remove_after_the_fit_are_gone():
             self.learn.model[0].weight.register_hook(torch.zeros_like)
 
     learn, plain = learner(cbs=Hooking()), learner()
-    learn.diagnose(time_limit=0.1)
+    learn.diagnose(time_limit=1e-6)
     learn.remove_cb(Hooking).fit(1)
     plain.fit(1)
     assert_close(weights(learn), weights(plain), tolerance=0)
 
 
-def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys, caplog):
+def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys):
     class StepLogger(Callback):
         def after_batch(self):
             Path("steps.txt").touch()
@@ -204,6 +200,7 @@ def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(ca
         def before_batch(self):
             os.environ["SHAPED"] = "yes"
             self.learn.save("often")
+            self.learn.export()
 
         def after_train(self):
             Path("ended.txt").touch()
@@ -218,19 +215,73 @@ def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(ca
         EpochWriter(),
         BatchChanger(),
     ]
-    learn = learner(cbs=[*cbs, ResumeCallback("checkpoints", every=1)])
-    with learn.no_bar(), caplog.at_level("DEBUG", "fastbatch"):
+    learn = learner(point_dls(24), cbs=[*cbs, ResumeCallback("checkpoints", every=1), FastStepCallback()])
+    with learn.no_bar():
         for measure in MEASUREMENTS:
             measure(learn)
             assert os.environ.pop("SHAPED") == "yes"
     assert list(Path().iterdir()) == []
-    assert "epoch" not in capsys.readouterr().out
-    assert any("Trials leave out" in line and "StepLogger" in line for line in caplog.messages)
+    said = capsys.readouterr().out
+    assert "train_loss" not in said and said.count("The trials left out StepLogger, EpochWriter, which") == 3
 
 
 @pytest.mark.parametrize(
-    ("name", "silenced"),
-    [("ResumeCallback", True), ("ModelCheckpoint", True), ("GradientCheckpoint", False), ("LogitAdjustment", False)],
+    ("event", "attributes", "runs"),
+    [
+        ("after_loss", {}, True),
+        ("before_fit", {}, True),
+        ("after_batch", {}, False),
+        ("after_batch", {"run_in_trials": True}, True),
+        ("after_loss", {"run_in_trials": False}, False),
+        ("after_loss", {"remove_on_fetch": True}, False),
+    ],
 )
-def test_callbacks_are_told_apart_by_whole_words(name, silenced):
-    assert is_observer(type(name, (Callback,), {"after_batch": lambda self: None})()) == silenced
+def test_events_and_declarations_decide_whether_a_callback_runs_and_its_name_does_not(event, attributes, runs):
+    calls = []
+    named = type("CheckpointLogger", (Callback,), {event: lambda self: calls.append("class"), **attributes})()
+    plain = Callback(**{event: lambda self: calls.append("instance")})
+    vars(plain).update(attributes)
+    learner(cbs=[named, plain]).diagnose(time_limit=1e-6)
+    assert set(calls) == ({"class", "instance"} if runs else set())
+
+
+@pytest.mark.parametrize("nprocs", [1, 2])
+def test_callbacks_hear_one_pass_however_often_the_loader_runs_out(nprocs):
+    def run():
+        heard = []
+
+        class Listening(Callback):
+            def __call__(self, event):
+                if hasattr(self.learn, "lr_finder") and not event.endswith(("pred", "loss", "backward", "step")):
+                    heard.append(event)
+
+        learn = learner(point_dls(4 * nprocs, bs=2), cbs=[Listening(), DDPCallback(timeout=60)])
+        learn.workers_find(max_workers=1, time_limit=600, show_plot=False)
+        return heard
+
+    one_trial = ["before_fit", "before_epoch", "before_train", *["before_batch", "after_batch"] * 6]
+    for heard in [run()] if nprocs == 1 else on_ranks(run, nprocs):
+        assert heard == 2 * one_trial
+
+
+@pytest.mark.parametrize("inner", [lambda learn: learn.validate(), lambda learn: learn.fit(1)], ids=["validate", "fit"])
+def test_a_callback_may_start_a_pass_of_its_own_which_counts_as_its_cost_and_saves_nothing(inner, clock):
+    class Rehearsing(Callback):
+        busy = False
+
+        def after_step(self):
+            if not self.busy:
+                self.busy, kept = True, {name: getattr(self.learn, name) for name in ("dl", "xb", "yb", "loss", "pred")}
+                inner(self.learn)
+                self.busy = False
+                vars(self.learn).update(kept, training=True)
+
+        def after_epoch(self):
+            Path("weights.pth").touch()
+
+    learn = learner(point_dls(4, 3, bs=4, val_bs=1), mlp(Busy(step=0.01)), cbs=Rehearsing())
+    report = learn.diagnose(time_limit=1e-6)
+    assert report.phases[0]["callbacks"] >= 0.03 and report.phases[0]["forward"] == pytest.approx(0.01, abs=1e-3)
+    assert report.items_per_second * sum(report.phases[0].values()) == pytest.approx(4)
+    assert learn.bs_find(max_bs=2, time_limit=1e-6, show_plot=False).bs == 2
+    assert list(Path().iterdir()) == []

@@ -1,4 +1,4 @@
-"""The rules that turn measurements into lines of code to paste, each with an estimate of its largest gain."""
+"""The rules that turn measurements into lines of code to paste, each with its largest gain, and into notes."""
 
 import math
 from collections.abc import Iterator
@@ -13,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from fastbatch import resources
 from fastbatch.callback.sizes import BatchSizeCallback
 from fastbatch.callback.workers import WorkersCallback
-from fastbatch.data.loader import PlannedLoader
 from fastbatch.environment import find_rank_info
-from fastbatch.tune.diagnose.measurements import Measurements, local_seconds
-from fastbatch.tune.diagnose.report import Advice
+from fastbatch.tune.diagnose.measurements import LOCAL_PHASES, Measurements, local_seconds
+from fastbatch.tune.diagnose.report import PHASES, RAISE_TIME_LIMIT, Advice
 from fastbatch.tune.session import TuningSession
 
 _MIN_GAIN = 1.15  # a smaller gain is hard to tell from noise in so short a trial
@@ -36,8 +35,6 @@ class Adviser:
         self.seconds, self.step, self.workers = measured.seconds, measured.step_seconds, measured.workers
         self.load = measured.loading.seconds * fmean(measured.result.items)  # seconds for one process to build a batch
         self.busy = self.step - self.seconds["data"] - self.seconds["peers"]  # seconds in a step without any waiting
-        replaced = self.ddp is not None or self._has(WorkersCallback, BatchSizeCallback)
-        self.uses_stock_loader = not replaced and not isinstance(self.learn.dls.loaders[0], PlannedLoader)
 
     def advice(self) -> list[Advice]:
         """Return the changes worth making, the best first. Duplicated data leads, since it also changes the result."""
@@ -65,7 +62,7 @@ class Adviser:
         return f"learn.dls = rebatch(learn.dls, {name}={value})"
 
     def _sharding(self) -> Iterator[Advice]:
-        if self.measured.duplicated and self.ddp is None:
+        if self.measured.duplicated:
             unwrap = "learn.model = learn.model.module; " * isinstance(self.learn.model, DistributedDataParallel)
             why = "Nothing shards the items, so each rank does the whole epoch. " + _CHANGES_LEARNING
             yield Advice(f"{unwrap}learn.add_cb(DDPCallback())", len(self.measured.results), why)
@@ -82,12 +79,8 @@ class Adviser:
         if count > self.workers:
             waits = " Loading mostly waits, so the workers may outnumber the cores." * (count > cores)
             why = f"A batch takes {1e3 * self.load:.3g} ms to load and {1e3 * self.busy:.3g} ms to use.{waits}"
-        elif self.workers and self.uses_stock_loader:
-            count, why = self.workers, "A stock loader starts its workers anew for each epoch, and this keeps them."
-        else:
-            return
-        shortest_step = max(self.busy, self.load / count, on_cpu / cores)
-        yield Advice(self._code_to_set("num_workers", count), self.step / shortest_step, why)
+            shortest_step = max(self.busy, self.load / count, on_cpu / cores)
+            yield Advice(self._code_to_set("num_workers", count), self.step / shortest_step, why)
 
     def _loading(self) -> Iterator[Advice]:
         loading, waited = self.measured.loading, self.seconds["data"]
@@ -157,7 +150,7 @@ class Adviser:
             if saturated and not self._has(MixedPrecision, NonNativeMixedPrecision):
                 why = f"Forward and backward run in full precision; half may be {_HALF_PRECISION_GAIN} times as fast."
                 yield Advice("learn.to_fp16()", self._gain(in_model * (1 - 1 / _HALF_PRECISION_GAIN)), why)
-            if not (self.options.pin_memory if self.uses_stock_loader else self.dl_state.pinned):
+            if not (self.options.pin_memory if self.sandbox.uses_stock_loader else self.dl_state.pinned):
                 why = "Batches reach the GPU faster from page-locked memory. Batch transforms take as long as before."
                 yield Advice(self._code_to_set("pin_memory", True), self._gain(self.seconds["transfer"]), why)
         elif self.sandbox.device.type == "cpu" and saturated:
@@ -166,3 +159,26 @@ class Adviser:
             if cores > threads:
                 why = f"The model runs on {threads} of the {cores} cores that are free for it."
                 yield Advice(f"torch.set_num_threads({cores})", self._gain(in_model * (1 - threads / cores)), why)
+
+
+def notes(session: TuningSession, measured: Measurements) -> Iterator[str]:
+    """Yield the findings that no single line of code would fix, the most important first."""
+    world, seconds, steps = session.comm.world, measured.seconds, len(measured.result.steps)
+    if world > 1 and not measured.averages_gradients:
+        yield f"There is no DDPCallback, so gradients are never averaged: the {world} ranks train separate models."
+    if (rank := measured.straggler) is not None:
+        fastest = min(measured.phases, key=local_seconds)
+        phase = max(LOCAL_PHASES, key=lambda phase: seconds[phase] - fastest[phase])
+        lag = local_seconds(seconds) - local_seconds(fastest)
+        yield f'Rank {rank} takes {1e3 * lag:.3g} ms longer for a step than the fastest, mostly in "{PHASES[phase]}".'
+    if measured.efficiency is not None and measured.efficiency * world < 1 and not measured.duplicated:
+        yield f"One process alone is faster than these {world} together."
+    if measured.bottleneck == "data" and seconds["transfer"] > seconds["data"]:
+        yield "The batch transforms are the slow part. They run in the main process, where workers cannot help."
+    if measured.bottleneck == "overhead" and len(measured.larger_sizes) < len(measured.size_trials) - 1:
+        yield f"An epoch has only {len(measured.dl_state)} steps, so the batch cannot grow as far as would be fastest."
+    if session.sandbox.cold_cache and measured.bottleneck == "data":
+        yield "The cache is not yet filled, so these are the figures of a first epoch. Diagnose again after one."
+    if steps < max(5, 2 * measured.workers):
+        yield f"Only {steps} steps were measured, so the figures are rough. {RAISE_TIME_LIMIT}"
+    yield from session.notes

@@ -21,7 +21,7 @@ from fastbatch.data.images.suggestion import suggested_presize
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.loader_state import LoaderState, SharedLoaderState
 from fastbatch.data.steps import BatchRequest
-from fastbatch.tune.trial.stopwatch import Stopwatch
+from fastbatch.tune.stopwatch import Stopwatch
 from fastbatch.utils import nested
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -53,6 +53,7 @@ class _TimedBatch(NamedTuple):
 
 def profile_loading(dl_state: LoaderState, seconds: float) -> LoadingProfile:
     """Load items for at most about `seconds`, and return where the time went."""
+    dl_state.source.set_split()
     if not dl_state.source.in_workers:  # it makes its batches itself, and must do that here to be timed
         dl_state = replace(dl_state, options=replace(dl_state.options, num_workers=0))
     batches = _time_batches(dl_state, perf_counter() + seconds / 2)

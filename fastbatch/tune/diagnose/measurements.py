@@ -6,11 +6,14 @@ from statistics import fmean, median
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.tune.diagnose.loading import LoadingProfile
 from fastbatch.tune.diagnose.report import PHASES, Bottleneck
+from fastbatch.tune.sample_batches import loads_in_step
 from fastbatch.tune.size_search import MIN_EPOCH_STEPS, SizeTrial
-from fastbatch.tune.trial.phases import LOCAL_PHASES, SHARED_PHASES
-from fastbatch.tune.trial.result import TrialResult
-from fastbatch.tune.trial.sample_batches import loads_in_step
+from fastbatch.tune.trial import TrialResult
 
+#: The phases in which a rank works by itself.
+LOCAL_PHASES = ("data", "transfer", "forward", "backward", "optimizer", "callbacks", "gather")
+#: The phases in which it may wait for other ranks: `Communicator.sync`, and the averaging of gradients.
+SHARED_PHASES = ("messages", "averaging")
 _MIN_DISTINCT = 0.85  # below this share the ranks repeat each other; two that draw at random from one set come to 0.68
 _STRAGGLER_FACTOR = 1.25  # a straggler takes this many times as long as the other ranks
 
@@ -97,7 +100,7 @@ class Measurements:
         """Estimate the seconds of each local phase for the items of one step, were they in batches of `trial.size`."""
         present, scaled = self.size_trials[0], {}
         for phase in LOCAL_PHASES:
-            before, after = present.median.seconds(phase) / present.size, trial.median.seconds(phase) / trial.size
+            before, after = present.timing.seconds(phase) / present.size, trial.timing.seconds(phase) / trial.size
             was_timed = phase != "data" or loads_in_step(self.dl_state)
             scaled[phase] = self.seconds[phase] * (after / before if was_timed and before else 1.0)
         return scaled

@@ -2,6 +2,7 @@
 
 # %% ../../../nbs/tuning.ipynb #api
 import sys
+from dataclasses import replace
 from typing import Any
 
 from fastai.learner import Learner
@@ -13,16 +14,15 @@ from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.errors import RankError
 from fastbatch.output import say
-from fastbatch.tune.diagnose.advice import Adviser
+from fastbatch.plan import Shard
+from fastbatch.tune.diagnose.advice import Adviser, notes
 from fastbatch.tune.diagnose.loading import profile_loading
 from fastbatch.tune.diagnose.measurements import Measurements, local_seconds, phases_by_rank
-from fastbatch.tune.diagnose.notes import notes
+from fastbatch.tune.diagnose.overlap import distinct_share
 from fastbatch.tune.diagnose.report import RAISE_TIME_LIMIT, Diagnosis
-from fastbatch.tune.session import Limit, TuningSession, open_session
+from fastbatch.tune.session import Limit, TuningSession, doublings, open_session
 from fastbatch.tune.size_search import BatchSizeSearch, SizeTrial
-from fastbatch.tune.trial import overlap
-from fastbatch.tune.trial.result import TrialResult
-from fastbatch.tune.trial.runner import TrialLength, run_trial
+from fastbatch.tune.trial import TrialLength, TrialResult, run_trial
 from fastbatch.utils import checks
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -30,6 +30,7 @@ from fastbatch.utils.patches import patched
 _MIN_STEPS = 60  # of a trial, unless its time runs out first
 _MIN_HOST_SHARE = 0.1  # of a step in the optimizer and callbacks, below which `FastStepCallback` is not tried
 _MAX_GROWTH = 64  # the largest batch size that is tried, as a multiple of the present one
+_LEVELLED_OFF = 1.1  # after a smaller gain in speed, the batch size is not doubled again
 _NO_TIME_TO_GROW = f"There was no time to try a larger batch, so overhead counts as compute. {RAISE_TIME_LIMIT}"
 
 
@@ -70,7 +71,7 @@ def diagnose(
 
 def _measure(session: TuningSession) -> Measurements:
     """Run the trials, the most important first. The last takes whatever time is left."""
-    sandbox, limit, dl_state = session.sandbox, session.time_limit, session.sandbox.dl_state(0)
+    sandbox, limit, dl_state = session.sandbox, session.time_limit, session.sandbox.train_state
     workers = max(session.run_and_gather(lambda: _workers_in_use(dl_state)))
 
     session.show_progress("training steps")
@@ -80,7 +81,7 @@ def _measure(session: TuningSession) -> Measurements:
     session.show_progress("item transforms")
     with sandbox.entered(solo=True):
         profiles = session.run_and_gather(lambda: profile_loading(dl_state, 0.1 * limit))
-        distinct = _distinct_share(session, dl_state, results) if session.comm.world > 1 else None
+        distinct = distinct_share(session)
 
     phases = phases_by_rank(results)
     rate_alone = _rate_alone(session, dl_state, workers, local_seconds(phases[0])) if session.comm.world > 1 else None
@@ -98,18 +99,6 @@ def _workers_in_use(dl_state: LoaderState) -> int:
     return dl_state.workers_for(dl_state.builder()) if dl_state.source.in_workers else dl_state.worker_count()
 
 
-def _distinct_share(session: TuningSession, dl_state: LoaderState, results: list[TrialResult]) -> float | None:
-    """Return the share of the ranks' items that no other rank processes too, or None if that cannot be told."""
-    digests = [result.digests for result in results]
-    in_step = overlap.distinct_in_step(digests)
-    if session.ddp is not None:  # the plan is sharded exactly, but a dataset may ignore its index
-        return 1.0 if in_step is None else in_step
-    # Ranks that shuffle differently see other items in each step, and yet the same ones in an epoch.
-    items = session.run_and_gather(lambda: overlap.epoch_items(session.sandbox.loaders[0], dl_state))
-    in_epoch = overlap.distinct_share(items) if all(items) else overlap.distinct_in_trial(digests)
-    return min((share for share in (in_step, in_epoch) if share is not None), default=None)
-
-
 def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, step_seconds: float) -> float | None:
     """Return the items a second of rank 0 at the same batch size per process, while the other ranks wait."""
     seconds = min(0.2 * session.time_limit, session.time_left(), session.comm.timeout.total_seconds() / 2)
@@ -117,10 +106,11 @@ def _rate_alone(session: TuningSession, dl_state: LoaderState, workers: int, ste
         session.notes.append(f"There was no time to run one rank alone. {RAISE_TIME_LIMIT}")
         return None
     session.show_progress("one rank alone")
-    bs = dl_state.options.bs and dl_state.shard.local_bs(dl_state.options.bs)
-    options = None if session.ddp is None else {"bs": bs, "num_workers": workers}
+    bs, alone = dl_state.options.bs and dl_state.shard.local_bs(dl_state.options.bs), None
+    if session.ddp is not None:
+        alone = replace(dl_state, options=replace(dl_state.options, bs=bs, num_workers=workers), shard=Shard())
     length, waits = TrialLength(_MIN_STEPS + 6 * workers, seconds / 3, seconds), session.comm.rank > 0
-    result = session.run_and_gather(lambda: None if waits else run_trial(session.sandbox, length, options=options))[0]
+    result = session.run_and_gather(lambda: None if waits else run_trial(session.sandbox, length, alone))[0]
     return None if result is None else result.after_warmup(workers).items_per_second
 
 
@@ -171,18 +161,16 @@ def _try_larger_batches(
     if session.time_left() < 12 * step:
         notes.append(_NO_TIME_TO_GROW)
         return []
-    size, steps_are_short = dl_state.shard.local_bs(dl_state.options.bs), 200 * step < limit
+    size = present = dl_state.shard.local_bs(dl_state.options.bs)
     # A loader that makes its batches itself cannot fill one by repeating items.
     largest = size * (_MAX_GROWTH if dl_state.source.in_workers else min(_MAX_GROWTH, *session.gather(len(dl_state))))
     try:
         search = BatchSizeSearch(
-            session, dl_state, scan_seconds=0.03 * limit, trial_seconds=0.015 * limit, sync_seconds=phases[0]["sync"]
+            session, dl_state, scan_seconds=0.03 * limit, trial_seconds=0.02 * limit, sync_seconds=phases[0]["sync"]
         )
-        stopped_by = search.try_size(size)
-        while stopped_by is None and 2 * size <= largest and search.last_gain() > 1.1:
-            size = min(size * (4 if steps_are_short and search.can_skip_to(4 * size) else 2), largest)
-            stopped_by = search.try_size(size)
-        search.time_again(search.trials)
+        for size in doublings(present, largest):
+            if (stopped_by := search.try_size(size)) is not None or search.last_gain() < _LEVELLED_OFF:
+                break
     except RankError:
         raise
     except Exception as error:  # some models are built for one batch size, and the rest of the report still holds

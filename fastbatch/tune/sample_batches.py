@@ -15,7 +15,7 @@ from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources.text import SortedSource
 from fastbatch.data.steps import BatchRequest
 from fastbatch.plan import Shard
-from fastbatch.tune.trial.stopwatch import UNTIMED, Stopwatch
+from fastbatch.tune.stopwatch import UNTIMED, Stopwatch
 from fastbatch.utils import nested
 
 #: Returns a batch, on the device and transformed, and charges the time for that to the stopwatch.
@@ -40,6 +40,7 @@ class SampleBatches:
         self.may_miss_longest = False  # items differ in size, and there was no time to read them all
         self._builder = Builder(self.source, self.dl_state.options)  # a cache or fast_images would change no size
         self._loaded: dict[int, Any] = {}  # by the key's id, since a stream's keys are its raw items
+        self.source.set_split()
         if self.source.in_workers:  # otherwise the loader makes its batches itself
             self._scan(perf_counter() + seconds)
 

@@ -25,23 +25,26 @@ class Stopwatch:
     def __init__(self, wait: Callable[[], Any] = lambda: None) -> None:
         self.wait = wait
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._phase, self._since = UNTIMED, perf_counter()
+        self.current, self._since = UNTIMED, perf_counter()
+        self.interruptions = 0  # the `phase` blocks that are open
 
     def switch(self, phase: str) -> str:
         """Begin `phase`, and return the phase that ends."""
         self.wait()
-        now, ended = perf_counter(), self._phase
+        now, ended = perf_counter(), self.current
         self._seconds[ended] += now - self._since
-        self._phase, self._since = phase, now
+        self.current, self._since = phase, now
         return ended
 
     @contextmanager
     def phase(self, phase: str) -> Iterator[None]:
         """Run the block in `phase`, and then go back to the phase that it interrupted."""
         outer = self.switch(phase)
+        self.interruptions += 1
         try:
             yield
         finally:
+            self.interruptions -= 1
             self.switch(outer)
 
     def run(self, phase: str, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
