@@ -57,8 +57,9 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def in_distrib_ctx(learn: Learner) -> bool:
-    """Whether fastai's own distributed training is on. It goes by name, since importing the class needs Accelerate."""
-    return any(type(cb).__name__ == "DistributedTrainer" for cb in learn.cbs)
+    """Whether fastai's own distributed training is on. Its module loads Accelerate, so we do not import it."""
+    module = sys.modules.get("fastai.distributed")
+    return module is not None and any(isinstance(cb, module.DistributedTrainer) for cb in learn.cbs)
 
 
 # One rank working on its own

@@ -94,10 +94,10 @@ def test_the_barrier_is_replaced_wherever_it_was_imported(monkeypatch):
 
 @pytest.mark.parametrize("call", ["fit", "validate", "get_preds"])
 def test_only_a_learner_in_distrib_ctx_still_gathers(call, monkeypatch):
-    import fastai.distributed  # noqa: F401
-
     class DistributedTrainer(Callback):  # the real one needs a GPU
         pass
+
+    monkeypatch.setattr("fastai.distributed.DistributedTrainer", DistributedTrainer)
 
     def gathers(*cbs):
         gathered = []

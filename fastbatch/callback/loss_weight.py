@@ -5,15 +5,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
 from fastbatch.step.handlers import DeclaredWeight
 from fastbatch.utils import checks
 
 
 class LossWeightCallback(DeclaredWeight, HookedCallback):
     """Declares what a mean loss divides by, so that ranks and micro-batches need not gather their outputs."""
-
-    position = Position.LOSS_WEIGHT
 
     def __init__(
         self,

@@ -1,21 +1,20 @@
 """Surviving out-of-memory errors without changing the batch size."""
 
 # %% ../../nbs/survival.ipynb #api
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
 
 from fastbatch.distributed.sync_bn import find_sync_bn_layers, trains_batch_norm
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body
+from fastbatch.loop.wrapper import Body, Position
 from fastbatch.output import say
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.step import Step
 from fastbatch.utils import checks
 from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.patches import patched
 
 _MIN_BS_OF_BATCH_NORM = 16
 
@@ -55,7 +54,7 @@ class MicroBatchCallback(HookedCallback):
     def wrap_do_one_batch(self, inner: Body) -> None:
         learn, hooks = self.learn, self.hooks
         if learn.training and self._runner is not None:  # a callback runs the learner's step once more
-            with self._running(None):
+            with patched(self._runner.step, micro_update=None), patched(self, _runner=None):
                 inner()
             return
         with ExitStack() as stack:
@@ -63,7 +62,7 @@ class MicroBatchCallback(HookedCallback):
                 step = stack.enter_context(hooks.new_step())
                 stack.enter_context(step.computing())
             runner = MicroBatchRunner(step, inner)
-            stack.enter_context(self._running(runner))
+            stack.enter_context(patched(self, _runner=runner))
             self._run(runner)
 
     def _run(self, runner: MicroBatchRunner) -> None:
@@ -95,26 +94,12 @@ class MicroBatchCallback(HookedCallback):
             mid_pass=True,
         )
 
-    @contextmanager
-    def _running(self, runner: MicroBatchRunner | None) -> Iterator[None]:
-        outer, self._runner = self._runner, runner
-        try:
-            yield
-        finally:
-            self._runner = outer
-
     def _left_by_callbacks(self, step: Step) -> bool:
         """Whether a callback has called backward since the last step, so that there are gradients to keep."""
         if step.handlers.events.isdisjoint(("before_batch", "after_batch")):
             return False
         grads = [p.grad for p in named_parameters(self.learn).values() if p.grad is not None]
         return bool(grads) and bool(torch.stack([grad.any().to(grads[0].device) for grad in grads]).any())
-
-    def wrap_do_grad_opt(self, inner: Body) -> None:
-        if self._runner is None:
-            inner()
-        else:  # a micro-batch only adds its gradients; `runner.update` steps after the last one
-            self._runner.backward()
 
     def _smaller(self, size: int, error: BaseException) -> int:
         """Return the size to try after `size` has run out of memory, or explain why there is none."""

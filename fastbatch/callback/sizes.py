@@ -8,7 +8,7 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import checked, doubled_by_default, for_training, for_validation
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
+from fastbatch.loop.wrapper import Position
 from fastbatch.utils import checks
 
 

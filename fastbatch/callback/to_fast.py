@@ -13,8 +13,7 @@ from fastbatch.data.factories import rebatch
 from fastbatch.data.images.fast import fast_pipeline
 from fastbatch.data.images.opener import NotCoveredError
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, WithEvents
+from fastbatch.loop.wrapper import Body, Position
 
 _OF_THESE_LOADERS = ("bs", "val_bs", "n", "val_n", "presize")  # later ones, as for larger images, keep their own
 
@@ -56,8 +55,10 @@ class FastLoaders(HookedCallback):
             pairs = zip(given.loaders, learn.dls.loaders, strict=True)
             learn.dl = next((new for old, new in pairs if old is vars(learn).get("dl")), vars(learn).get("dl"))
 
-    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_fit(self, inner: Body) -> None:
         self.convert()
-        with_events(body)
+        inner()
 
-    wrap_train = wrap_validate = wrap_fit
+    def wrap_pass(self, inner: Body, training: bool) -> None:
+        self.convert()
+        inner()

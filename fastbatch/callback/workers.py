@@ -6,14 +6,11 @@ from typing import Any
 
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
 from fastbatch.utils import checks
 
 
 class WorkersCallback(HookedCallback):
     """Sets worker counts while it is attached. The learner's loaders are not changed, and neither are their sizes."""
-
-    position = Position.WORKERS
 
     def __init__(
         self,

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from fastai.callback.schedule import LRFinder
 from torch.nn.parallel import DistributedDataParallel
 
 from fastbatch import fastai_patches
 from fastbatch.distributed.process_group import current_rank_info
 
-#: Callbacks that are aware of the other ranks, by name since this layer cannot import them. `lr_find` may run anywhere.
-_RANK_AWARE_CALLBACKS = {"DDPCallback", "DistributedTrainer", "LRFinder"}
+
+class SharesFits:
+    """A callback that shares a fit among the ranks. By this base class, lower layers need not import `DDPCallback`."""
 
 
 def is_local() -> bool:
@@ -21,11 +23,11 @@ def is_local() -> bool:
 
 def lacks_ddp(learn: Any, cbs: Iterable[Any]) -> bool:
     """Whether this is one of several ranks that would each do all of a fit with `cbs`, without having said so."""
-    is_trial = "lr_finder" in vars(learn)  # of `diagnose` or a finder, whose own report names a missing callback
-    if is_trial or is_local() or isinstance(learn.model, DistributedDataParallel) or current_rank_info().world == 1:
+    if current_rank_info().world == 1 or is_local() or "lr_finder" in vars(learn):  # a search may run anywhere
         return False
-    classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
-    return not any(base.__name__ in _RANK_AWARE_CALLBACKS for cls in classes for base in cls.__mro__)
+    if isinstance(learn.model, DistributedDataParallel) or fastai_patches.in_distrib_ctx(learn):
+        return False
+    return not any(issubclass(cb if isinstance(cb, type) else type(cb), SharesFits | LRFinder) for cb in cbs)
 
 
 def require_ddp(learn: Any) -> None:

@@ -1,1 +1,1 @@
-"""How fastbatch takes part in a learner's training loop: hook points, their order, and each pass's loader."""
+"""How fastbatch takes part in a learner's loop. Read wrapper.py, then hooks.py and builtin.py."""

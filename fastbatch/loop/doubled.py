@@ -14,8 +14,7 @@ from fastbatch.distributed.metrics import is_mean
 from fastbatch.errors import RankError
 from fastbatch.loop.doubling_rules import may_run_as_one
 from fastbatch.loop.last_pass import split_last_batch
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
+from fastbatch.loop.wrapper import Body, OneBatch, Position, Wrapper
 from fastbatch.step.known_losses import is_library_loss, is_mean_over_items
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.way import loaded_item_count

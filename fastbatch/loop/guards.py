@@ -15,8 +15,7 @@ from fastbatch.loop.doubled import DoubledBatches
 from fastbatch.loop.doubling_rules import masks_padding
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.last_pass import start_log
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, OneBatch, Wrapper
+from fastbatch.loop.wrapper import Body, OneBatch, Position, Wrapper
 from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.way import loaded_item_count
@@ -26,7 +25,7 @@ from fastbatch.utils import nested
 class _WorkerGuard(Wrapper):
     """Explains the death of a worker. torch reports it from a signal handler, so it can surface anywhere in a step."""
 
-    position = Position.WORKER_GUARD
+    position = Position.BUILTIN
 
     def __init__(self, dl: PlannedLoader) -> None:
         self.dl = dl
@@ -45,7 +44,7 @@ class _WorkerGuard(Wrapper):
 class _ValidationGuard(Wrapper):
     """Keeps a validation size that we derived from ending a run, by using micro-batches if memory runs out."""
 
-    position = Position.VALIDATION_GUARD
+    position = Position.MICRO_BATCH
 
     def __init__(self, learn: Learner, dl: PlannedLoader) -> None:
         self.learn, self.dl = learn, dl

@@ -1,38 +1,46 @@
-"""The wrappers that are attached to one learner, and the state that they share."""
+"""Attaching wrappers to a learner, and leading its calls through them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from fastbatch.data.epoch_iterator import EpochIterator
-from fastbatch.data.loader import PlannedLoader
-from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
-from fastbatch.loop import builtin, patcher
-from fastbatch.loop.loaders import Loaders
-from fastbatch.loop.wrapper import Wrapper
-from fastbatch.step.handlers import Handlers
+from fastbatch.compat import LOOP_METHODS
+from fastbatch.loop.builtin import Builtin
+from fastbatch.loop.patcher import Patcher
+from fastbatch.loop.state import LoopState
+from fastbatch.loop.wrapper import PUBLIC_METHODS, Body, Method, Wrapper
+from fastbatch.step.autocast import run_restoring_autocast
 from fastbatch.step.step import Step
-from fastbatch.utils.log import logger
+from fastbatch.utils.patches import patched, without
+
+#: The hook point around each method of the learner.
+_HOOK_POINTS: dict[str, Method] = {
+    "one_batch": Wrapper.wrap_one_batch,
+    LOOP_METHODS["compute"]: Wrapper.wrap_do_one_batch,
+    LOOP_METHODS["event"]: Wrapper.wrap_event,
+}
+#: The methods of the learner that a `Step` takes over while it lasts.
+_OF_THE_STEP: dict[str, Method] = {
+    LOOP_METHODS["update"]: Step.update,
+    LOOP_METHODS["backward"]: Step.backward,
+    LOOP_METHODS["step"]: Step.optimize,
+}
 
 
-class Hooks:
+class Hooks(LoopState):
     """The wrappers of one learner. The learner holds this object while any is attached; an export never does."""
 
     ATTRIBUTE = "_fastbatch_hooks"
 
     def __init__(self, learn: Learner) -> None:
-        self.learn = learn
-        self.wrappers: list[Wrapper] = []  # from the outermost
-        self.replaced: dict[str, Any] = {}  # the wrapped methods, with what the instance had under each name
-        self.loaders = Loaders(learn, self._adjusting)
-        self.stages: list[str] = []  # the stages under way, such as ["fit", "epoch", "train", "batch"]
-        self.comm: Communicator = SingleProcessCommunicator()  # the ranks that share the present fit or pass
-        self.step: Step | None = None  # the step under way, if ranks or micro-batches may divide it
-        self.handlers: Handlers | None = None  # of the last such step in this pass
-        self.warned: set[str] = set()  # the subjects of the warnings that are given only once
+        super().__init__(learn)
+        self.patcher = Patcher(learn)
+        self._builtin = Builtin(self)
+        self._stand_ins: Mapping[str, Method] = {}
 
     @classmethod
     def of(cls, learn: Learner) -> "Hooks":
@@ -41,53 +49,42 @@ class Hooks:
         return hooks
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"learn": self.learn, "wrappers": self.wrappers, "replaced": self.replaced, "stages": self.stages}
+        return {"learn": self.learn, "wrappers": self.wrappers, "patcher": self.patcher}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Hooks.__init__(self, state["learn"])
+        Hooks.__init__(self, state["learn"])  # so a copy is in no stage
         vars(self).update(state)
-        self.stages.clear()  # the copied methods hold this same list, and a copy is in no stage
 
     # Attaching
 
     def attach(self, wrapper: Wrapper) -> None:
         """Put `wrapper` around the learner's methods."""
-        if not hasattr(type(wrapper), "position"):
-            raise TypeError(
-                f"{type(wrapper).__name__} has no `position`. Add a row to Position in fastbatch/loop/order.py, and "
-                "set the class's `position` to it."
-            )
-        self._set_wrappers(sorted([*self.wrappers, wrapper], key=lambda w: w.position))
-        logger.debug("Wrappers from the outermost: %s.", [type(w).__name__ for w in self.wrappers])
+        self.wrappers = sorted([*self.wrappers, wrapper], key=lambda each: each.position)
+        self._connect()
 
     def detach(self, wrapper: Wrapper) -> None:
         """Take `wrapper` off. After the last one, the learner's methods are as they were."""
-        self._set_wrappers([w for w in self.wrappers if w is not wrapper])
+        self.wrappers = [each for each in self.wrappers if each is not wrapper]
+        self._connect()
 
     @contextmanager
     def attached(self, wrapper: Wrapper) -> Iterator[None]:
-        """Attach `wrapper` inside the block, and keep any method that the user has since set on the learner."""
-
-        def change(method: Callable[[Wrapper], None]) -> None:
-            assigned = patcher.assigned_since(self.learn, self.replaced)
-            method(wrapper)
-            vars(self.learn).update(assigned)
-
-        change(self.attach)
+        """Attach `wrapper` inside the block."""
+        self.attach(wrapper)
         try:
             yield
         finally:
-            change(self.detach)
+            self.detach(wrapper)
 
-    def _set_wrappers(self, wrappers: list[Wrapper]) -> None:
-        patcher.uninstall(self.learn, self.replaced)
-        self.wrappers, self.replaced = wrappers, {}
-        # The seeds of stock loaders must last from fit to fit, so the hooks then stay, and `export` must stay wrapped.
-        if wrappers or self.loaders.stock_states:
-            self.replaced = patcher.install(self.learn, [*builtin.wrappers(self), *wrappers], self.stages)
-            vars(self.learn)[self.ATTRIBUTE] = self
-        else:
-            vars(self.learn).pop(self.ATTRIBUTE, None)
+    @contextmanager
+    def standing_in(self, methods: Mapping[str, Method]) -> Iterator[None]:
+        """Have the innermost wrappers call `methods` in place of the learner's own, inside the block."""
+        try:
+            with patched(self, _stand_ins=methods):
+                self._connect()
+                yield
+        finally:
+            self._connect()
 
     def refuse_duplicates(self, cbs: Any) -> None:
         """Refuse `cbs` if the learner would then have two of our callbacks of one class."""
@@ -102,36 +99,85 @@ class Hooks:
                 )
             kinds.append(kind)
 
-    def _adjusting(self) -> list[Wrapper]:
-        return [wrapper for wrapper in reversed(self.wrappers) if wrapper.adjusts_loaders]
+    def _connect(self) -> None:
+        """Lead each method of the learner through the wrappers that are attached now."""
+        # The seeds of stock loaders must last from fit to fit, so the hooks then stay, and `export` must stay wrapped.
+        if not self.wrappers and not self.loaders.stock_states:
+            self.patcher.uninstall()
+            vars(self.learn).pop(self.ATTRIBUTE, None)
+            return
+        vars(self.learn)[self.ATTRIBUTE] = self
+        if not (self.stages and self.patcher.slots):  # in mid-stage, a method may be patched for the moment
+            self.patcher.install([LOOP_METHODS["stage"], *_HOOK_POINTS, *_OF_THE_STEP, *PUBLIC_METHODS])
+        for name, slot in self.patcher.slots.items():
+            inner = self._stand_ins.get(name, slot.own)
+            if name in _HOOK_POINTS:
+                slot.wrapped = self._nested(_HOOK_POINTS[name], inner)
+            elif name in _OF_THE_STEP:
+                slot.wrapped = partial(self._through_step, _OF_THE_STEP[name], inner)
+            elif name in PUBLIC_METHODS:
+                slot.wrapped = partial(self._call_method, self._nested(Wrapper.wrap_method, inner, name), name)
+            else:
+                slot.wrapped = partial(self._run_stage, inner)
 
-    # What is under way
+    def _nested(self, hook_point: Method, inner: Method, *args: Any) -> Method:
+        """Return `inner` inside all the wrappers that override `hook_point`."""
+        for wrapper in sorted([self._builtin, *self.wrappers], key=lambda each: each.position)[::-1]:
+            if getattr(type(wrapper), hook_point.__name__) is not hook_point:
+                # Partials, not closures: `deepcopy(learn)` must give a learner whose methods act on the copy.
+                inner = partial(getattr(wrapper, hook_point.__name__), inner, *args)
+        return inner
 
-    @property
-    def fitting(self) -> bool:
-        """Whether this is a real fit: not `lr_find`, and not predictions made along the way."""
-        held = vars(self.learn)
-        return "fit" in self.stages and "lr_finder" not in held and "gather_preds" not in held
+    # What the learner's methods lead to
+
+    def _run_stage(self, with_events: Method, body: Body, stage: str, *rest: Any) -> None:
+        """Run `body` between the events of a `stage`. fastai runs all stages through this one method."""
+        if not self.stages and stage in ("fit", "validate"):
+            self._connect()  # the user may have set a method on the learner
+        self.stages.append(stage)
+        try:
+            if stage == "batch":
+                run_restoring_autocast(with_events, body, stage, *rest)
+            elif stage in ("train", "validate"):
+                body = self._nested(Wrapper.wrap_all_batches, body, stage == "train")
+                self._nested(Wrapper.wrap_pass, partial(with_events, body, stage, *rest), stage == "train")()
+            elif stage == "epoch":
+                self._nested(Wrapper.wrap_epoch, partial(with_events, body, stage, *rest))()
+            elif stage == "fit":
+                body = self._nested(Wrapper.wrap_do_fit, body)
+                self._nested(Wrapper.wrap_fit, partial(with_events, body, stage, *rest))()
+            else:
+                with_events(body, stage, *rest)
+        finally:
+            self.stages.pop()
+
+    def _through_step(self, method: Method, inner: Body) -> None:
+        if self.step is None:
+            inner()
+        else:
+            method(self.step, inner)
+
+    def _call_method(self, inner: Method, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "add_cbs":
+            self.refuse_duplicates(*args, **kwargs)  # before any is added: fastai would leave the earlier ones attached
+        with ExitStack() as stack:
+            if name == "export":
+                stack.enter_context(self._hidden())
+            return inner(*args, **kwargs)
 
     @contextmanager
-    def new_step(self, *sharing: Any) -> Iterator[Step]:
-        """Follow the learner's batch with a new `Step`, inside the block. It is given `sharing`, if ranks share it."""
-        learn, outer = self.learn, self.step
-        self.handlers = self.handlers.refreshed(learn) if self.handlers else Handlers(learn, learn.training)
-        self.step = step = Step(learn, self.handlers, self.current_iterator, self.warned, *sharing)
-        try:
-            yield step
-        finally:
-            self.step = outer
-            step.way.close()
-
-    @property
-    def current_iterator(self) -> EpochIterator | None:
-        """The iterator of the pass under way, if its loader is one of ours."""
-        passes = self.loaders.open_passes  # not `learn.dl`, which a nested pass leaves changed
-        return passes[-1].dl.current if passes and isinstance(passes[-1].dl, PlannedLoader) else None
-
-    @property
-    def first_step(self) -> int:
-        """The step at which the coming training pass starts, which is 0 unless it is being resumed."""
-        return max((wrapper.first_step() for wrapper in self.wrappers), default=0)
+    def _hidden(self) -> Iterator[None]:
+        """Hide every object of ours inside the block, so that an export opens where fastbatch is not installed."""
+        learn = self.learn
+        ours: list[Any] = [cb for cb in learn.cbs if isinstance(cb, Wrapper)]
+        # fastai's export clears the batch and replaces the optimizer, which must not happen on one rank in mid-fit.
+        cleared = ("dls", "opt", "dl", "xb", "yb", "pred", "loss")
+        kept = {name: vars(learn)[name] for name in cleared if name in vars(learn)}
+        with ExitStack() as stack:
+            stack.enter_context(self.patcher.hidden())
+            stack.enter_context(without(learn, self.ATTRIBUTE, *(cb.name for cb in ours)))
+            stack.enter_context(patched(learn, cbs=L([cb for cb in learn.cbs if cb not in ours]), **kept))
+            for metric in (*learn.metrics, getattr(getattr(learn, "recorder", None), "loss", None)):
+                if isinstance(getattr(metric, "accumulate", None), partial):  # ours, while ranks share a pass
+                    stack.enter_context(without(metric, "accumulate"))
+            yield

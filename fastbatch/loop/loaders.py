@@ -25,6 +25,7 @@ class OpenPass:
 
     given: Any  # the loader that fastai or a callback put in `learn.dl`
     dl: Any  # the loader that the pass iterates
+    first_step: int = 0  # of the plan; a later one if the pass is being resumed
 
 
 class Loaders:

@@ -37,7 +37,7 @@ def is_stateful(model: Any) -> bool:
 class MicroBatchRunner:
     """Runs one batch in micro-batches, by having the step's way call `compute`: the learner's forward, loss and update.
 
-    In training, the caller must route the learner's update to `backward` during `run`, and call `update` afterwards.
+    In training, each micro-batch only adds its gradients, and the caller calls `update` after `run`.
     """
 
     def __init__(self, step: Step, compute: Callable[[], None]) -> None:
@@ -58,7 +58,7 @@ class MicroBatchRunner:
                 step.sync_before_forward()
             retry = RetryPoint(learn, gradients_held)
         try:
-            with self._reenterable_autocasts():
+            with self._reenterable_autocasts(), patched(step, micro_update=self._backward):
                 self._run_until_it_fits(size, next_size, retry)
         except BaseException:
             if (nested.count_rows(learn.xb) or 0) < self.rows:
@@ -169,7 +169,7 @@ class MicroBatchRunner:
                     stack.enter_context(patched(cb, autocast=self._autocasts[-1]))
             yield
 
-    def backward(self) -> None:
+    def _backward(self) -> None:
         """Do the first half of the learner's update: `before_backward`, and backward."""
         learn, way = self.learn, self.way
         try:

@@ -18,6 +18,7 @@ from torch import Tensor
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.communicator import CANCELS, SingleProcessCommunicator, agreed_cancel, cancel_code
 from fastbatch.distributed.gradients import GradientReducer, parameters_in_graph
+from fastbatch.distributed.local import is_local
 from fastbatch.output import say
 from fastbatch.step.callback_backward import CallbackBackward
 from fastbatch.step.gathered import Gathered
@@ -25,6 +26,7 @@ from fastbatch.step.handlers import Handlers
 from fastbatch.step.parts import Part, combine
 from fastbatch.step.way import EmptyStepError, Refusal, Way
 from fastbatch.step.weighted import Weighted
+from fastbatch.utils.packages import package_of
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
@@ -73,6 +75,17 @@ def has_accumulated_gradients(learn: Any) -> bool:
     return any(isinstance(cb, GradientAccumulation) and vars(cb).get("count") for cb in learn.cbs)
 
 
+@contextmanager
+def _scaled_rates(opt: Any, factor: float) -> Iterator[None]:
+    """Scale the learning rates inside the block only, so that schedules never see a scaled rate and compound it."""
+    rates = [h["lr"] for h in opt.hypers]
+    opt.set_hyper("lr", [rate * factor for rate in rates])
+    try:
+        yield
+    finally:
+        opt.set_hyper("lr", rates)
+
+
 class Step:
     """One rank's part in one batch. Without a `reducer` it is the only rank, and just micro-batches divide the batch.
 
@@ -90,13 +103,15 @@ class Step:
         reducer: GradientReducer | None = None,
         forward_syncs: bool = False,  # the forward pass is itself a collective, as with SyncBatchNorm
         why_gather_inputs: str | None = None,  # on any rank
+        lr_factor: float = 1.0,  # of `scale_lr`
     ) -> None:
         self.learn, self.handlers, self.iterator, self.said = learn, handlers, iterator, said
-        self.reducer, self.forward_syncs = reducer, forward_syncs
+        self.reducer, self.forward_syncs, self.lr_factor = reducer, forward_syncs, lr_factor
         self.comm = SingleProcessCommunicator() if reducer is None else reducer.comm
         self.way = self._choose_way(handlers.why_gather_inputs or why_gather_inputs)
         self.event: str | None = None  # the event in which the user's code is running now
         self.in_micro_batches = False
+        self.micro_update: Callable[[], None] | None = None  # what a micro-batch does in place of the update
         self.callback_backward = CallbackBackward(learn, reducer)
         self.largest_slice = 0  # known only if the ranks have synced before the forward pass
         self.flags = StepFlags(0)  # those that any rank has set in the sync
@@ -147,10 +162,17 @@ class Step:
         finally:
             self.event = outer
 
-    # The sync of every step
+    # The update. Each `inner` is the learner's own method.
+
+    def update(self, inner: Callable[[], None]) -> None:
+        """Run backward and the optimizer, with their events. A micro-batch only adds its gradients."""
+        (self.micro_update or inner)()
 
     def backward(self, inner: Callable[[], None]) -> None:
-        """Sync, then run the learner's backward, `inner`, and average the gradients. Micro-batches do not come here."""
+        """Sync, run backward, and average the gradients. Micro-batches sync and average after the last of them."""
+        if self.reducer is None or self.in_micro_batches or self.event is not None or is_local():
+            inner()
+            return
         if cancel := self.sync():
             self.receive_loss()
             raise agreed_cancel(cancel)
@@ -160,12 +182,28 @@ class Step:
             with patched(self.learn, loss_grad=loss), self.way.backpropagating():
                 inner()
 
-        if self.reducer is None or self._keeps_gradients_local:
+        if self._keeps_gradients_local:
             run(loss)
         else:
             overlap = self.way.may_overlap and StepFlags.NO_OVERLAP not in self.flags
             self.reducer.backward(self._trainable, loss, run, overlap)
         self.receive_loss()
+
+    def optimize(self, inner: Callable[[], None]) -> None:
+        """Step the optimizer, unless some rank has cancelled since backward."""
+        if self.reducer is None or is_local():
+            inner()
+            return
+        if cancel := self.sync_before_optimizer():
+            raise agreed_cancel(cancel)
+        opt = self.learn.opt
+        # An optimizer of the user's may run a second backward pass, as SAM does.
+        is_known = all(package_of(type(each)) in ("fastai", "torch") for each in (opt, vars(opt).get("opt", opt)))
+        users_code = nullcontext() if is_known else self.running_users_code("the optimizer")
+        with users_code, nullcontext() if self.lr_factor == 1 else _scaled_rates(opt, self.lr_factor):
+            inner()
+
+    # The sync of every step
 
     def _may_reorder_collectives(self, part: Part) -> bool:
         """Whether this rank could start averaging a bucket at another place among the collectives of backward.

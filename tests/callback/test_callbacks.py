@@ -17,7 +17,6 @@ import fastbatch
 from fastbatch import BatchSizeCallback, DDPCallback, ShapeLogCallback, WorkersCallback, rebatch
 from fastbatch.compat import LOOP_METHODS
 from fastbatch.loop.hooks import Hooks
-from fastbatch.loop.patcher import METHOD_HOOKS
 from tests.helpers.support import Seen, float_dls, learner, mlp, point_dls, points, stock_dls, weights
 
 
@@ -46,7 +45,7 @@ def test_sizes_for_one_fit(make):
             and Hooks.of(learn).loaders.for_pass(learn.dls.train, True) is learn.dls.train
         )
     else:
-        assert not added & {Hooks.ATTRIBUTE, *METHOD_HOOKS, *LOOP_METHODS.values()}
+        assert not added & {Hooks.ATTRIBUTE, "one_batch", "export", *LOOP_METHODS.values()}
 
 
 def test_a_torch_loader_is_shuffled_anew_in_each_fit_and_the_export_stays_free_of_fastbatch():

@@ -1,18 +1,18 @@
-"""The hook points: each is reached, they nest as `Position` says, and a mistake in a wrapper is an error."""
+"""Wrappers nest by position, live with methods that the user sets, and leave the learner as it was."""
 
 import copy
-import logging
+from pathlib import Path
 
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.learner import Learner, load_learner
 
-from fastbatch import MicroBatchCallback
+from fastbatch import BatchSizeCallback, DDPCallback, MicroBatchCallback
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.hooks import Hooks
-from fastbatch.loop.order import Position
-from fastbatch.loop.patcher import METHOD_HOOKS, STAGE_HOOKS
-from fastbatch.loop.wrapper import Wrapper
+from fastbatch.loop.wrapper import Position, Wrapper
+from tests.helpers.processes import same_as_one_process
 from tests.helpers.support import learner, stock_dls, weights
 
 HOOK_POINTS = [name for name in vars(Wrapper) if name.startswith("wrap_")]
@@ -31,48 +31,62 @@ def noting(calls, position, *hook_points):
     return type("Noting", (Wrapper,), {"position": position, **{name: hook(name) for name in hook_points}})()
 
 
-def test_every_hook_point_is_tied_to_the_learner():
-    tied = *STAGE_HOOKS.values(), *METHOD_HOOKS.values(), Wrapper.wrap_with_events  # the next test shows it of the last
-    assert sorted(hook.__name__ for hook in tied) == sorted(HOOK_POINTS)
-
-
-def test_a_fit_enters_the_hook_points_in_the_documented_order_and_trains_as_stock_fastai():
+def test_a_fit_reaches_every_hook_point_and_trains_as_stock_fastai():
     calls, ours, stock = [], learner(stock_dls()), learner(stock_dls())
-    Hooks.of(ours).attach(noting(calls, Position.SHAPE_LOG, *set(HOOK_POINTS) - {"wrap_event", "wrap_add_cbs"}))
+    Hooks.of(ours).attach(noting(calls, Position.DEFAULT, *HOOK_POINTS))
     ours.fit(1), stock.fit(1)
-    assert [name.removeprefix("wrap_") for _, name in dict.fromkeys(calls)] == [
-        "fit_call", "fit", "with_events", "epoch", "train", "all_batches", "one_batch", "batch", "do_one_batch",
-        "do_grad_opt", "backward", "opt_step", "validate",
-    ]  # fmt: skip
+    assert {name for _, name in calls} == set(HOOK_POINTS)
     assert torch.equal(weights(ours), weights(stock))
 
 
-@pytest.mark.parametrize("hook_point", ["wrap_batch", "wrap_backward"])
+@pytest.mark.parametrize("hook_point", ["wrap_fit", "wrap_all_batches", "wrap_one_batch"])
 @pytest.mark.parametrize("direction", [1, -1])
 def test_wrappers_nest_by_position_in_whatever_order_they_come(hook_point, direction):
-    calls, learn, positions = [], learner(stock_dls()), [Position.DDP, Position.RESUME, Position.SHAPE_LOG]
+    calls, learn, positions = [], learner(stock_dls()), [Position.DDP, Position.RESUME, Position.DEFAULT]
     for position in positions[::direction]:
         Hooks.of(learn).attach(noting(calls, position, hook_point))
     learn.fit(1)
     assert [position for position, _ in calls[:3]] == positions
 
 
-def test_a_wrapper_below_micro_batching_runs_for_each_micro_batch():
+def test_a_wrapper_at_the_default_position_runs_for_each_micro_batch():
     calls, learn = [], learner(stock_dls(), cbs=MicroBatchCallback(6))
-    for position in (Position.RESUME, Position.SHAPE_LOG):
+    for position in (Position.RESUME, Position.DEFAULT):
         Hooks.of(learn).attach(noting(calls, position, "wrap_do_one_batch"))
     learn.fit(1)
-    assert [position for position, _ in calls[:4]] == [Position.RESUME, *[Position.SHAPE_LOG] * 2, Position.RESUME]
+    assert [position for position, _ in calls[:4]] == [Position.RESUME, *[Position.DEFAULT] * 2, Position.RESUME]
 
 
-def test_a_method_that_the_user_has_set_on_the_learner_is_wrapped_and_then_put_back():
-    calls, learn = [], learner(stock_dls())
-    own = learn.one_batch = lambda i, b: calls.append("own")
-    wrapper = noting(calls, Position.DDP, "wrap_one_batch")
-    Hooks.of(learn).attach(wrapper)
-    learn.one_batch(0, None)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_method_that_the_user_sets_on_the_learner_is_wrapped_and_then_put_back(when):
+    def run():
+        def backward():
+            (2 * learn.loss_grad).backward()
+
+        learn, ddp = learner(cbs=BatchSizeCallback() if when == "after" else None), DDPCallback(split_batches=True)
+        learn.add_cbs([ddp] * (when == "after"))
+        learn._backward = backward
+        learn.fit(1, cbs=[ddp] * (when == "before"))
+        learn.remove_cbs([DDPCallback, BatchSizeCallback])
+        assert learn._backward is backward
+        return weights(learn)
+
+    twice_the_rate = learner(lr=0.2)
+    twice_the_rate.fit(1)
+    assert torch.allclose(same_as_one_process(run, 2), weights(twice_the_rate))
+
+
+def test_a_method_that_the_user_puts_around_ours_runs_once_and_is_exported_without_fastbatch():
+    calls, learn = [], learner(stock_dls(val_bs=100), cbs=BatchSizeCallback())
+    Hooks.of(learn).attach(wrapper := noting(calls, Position.DEFAULT, "wrap_one_batch"))
+    earlier = learn.one_batch
+    learn.one_batch = lambda i, b: earlier(i, b)
+    learn.fit(1)
     Hooks.of(learn).detach(wrapper)
-    assert calls == [(Position.DDP, "wrap_one_batch"), "own"] and learn.one_batch is own
+    assert len(calls) == len(learn.dls.train) + 1
+    learn.export("model.pkl")
+    assert b"fastbatch" not in Path("model.pkl").read_bytes()
+    assert load_learner("model.pkl").one_batch.__name__ == "<lambda>" != Learner.one_batch.__name__
 
 
 def test_a_copy_made_in_mid_fit_is_in_no_stage_until_it_runs():
@@ -90,22 +104,8 @@ def test_a_copy_made_in_mid_fit_is_in_no_stage_until_it_runs():
 
 
 def test_a_misspelt_hook_point_is_refused():
-    with pytest.raises(TypeError, match=r"Slow\.wrap_backwards is not a hook point.*wrap_backward,"):
+    with pytest.raises(TypeError, match=r"Slow\.wrap_fits is not a hook point.*wrap_fit,"):
 
         class Slow(HookedCallback):
-            def wrap_backwards(self, inner):
+            def wrap_fits(self, inner):
                 inner()
-
-
-def test_a_wrapper_without_a_position_is_refused():
-    class Lost(HookedCallback):
-        pass
-
-    with pytest.raises(TypeError, match=r"Lost has no `position`.*loop/order\.py"):
-        learner(cbs=Lost())
-
-
-def test_the_log_names_the_wrappers(caplog):
-    with caplog.at_level(logging.DEBUG, "fastbatch"):
-        learner(cbs=MicroBatchCallback())
-    assert "Wrappers from the outermost: ['MicroBatchCallback']" in caplog.text

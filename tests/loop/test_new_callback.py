@@ -8,16 +8,13 @@ from fastai.callback.training import GradientAccumulation
 
 from fastbatch import DDPCallback, ResumeCallback
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import same_as_one_process
 from tests.helpers.support import learner, point_dls, weights
 
 
 class NewCallback(HookedCallback):
-    """Clips accumulated gradients in an event, and skips and counts every third optimizer step in a hook point."""
-
-    position = Position.SHAPE_LOG
+    """Clips accumulated gradients in an event, counts batches in a hook point, and skips every third step."""
 
     def __init__(self):
         self.calls = 0
@@ -25,14 +22,17 @@ class NewCallback(HookedCallback):
     def after_backward(self):
         torch.nn.utils.clip_grad_norm_(self.learn.model.parameters(), 0.05)
 
-    def wrap_opt_step(self, inner):
-        self.calls += 1
+    def before_step(self):
         if self.calls % 3 == 0:
             raise CancelStepException
-        inner()
+
+    def wrap_one_batch(self, inner, i, b):
+        self.calls += self.training
+        inner(i, b)
 
 
 NewCallback.__module__ = NewCallback.after_backward.__module__ = "fastbatch.callback.new"
+NewCallback.before_step.__module__ = "fastbatch.callback.new"
 
 
 def train(*cbs):

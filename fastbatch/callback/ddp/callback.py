@@ -4,7 +4,7 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -29,13 +29,12 @@ from fastbatch.distributed.communicator import Communicator, SingleProcessCommun
 from fastbatch.distributed.local import is_local, skip_collectives
 from fastbatch.distributed.metrics import single_rank_metric_values
 from fastbatch.distributed.single_rank import SingleRank
-from fastbatch.loop.wrapper import Body, OneBatch, WithEvents, chain
+from fastbatch.loop.wrapper import Body, OneBatch
 from fastbatch.output import plain_if_redirected, say
 from fastbatch.plan import Shard, derive_seed
-from fastbatch.step.step import Step, has_accumulated_gradients
+from fastbatch.step.step import has_accumulated_gradients
 from fastbatch.utils import checks, rng
 from fastbatch.utils.log import logger
-from fastbatch.utils.packages import package_of
 from fastbatch.utils.parameters import named_parameters
 from fastbatch.utils.patches import patched
 
@@ -86,7 +85,7 @@ class DDPCallback(RankCallback):
     @property
     def lr_factor(self) -> float:
         """The factor by which `scale_lr` multiplies learning rates."""
-        if self.scale_lr is None:  # every step asks, and `shard` reads the environment
+        if self.scale_lr is None:
             return 1.0
         return float(self.shard.world) if self.scale_lr == "linear" else math.sqrt(self.shard.world)
 
@@ -107,13 +106,13 @@ class DDPCallback(RankCallback):
         if self.active and self.shard.rank:
             quiet.disable_reporting(self.learn)
 
-    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_fit(self, inner: Body) -> None:
         if not self.active:
             if not is_local():  # an unknown launcher must not get a copy of the fit from each of its processes
                 process_group.checked_rank_info()
                 self._tell_of_idle_gpus()
             with plain_if_redirected():
-                with_events(body)
+                inner()
             return
         learn, where = self.learn, "the start of fit"
         comm = self.join(where)
@@ -132,11 +131,20 @@ class DDPCallback(RankCallback):
             stack.enter_context(plain_if_redirected())
             # Each rank draws its own dropout and batch augmentation. After the fit, the generators are as before it.
             stack.enter_context(rng.fork_rng(derive_seed(seed, comm.rank), cuda=True))
-            fit = SharedFit(gradients.GradientReducer(comm, self.ddp_kwargs), sync_bn, self._broadcast_buffers)
+            reducer = gradients.GradientReducer(comm, self.ddp_kwargs)
+            fit = SharedFit(reducer, sync_bn, self._broadcast_buffers, self.lr_factor)
             stack.enter_context(self._sharing(comm, fit, self._pass))
             if comm.rank:
                 stack.enter_context(quiet.silence_output(learn))
-            with_events(chain(partial(self._fetch_preds_alone, stack), body, partial(self._sync, "the end of fit")))
+            inner()
+
+    def wrap_do_fit(self, inner: Body) -> None:
+        if not self.active:
+            inner()
+            return
+        with self._fetching_preds_alone():
+            inner()
+        self.hooks.comm.sync("the end of fit").follow()  # one rank may have cancelled the fit after its last epoch
 
     def _tell_of_idle_gpus(self) -> None:
         if (gpus := torch.cuda.device_count()) > 1 and self.hooks.fitting and "idle GPUs" not in self.hooks.warned:
@@ -152,12 +160,6 @@ class DDPCallback(RankCallback):
                 # fastai carries them into the next fit.
                 self._fit.reducer.average(list(named_parameters(self.learn).values()), "accumulated gradients")
             self.hooks.comm.broadcast_tensors("the end of fit", self.learn.model.buffers())
-
-    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
-        with_events(chain(body, partial(self._sync, "the end of an epoch")) if self.active else body)
-
-    def _sync(self, where: str) -> None:
-        self.hooks.comm.sync(where).follow()
 
     @contextmanager
     def _sharing(self, comm: Communicator, fit: SharedFit | None, shared_pass: SharedPass | None) -> Iterator[None]:
@@ -180,12 +182,15 @@ class DDPCallback(RankCallback):
         if any(vars(module).get("sparse") is True for module in learn.model.modules()):
             raise ValueError("DDPCallback cannot average sparse gradients. Build the embeddings with sparse=False.")
 
-    def _fetch_preds_alone(self, stack: ExitStack) -> None:
+    @contextmanager
+    def _fetching_preds_alone(self) -> Iterator[None]:
         """`WandbCallback` adds a `FetchPredsCallback` on rank 0 only, which must then predict alone."""
         fetchers = [cb for cb in self.learn.cbs if isinstance(cb, FetchPredsCallback)]
-        if len({row[0] for row in self.hooks.comm.sync("the first epoch", [len(fetchers)]).follow().values}) > 1:
-            for cb in fetchers:
+        counts = {row[0] for row in self.hooks.comm.sync("the first epoch", [len(fetchers)]).follow().values}
+        with ExitStack() as stack:
+            for cb in fetchers if len(counts) > 1 else ():
                 stack.enter_context(patched(cb, after_validate=partial(self._locally, cb.after_validate)))
+            yield
 
     def wants_sync_bn(self) -> bool:
         micro = next((cb for cb in self.learn.cbs if isinstance(cb, MicroBatchCallback)), None)
@@ -201,23 +206,17 @@ class DDPCallback(RankCallback):
 
     # A pass
 
-    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
-        self._run_pass(with_events, body, training=True)
-
-    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_pass(self, inner: Body, training: bool) -> None:
         with plain_if_redirected():  # also outside a fit
-            self._run_pass(with_events, body, training=False)
+            if not self.active:
+                inner()
+            elif isinstance(self.learn.dl, PlannedLoader):
+                self._share_pass(inner, training)
+            else:  # a list of batches, as from `show_results`
+                with skip_collectives(), self._sharing(SingleProcessCommunicator(), self._fit, None):
+                    inner()
 
-    def _run_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
-        if not self.active:
-            with_events(body)
-        elif isinstance(self.learn.dl, PlannedLoader):
-            self._share_pass(with_events, body, training)
-        else:  # a list of batches, as from `show_results`
-            with skip_collectives(), self._sharing(SingleProcessCommunicator(), self._fit, None):
-                with_events(body)
-
-    def _share_pass(self, with_events: WithEvents, body: Body, training: bool) -> None:
+    def _share_pass(self, inner: Body, training: bool) -> None:
         learn, hooks = self.learn, self.hooks
         predicting, in_fit = "gather_preds" in vars(learn), hooks.comm.world > 1
         where = "the training pass" if training else "get_preds" if predicting else "validation"
@@ -233,10 +232,17 @@ class DDPCallback(RankCallback):
         else:
             shared = SharedValidation(hooks, comm, where)
         with self._sharing(comm, self._fit, shared), single_rank_metric_values(comm.own_group):
-            with_events(partial(shared.run, body))
+            inner()
         shared.broadcast_logged_values()
 
+    def wrap_all_batches(self, inner: Body, training: bool) -> None:
+        if self._pass is not None and self.active:
+            self._pass.run(inner)
+        else:
+            inner()
+
     def flush_metrics(self) -> None:
+        """Add to the metrics what would otherwise wait for the end of the pass. All ranks must call it."""
         if self._pass is not None:
             self._pass.flush_metrics()
 
@@ -245,10 +251,6 @@ class DDPCallback(RankCallback):
     def _running_pass(self) -> SharedPass | None:
         """Return the pass that the present batch is part of, unless this rank is working alone."""
         return self._pass if self._pass is not None and self._pass.running and not is_local() else None
-
-    def _shared_step(self) -> Step | None:
-        """Return the training step that the ranks are sharing, if they are."""
-        return self._pass.step if isinstance(self._pass, SharedTraining) and not is_local() else None
 
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if (shared := self._running_pass()) is not None:
@@ -269,38 +271,6 @@ class DDPCallback(RankCallback):
         else:
             inner()
 
-    def wrap_backward(self, inner: Body) -> None:
-        step = self._shared_step()
-        if step is None or step.in_micro_batches or step.event is not None:
-            inner()
-        else:
-            step.backward(inner)
-
-    def wrap_opt_step(self, inner: Body) -> None:
-        if (step := self._shared_step()) is None:
-            self._scaled_step(inner)
-            return
-        if cancel := step.sync_before_optimizer():
-            raise communicator.agreed_cancel(cancel)
-        # An optimizer of the user's may run a second backward pass, as SAM does.
-        opt = self.learn.opt
-        is_known = all(package_of(type(each)) in ("fastai", "torch") for each in (opt, vars(opt).get("opt", opt)))
-        with nullcontext() if is_known else step.running_users_code("the optimizer"):
-            self._scaled_step(inner)
-
-    def _scaled_step(self, inner: Body) -> None:
-        if self.lr_factor == 1:
-            inner()
-            return
-        # Scaled for this call only, so that schedules and callbacks never see a scaled rate and compound it.
-        opt = self.learn.opt
-        rates = [h["lr"] for h in opt.hypers]
-        opt.set_hyper("lr", [rate * self.lr_factor for rate in rates])
-        try:
-            inner()
-        finally:
-            opt.set_hyper("lr", rates)
-
     # Cancelling
 
     def _announce(self) -> None:
@@ -313,8 +283,8 @@ class DDPCallback(RankCallback):
         if not getattr(cancel, "agreed", False):
             if self.hooks.stages[-1] not in ("batch", "backward", "step"):
                 widest = self.hooks.comm.sync("a cancellation", cancel=code).cancel
-            elif (step := self._shared_step()) is not None:
-                widest = step.send_cancel(code)
+            elif isinstance(self._pass, SharedTraining) and self._pass.step is not None:
+                widest = self._pass.step.send_cancel(code)
         if widest > code:
             raise communicator.agreed_cancel(widest)
 

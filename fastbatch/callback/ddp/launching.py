@@ -23,6 +23,7 @@ from fastbatch.checkpoint.state.tracker import Tracker
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.launch import run_on_ranks
 from fastbatch.loop.loaders import Loaders
+from fastbatch.loop.patcher import Slot
 from fastbatch.loop.wrapper import Wrapper
 from fastbatch.utils import checks, pickling, rng
 from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
@@ -65,9 +66,9 @@ def launch(
 
 def _as_method(call: partial[Any]) -> partial[Any] | None:
     """Return `call` as a function of `Learner` with the learner as its first argument, or None if it is none."""
-    while isinstance(owner := getattr(call.func, "__self__", None), Wrapper):  # as `learn.fit` is, with our callbacks
-        call = partial(call.args[0], *call.args[1:], **call.keywords)
-    if isinstance(owner, Learner):
+    if isinstance(call.func, Slot):  # as `learn.load` is, with our callbacks
+        call = partial(call.func.own, *call.args, **call.keywords)
+    if isinstance(owner := getattr(call.func, "__self__", None), Learner):
         call = partial(call.func.__func__, owner, *call.args, **call.keywords)  # type: ignore[attr-defined]
     learn, name = next(iter(call.args), None), getattr(call.func, "__name__", "")
     return call if isinstance(learn, Learner) and getattr(type(learn), name, None) is call.func else None

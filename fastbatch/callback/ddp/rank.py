@@ -12,12 +12,11 @@ from fastai.losses import BaseLoss
 from fastcore.xtras import join_path_file
 
 from fastbatch.distributed import communicator, consistency, process_group
-from fastbatch.distributed.local import is_local, skip_collectives
+from fastbatch.distributed.local import SharesFits, is_local, skip_collectives
 from fastbatch.environment import RankInfo
 from fastbatch.fastai_patches import in_distrib_ctx
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Method, Wrapper
+from fastbatch.loop.wrapper import Method, Position, Wrapper
 from fastbatch.utils.parameters import named_parameters
 
 
@@ -36,7 +35,7 @@ def _device_for(wanted: torch.device, rank_info: RankInfo) -> torch.device:
     return torch.device("cpu")
 
 
-class RankCallback(HookedCallback):
+class RankCallback(SharesFits, HookedCallback):
     """The half of `DDPCallback` that is not about the training loop."""
 
     position = Position.DDP
@@ -104,9 +103,12 @@ class RankCallback(HookedCallback):
         with skip_collectives():
             return inner(*args, **kwargs)
 
-    wrap_predict = wrap_show_results = wrap_summary = _locally
+    def wrap_method(self, inner: Method, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name in ("predict", "show_results", "summary"):
+            return self._locally(inner, *args, **kwargs)
+        return self._load(inner, *args, **kwargs) if name == "load" else inner(*args, **kwargs)
 
-    def wrap_load(self, inner: Method, file: Any, *args: Any, **kwargs: Any) -> Any:
+    def _load(self, inner: Method, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Read the file on rank 0, which is the only one that wrote it, and send it to the others."""
         learn = self.learn
         if not self.active:

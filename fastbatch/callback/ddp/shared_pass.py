@@ -46,7 +46,7 @@ class SharedPass:
         dl.dl_state.epoch_seed.set_state(seed_state)
         if pinned is not None and order is not None:
             pinned[:] = order  # `get_preds` sorts by this list afterwards
-        self.iterator = iterator = dl.plan_pass(self.hooks.first_step if self.training else 0)
+        self.iterator = iterator = dl.plan_pass(self.hooks.loaders.open_passes[-1].first_step)
         layout, cached = iterator.layout, bool(dl.dl_state.options.cache)
         own_facts = {
             (self.role, "batch size"): layout.bs,
@@ -92,6 +92,7 @@ class SharedPass:
         """Log rank 0's values on all ranks, so that callbacks decide alike whatever a metric does."""
         recorder = vars(self.learn).get("recorder")
         if recorder is None or not self.started or not self.gatherer.metrics:
+            self.comm.sync(f"the end of {self.where}").follow()  # one rank may have cancelled the epoch since
             return
         values = self.comm.all_gather_object(f"the end of {self.where}", nested.detached(list(recorder.log)[1:]))
         if any(repr(own) != repr(values[0]) for own in values):

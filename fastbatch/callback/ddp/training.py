@@ -25,6 +25,7 @@ class SharedFit:
     reducer: GradientReducer
     sync_bn: bool  # run the model's BatchNorm layers as SyncBatchNorm
     broadcast_buffers: bool | None  # None if the user has not said
+    lr_factor: float
 
 
 class SharedTraining(SharedPass):
@@ -57,7 +58,8 @@ class SharedTraining(SharedPass):
     def one_batch(self, inner: OneBatch, batch: Any) -> None:
         step_info, outer = self.iterator.step_info, self.step
         assert step_info is not None
-        new_step = self.hooks.new_step(self.fit.reducer, self.forward_is_collective, self._why_gather_inputs)
+        fit = self.fit
+        new_step = self.hooks.new_step(fit.reducer, self.forward_is_collective, self._why_gather_inputs, fit.lr_factor)
         with self.gatherer.recording(step_info.index) as record, new_step as self.step:
             try:
                 inner(step_info.index, self.step.way.loaded(batch))

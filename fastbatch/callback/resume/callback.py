@@ -3,13 +3,13 @@
 # %% ../../../nbs/survival.ipynb #api
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from fastai.callback.core import CancelFitException
+from fastcore.imports import noop
 
 from fastbatch.callback.resume import finding
 from fastbatch.callback.resume.finished import FinishedFit
@@ -21,10 +21,9 @@ from fastbatch.checkpoint.state import csv_logs
 from fastbatch.data.epoch_iterator import EpochIterator
 from fastbatch.distributed.consistency import checksum
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, Method, OneBatch, WithEvents, chain
+from fastbatch.loop.wrapper import Body, OneBatch, Position
 from fastbatch.output import say
-from fastbatch.utils import checks, rng, signals
+from fastbatch.utils import checks, signals
 
 #: What torch raises when a loader's worker has gone.
 _LOST_WORKER = (RuntimeError, ConnectionError, EOFError, FileNotFoundError)
@@ -62,47 +61,55 @@ class ResumeCallback(HookedCallback):
         self.strict = checks.flag("strict", strict)
         self.folder = Path(path).expanduser().absolute()
         self._fit: _Fit | None = None
-        self._seed: int | None = None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "learn":  # `fit(cbs=)` attaches it after the call has begun
-            self._seed = rng.chosen_seed()
-
-    def wrap_fit_call(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
-        self._seed = rng.chosen_seed()  # before DDPCallback gives each rank a seed of its own
-        return inner(*args, **kwargs)
-
-    def wrap_fit(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_fit(self, inner: Body) -> None:
         if self.hooks.fitting:
-            self._run_fit(with_events, body)
+            self._run_fit(inner)
         else:
-            with_events(body)
+            inner()
 
-    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
-        restorer = self._restorer()
-        if restorer is None:
-            with_events(body)
-        elif self.learn.epoch < restorer.saved["epoch"]:
-            restorer.skip_epoch()
+    def wrap_do_fit(self, inner: Body) -> None:
+        if (fit := self._fit) is None or not self.hooks.fitting:
+            inner()
+            return
+        fit.saver.tracker.note_before_fit_done()
+        if fit.restorer is not None:
+            fit.restorer.load_results_so_far()
+        try:
+            inner()
+        except CancelFitException:
+            fit.saver.note_end_of_training()
+            raise
+        fit.saver.note_end_of_training()
+
+    def wrap_epoch(self, inner: Body) -> None:
+        fit = self._fit if self.hooks.fitting else None
+        if fit is None or fit.restorer is None:
+            inner()
+        elif self.learn.epoch < fit.restorer.saved["epoch"]:
+            fit.restorer.skip_epoch()
         else:
-            del restorer  # it holds a copy of the weights
-            self._run_and_require_restored(with_events, body)
+            self._run_and_require_restored(inner)
 
     def wrap_event(self, inner: Callable[[str], None], name: str) -> None:
-        fit = self._fit if name == "before_epoch" and self.hooks.stages == ["fit", "epoch"] else None
-        with nullcontext() if fit is None else fit.saver.tracker.noting_before_epoch():
-            inner(name)
+        fit = self._fit
+        if fit is not None and name == "before_epoch" and self.hooks.stages == ["fit", "epoch"]:
+            with fit.saver.tracker.noting_before_epoch():
+                inner(name)
+            return
+        inner(name)
+        if fit is not None and name == "before_train" and self.hooks.stages[-1] == "train" and self.hooks.fitting:
+            self._start_training_pass(fit)
 
     # Starting
 
-    def _run_fit(self, with_events: WithEvents, body: Body) -> None:
+    def _run_fit(self, inner: Body) -> None:
         with ExitStack() as stack:
             termination = stack.enter_context(self._catching_sigterm())
             locks: list[Callable[[], None]] = []  # only rank 0 has one
             on_first_rank(self.hooks, lambda: locks.append(stack.enter_context(files.locked(self.folder))))
-            script, saver, saved = finding.find(self.hooks, self.folder, self._seed, self.strict)
-            saver.files.renew = chain(*locks)
+            script, saver, saved = finding.find(self.hooks, self.folder, self.hooks.seed, self.strict)
+            saver.files.renew = locks[0] if locks else noop
             fit, finished = _Fit(saver, termination), None
             if saved is not None and saved.get("abandoned"):
                 fit.logs = saved.get("logs", {})
@@ -119,7 +126,7 @@ class ResumeCallback(HookedCallback):
                     script.lost_data = (loader_states(self.hooks)[0].source.dl.dataset if lost else None), lost
                     say(f"This fit has already finished. Its result was loaded from {self.path}.")
                 else:
-                    self._run_and_require_restored(with_events, partial(self._train, saver, body))
+                    self._run_and_require_restored(inner)
                     self._write(fit, saver.snapshot(None))
             except (Exception, KeyboardInterrupt):
                 finding.note_interruption(script, saver)
@@ -130,38 +137,17 @@ class ResumeCallback(HookedCallback):
         if termination.requested:  # it came too late to cut anything short
             raise signals.terminated()
 
-    def _restorer(self) -> InterruptedFit | None:
-        """Return the restorer while this fit has a checkpoint still to restore. `lr_find` and `get_preds` get None."""
-        return self._fit.restorer if self._fit is not None and self.hooks.fitting else None
-
-    def _run_and_require_restored(self, with_events: WithEvents, body: Body) -> None:
+    def _run_and_require_restored(self, stage: Body) -> None:
         """Run a stage, and raise if the checkpoint has still not been restored by its end."""
-        with_events(body)
+        stage()
         if self._fit is not None and self._fit.restorer is not None:
             raise self._fit.restorer.not_reached_error()
 
-    def _train(self, saver: Saver, body: Body) -> None:
-        """Run all that lies between `before_fit` and `after_fit`."""
-        saver.tracker.note_before_fit_done()
-        if self._fit is not None and self._fit.restorer is not None:
-            self._fit.restorer.load_results_so_far()
-        try:
-            body()
-        except CancelFitException:
-            saver.note_end_of_training()
-            raise
-        saver.note_end_of_training()
-
-    def first_step(self) -> int:
-        restorer = self._restorer()
-        return 0 if restorer is None else int(restorer.saved["step"])
-
-    def before_planning(self) -> None:
-        # Restoring waits until now, so that `before_train` cannot reset what has been restored.
-        if (fit := self._fit) is None or not self.hooks.fitting:
-            return
+    def _start_training_pass(self, fit: _Fit) -> None:
+        """Restore the checkpoint now, before the pass is planned and once `before_train` cannot reset anything."""
         if fit.restorer is not None:
             fit.restorer.before_planning()
+            self.hooks.loaders.open_passes[-1].first_step = int(fit.restorer.saved["step"])
         fit.saver.note_pass_start()
         if not fit.has_checkpoint:
             # Save the start too: by the first step's checkpoint, Ctrl-C may have left the model half trained, or the
@@ -172,13 +158,8 @@ class ResumeCallback(HookedCallback):
 
     # Training
 
-    def _own_pass(self) -> _Fit | None:
-        """Return the fit, if the pass under way is one of its own, and not one that a callback has started."""
-        return self._fit if self.hooks.stages[:-1] == ["fit", "epoch"] and self.hooks.fitting else None
-
-    def wrap_all_batches(self, inner: Body) -> None:
-        fit = self._own_pass()
-        if fit is None or self.hooks.stages[-1] != "train":
+    def wrap_all_batches(self, inner: Body, training: bool) -> None:
+        if (fit := self._fit) is None or not (training and self.hooks.in_own_pass):
             inner()
             return
         if fit.restorer is not None:
@@ -197,15 +178,15 @@ class ResumeCallback(HookedCallback):
     def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         if (fit := self._fit) is not None:
             fit.last_step = None
-            iterator = self.hooks.current_iterator if fit.batches_to_note and self._own_pass() else None
+            iterator = self.hooks.current_iterator if fit.batches_to_note and self.hooks.in_own_pass else None
             if iterator is not None and self.learn.training:
                 fit.batches_to_note -= 1
                 fit.saver.note_batch(iterator, b)
         inner(i, b)
 
     def after_planned_batch(self, iterator: EpochIterator) -> None:
-        fit, comm = self._own_pass(), self.hooks.comm
-        if fit is None or iterator.step_info is None:
+        fit, comm = self._fit, self.hooks.comm
+        if fit is None or iterator.step_info is None or not self.hooks.in_own_pass:
             return
         # Among ranks a request counts once all have heard of it, so that they stop at the same step.
         stop = fit.termination.requested if comm.world == 1 else comm.stopping

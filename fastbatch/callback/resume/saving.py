@@ -92,8 +92,8 @@ class Saver:
     def snapshot(self, iterator: EpochIterator | None, untrained: bool = False) -> dict[str, Any]:
         """Return all of a checkpoint but weights and optimizer. `iterator` is the pass under way, if any."""
         learn, dl_states = self.learn, loader_states(self.hooks)
-        for wrapper in self.hooks.wrappers:
-            wrapper.flush_metrics()
+        if ddp := next((cb for cb in learn.cbs if isinstance(cb, DDPCallback)), None):
+            ddp.flush_metrics()
         self._note_options()
         epoch_seeds = [dl_state.epoch_seed.get_state() for dl_state in dl_states]
         own = learner.rank_state(learn, self.rank)

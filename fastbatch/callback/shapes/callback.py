@@ -13,8 +13,7 @@ from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.sources import source_for
 from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, WithEvents
+from fastbatch.loop.wrapper import Body
 from fastbatch.output import say
 from fastbatch.step.way import loaded_item_count
 from fastbatch.utils import checks, nested
@@ -27,7 +26,6 @@ class ShapeLogCallback(HookedCallback):
     """Prints the sizes in effect, and then each run of equal batches with the reason why it differs."""
 
     order = ProgressCallback.order - 1  # so that the first line comes above fastai's table
-    position = Position.SHAPE_LOG
 
     def __init__(
         self,
@@ -80,27 +78,20 @@ class ShapeLogCallback(HookedCallback):
 
     # Recording
 
-    def wrap_epoch(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_epoch(self, inner: Body) -> None:
         fitting, complete = self.hooks.fitting, False
         try:
-            with_events(body)
+            inner()
             complete = True
         finally:
             if fitting:
                 self._close_epoch(complete)
 
-    def wrap_train(self, with_events: WithEvents, body: Body) -> None:
-        self._record_pass("train", with_events, body)
-
-    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
-        self._record_pass("valid", with_events, body)
-
-    def _record_pass(self, phase: str, with_events: WithEvents, body: Body) -> None:
-        """Record a pass of the fit itself, and not one that a callback has started."""
-        outer, own = self._recording, self.hooks.fitting and self.hooks.stages[:-1] == ["fit", "epoch"]
-        self._recording, self._last = self._open.setdefault(phase, Runs()) if own else None, None
+    def wrap_pass(self, inner: Body, training: bool) -> None:
+        runs = self._open.setdefault("train" if training else "valid", Runs()) if self.hooks.in_own_pass else None
+        outer, self._recording, self._last = self._recording, runs, None
         try:
-            with_events(body)
+            inner()
         finally:
             self._recording, self._last = outer, None
 

@@ -18,8 +18,7 @@ from fastbatch.callback.transformers.model_loss import ModelLoss
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.hooks import Hooks
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import Body, Method, WithEvents
+from fastbatch.loop.wrapper import Body, Method, OneBatch, Position
 from fastbatch.step.handlers import DeclaredWeight
 from fastbatch.utils import checks, rng
 from fastbatch.utils.packages import package_of
@@ -30,7 +29,7 @@ from fastbatch.utils.rollback import rolled_back
 _FED_METHODS = {
     "one_batch": "wrap_one_batch",
     compat.LOOP_METHODS["compute"]: "wrap_do_one_batch",
-    "predict": "wrap_predict",
+    "predict": "predict_through",
 }
 
 
@@ -87,7 +86,11 @@ class TransformersCallback(ModelFeeder, HookedCallback):
                 dl.model_head.several_classes = problem_type == "multi_label_classification"
                 dl.model_head.predicts_tokens = getattr(model, "get_output_embeddings", lambda: None)() is not None
 
-    def wrap_summary(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+    def wrap_method(self, inner: Method, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        ours: dict[str, Method] = {"predict": self.predict_through, "summary": self._summary, "export": self._export}
+        return ours[name](inner, *args, **kwargs) if name in ours else inner(*args, **kwargs)
+
+    def _summary(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         """Give fastai the batch in a tuple, from which it takes the inputs, and the main input first."""
         train = self.learn.dls.train
         if not isinstance(batch := train.one_batch(), Mapping):
@@ -120,17 +123,15 @@ class TransformersCallback(ModelFeeder, HookedCallback):
     # Metrics. Ranks send each other the sums of an `AvgMetric` after each batch, and for an `AccumMetric` the batch
     # itself, which they show to the `accumulate` that it had when the pass began.
 
-    def wrap_batch(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_one_batch(self, inner: OneBatch, i: int, b: Any) -> None:
         with _counting_labels(self, self.learn.metrics, AvgMetric):
-            with_events(body)
+            super().wrap_one_batch(inner, i, b)
 
-    def wrap_validate(self, with_events: WithEvents, body: Body) -> None:
+    def wrap_pass(self, inner: Body, training: bool) -> None:
         with _counting_labels(self, self.learn.metrics, AccumMetric):
-            with_events(body)
+            inner()
 
-    wrap_train = wrap_validate
-
-    def wrap_export(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+    def _export(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         """Export the learner with a plain callback in place of this one."""
         learn, loss = self.learn, _standalone(ModelLoss)()
         vars(loss).update(vars(self.model_loss), value=None)
@@ -163,7 +164,7 @@ def _standalone(kind: type) -> Any:
 
 
 def _remove_exported_feeder(learn: Any) -> None:
-    """Undo `wrap_export` in a learner that was loaded, so that a `TransformersCallback` can take over."""
+    """Undo `_export` in a learner that was loaded, so that a `TransformersCallback` can take over."""
     if (feeder := vars(learn).get("model_feeder")) is None:
         return
     learn.remove_cb(feeder)
@@ -171,9 +172,6 @@ def _remove_exported_feeder(learn: Any) -> None:
         learn.loss_func = noop
     for metric in learn.metrics:
         vars(metric).pop("accumulate", None)
-    hooks = vars(learn).get(Hooks.ATTRIBUTE)
+    Hooks.of(learn).patcher.uninstall()  # until the callback is attached
     for name in _FED_METHODS:
-        if hooks is not None and name in hooks.replaced:
-            hooks.replaced[name] = None
-        else:
-            del vars(learn)[name]
+        del vars(learn)[name]

@@ -48,7 +48,7 @@ def _padded(batches: list[Any], value: float) -> list[Any]:
 class ModelFeeder(Callback):
     """Makes `learn.x` the model's keyword arguments, `learn.y` the labels and `learn.pred` the logits.
 
-    The `wrap_` methods take the place of the learner's methods of the same name, which they get as `inner`.
+    The `wrap_` methods and `predict_through` take the place of the learner's, which they get as `inner`.
     """
 
     order = -90  # before any callback that reads the batch or the predictions
@@ -190,7 +190,7 @@ class ModelFeeder(Callback):
         name = getattr(self.learn.model, "main_input_name", "input_ids")
         return inputs[name] if name in inputs else next(iter(inputs.values()))
 
-    def wrap_predict(
+    def predict_through(
         self, inner: Callable[..., Any], item: Any, rm_type_tfms: Any = None, with_input: bool = False
     ) -> Any:
         """Predict as fastai does, but without its decoding of the batch, which fails on a mapping.

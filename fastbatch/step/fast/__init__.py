@@ -3,6 +3,7 @@
 Each part stands in for a function of fastai's. At every call it checks that this function is the one that would run,
 on values for which it gives the same result, and otherwise leaves the work to fastai.
 
+    methods.py     the learner's methods of a step, which call the others
     optimizer.py   SGD, RMSProp, Adam and RAdam on all parameters at once
     events.py      firing an event only to the callbacks that handle it
     recorder.py    the smoothed loss and the progress bar, without waiting for the device

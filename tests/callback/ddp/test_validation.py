@@ -212,13 +212,14 @@ def test_lr_find_before_the_callback_is_added_restores_every_rank():
 
 
 def test_fastais_own_distributed_training_still_gathers():
-    import fastai.distributed  # noqa: F401
+    import fastai.distributed
 
     class DistributedTrainer(Callback):  # the real one needs a GPU
         def after_validate(self):
             self.learn.gathered = to_detach(torch.tensor([rank()])).tolist()
 
     def run():
+        fastai.distributed.DistributedTrainer = DistributedTrainer
         learner(cbs=DDPCallback()).fit(1)
         learn = learner(stock_dls(), cbs=DistributedTrainer())
         learn.validate()
