@@ -29,6 +29,7 @@ from fastbatch.distributed.local import skip_collectives
 from fastbatch.distributed.sync_bn import find_sync_bn_layers
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.loaders import Loaders
+from fastbatch.loop.patcher import Patcher, Slot
 from fastbatch.loop.wrapper import Wrapper
 from fastbatch.sampler import DistributedBatchSampler
 from fastbatch.tune.left_out import END_EVENTS, is_left_out, is_users
@@ -36,6 +37,8 @@ from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import COLLECTIONS, DATA, FEW, MAPPINGS, Rollback
+
+_OURS = (Source, Hooks, Loaders, Patcher, Slot, DistributedBatchSampler)  # whose attributes a trial changes
 
 
 class Sandbox:
@@ -138,7 +141,7 @@ class _Snapshot(Rollback):
         self._walk(self._data, self._note_data)
 
     def opens(self, kind: type) -> bool:
-        return issubclass(kind, Source | Hooks | Loaders | DistributedBatchSampler) or super().opens(kind)
+        return issubclass(kind, _OURS) or super().opens(kind)
 
     def _walk(self, pending: list[Any], note: Callable[[Any], Iterable[Any]]) -> None:
         while pending:
