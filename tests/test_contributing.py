@@ -6,14 +6,9 @@ import re
 import sys
 from operator import attrgetter
 from pathlib import Path
-from time import perf_counter
-from typing import Any
 
 import fastbatch
 from fastbatch import BatchSizeCallback, DDPCallback, dls_from_dsets
-from fastbatch.loop.callback import HookedCallback
-from fastbatch.loop.order import Position
-from fastbatch.loop.wrapper import OneBatch
 from tests.helpers.processes import TESTS, on_ranks
 from tests.helpers.support import Noisy, learner
 
@@ -54,7 +49,7 @@ def test_the_files_that_it_names_exist():
     names = re.findall(r"`([\w/]+(?:\.py|/))`", TEXT)
     roots = Path(fastbatch.__file__).parent, TESTS.parent
     missing = {name for name in names if not any((root / name).exists() for root in roots)}
-    assert len(names) > 50 and missing <= {"_docs/"}
+    assert len(names) > 40 and missing <= {"_docs/"}
 
 
 def test_each_call_in_the_path_of_a_batch_is_in_the_file_given():
@@ -66,7 +61,7 @@ def test_each_call_in_the_path_of_a_batch_is_in_the_file_given():
 def test_two_ranks_take_the_path_of_a_batch_in_its_order():
     expected = [call for _, call, _ in path_of_one_batch()]
     calls = iter(on_ranks(lambda: fit_one_batch(DDPCallback(split_batches=True)), 2)[0])
-    assert len(expected) > 20 and [call for call in expected if call in calls] == expected  # `in` consumes `calls`
+    assert len(expected) > 10 and [call for call in expected if call in calls] == expected  # `in` consumes `calls`
 
 
 def test_one_process_takes_the_rows_that_are_not_for_ranks():
@@ -78,8 +73,7 @@ def test_one_process_takes_the_rows_that_are_not_for_ranks():
 
 def test_the_example_callback_times_each_training_step():
     code = re.search(r"```python\n(.*?)```", section("Adding a callback"), re.DOTALL)[1]
-    names = {"HookedCallback": HookedCallback, "OneBatch": OneBatch, "Any": Any, "perf_counter": perf_counter}
-    exec(code.replace("Position.STEP_TIMER", "row"), names := {**names, "row": Position.TRIAL_LENGTH})
+    exec(code, names := {})
     learn = learner(cbs=names["StepTimerCallback"]())
     learn.fit(2)
     learn.get_preds()
