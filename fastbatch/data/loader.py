@@ -412,8 +412,5 @@ def _new_source(source: Source, dataset: Any, cls: type | None, options: Options
         new = source_for(dl)
         new.torch_collation = source.torch_collation
         return new
-    asked = {name: vars(dl)[name] for name in kwargs.keys() & vars(dl).keys()}
-    template.carry_over(dl)
-    vars(dl).update(asked)
     template.dl = dl
     return template
