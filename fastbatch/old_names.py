@@ -1,4 +1,4 @@
-"""The names under which released versions stored or exported things that have since moved.
+"""The names under which released versions stored things that have since moved.
 
 A pickle holds the module, the class name and the attribute names of each object. Importing this module makes the old
 names resolve, so that old pickles load. When you rename a class that a pickled loader holds, add a row to `MOVED`.
@@ -13,11 +13,8 @@ from fastbatch.data.bad_items import BadItemLog
 from fastbatch.data.epoch_seed import EpochSeed, StockEpochSeed
 from fastbatch.data.loader_state import LoaderState, ProbeResults, SharedLoaderState
 from fastbatch.data.sources.base import Source
-from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.steps import Layout
 from fastbatch.data.workers.pool import WorkerPool
-from fastbatch.errors import RankError
-from fastbatch.tune.diagnose.report import Advice, Diagnosis
 
 
 class _Feed(LoaderState):
@@ -26,8 +23,6 @@ class _Feed(LoaderState):
     def __setstate__(self, state: dict[str, Any]) -> None:
         new_names = {"clock": "epoch_seed", "ledger": "bad_item_log", "family": "shared", "learned": "probed"}
         vars(self).update({new_names.get(name, name): value for name, value in state.items()})
-        if type(self.source) is Source:  # in those pickles, this name means the adapter for ordinary fastai loaders
-            self.source.__class__ = IndexedSource
         self.__class__ = LoaderState  # type: ignore[assignment]
 
 
@@ -36,10 +31,9 @@ MOVED: dict[str, dict[str, Any]] = {
     "fastbatch.data.bad_items": {"Ledger": BadItemLog},
     "fastbatch.data.clock": {"Clock": EpochSeed, "StockClock": StockEpochSeed},
     "fastbatch.data.feed": {"Feed": _Feed, "Family": SharedLoaderState, "Learned": ProbeResults},
+    "fastbatch.data.sources.indexed": {"IndexedSource": Source},
     "fastbatch.data.tasks": {"Layout": Layout},
     "fastbatch.data.workers.pool": {"Pool": WorkerPool},
-    "fastbatch.distributed.team": {"RankError": RankError},
-    "fastbatch.tune.report": {"Advice": Advice, "Diagnosis": Diagnosis},
 }
 
 for _name, _contents in MOVED.items():

@@ -1,10 +1,13 @@
 """Items that fail to load: naming them in an error, or listing them if `max_bad_items` lets them be skipped."""
 
+import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
 
-from fastbatch.errors import ItemError as ItemError  # also public under this module
+from fastbatch.errors import ItemError
 
 _NAMED = 100  # the most items that the error for missing rows names
 
@@ -57,6 +60,31 @@ class BadItemLog:
         return (
             f"{message}\nThat is more than max_bad_items={most}. Repair them or raise the limit. The others:{earlier}"
         )
+
+
+def name_item(dataset: Any, key: Any) -> str:
+    """Return the item's index, with its path or its row if the dataset has a list of those."""
+    index = key
+    while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
+        dataset, index = dataset.dataset, dataset.indices[index]
+    for name in ("items", "samples", "files", "paths"):
+        try:
+            items = getattr(dataset, name)
+            raw = items.iloc[index] if hasattr(items, "iloc") else items[index]
+        except (AttributeError, LookupError, TypeError):
+            continue
+        if hasattr(items, "iloc") and hasattr(raw, "to_dict"):
+            return f"item {key} (row {raw.name}: {_brief(raw.to_dict())})"
+        return f"item {key} ({_brief(raw)})"
+    return f"item {key}"
+
+
+def _brief(raw: Any) -> str:
+    if isinstance(raw, dict):
+        return ", ".join(f"{name}={_brief(value)}" for name, value in list(raw.items())[:6])
+    if isinstance(raw, tuple) and raw:
+        return _brief(raw[0])
+    return str(raw)[:400] if isinstance(raw, str | PathLike) else reprlib.repr(raw)
 
 
 def missing_rows_error(names: Sequence[str]) -> ItemError:

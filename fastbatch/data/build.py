@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from fastai.data.load import SkipItemException
+from fastcore.imports import noop
 from torch.utils.data import get_worker_info
 
 from fastbatch import compat
@@ -57,8 +58,14 @@ class Builder:
         self.source, self.options, self.owned_seed = source, options, owned_seed
         self.pipeline, self.dataset_cache = pipeline, dataset_cache  # without them, the source makes each item itself
         self.allocate: Callable[[int], Bytes] = memory_reuse.reusable_bytes  # gives the memory for a large batch
-        self._fetch = source.fetcher() if pipeline is None else None
+        self._fetch = stock.fetcher(source.dl) if pipeline is None else None
         self._whole_batch = pipeline.whole_batch if pipeline and dataset_cache is None else None
+
+    def start_worker(self, worker: int) -> None:
+        """Call the loader's own hooks for a new worker."""
+        self.source.dl.wif()
+        if self.source.worker_init_fn is not None:
+            self.source.worker_init_fn(worker)
 
     def __call__(self, request: BatchRequest) -> BatchResult:
         if not len(request.keys):
@@ -123,13 +130,14 @@ class Builder:
             logger.debug("Loading this batch item by item: __getitems__ has failed", exc_info=True)
             return None
         if not isinstance(fetched, list) or len(fetched) != len(request.keys):
-            batch = self.source.collate_fetched(fetched)
+            batch = self.source.collate(fetched) if self.source.collates_fetched else None
             return None if batch is None else BatchResult(batch)
         if drew:
             logger.debug("No longer using __getitems__: it draws random numbers, and each item must have its own seed")
             self._fetch = None
             return None
-        return self._item_by_item(request, fetched, lambda item, seed: self.source.transform(item))
+        after_item = self.source.dl.after_item if stock.transforms(self.source.dl.after_item) else noop
+        return self._item_by_item(request, fetched, lambda item, seed: after_item(item))
 
     def load_item(self, key: Any, seed: int) -> Any:
         """Return one item without collating it, or None if it is skipped or fails to load."""
@@ -176,7 +184,8 @@ class Builder:
             return self._collate_seeded(request, items)
         if not any(map(len, request.around)):
             return batch
-        if self._generators.drew_since(seeds) or (mappings.padding_may_matter(batch) and not self.source.stacks()):
+        drew = self._generators.drew_since(seeds)
+        if drew or (mappings.padding_may_matter(batch) and not stock.only_stacks(self.source.dl)):
             return self._cut_from_whole(request, len(items)) or batch
         return batch
 
@@ -238,7 +247,7 @@ class Builder:
 
     def _collate(self, items: list[Any]) -> Any:
         """Collate as the source does, except that large images are stacked straight into reusable memory."""
-        if all(type(item) is tuple and len(item) > 1 for item in items) and self.source.stacks():
+        if all(type(item) is tuple and len(item) > 1 for item in items) and stock.only_stacks(self.source.dl):
             images = memory_reuse.stack_uint8([item[0] for item in items], self.allocate)
             if images is not None:
                 others = [item[1:] for item in items]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastbatch.data.owned import find_generators
 from fastbatch.data.sources import Source
 from fastbatch.plan import derive_seed
 from fastbatch.utils import rng
@@ -45,7 +46,7 @@ class OwnedGenerators:
 
     def _find(self) -> bool:
         """Look for generators, and return whether there are new ones to seed."""
-        found = self._source.generators()
+        found = find_generators(self._source.item_makers(), ignored=[self._source.dl])
         self.too_many = len(found) > _MAX_GENERATORS
         known = {id(generator) for generator, _ in self._generators}
         if self.too_many or known.issuperset(map(id, found)):

@@ -10,6 +10,7 @@ from fastbatch.data.build import Builder
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
+from fastbatch.data.sources.text import LanguageSource
 from fastbatch.data.steps import BatchRequest
 from fastbatch.data.workers import starting
 from fastbatch.utils import rng, summaries
@@ -79,7 +80,9 @@ def _load_one(builder: Builder, key: Any, position: int) -> Any:
     source = builder.source
     rng.seed_cpu(position)
     try:
-        return source.sample(key, lambda: builder(BatchRequest([key], 0, position, bs=1, shuffle=False)).batch)
+        if isinstance(source, LanguageSource):  # a document, since its sequences depend on the batch size
+            return source.dl.items.coll[key]
+        return builder(BatchRequest([key], 0, position, bs=1, shuffle=False)).batch  # some load as they collate
     except Exception:  # such as a collate function that needs several items; a pass reports a real fault
         logger.debug("Sampling item %s without collating it: a batch of one has failed", key, exc_info=True)
         return builder.load_item(key, position)

@@ -1,10 +1,8 @@
 """Turning the plan of a pass into the steps of one rank."""
 
 import operator
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,9 +80,7 @@ class StepInfo:
     idle: bool = False  # the rank has no items in this step
     lost: list[int] = field(default_factory=list)  # the positions of items that were skipped
     progress: Any = None  # a stream's `Progress` after this step, from which a rerun can go on
-    error: Exception | None = (
-        None  # raised when the step is due, and so on all ranks alike, however far they read ahead
-    )
+    error: Exception | None = None  # raised when the step is due: on all ranks alike, however far they read ahead
 
     @property
     def loaded(self) -> int:
@@ -100,8 +96,12 @@ class PlannedSteps(NamedTuple):
     batches: int  # of all ranks; a stream or sampler may in the end give another number
 
 
-def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> Iterator[StepInfo]:
-    """Yield this rank's steps in `plan`."""
+def planned_steps(plan: Plan, layout: Layout, seed: int, first_step: int) -> PlannedSteps:
+    """Return this rank's steps in `plan`."""
+    return PlannedSteps(plan.digest(), _steps_in(plan, layout, seed, first_step), len(plan))
+
+
+def _steps_in(plan: Plan, layout: Layout, seed: int, first_step: int) -> Iterator[StepInfo]:
     for step in range(first_step, layout.steps_per_rank(len(plan))):
         batch = layout.batch_of(step)
         whole = plan.span(batch)
@@ -110,25 +110,6 @@ def plan_steps(plan: Plan, layout: Layout, seed: int, first_step: int = 0) -> It
         around = plan.order[whole[0] : start].tolist(), plan.order[stop : whole[1]].tolist()
         request = BatchRequest(keys, seed, start, layout.bs, layout.shuffle, (start, stop) == whole, around)
         yield StepInfo(step if layout.training else batch, request, whole[1] - whole[0], _keys_from(plan, whole[0]))
-
-
-def drawn_steps(batches: Iterator[list[Any]], layout: Layout, seed: int) -> Iterator[StepInfo]:
-    """Yield this rank's steps in `batches` of keys, which are drawn only as they are needed."""
-    per_step, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
-    first, checksum, earlier = 0, 0, list[Any]()
-    for step in count():
-        drawn = list(islice(batches, per_step))
-        if not layout.steps_per_rank(len(drawn)):
-            return
-        keys = as_order(key for batch in drawn for key in batch).tolist()
-        checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
-        whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
-        start, stop = layout.part(*whole)
-        is_whole, around = (start, stop) == whole, (keys[whole[0] : start], keys[stop : whole[1]])
-        request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, is_whole, around)
-        index = step if layout.training else layout.batch_of(step)
-        yield StepInfo(index, request, planned=whole[1] - whole[0], spare=keys + earlier, read=checksum)
-        first, earlier = first + len(keys), keys
 
 
 def as_order(keys: Iterable[Any]) -> NDArray[Any]:

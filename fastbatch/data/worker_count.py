@@ -10,7 +10,7 @@ import torch
 from fastbatch import resources
 from fastbatch.data.build import Builder, is_on_device
 from fastbatch.data.options import Options
-from fastbatch.data.sources import Source
+from fastbatch.data.sources import Source, stock
 from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.transport import INLINE_BYTES
@@ -69,7 +69,7 @@ def _batch_bytes(
     if (tensors := in_a_worker(partial(_item_bytes, Builder(source, options), step_info.request))) is None:
         return None
     sizes = [(len(step_info.request.keys) * size, dtype) for size, dtype in tensors]
-    has_buffers = source.stacks() and hasattr(os, "memfd_create")  # into which images are stacked
+    has_buffers = stock.only_stacks(source.dl) and hasattr(os, "memfd_create")  # into which images are stacked
     shared = (size for size, dtype in sizes if size >= INLINE_BYTES and not (has_buffers and dtype is torch.uint8))
     return sum(size for size, _ in sizes), sum(shared)
 

@@ -16,7 +16,7 @@ from fastbatch.data.cache.files import ItemFiles
 from fastbatch.data.cache.key import CacheKey
 from fastbatch.data.cache.store import Budget, Store
 from fastbatch.data.item_pipeline import ItemPipeline
-from fastbatch.data.sources import Source
+from fastbatch.data.sources import Source, stock
 from fastbatch.environment import find_rank_info
 from fastbatch.output import say
 from fastbatch.utils import rng
@@ -129,7 +129,7 @@ class CacheRegistry:
         """
         if not shared_memory.SUPPORTED:
             raise UncacheableError("it needs Linux or macOS")
-        for_stacking = not pipeline.remaining_tfms and source.stacks()
+        for_stacking = not pipeline.remaining_tfms and stock.only_stacks(source.dl)
         take_key = partial(CacheKey, source, pipeline.cached_steps, type(pipeline.get), for_stacking, budget)
         key, resets = _key(source), 0
         if (entry := self._entries.get(key)) is not None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastbatch.data.cache import packing
 from fastbatch.data.item_pipeline import ItemPipeline
-from fastbatch.data.sources import Source
+from fastbatch.data.sources import Source, stock
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 
@@ -71,7 +71,7 @@ def _not_deterministic(key: int, symptom: str) -> NotDeterministicError:
 
 def _check_getitems(source: Source, keys: list[int]) -> None:
     """Refuse a dataset whose `__getitems__` disagrees with `__getitem__`, since only the latter fills the cache."""
-    if (fetch := source.fetcher()) is not None:
+    if (fetch := stock.fetcher(source.dl)) is not None:
         fetched = fetch(keys) if keys else None
         if not isinstance(fetched, list) or list(map(_record, fetched)) != [_record(source.get(key)) for key in keys]:
             raise UncacheableError("the dataset's `__getitems__` does not give a list of what `__getitem__` gives")

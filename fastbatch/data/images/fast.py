@@ -53,7 +53,7 @@ def fast_pipeline(source: Source) -> ItemPipeline:
     replaced = [*(column.create for column in opener.images), *(step.replaced for step in steps.values())]
     logger.debug("fast_images replaces %s.", ", ".join(map(tfm_name, replaced)))
     pipeline = split_pipeline(opener, after_item, steps)
-    if not pipeline.remaining_tfms and last == len(tfms) - 1 and source.stacks():
+    if not pipeline.remaining_tfms and last == len(tfms) - 1 and stock.only_stacks(source.dl):
         *others, to_tensor = pipeline.deterministic_tfms
         pipeline.whole_batch = partial(_whole_batch, ItemPipeline(opener, others), to_tensor, source)
     return pipeline

@@ -1,28 +1,26 @@
-"""The interface of an adapter: `Source`, and the four concerns that it is made of.
-
-Every method but `Source.accepts` has a default that is correct for a fastai loader and assumes nothing about its
-items. The methods that a new adapter is most likely to override come first in each class.
-"""
+"""The adapter for fastai's ordinary indexed loaders, which is also the base class of all others."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager
 from copy import copy
-from functools import partial
-from itertools import chain, islice
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
-from fastai.data.core import TfmdDL
+import numpy as np
+import torch
+from fastai.data.core import FilteredBase, TfmdDL
 from fastai.data.load import DataLoader
+from fastai.torch_core import TensorBase
 from numpy.typing import NDArray
+from torch.utils.data import TensorDataset
 
 from fastbatch import compat
+from fastbatch.data.bad_items import name_item
 from fastbatch.data.options import Options
-from fastbatch.data.owned import find_generators
 from fastbatch.data.sources import drawing, stock
-from fastbatch.data.sources.naming import name_item
-from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, as_order, drawn_steps, plan_steps
-from fastbatch.plan import Plan, Shard, count_batches, item_order
+from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, as_order, planned_steps
+from fastbatch.plan import Shard, count_batches, item_order
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
@@ -32,12 +30,69 @@ from fastbatch.utils.rollback import rolled_back
 Batcher = Callable[[BatchRequest], Any]
 
 
-class Settings:
-    """How the batch size, shuffling and workers are read from a stock loader and written to it."""
+class Source:
+    """Asks a stock loader for its order, and builds batches with that loader's own methods.
 
-    dl: Any
+    Pickled loaders hold their source, so give a new attribute a default in the class.
+    """
+
+    loader_class: ClassVar[type[Any]] = DataLoader  # which it accepts; that class draws an order without side effects
+    forgotten: ClassVar[tuple[str, ...]] = ("n",)  # the settings that fastai's `new` loses
+    by_row: ClassVar[bool] = False  # rows carry on from batch to batch, so ranks slice validation batches too
+    in_workers: ClassVar[bool] = True  # our workers can build the batches; False if the loader has to make them itself
+    collates_fetched: ClassVar[bool] = False  # `collate` takes whatever `__getitems__` gives, even a finished batch
+
     own_bs: int | None = None  # the batch size that the user's loader was made with
-    start_method: str | None = None  # of worker processes, if the loader names one
+    epoch = 0  # the number of passes before this one
+    fastai_order = False  # a plain order is shuffled as fastai would shuffle it, which is slower than with NumPy
+    torch_collation = False  # the loader's collate function was written for torch, which passes on items that are None
+    start_method: str | None = None  # of a torch loader's workers
+    worker_init_fn: Any = None  # of a torch loader
+    _drawn: int | None = None  # the length of the last order
+    _is_iterator = False  # `get_idxs` gives an iterator, which may never end
+
+    def __init__(self, dl: Any) -> None:
+        self.dl = dl  # always a fastai loader, since users call its `show_batch`, `new` and `decode`
+        self.own_bs = dl.bs
+        # The length of the dataset, unless the user has limited the loader to part of it with `n`.
+        self._length = dl.n if dl.indexed and isinstance(dl.dataset, Sized) and dl.n == len(dl.dataset) else None
+
+    # Wrapping and copying
+
+    @classmethod
+    def accepts(cls, dl: Any) -> bool:
+        """Whether this is the adapter for `dl`, which may be any object."""
+        return isinstance(dl, cls.loader_class) and dl.indexed and stock.iterates_as_usual(dl)
+
+    @classmethod
+    def wrap(cls, dl: Any) -> "Source":
+        """Return an adapter around `dl`, without copying it. For a loader that is not fastai's, make one that is."""
+        return cls(dl)
+
+    def rewrapped(self, dl: Any) -> "Source":
+        """Return a new adapter around `dl`, after a script has changed its settings."""
+        source = self.wrap(dl)
+        source._told = self._told
+        return source
+
+    def clone(self) -> "Source":
+        """Return an adapter around a copy of the loader, which shares its dataset."""
+        cloned = copy(self)
+        cloned.dl = stock.clone(self.dl)
+        return cloned
+
+    def unshuffled(self) -> "Source":
+        """Return the source for `new(shuffle=False)`, by which fastai means every item once, for predictions."""
+        return self
+
+    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
+        """Return the stock loader's `new`. Without another dataset or class, it keeps all settings but `kwargs`."""
+        new, own = self.dl.new(dataset, **kwargs), vars(self.dl)
+        if dataset is None and kwargs.get("cls") is None:
+            vars(new).update({name: own[name] for name in self.forgotten if name in own and name not in kwargs})
+        return new
+
+    # Settings
 
     def options(self) -> Options:
         """Return the loader's own settings."""
@@ -55,97 +110,42 @@ class Settings:
         if options.num_workers != "auto":
             compat.set_stock_workers(self.dl, options.num_workers)
 
-    def carry_over(self, new: Any) -> None:
-        """Copy the settings that fastai's `new` forgets into `new`, a stock loader of the same dataset."""
-        new.n = self.dl.n
-
     def set_split(self) -> None:
         """Tell the transforms whether they are training, as `before_iter` will, but without the user's own hook."""
         if isinstance(self.dl, TfmdDL):
             TfmdDL.before_iter(self.dl)
 
+    # Which items a pass takes, and in what order
 
-class SpeedUps:
-    """What fastbatch may assume about a loader in order to go faster. The defaults assume nothing."""
+    def layout(self, options: Options, shard: Shard) -> Layout:
+        """Return how a pass is cut and shared: ranks slice training batches, and take whole validation batches."""
+        if self._grows() and self._length is not None and self.dl.n == self._length:
+            self.dl.n = self._length = len(self.dl.dataset)
+        bs, training = options.bs or 1, options.training
+        bs = shard.global_bs(bs) if training else bs
+        return Layout(bs, options.shuffle, options.drop_last, training, shard, sliced=training or self.by_row)
 
-    dl: Any
+    def _grows(self) -> bool:
+        """Whether a pass takes in items that have been added to the dataset, as in active learning."""
+        # Other loaders hold a weight or a length for each item, and under a callback fastai's first length is kept.
+        return type(self) is Source and not self.fastai_order
 
     def plain_order(self) -> bool:
         """Whether a pass takes each index below `dl.n` once, so that fastbatch may shuffle them itself."""
-        return False
+        return stock.inherits(self.dl, DataLoader, "get_idxs", "shuffle_fn")
 
     def can_plan_ahead(self) -> bool:
         """Whether drawing an order has no side effects, so that fastbatch may look at one before its pass."""
-        return False
-
-    def in_memory(self) -> bool:
-        """Whether items cost so little that handing them over from a worker would cost more."""
-        return False
-
-    def safe_to_read_here(self) -> bool:
-        """Whether loading an item in the main process is known to open nothing that workers would then inherit."""
-        return False
-
-    def stacks(self) -> bool:
-        """Whether `collate` only stacks tuples of tensors, so that fastbatch may stack them itself."""
-        return False
-
-    def builds_rows_alike(self, may_pad: bool) -> bool:
-        """Whether a batch is known to hold each item as a smaller one would, or only padded further if it `may_pad`."""
-        return False
-
-    def batcher(self) -> Batcher | None:
-        """Return a function, for one pass, that gives the same batches as `item` and `collate` and draws nothing."""
-        logger.debug("Building batches item by item: %s has no faster way", type(self).__name__)
-        return None
-
-    def loads_by_key(self) -> bool:
-        """Whether keys are dataset indices and `item(key)` is `transform(get(key))`, as `cache` and `fast_images` need.
-
-        The methods below matter only if so.
-        """
-        return False
-
-    def get(self, key: Any) -> Any:
-        """Return one item before its transforms."""
-        return self.dl.create_item(key)
-
-    def transform(self, item: Any) -> Any:
-        """Apply the item transforms."""
-        return self.dl.after_item(item)
-
-    def fetcher(self) -> Callable[[list[Any]], Any] | None:
-        """Return a function that does `get` for a list of keys at once, as torch's `__getitems__` does."""
-        return None
-
-    def collate_fetched(self, fetched: Any) -> Any:
-        """Return the batch for a result of that function which is not a list of items, or None to load them again."""
-        return None
-
-
-class Ordering(SpeedUps):
-    """Which items a pass takes, in what order, and how they are cut into batches and shared among ranks."""
-
-    by_row = False  # rows carry on from batch to batch, so ranks slice validation batches too
-    fastai_order = False  # a plain order is shuffled as fastai would shuffle it, which is slower than with NumPy
-    epoch = 0  # the number of passes before this one
-    _drawn: int | None = None  # the length of the last order
-    _is_iterator = False  # `draw_keys` gives an iterator, which may never end
-
-    def draw_keys(self, layout: Layout) -> Iterable[Any]:
-        """Return the keys of one pass, for all ranks. `dl.rng` and the global generators have been seeded for it."""
-        keys: Iterable[Any] = self.dl.get_idxs()
-        return keys
+        return stock.inherits(self.dl, self.loader_class, "get_idxs", "shuffle_fn")
 
     def order_state(self) -> list[Any]:
         """Return the objects that drawing an order may change. They are restored when fastbatch only looks at one."""
         return [] if self.can_plan_ahead() else [self.dl]
 
-    def layout(self, options: Options, shard: Shard) -> Layout:
-        """Return how a pass is cut and shared: ranks slice training batches, and take whole validation batches."""
-        bs, training = options.bs or 1, options.training
-        bs = shard.global_bs(bs) if training else bs
-        return Layout(bs, options.shuffle, options.drop_last, training, shard, sliced=training or self.by_row)
+    @cached_property
+    def _told(self) -> dict[str, Any]:
+        """The record of the last `set_epoch` of a sampler or a stream. Checkpoints store it under this name."""
+        return {}
 
     def size(self, layout: Layout) -> int:
         """Return the number of items in a pass."""
@@ -161,55 +161,42 @@ class Ordering(SpeedUps):
         return count_batches(self.size(layout), layout.bs, layout.drop_last, layout.min_tail)
 
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
-        """Return the keys of the pass that has `seed`."""
+        """Return the keys of the pass that has `seed`, for all ranks."""
         if self.plain_order() and not (self.fastai_order and layout.shuffle):
             return item_order(self.dl.n, seed, layout.shuffle)
         with patched(self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed)), rng.fork_rng(seed):
-            keys = self.draw_keys(layout)
+            keys = self.dl.get_idxs()
             own_length = not isinstance(keys, Sized) and not stock.inherits(self.dl, DataLoader, "__len__")
             order = as_order(drawing.one_pass(keys, len(self.dl) * layout.bs if own_length else self.dl.n))
         self._drawn, self._is_iterator = len(order), not isinstance(keys, Sized)
         return order
 
-    def plan(self, layout: Layout, seed: int) -> Plan:
-        """Return the batches of that pass."""
-        return layout.cut(self.order(layout, seed))
-
-    def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
-        """Return the plan for `get_preds`, which asks for the `keys` before the pass and sorts its rows by them."""
-        return layout.cut(as_order(keys))
-
-    def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
-        """Return the keys of each batch if they must be drawn as the pass goes on, or None if a plan will do."""
-        if self.can_plan_ahead() or not self.size(layout) or not self._is_iterator:
-            return None
-        settings = {"bs": layout.bs, "shuffle": layout.shuffle, "rng": random.Random(seed)}
-        batches = drawing.chunks(partial(self.draw_keys, layout), layout, self.size(layout))
-        return drawing.stepwise(batches, seed, partial(patched, self.dl, **settings))
-
     def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
-        """Return this rank's steps in a pass. Only a loader that has no keys needs to override this."""
-        pinned = compat.pinned_order(self.dl)
-        if pinned is None and (batches := self.draw_batches(layout, seed)) is not None:
-            expected = self.batches(layout)  # before any is drawn, as fastai reads it
-            steps = drawn_steps(batches, layout, seed)
-            head = list(islice(steps, 1))
-            digest = repr([expected, *(step_info.read for step_info in head)])
-            return PlannedSteps(digest, islice(chain(head, steps), first_step, None), expected)
-        plan = self.plan(layout, seed) if pinned is None else self.pinned_plan(pinned, layout, seed)
-        return PlannedSteps(plan.digest(), plan_steps(plan, layout, seed, first_step), len(plan))
+        """Return this rank's steps in the pass that has `seed`."""
+        pinned = compat.pinned_order(self.dl)  # `get_preds` asks for the keys before the pass, and sorts by them
+        if pinned is None and not self.can_plan_ahead() and self.size(layout) and self._is_iterator:
+            batches = drawing.chunks(self.dl.get_idxs, layout, self.size(layout))
+            context = partial(patched, self.dl, bs=layout.bs, shuffle=layout.shuffle, rng=random.Random(seed))
+            return drawing.steps(batches, self.batches(layout), context, layout, seed, first_step)
+        order = self.order(layout, seed) if pinned is None else as_order(pinned)
+        return planned_steps(layout.cut(order), layout, seed, first_step)
 
+    def sample_keys(self) -> Sequence[Any]:
+        """Return the keys from which ranks and resumed runs sample items to compare their data, in a fixed order."""
+        return range(len(self.dl.dataset) if isinstance(self.dl.dataset, Sized) else self.dl.n or 0)
 
-class Building:
-    """How keys become a batch. All but `after_batch` may run in a worker, on a copy of the adapter."""
+    # How keys become a batch. All but `after_batch` may run in a worker, on a copy of the adapter.
 
-    dl: Any
-    in_workers = True  # fastbatch's workers can build the batches; False if the loader has to make them itself
-    torch_collation = False  # the loader's collate function was written for torch, which passes on items that are None
+    def begin(self, request: BatchRequest) -> None:
+        """Get ready for the calls to `item` that `request` leads to."""
 
     def item(self, key: Any) -> Any:
         """Return one item after its transforms, or None to skip it. The random generators are seeded for each item."""
         return self.dl.after_item(self.dl.create_item(key)) if self.collates_none() else self.dl.do_item(key)
+
+    def get(self, key: Any) -> Any:
+        """Return one item before its transforms. This is called only if the source `loads_by_key`."""
+        return self.dl.create_item(key)
 
     def collates_none(self) -> bool:
         """Whether `collate` gets the items that are None. Then only a `SkipItemException` skips one."""
@@ -223,85 +210,66 @@ class Building:
         """Apply the batch transforms, in the main process and on the device."""
         return stock.apply_batch_transforms(self.dl, batch)
 
-    def begin(self, request: BatchRequest) -> None:
-        """Get ready for the calls to `item` that `request` leads to."""
-
-    def start_worker(self, worker: int) -> None:
-        """Call the loader's own hook for a new worker."""
-        self.dl.wif()
+    def describe(self, key: Any, position: int) -> str:
+        """Return the name of an item for an error message."""
+        return name_item(self.dl.dataset, key)
 
     def item_makers(self) -> Any:
-        """Return the objects that take part in making a batch. Any random generators that they own are seeded."""
-        return stock.item_state(self.dl), type(self), vars(self)
+        """Return the objects whose own generators are seeded for each item. Their nesting decides the seeds."""
+        return stock.item_state(self.dl)
 
-    def generators(self) -> list[Any]:
-        """Return those generators."""
-        return find_generators(self.item_makers(), ignored=[self.dl])
+    def has_worker_hook(self) -> bool:
+        """Whether the user has given the loader something to run in each new worker."""
+        return self.worker_init_fn is not None or bool(stock.transforms(self.dl.wif))
 
     def without_main_process_parts(self) -> AbstractContextManager[None]:
         """Return a context in which to pickle this for workers. Tensors on a GPU would start a CUDA context in each."""
         return patched(self.dl, after_batch=stock.no_batch_transforms)
 
-    def has_worker_hook(self) -> bool:
-        """Whether the user has given the loader such a hook."""
-        return bool(stock.transforms(self.dl.wif))
+    # What may be assumed in order to go faster
 
-    def describe(self, key: Any, position: int) -> str:
-        """Return the name of an item for an error message."""
-        return name_item(self.dl.dataset, key)
+    def in_memory(self) -> bool:
+        """Whether items cost so little that handing them over from a worker would cost more."""
+        held = type(stock.without_subsets(self.dl.dataset)[0]) in (list, tuple, TensorDataset, np.ndarray)
+        return held and stock.gives_dataset_items(self.dl) and not stock.transforms(self.dl.after_item)
 
-    def sample_keys(self) -> Sequence[Any]:
-        """Return the keys from which ranks and resumed runs sample items to compare their data, in a fixed order."""
-        return range(len(self.dl.dataset) if isinstance(self.dl.dataset, Sized) else self.dl.n or 0)
+    def safe_to_read_here(self) -> bool:
+        """Whether loading an item in the main process is known to open nothing that workers would then inherit."""
+        # fastai has already loaded items of its own datasets in this process, while it set them up.
+        safe = isinstance(self.dl.dataset, FilteredBase) or (self.in_memory() and stock.only_stacks(self.dl))
+        return safe and not self.has_worker_hook()
 
-    def sample(self, key: Any, build_alone: Callable[[], Any]) -> Any:
-        """Return the value to compare for `key`: a batch of that item, since some loaders load as they collate."""
-        return build_alone()
+    def builds_rows_alike(self, may_pad: bool) -> bool:
+        """Whether a batch is known to hold each item as a smaller one would, or only padded further if it `may_pad`."""
+        return self.in_workers and stock.builds_rows_alike(self.dl, may_pad)
+
+    def loads_by_key(self) -> bool:
+        """Whether keys are dataset indices and `item` is `get` and `after_item`, as `cache` and `fast_images` need."""
+        indexed = self.dl.indexed and hasattr(self.dl.dataset, "__len__")
+        return self.in_workers and indexed and not self.by_row and stock.inherits(self.dl, DataLoader, "do_item")
+
+    def batcher(self) -> Batcher | None:
+        """Return a function, for one pass, that gives the same batches as `item` and `collate` and draws nothing."""
+        if not _gives_tensor_rows(self.dl, stock.without_subsets(self.dl.dataset)[0]):
+            logger.debug("Building batches item by item: they are not just the rows of a dense TensorDataset")
+            return None
+        logger.debug("Building whole batches, by indexing the tensors of a TensorDataset")
+        return partial(_tensor_rows, self.dl)
 
 
-class Source(Settings, Ordering, Building):
-    """An adapter that asks a stock loader for its order, and builds batches with that loader's own methods.
+def _gives_tensor_rows(dl: Any, dataset: Any) -> bool:
+    if type(dataset) is not TensorDataset or not all(map(_is_dense, dataset.tensors)):
+        return False
+    return stock.gives_dataset_items(dl) and stock.only_stacks(dl) and not stock.transforms(dl.after_item)
 
-    Pickled loaders hold their source, so give a new attribute a default in the class.
-    """
 
-    dl_gives_the_same_items = False  # as this adapter's `item` and `collate`, so a plain copy of `dl` can stand in
+def _is_dense(tensor: Any) -> bool:
+    return (type(tensor) is torch.Tensor or isinstance(tensor, TensorBase)) and tensor.layout == torch.strided
 
-    def __init__(self, dl: Any) -> None:
-        self.dl = dl  # always a fastai loader, since users call its `show_batch`, `new` and `decode`
-        self.own_bs = dl.bs
 
-    @classmethod
-    def accepts(cls, dl: Any) -> bool:
-        """Whether this is the adapter for `dl`, which may be any object."""
-        raise NotImplementedError(f"{cls.__name__} must define `accepts`.")
-
-    @classmethod
-    def wrap(cls, dl: Any) -> "Source":
-        """Return an adapter around `dl`, without copying it. For a loader that is not fastai's, make one that is."""
-        return cls(dl)
-
-    def new_loader(self, dataset: Any, **kwargs: Any) -> Any:
-        """Return a stock loader like this one, for another dataset. `source_for` then finds its adapter."""
-        new, kind = self.dl.new(dataset, **kwargs), type(self)
-        builds_itself = (kind.item, kind.collate) != (Building.item, Building.collate)
-        if dataset is not None and new.n and builds_itself and not (self.dl_gives_the_same_items or self.accepts(new)):
-            raise TypeError(
-                f"A loader for another dataset would lose the `item` and `collate` of {kind.__name__}. Make a loader "
-                "of the original kind for that dataset and pass it to rebatch, or override `new_loader`."
-            )
-        return new
-
-    def rewrapped(self, dl: Any) -> "Source":
-        """Return a new adapter around `dl`, after a script has changed its settings."""
-        return self.wrap(dl)
-
-    def clone(self) -> "Source":
-        """Return an adapter around a copy of the loader, which shares its dataset."""
-        cloned = copy(self)
-        cloned.dl = stock.clone(self.dl)
-        return cloned
-
-    def unshuffled(self) -> "Source":
-        """Return the source for `new(shuffle=False)`, by which fastai means every item once, for predictions."""
-        return self
+def _tensor_rows(dl: Any, request: BatchRequest) -> Any:
+    dataset, keys = stock.without_subsets(dl.dataset, request.keys)
+    if not _gives_tensor_rows(dl, dataset):  # a callback may add a transform in the middle of a pass
+        return None
+    rows = torch.from_numpy(np.asarray(keys))
+    return tuple(tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in dataset.tensors)

@@ -1,12 +1,15 @@
 """Drawing keys from a sampler or a `get_idxs`, either of which may never end."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
-from itertools import islice
+from itertools import chain, count, islice
 from typing import Any
 
-from fastbatch.data.steps import Layout
+from fastbatch.data.steps import BatchRequest, Layout, PlannedSteps, StepInfo, as_order
 from fastbatch.utils.rng import PrivateRNG
+
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 def too_many(expected: int) -> int:
@@ -40,14 +43,34 @@ def lists(batch_sampler: Any) -> Iterator[list[Any]]:
         yield list(batch)
 
 
-def stepwise(
-    batches: Iterator[list[Any]], seed: int, context: Callable[[], AbstractContextManager[Any]]
-) -> Iterator[list[Any]]:
-    """Yield `batches`, drawing each inside `context()` and with a random state that training does not disturb."""
+def steps(
+    batches: Iterator[list[Any]], expected: int, context: Context, layout: Layout, seed: int, first_step: int
+) -> PlannedSteps:
+    """Return this rank's steps in `batches` of keys, of which there should be `expected`.
+
+    Each is drawn only when it is needed, inside `context()` and with a random state that training does not disturb.
+    """
+    drawn = _steps_in(batches, context, layout, seed)
+    head = list(islice(drawn, 1))
+    digest = repr([expected, *(step_info.read for step_info in head)])
+    return PlannedSteps(digest, islice(chain(head, drawn), first_step, None), expected)
+
+
+def _steps_in(batches: Iterator[list[Any]], context: Context, layout: Layout, seed: int) -> Iterator[StepInfo]:
+    per_step, own = (1, 0) if layout.sliced else (layout.shard.world, layout.shard.rank)
+    first, checksum, earlier = 0, 0, list[Any]()
     generators = PrivateRNG(seed)
-    while True:
+    for step in count():
         with generators.resumed(), context():
-            batch = next(batches, None)
-        if batch is None:
+            drawn = list(islice(batches, per_step))
+        if not layout.steps_per_rank(len(drawn)):
             return
-        yield batch
+        keys = as_order(key for batch in drawn for key in batch).tolist()
+        checksum = zlib.crc32(ascii((keys, list(map(len, drawn)))).encode(), checksum)
+        whole = sum(map(len, drawn[:own])), sum(map(len, drawn[: own + 1]))
+        start, stop = layout.part(*whole)
+        is_whole, around = (start, stop) == whole, (keys[whole[0] : start], keys[stop : whole[1]])
+        request = BatchRequest(keys[start:stop], seed, first + start, layout.bs, layout.shuffle, is_whole, around)
+        index = step if layout.training else layout.batch_of(step)
+        yield StepInfo(index, request, planned=whole[1] - whole[0], spare=keys + earlier, read=checksum)
+        first, earlier = first + len(keys), keys

@@ -26,7 +26,6 @@ class OpaqueSource(Source):
     That is correct for any loader, but every rank loads everything, and workers are the loader's own.
     """
 
-    dl_gives_the_same_items = True
     in_workers = False
 
     def __init__(self, dl: Any) -> None:
@@ -85,8 +84,8 @@ class OpaqueSource(Source):
             vars(dl).update(batch_size=options.bs, drop_last=options.drop_last, batch_sampler=batches)
         return dl
 
-    def plain_order(self) -> bool:
-        return stock.inherits(self.dl, DataLoader, "get_idxs", "shuffle_fn")
+    def can_plan_ahead(self) -> bool:
+        return False
 
     def size(self, layout: Layout) -> int:
         return int(self.dl.n or self.batches(layout))

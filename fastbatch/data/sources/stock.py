@@ -1,6 +1,7 @@
 """Functions that inspect, copy and call stock loaders, for all adapters."""
 
 import random
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
@@ -14,7 +15,7 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fasttransform import Pipeline, Transform, compose_tfms
-from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, Subset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import compat
@@ -60,6 +61,27 @@ def _has_own_length(dl: Any, base: Any) -> bool:
         return bool(len(dl) != base.__len__(dl))
     except TypeError:  # the data has no length
         return True
+
+
+def gives_dataset_items(dl: Any) -> bool:
+    """Whether the items of a fastai loader, before their transforms, are the entries of its dataset."""
+    return bool(dl.indexed) and inherits(dl, DataLoader, "do_item", "create_item")
+
+
+def without_subsets(dataset: Any, keys: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
+    """Return the dataset inside any of torch's `Subset`s, and the indices that `keys` have there."""
+    while type(dataset) is Subset:
+        dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+    return dataset, keys
+
+
+def fetcher(dl: Any) -> Callable[[list[Any]], Any] | None:
+    """Return the dataset's `__getitems__`, if a fastai loader may use it to get a list of items at once."""
+    # A subclass that overrides only `__getitem__` would be bypassed by its parent's `__getitems__`.
+    classes = type(without_subsets(dl.dataset)[0]).__mro__
+    nearest: Any = next((vars(c) for c in classes if vars(c).keys() & {"__getitem__", "__getitems__"}), {})
+    usable = callable(nearest.get("__getitems__")) and hasattr(dl.dataset, "__len__") and gives_dataset_items(dl)
+    return dl.dataset.__getitems__ if usable else None
 
 
 def collates_by_default(dl: Any) -> bool:

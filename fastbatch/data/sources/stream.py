@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -38,10 +37,8 @@ class StreamSource(Source):
     Reading in one place is what makes each item come once, whether or not the dataset knows about workers.
     """
 
-    dl_gives_the_same_items = True
     n_is_given = False  # the user has passed `n` or `val_n`, so `dl.n` is not the stream's own `__len__`
     resume_from: Progress | None = None  # for the next pass that starts in the middle
-    worker_init_fn: Any = None  # of a torch loader
     _reads_to_the_end = False  # as a torch loader does, whatever length the stream reports
 
     @classmethod
@@ -96,13 +93,11 @@ class StreamSource(Source):
     def plain_order(self) -> bool:
         return True
 
+    def can_plan_ahead(self) -> bool:
+        return False
+
     def order_state(self) -> list[Any]:
         return [self.dl.dataset, self._told]
-
-    @cached_property
-    def _told(self) -> dict[str, Any]:
-        """The record of the last `set_epoch`. Checkpoints store it under this name."""
-        return {}
 
     def bounds(self, layout: Layout) -> Plan:
         """Return where the batches of a pass begin and end. The plan has no keys, of which there may be billions."""
@@ -201,20 +196,6 @@ class StreamSource(Source):
         if key is None:
             raise SkipItemException
         return key.item if type(key) is Transformed else self.dl.after_item(key)
-
-    def start_worker(self, worker: int) -> None:
-        super().start_worker(worker)
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(worker)
-
-    def has_worker_hook(self) -> bool:
-        return self.worker_init_fn is not None or super().has_worker_hook()
-
-    def stacks(self) -> bool:
-        return stock.only_stacks(self.dl)
-
-    def builds_rows_alike(self, may_pad: bool) -> bool:
-        return stock.builds_rows_alike(self.dl, may_pad)
 
     def safe_to_read_here(self) -> bool:
         return True

@@ -12,17 +12,17 @@ from fasttransform import Pipeline
 from numpy.typing import NDArray
 
 from fastbatch.data.sources import stock
-from fastbatch.data.sources.base import Batcher
-from fastbatch.data.sources.indexed import IndexedSource
+from fastbatch.data.sources.base import Batcher, Source
 from fastbatch.data.steps import BatchRequest, Layout
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
 
-class TabularSource(IndexedSource):
+class TabularSource(Source):
     """The adapter for `TabDataLoader`, whose items are the rows of a data frame."""
 
     loader_class = TabDataLoader
+    forgotten = ("n", "wgts")
 
     def _weighted(self) -> bool:
         return isinstance(self.dl, TabWeightedDL) and stock.inherits(self.dl, TabWeightedDL, "get_idxs", "shuffle_fn")
@@ -39,11 +39,6 @@ class TabularSource(IndexedSource):
 
     def can_plan_ahead(self) -> bool:
         return self._weighted() or super().can_plan_ahead()
-
-    def carry_over(self, new: Any) -> None:
-        super().carry_over(new)
-        if isinstance(self.dl, TabWeightedDL):
-            new.wgts = self.dl.wgts
 
     def _takes_rows(self) -> bool:
         plain = stock.inherits(self.dl, TabDataLoader, "do_item", "create_batch", "do_batch", "retain")

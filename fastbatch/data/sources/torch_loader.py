@@ -1,9 +1,9 @@
 """The adapter for plain torch loaders of indexed datasets."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
+from fastbatch import compat
 from fastbatch.data.options import Options
 from fastbatch.data.sources import drawing, stock
 from fastbatch.data.sources.base import Source
-from fastbatch.data.sources.batched import plan_of, with_keys
-from fastbatch.data.sources.indexed import IndexedSource
 from fastbatch.data.sources.set_epoch import note_calls, set_epoch
-from fastbatch.data.steps import Layout, as_order
+from fastbatch.data.steps import Layout, PlannedSteps, as_order, planned_steps
 from fastbatch.plan import Plan, Shard
 from fastbatch.sampler import DistributedBatchSampler
 from fastbatch.utils import rng
@@ -25,11 +24,13 @@ from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import rolled_back
 
 RANDOM_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+_DRAWN_AT_ONCE = (*RANDOM_SAMPLERS, range, list, tuple, np.ndarray)
 
 
-class TorchSource(IndexedSource, speed_ups_hold=True):
+class TorchSource(Source):
     """Follows the torch loader's own sampler, batch sampler and collate function."""
 
+    collates_fetched = True
     torch_collation = True
     _persistent = False  # the torch loader has `persistent_workers=True`
 
@@ -37,7 +38,6 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         super().__init__(dl)
         self.sampler: Any = None  # None: each index once
         self.batch_sampler: Any = None  # None: batches of `bs`
-        self.worker_init_fn: Any = None
 
     @classmethod
     def accepts(cls, dl: Any) -> bool:
@@ -66,11 +66,6 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
                 self.sampler = sampler
         note_calls(batches)
         return self
-
-    def rewrapped(self, dl: Any) -> Source:
-        source = super().rewrapped(dl)
-        vars(source)["_told"] = self._told
-        return source
 
     def options(self) -> Options:
         options = replace(super().options(), persistent_workers=self._persistent)
@@ -109,21 +104,20 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         return sorted(self.sampler.indices) if isinstance(self.sampler, data.SubsetRandomSampler) else range(self.dl.n)
 
     def size(self, layout: Layout) -> int:
+        if self.plain_order():
+            return int(self.dl.n)
         sampler = self._sampler(layout)
-        return len(sampler) if isinstance(sampler, Sized) else self._count(layout)[0]
+        return len(sampler if isinstance(sampler, Sized) else self._trial_plan(layout).order)
 
     def batches(self, layout: Layout) -> int:
         if self.batch_sampler is None:
             return super().batches(layout)
-        return len(self.batch_sampler) if isinstance(self.batch_sampler, Sized) else self._count(layout)[1]
+        return len(self.batch_sampler if isinstance(self.batch_sampler, Sized) else self._trial_plan(layout))
 
-    def _count(self, layout: Layout) -> tuple[int, int]:
-        """Return the numbers of items and of batches in a pass, for a sampler that has no length."""
-        if self.plain_order():
-            return int(self.dl.n), 0
+    def _trial_plan(self, layout: Layout) -> Plan:
+        """Return a plan by which to count the items or batches of a sampler that has no length."""
         with rolled_back(*self.order_state(), self.dl.dataset):
-            plan = self.plan(layout, 0)
-        return len(plan.order), len(plan)
+            return self._plan(layout, 0)
 
     def order_state(self) -> list[Any]:
         return [] if self.can_plan_ahead() else [self.sampler, self.batch_sampler, self._told]
@@ -134,44 +128,44 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
             set_epoch(sampler, self.epoch, self._told)
             return drawing.one_pass(sampler, self.dl.n, copied)
 
-    @cached_property
-    def _told(self) -> dict[str, Any]:
-        """The record of the last `set_epoch`. Checkpoints store it under this name."""
-        return {}
-
     def order(self, layout: Layout, seed: int) -> NDArray[Any]:
         if self.batch_sampler is not None:
             with rolled_back(self.batch_sampler):  # the pass draws again, to find where the batches end
-                return self.plan(layout, seed).order
+                return self._plan(layout, seed).order
         if self.sampler is None:
             return super().order(layout, seed)
         return as_order(self._draw(self._sampler(layout), seed))
 
-    def plan(self, layout: Layout, seed: int) -> Plan:
+    def _plan(self, layout: Layout, seed: int, pinned: list[Any] | None = None) -> Plan:
+        """Return the batches of a pass: with the `pinned` keys, if `get_preds` has already been given an order."""
         if self.batch_sampler is None:
-            return super().plan(layout, seed)
-        return plan_of(self._draw(self.batch_sampler, seed, list))
+            return layout.cut(self.order(layout, seed) if pinned is None else as_order(pinned))
+        batches = self._draw(self.batch_sampler, seed, list)
+        keys = [key for batch in batches for key in batch]
+        if pinned is not None and len(pinned) != len(keys):
+            raise ValueError(
+                f"This loader's batch sampler gave {len(pinned)} items when get_preds asked for their order, and then "
+                f"{len(keys)}, so the predictions could not be sorted. Use get_preds(reorder=False)."
+            )
+        return Plan(as_order(keys if pinned is None else pinned), np.cumsum([0, *map(len, batches)]))
 
-    def pinned_plan(self, keys: list[Any], layout: Layout, seed: int) -> Plan:
-        if self.batch_sampler is None:
-            return super().pinned_plan(keys, layout, seed)
-        return with_keys(self.plan(layout, seed), keys)
-
-    def draw_batches(self, layout: Layout, seed: int) -> Iterator[list[Any]] | None:
-        """Draw from a user's sampler batch by batch, as torch does: it may never end, or may follow the training."""
+    def steps(self, layout: Layout, seed: int, first_step: int = 0) -> PlannedSteps:
+        pinned = compat.pinned_order(self.dl)
         sampler = self._sampler(layout) if self.batch_sampler is None else self.batch_sampler
-        if not hasattr(sampler, "__len__") or type(sampler) in (*RANDOM_SAMPLERS, range, list, tuple, np.ndarray):
-            return None
+        if pinned is not None or not hasattr(sampler, "__len__") or type(sampler) in _DRAWN_AT_ONCE:
+            return planned_steps(self._plan(layout, seed, pinned), layout, seed, first_step)
+        # A user's sampler is asked batch by batch, as torch asks it: it may never end, or may follow the training.
         with rng.fork_rng(seed):
             set_epoch(sampler, self.epoch, self._told)
         if self.batch_sampler is None:
             batches = drawing.chunks(lambda: sampler, layout, len(sampler))
         else:
             batches = drawing.lists(sampler)
-        return drawing.stepwise(batches, seed, _seeded(sampler, seed))
+        return drawing.steps(batches, self.batches(layout), _seeded(sampler, seed), layout, seed, first_step)
 
     def item(self, key: Any) -> Any:
-        return self.transform(self.get(key))
+        item = self.get(key)
+        return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
 
     def get(self, key: Any) -> Any:
         return self.dl.dataset[key]
@@ -184,32 +178,18 @@ class TorchSource(IndexedSource, speed_ups_hold=True):
         with super().without_main_process_parts(), patched(self, sampler=None, batch_sampler=None):
             yield
 
-    def transform(self, item: Any) -> Any:
-        return self.dl.after_item(item) if stock.transforms(self.dl.after_item) else item
-
-    def collate_fetched(self, fetched: Any) -> Any:
-        """Collate whatever `__getitems__` gave, as torch does, since some datasets give a finished batch."""
-        return self.collate(fetched)
-
     def collate(self, items: list[Any]) -> Any:
         if stock.transforms(self.dl.before_batch):
             items = self.dl.before_batch(items)
         batch = self.dl.create_batch(items)
         return tuple(batch) if type(batch) is list else batch  # fastai's callbacks expect a tuple
 
-    def start_worker(self, worker: int) -> None:
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(worker)
-
-    def has_worker_hook(self) -> bool:
-        return self.worker_init_fn is not None
-
     def sample_keys(self) -> Sequence[Any]:
         subset = isinstance(self.sampler, data.SubsetRandomSampler)
         return sorted(map(int, self.sampler.indices)) if subset else super().sample_keys()
 
 
-def _seeded(sampler: Any, seed: int) -> Callable[[], AbstractContextManager[Any]]:
+def _seeded(sampler: Any, seed: int) -> drawing.Context:
     """Return a factory of contexts in which the sampler's `generator`, if it has one, follows from `seed`."""
     if not isinstance(getattr(sampler, "__dict__", {}).get("generator"), torch.Generator):
         return nullcontext

@@ -1,7 +1,6 @@
 """Reading a rank's own stream in chunks, with the same result in a worker and in the main process."""
 
 import traceback
-from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -56,15 +55,13 @@ class ChunkReader(Builder):
         self._asked: set[str] = set()
         self._sent: Landmark | None = None
         self._repeated = True
-        source = copy(source)
-        vars(source)["start_worker"] = self._start_worker
         super().__init__(source, options)
 
-    def _start_worker(self, worker: int) -> None:
+    def start_worker(self, worker: int) -> None:
         self.index, info = worker, get_worker_info()
         object.__setattr__(info, "seed", self.settings.seed + worker)  # as torch derives it
         _note_reads(info, self._asked)
-        ShardedSource.start_worker(self.source, worker)
+        super().start_worker(worker)
 
     @cached_property
     def _reader(self) -> StreamReader:

@@ -78,7 +78,7 @@ class WorkerDataset(Dataset[Prepickled]):
         object.__setattr__(info, "dataset", builder.source.dl.dataset)
         object.__setattr__(info, "seed", derive_seed(message.seed, "worker", info.id))
         rng.seed_cpu(info.seed)
-        builder.source.start_worker(info.id)
+        builder.start_worker(info.id)
         return builder
 
     def _drop_data(self) -> BatchResult:
