@@ -82,6 +82,11 @@ class StepInfo:
     progress: Any = None  # a stream's `Progress` after this step, from which a rerun can go on
     error: Exception | None = None  # raised when the step is due: on all ranks alike, however far they read ahead
 
+    @classmethod
+    def empty(cls, error: Exception | None = None) -> "StepInfo":
+        """Return a step with no items, which only carries an `error`, or asks a worker for its next result."""
+        return cls(0, BatchRequest([], seed=0, start=0, bs=1, shuffle=False), planned=0, error=error)
+
     @property
     def loaded(self) -> int:
         """The number of items in this rank's batch."""

@@ -10,11 +10,11 @@ import numpy as np
 
 from fastbatch import resources
 from fastbatch.data import shared_memory
-from fastbatch.data.cache import packing, report
+from fastbatch.data.cache import packing
 from fastbatch.data.cache.determinism import SpotCheck, UncacheableError, spot_check, start_deterministically
 from fastbatch.data.cache.files import ItemFiles
 from fastbatch.data.cache.key import CacheKey
-from fastbatch.data.cache.store import Budget, Store
+from fastbatch.data.cache.store import Budget, Store, Usage
 from fastbatch.data.item_pipeline import ItemPipeline
 from fastbatch.data.sources import Source, stock
 from fastbatch.environment import find_rank_info
@@ -165,7 +165,7 @@ class CacheRegistry:
         if stores and not waits:
             self._reported = True
             usages = [("training" if trains else "validation", store.usage) for trains, store in stores]
-            say(report.describe(usages, stores[0][1].limit, find_rank_info().local_world), mid_pass=True)
+            say(_report(usages, stores[0][1].limit, find_rank_info().local_world), mid_pass=True)
 
     def clear(self) -> None:
         """Free all caches. The next pass fills a new one."""
@@ -218,3 +218,18 @@ def _why_outdated(entry: _Entry, key: CacheKey, pipeline: ItemPipeline, probe: C
     up_to_date = probe(partial(replace(entry.cache, pipeline=pipeline).is_up_to_date, seed=entry.reloads))
     entry.reloads += 1
     return None if up_to_date else "an item that was loaded again differs from its cached copy"
+
+
+def _report(usages: Sequence[tuple[str, Usage]], limit: int, ranks: int) -> str:
+    """Return the line that says how much the stores hold, within `limit` bytes for each of a node's `ranks`."""
+    shares = " and ".join(f"{usage.held:,} of {usage.n:,} {kind} items" for kind, usage in usages)
+    line = f"fastbatch: the cache holds {shares}, in {_size(sum(usage.held_bytes for _, usage in usages))}."
+    if not any(usage.refused for _, usage in usages):
+        return line
+    needed = sum(u.n * (u.held_bytes + u.refused_bytes) / max(1, u.held + u.refused) for _, u in usages)
+    return f"{line} Its budget is {_size(limit)}{' for each rank' * (ranks > 1)}; all would take about {_size(needed)}."
+
+
+def _size(size: float) -> str:
+    power = min((len(str(int(float(f"{size:.3g}")))) - 1) // 3, 4)
+    return f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

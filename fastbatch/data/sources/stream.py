@@ -156,7 +156,7 @@ class StreamSource(Source):
             read, head = head + reader.read(last - first - len(head)), []
             end = first + len(read)
             if end < last and self.n_is_given:
-                yield self._failed_step(end, layout)
+                yield StepInfo.empty(too_short(end, self.dl.n, layout.training))
                 return
             if end < last:
                 warnings.warn(f"The stream ended after {end} items, though its length is {self.dl.n}.", stacklevel=2)
@@ -180,17 +180,13 @@ class StreamSource(Source):
         if self.n_is_given:  # the dropped tail and one more item are read, so that a stream of `n` gets to its end
             reader.read(max(0, n + 1 - reader.position))
             if reader.position < n:
-                yield self._failed_step(reader.position, layout)
+                yield StepInfo.empty(too_short(reader.position, n, layout.training))
         elif self._reads_to_the_end and reader.position == n and reader.read(1):
             warnings.warn(
                 f"The stream has more items than its length of {n}, and a pass ends there. To use all of them, have "
                 "`__len__` return their number.",
                 stacklevel=2,
             )
-
-    def _failed_step(self, found: int, layout: Layout) -> StepInfo:
-        nothing = BatchRequest([], seed=0, start=found, bs=layout.bs, shuffle=False)
-        return StepInfo(0, nothing, planned=0, error=too_short(found, self.dl.n, layout.training))
 
     def item(self, key: Any) -> Any:
         if key is None:

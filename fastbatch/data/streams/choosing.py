@@ -14,7 +14,7 @@ from fastbatch.utils import rng
 
 def sources_for(loaders: Sequence[Any], given: Mapping[str, Any]) -> list[Source]:
     """Return a source around a copy of each loader, stock or ours. The options in `given` go to those of streams."""
-    streams = list(map(_is_stream, loaders))
+    streams = [_is_stream(_stock_loader(dl)) for dl in loaders]
     if given.get("sharded") and not any(streams):
         raise ValueError(
             "sharded=True is for iterable datasets that split themselves among the ranks, and this one is indexed. "
@@ -36,10 +36,14 @@ def _source(dl: Any) -> Source:
     return (dl.dl_state.source if isinstance(dl, PlannedLoader) else source_for(dl)).clone()
 
 
+def _stock_loader(dl: Any) -> Any:
+    """Return the loader behind one of ours, and any other as it is."""
+    if not isinstance(dl, PlannedLoader):
+        return dl
+    return getattr(dl.dl_state.source, "foreign", None) or dl.dl_state.source.dl
+
+
 def _is_stream(dl: Any) -> bool:
-    if isinstance(dl, PlannedLoader):
-        source = dl.dl_state.source
-        return _is_stream(getattr(source, "foreign", None) or source.dl)
     if isinstance(dl, DataLoader):
         return not dl.indexed
     return isinstance(dl.dataset if isinstance(dl, data.DataLoader) else dl, data.IterableDataset)
@@ -47,24 +51,19 @@ def _is_stream(dl: Any) -> bool:
 
 def _stream_source(dl: Any, option: str, given: Mapping[str, Any]) -> Source:
     n, sharded = given.get(option), given.get("sharded")
-    if isinstance(dl, PlannedLoader):
+    ours, original = isinstance(dl, PlannedLoader), _stock_loader(dl)
+    if ours and isinstance(dl.dl_state.source, StreamSource):
         source = dl.dl_state.source
-        if not isinstance(source, StreamSource) and (n or sharded):
-            return _stream_source(getattr(source, "foreign", None) or source.dl, option, given)
-    elif isinstance(dl, DataLoader | data.DataLoader) and stock.batches_as_usual(dl):
-        if not (sharded or stock.iterates_as_usual(dl) or n):
-            return _source(dl)
+    elif not (n or sharded) and (ours or not StreamSource.accepts(dl)):
+        return _source(dl)  # it runs unchanged
+    elif isinstance(original, DataLoader | data.DataLoader) and stock.batches_as_usual(original):
         with rng.fork_rng():
-            source = StreamSource.around(dl)
-    elif n or sharded:
-        raise ValueError(
-            f"This {type(dl).__name__} makes its own batches, so {option if n else 'sharded'} cannot apply. Pass the "
-            "stream of single items to dls_from_dsets, with `bs` and `collate_fn`."
-        )
+            source = StreamSource.around(original)
     else:
-        return _source(dl)
-    if not isinstance(source, StreamSource):
-        return source.clone()
+        raise ValueError(
+            f"This {type(original).__name__} makes its own batches, so {option if n else 'sharded'} cannot apply. Pass "
+            "the stream of single items to dls_from_dsets, with `bs` and `collate_fn`."
+        )
     sharded = isinstance(source, ShardedSource) if sharded is None else sharded
     if not sharded and source.has_worker_hook() and source.options().num_workers:
         raise ValueError(

@@ -5,22 +5,115 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
+from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.loader_state import LoaderState
-from fastbatch.data.sources.stream import ShardedSource
+from fastbatch.data.options import Options
+from fastbatch.data.sources import stock
+from fastbatch.data.sources.stream import ShardedSource, Transformed
 from fastbatch.data.steps import BatchRequest, StepInfo
 from fastbatch.data.streams import compare
-from fastbatch.data.streams.reader import BLOCK, NOT_REPEATED, Bookmark, Landmark, Progress
-from fastbatch.data.streams.worker import Chunk, ChunkReader, ReadSettings
-from fastbatch.data.workers import starting, transport
+from fastbatch.data.streams.reader import BLOCK, NOT_REPEATED, Bookmark, Landmark, Progress, StreamReader
+from fastbatch.data.workers import transport
+from fastbatch.data.workers.failures import Failure
 from fastbatch.data.workers.group import WorkerSettings
 from fastbatch.data.workers.pool import WorkerPool
+from fastbatch.plan import derive_seed
+from fastbatch.utils import rng
 from fastbatch.utils.log import logger
 
 SAMPLED = 512  # items, by which workers or ranks are compared
 _WORKER_ATTRIBUTES = frozenset({"id", "num_workers"})  # a stream must read both to split itself among workers
+
+
+class Chunk(NamedTuple):
+    """Consecutive items from one reader. There are none once its stream has ended."""
+
+    reader: int
+    start: int = 0
+    items: Any = ()
+    sample: compare.Sample = ()  # of these items before their transforms, if they are among the first
+    landmark: Landmark | None = None  # if there is a new one, at or before `start`
+    asked: frozenset[str] = frozenset()  # the attributes of `get_worker_info()` that the stream has read
+    repeated: bool = True  # False if resuming has not found the items of the earlier run
+    error: Failure | None = None  # what a worker has raised instead
+
+
+class ReadSettings(NamedTuple):
+    """How the readers of one pass go about it."""
+
+    seed: int  # the same on all ranks, whose streams may shuffle a list of files before each takes its share
+    rank: int
+    sampled: int  # how many items each reader samples
+    owned_seed: int | None  # as for a `Builder`
+    probing: bool = False  # only samples are wanted, and all readers draw the same random numbers
+
+
+class _ChunkReader(Builder):
+    """Answers each request to a worker with the next `Chunk` of that worker's copy of the stream, packed."""
+
+    source: ShardedSource
+
+    def __init__(
+        self, source: ShardedSource, options: Options, settings: ReadSettings, bookmarks: list[Bookmark]
+    ) -> None:
+        self.settings, self.bookmarks = settings, bookmarks
+        self.index = 0  # among the readers
+        self._asked: set[str] = set()
+        self._sent: Landmark | None = None
+        self._repeated = True
+        super().__init__(source, options)
+
+    def start_worker(self, worker: int) -> None:
+        self.index, info = worker, get_worker_info()
+        object.__setattr__(info, "seed", self.settings.seed + worker)  # as torch derives it
+        _note_reads(info, self._asked)
+        super().start_worker(worker)
+
+    @cached_property
+    def _reader(self) -> StreamReader:
+        training, worker = self.options.training, 0 if self.settings.probing else self.index
+        reader = self.source.reader(self.settings.seed, training, resumable=training, worker=worker)
+        self._repeated = reader.seek(self.bookmarks[self.index])
+        return reader
+
+    def __call__(self, request: BatchRequest) -> BatchResult:
+        try:
+            chunk = self.read(BLOCK)
+        except Exception as error:  # `ShardReader` raises it
+            chunk = Chunk(self.index, error=Failure.of(error))
+        return BatchResult(transport.pack(chunk))
+
+    def read(self, count: int) -> Chunk:
+        """Return up to `count` items, and none beyond the end of the present block."""
+        reader, settings = self._reader, self.settings
+        start, landmark = reader.position, reader.landmark
+        items = reader.read(min(count, BLOCK - start % BLOCK))
+        sample = list(map(compare.checksums, items[: max(0, settings.sampled - start)]))
+        items = [None] * len(items) if settings.probing else self._transformed(items, start)
+        is_new, self._sent = landmark is not self._sent, landmark
+        return Chunk(
+            self.index, start, items, sample, landmark if is_new else None, frozenset(self._asked), self._repeated
+        )
+
+    def _transformed(self, items: list[Any], start: int) -> list[Any]:
+        """Apply the item transforms. An item on which they fail stays as it is, for its batch to try and report."""
+        if not stock.transforms(self.source.dl.after_item):
+            return items
+        seed, results = derive_seed(self.settings.seed, self.settings.rank, self.index), []
+        if self.settings.owned_seed is not None:
+            self.owned_seed = derive_seed(self.settings.owned_seed, self.settings.rank, self.index)
+        with rng.as_in_a_worker(), self._generators.restored():
+            for position, item in enumerate(items, start):
+                built, request = BatchResult(), BatchRequest([item], seed, position, bs=1, shuffle=False)
+                made = self._items(request, [item], self._item, built)
+                results.append(Transformed(made[0]) if made else item if built.bad else None)
+        return results
 
 
 @dataclass
@@ -42,7 +135,7 @@ class ShardReader:
         assert isinstance(dl_state.source, ShardedSource)
         self.workers = progress.workers
         self.sample: list[compare.Checksums] = []  # of the first items that were taken
-        self._chunk_reader = ChunkReader(dl_state.source, dl_state.options, settings, progress.bookmarks)
+        self._chunk_reader = _ChunkReader(dl_state.source, dl_state.options, settings, progress.bookmarks)
         self._queues = [_Queue(position, position, landmark) for position, landmark in progress.bookmarks]
         blocks_per_batch = -(-dl_state.layout.bs // (BLOCK * dl_state.shard.world))
         self._from_workers = self._run_workers(dl_state.options.prefetch_factor * blocks_per_batch)
@@ -88,10 +181,9 @@ class ShardReader:
         return splits
 
     def _run_workers(self, prefetch: int) -> Generator[Chunk, None, None]:
-        requests = repeat(StepInfo(0, BatchRequest([], seed=0, start=0, bs=1, shuffle=False), planned=0))
         # They end with the pass, however they were started: one may be waiting for data that never comes.
         settings = WorkerSettings(self.workers, prefetch, one_pass=True)
-        with closing(WorkerPool().run(self._chunk_reader, settings, requests, seed=0)) as results:
+        with closing(WorkerPool().run(self._chunk_reader, settings, repeat(StepInfo.empty()), seed=0)) as results:
             for _, result in results:
                 yield transport.unpack(result.batch)
 
@@ -147,15 +239,18 @@ class ShardReader:
         self._from_workers.close()
 
 
-def can_use_workers(dl_state: LoaderState) -> bool:
-    """Whether workers can be started to read the stream. If not, warn."""
-    if (reason := starting.why_cannot_start(dl_state.builder())) is not None:
-        dl_state.warn_once(f"Reading the stream in the main process, and not in workers: {reason}.")
-    return reason is None
-
-
 def _checked(chunk: Chunk) -> Chunk:
     if chunk.error is not None:
-        error, trace = chunk.error
-        raise error from RuntimeError(f"in the worker that read the stream:\n{trace}")
+        chunk.error.reraise()
     return chunk
+
+
+def _note_reads(obj: Any, names: set[str]) -> None:
+    """From now on, add to `names` each attribute that is read from `obj`."""
+
+    def get(self: Any, name: str) -> Any:
+        names.add(name)
+        return object.__getattribute__(self, name)
+
+    noting = type(type(obj).__name__, (type(obj),), {"__slots__": (), "__getattribute__": get})
+    object.__setattr__(obj, "__class__", noting)

@@ -13,9 +13,8 @@ from fastbatch.data.sources.stream import ShardedSource
 from fastbatch.data.steps import BatchRequest, StepInfo
 from fastbatch.data.streams import compare
 from fastbatch.data.streams.reader import CANNOT_GO_ON, too_short
-from fastbatch.data.streams.shard_reader import SAMPLED, ShardReader, can_use_workers
-from fastbatch.data.streams.worker import ReadSettings
-from fastbatch.data.workers import transport
+from fastbatch.data.streams.shard_reader import SAMPLED, ReadSettings, ShardReader
+from fastbatch.data.workers import starting, transport
 from fastbatch.plan import rank_slice
 from fastbatch.utils.log import logger
 
@@ -106,8 +105,7 @@ class ShardedPass:
         """Start reading. Raise on all ranks if that fails on one, or if two have the same stream."""
         opened: list[ShardReader] = []
         sampled = SAMPLED if self._world > 1 and not self.first_step else 0
-        settings = ReadSettings(self.seed, self.layout.shard.rank, sampled, resumable=self.layout.training)
-        settings = settings._replace(owned_seed=self.dl_state.owned_seed)
+        settings = ReadSettings(self.seed, self.layout.shard.rank, sampled, self.dl_state.owned_seed)
 
         def start(most: int | None) -> int:
             """Open a reader with at most that many workers, unless one is open. Return how many ways it splits."""
@@ -135,7 +133,8 @@ class ShardedPass:
     def _new_reader(self, settings: ReadSettings, most_workers: int | None) -> ShardReader:
         dl_state, resumed = self.dl_state, self._resume_from
         workers = dl_state.worker_count() if resumed is None else resumed.workers
-        if workers and not can_use_workers(dl_state):
+        if workers and (reason := starting.why_cannot_start(dl_state.builder())) is not None:
+            dl_state.warn_once(f"Reading the stream in the main process, and not in workers: {reason}.")
             if resumed is not None:
                 warnings.warn(CANNOT_GO_ON.format(f"used {workers} workers"), stacklevel=2)
             return ShardReader.start(dl_state, settings, 0)

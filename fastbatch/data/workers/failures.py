@@ -1,13 +1,32 @@
-"""Turning torch's reports of a failed worker into errors that name the cause and the setting to change."""
+"""Errors in workers: passing on those of the user's code, and explaining torch's reports of a failed worker."""
 
 import re
+import traceback
+from typing import NamedTuple, NoReturn
 
 from fastbatch.data.workers import starting
+from fastbatch.utils import pickling
 
 #: torch names its blocks of shared memory /torch_PID_N.
 _NO_SHARED_MEMORY = re.compile(r"Bus error|out of shared memory|allocate shared memory|</torch_\d|torch_shm_manager")
 #: What torch raises when a worker's end of a pipe or socket has gone. A user's stream may raise these too.
 CONNECTION_ERRORS = (ConnectionError, EOFError, FileNotFoundError)
+
+
+class Failure(NamedTuple):
+    """An error that a worker returns in place of a result. If it raised it, torch would rebuild it from its text."""
+
+    error: BaseException
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """Return `error` and its traceback in a form that can be pickled."""
+        return cls(pickling.picklable_error(error), "".join(traceback.format_exception(error)))
+
+    def reraise(self) -> NoReturn:
+        """Raise the error in this process."""
+        raise self.error from RuntimeError(f"in a worker:\n{self.trace}")
 
 
 def shared_memory_error(error: BaseException | None) -> BaseException | None:

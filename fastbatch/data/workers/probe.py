@@ -4,30 +4,24 @@ A dataset may open a file on first use, rely on `worker_init_fn`, or write to it
 main process would make all later workers share that open file, would skip the hook, or would change the data.
 """
 
-import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from fastbatch.data.build import BatchResult, Builder
 from fastbatch.data.options import Options
 from fastbatch.data.sources import Source
 from fastbatch.data.steps import BatchRequest, StepInfo
+from fastbatch.data.workers.failures import Failure
 from fastbatch.data.workers.group import WorkerSettings
 from fastbatch.data.workers.pool import WorkerPool
 from fastbatch.data.workers.starting import CannotStartError
-from fastbatch.utils import pickling
 from fastbatch.utils.log import logger
 
 T = TypeVar("T")
 
 
-class _Failure(NamedTuple):
-    error: BaseException
-    traceback: str
-
-
 class _FunctionCall(Builder):
-    """Answers any request with the result of `f()`, or with a `_Failure`, in place of a batch."""
+    """Answers any request with the result of `f()`, or with a `Failure`, in place of a batch."""
 
     def __init__(self, source: Source, options: Options, f: Callable[[], Any]) -> None:
         super().__init__(source, options)
@@ -36,13 +30,13 @@ class _FunctionCall(Builder):
     def __call__(self, request: BatchRequest) -> BatchResult:
         try:
             return BatchResult(self.f())
-        except Exception as error:  # raised again by `call_in_a_worker`; torch would rebuild it from its text
-            return BatchResult(_Failure(pickling.picklable_error(error), traceback.format_exc()))
+        except Exception as error:  # raised again by `call_in_a_worker`
+            return BatchResult(Failure.of(error))
 
 
 def call_in_a_worker(pool: WorkerPool, source: Source, options: Options, f: Callable[[], T]) -> T:
     """Return `f()`, called in a worker on a new copy of `source`, or in this process if no worker can be started."""
-    step_info = StepInfo(index=0, request=BatchRequest(keys=[], seed=0, start=0, bs=1, shuffle=False), planned=0)
+    step_info = StepInfo.empty()
     try:
         results = pool.run(_FunctionCall(source, options, f), WorkerSettings(num_workers=1), iter([step_info]), seed=0)
     except CannotStartError as reason:
@@ -50,7 +44,7 @@ def call_in_a_worker(pool: WorkerPool, source: Source, options: Options, f: Call
         return f()
     logger.debug("Probing the data in a worker.")
     [(_, result)] = results
-    if type(result.batch) is _Failure:
-        raise result.batch.error from RuntimeError(f"in a worker:\n{result.batch.traceback}")
+    if type(result.batch) is Failure:
+        result.batch.reraise()
     value: T = result.batch
     return value
