@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fastbatch.data.build import Builder
 from fastbatch.data.loader_state import LoaderState
+from fastbatch.data.row_wise import is_row_wise
 from fastbatch.data.sources import stock
 from fastbatch.data.steps import BatchRequest
-from fastbatch.utils import packages, rng, summaries
+from fastbatch.utils import rng, summaries
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import rolled_back
@@ -28,7 +29,7 @@ def overwriting_statistics(dl_state: LoaderState, tfms: list[Any]) -> list[Any]:
     tsai's `TSStandardize(by_sample=True)` is one. A running average is not: its old value lives on in the new.
     """
     found = []
-    suspects = _not_fastais(tfms)
+    suspects = _unknown(tfms)
     batch = _small_batch(dl_state) if suspects else None
     for tfm in suspects if batch is not None else ():
         with _leaving_no_trace(dl_state), patched(tfm, mean=torch.full_like(tfm.mean, torch.nan, dtype=torch.float)):
@@ -44,16 +45,16 @@ def sample_effect(dl_state: LoaderState) -> tuple[summaries.Summary, summaries.S
 
     Return None if there is nothing to compare: the transforms are fastai's, or do not give the same result twice.
     """
-    if not _not_fastais(stock.transforms(dl_state.source.dl.after_batch)) or (batch := _small_batch(dl_state)) is None:
+    if not _unknown(stock.transforms(dl_state.source.dl.after_batch)) or (batch := _small_batch(dl_state)) is None:
         return None
     with _leaving_no_trace(dl_state):
         first, second = (summaries.summarize(_transformed(dl_state, batch, _VALIDATION)) for _ in range(2))
     return None if summaries.differences(first, second) else (summaries.summarize(batch), first)
 
 
-def _not_fastais(tfms: list[Any]) -> list[Any]:
+def _unknown(tfms: list[Any]) -> list[Any]:
     """Leave out fastai's own transforms, to save time. Only `Normalize` learns from the data, and only once."""
-    return [tfm for tfm in tfms if packages.package_of(type(tfm)) != "fastai"]
+    return [tfm for tfm in tfms if not is_row_wise(tfm)]
 
 
 def _leaving_no_trace(dl_state: LoaderState) -> AbstractContextManager[None]:

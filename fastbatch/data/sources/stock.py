@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import compat
 from fastbatch.data import memory_reuse
+from fastbatch.data.row_wise import is_row_wise
 from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import rng
-from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
 
 PIPELINES = ("after_item", "before_batch", "after_batch")
@@ -97,13 +97,9 @@ def only_stacks(dl: Any) -> bool:
 
 
 def builds_rows_alike(dl: Any, may_pad: bool) -> bool:
-    """Whether all code that sees a whole batch is fastai's or torch's. Their padding, or transformers', `may_pad`."""
-    padding = transforms(dl.before_batch)
-    steps = [
-        wrapped_function(step) or step for step in (dl.do_batch, dl.create_batch, *padding, *transforms(dl.after_batch))
-    ]
-    known = ("fastai", "torch", "transformers") if may_pad else () if padding else ("fastai", "torch")
-    return all(package_of(getattr(step, "func", step)) in known for step in steps)
+    """Whether all of a fastai loader's code that sees a whole batch is known to treat each row by itself."""
+    steps = (dl.do_batch, dl.create_batch, *transforms(dl.before_batch), *transforms(dl.after_batch))
+    return all(is_row_wise(wrapped_function(step) or step, may_pad) for step in steps)
 
 
 def item_state(dl: Any) -> Any:
