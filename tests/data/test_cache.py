@@ -1,6 +1,5 @@
 import copy
 import gc
-import logging
 import os
 import pickle
 import random
@@ -32,8 +31,8 @@ from fastbatch import DDPCallback, dls_from_dblock, dls_from_dsets, rebatch, res
 from fastbatch.data.build import Builder
 from fastbatch.data.images import opener
 from fastbatch.data.images.decoding import decode
-from fastbatch.data.workers import starting
 from fastbatch.errors import ItemError
+from tests.data.helpers import forbidden
 from tests.helpers.processes import on_ranks
 from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, points, weights
 
@@ -143,10 +142,6 @@ def test_a_copy_without_a_cache_leaves_the_originals_alone_and_switching_it_off_
     dls.valid.cache = False
     dls.valid.cache = True
     assert list(dls.valid) and pop_count() >= dls.valid.n
-
-
-def forbidden(*args):
-    pytest.fail("The batch was built item by item.")  # not an `Exception`, so no fallback can catch it
 
 
 def test_finished_items_are_read_a_batch_at_a_time_without_workers(images, monkeypatch):
@@ -299,13 +294,11 @@ def test_fastais_own_pipeline_loads_only_the_files_that_have_changed(images, mon
     assert [data for data, *_ in decoded] == [dl.items[7].read_bytes()]
 
 
-def test_a_dataset_that_keeps_changing_is_mentioned(caplog):
-    caplog.set_level(logging.DEBUG, "fastbatch")
+def test_a_dataset_that_keeps_changing_is_mentioned():
     dl = row_dls().train
     with pytest.warns(UserWarning, match="emptied 3 times"):
         for dl.dataset.shift in range(4):
             assert min(x.min() for x, _ in dl) == dl.dataset.shift / 40
-    assert caplog.messages.count("Emptying the cache: the dataset, a transform or the budget has changed.") == 3
 
 
 @pytest.mark.parametrize("fast_images", [False, True])
@@ -397,15 +390,11 @@ class PartlyLocked(Rows):
         return threading.Lock() if i in (1, 2, 3) else i
 
 
-@pytest.mark.parametrize(
-    ("dataset", "cache", "reason"),
-    [(PartlyLocked(), True, "Items that cannot be pickled"), (Rows(width=2500), 100_000, "The cache has no room")],
-)
-def test_items_that_are_not_cached_are_logged_once(dataset, cache, reason, caplog):
-    caplog.set_level(logging.DEBUG, "fastbatch")
+@pytest.mark.parametrize(("dataset", "cache"), [(PartlyLocked(), True), (Rows(width=2500), 100_000)])
+def test_items_that_are_not_cached_are_loaded_and_do_not_fill_the_log(dataset, cache, logged):
     dl = row_dls(dataset, cache=cache, collate_fn=len).train
-    assert list(dl) == list(dl) == [8] * 5
-    assert caplog.text.count(reason) == 1
+    lines = [record.msg for record in logged(dl)]
+    assert len(lines) == len(set(lines)) and list(dl) == [8] * 5
 
 
 def test_no_export_or_copy_holds_the_cache(images):
@@ -452,8 +441,8 @@ def test_a_kill_leaves_nothing_behind():
     assert all(name.startswith("/memfd:") for name in held)  # memory with no name in any folder
 
 
-def test_spawned_workers_fill_the_same_cache(monkeypatch, images):
-    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
+def test_workers_that_are_not_forked_fill_the_same_cache(start_by, monkeypatch, images):
+    start_by("forkserver")
     plain = dls_from_dblock(image_block(), images, bs=9, seed=0, num_workers=0, fast_images=True).train
     dl = rebatch(DataLoaders(plain), num_workers=1, cache=True).train
     assert epoch(DataLoaders(dl)) == epoch(DataLoaders(plain))

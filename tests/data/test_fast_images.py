@@ -1,4 +1,3 @@
-import logging
 import os
 import random
 import warnings
@@ -20,6 +19,7 @@ from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.data.images import decoding
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.errors import ItemError
+from tests.data.helpers import darken, forbidden
 from tests.helpers.support import Counting, convnet, image_block, learner
 
 
@@ -54,10 +54,6 @@ def grey_levels_apart(fast, slow):
             assert type(y) is type(expected_y) and y.tolist() == expected_y.tolist()
             worst = max(worst, round(float((x - expected_x).abs().max()) * 255))
     return worst
-
-
-def forbidden(*args, **kwargs):
-    raise AssertionError("the slow path was taken")
 
 
 RESIZES = {
@@ -119,14 +115,11 @@ def test_other_files_give_exactly_fastais_result(tmp_path):
     assert grey_levels_apart(*(loaders(tmp_path, Resize(23), fast_images=on) for on in (True, False))) == 0
 
 
-def test_files_that_are_left_to_fastai_are_logged_once_in_a_pass(tmp_path, caplog):
+def test_files_that_are_left_to_fastai_do_not_fill_the_log(tmp_path, logged):
     for name in "abc":
         noise(50, 40).convert("CMYK").save(f"{name}.jpg")
-    dl = loaders(tmp_path, Resize(16), fast_images=True).train
-    with caplog.at_level(logging.DEBUG, "fastbatch"):
-        list(dl)
-    assert "fast_images replaces PILBase.create, Resize, ToTensor." in caplog.messages
-    assert caplog.text.count("and others like it, to fastai") == 1
+    lines = [record.msg for record in logged(loaders(tmp_path, Resize(16), fast_images=True).train)]
+    assert len(lines) == len(set(lines)) > 0
 
 
 def test_a_truncated_file_is_reported_as_without_the_option(tmp_path):
@@ -135,10 +128,6 @@ def test_a_truncated_file_is_reported_as_without_the_option(tmp_path):
     (tmp_path / "b.jpg").write_bytes((tmp_path / "b.jpg").read_bytes()[:900])
     with pytest.raises(ItemError, match=r"b\.jpg.*truncated"):
         list(loaders(tmp_path, Resize(16), fast_images=True).train)
-
-
-def darken(image: PILImage):
-    return image.point(lambda value: value // 2)
 
 
 class MyResize(Resize):

@@ -27,7 +27,6 @@ from PIL import Image
 
 from fastbatch import rebatch
 from fastbatch.data.images.pixels import Pixels
-from fastbatch.data.workers import starting
 from tests.helpers.image_pipelines import TARGETS, batches, image_differences, scene_dls, write_scenes
 from tests.helpers.support import convnet, learner
 
@@ -135,8 +134,8 @@ def test_pickled_loaders_stay_fast(files, module):
     assert image_differences(batches(copied), batches(dls)).max() == 0
 
 
-def test_spawned_workers_give_the_same_batches(files, monkeypatch):
-    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
+def test_workers_that_are_not_forked_give_the_same_batches(files, start_by):
+    start_by("forkserver")
     stock = scene_dls(files, "mask", [FlipItem(), RandomResizedCrop(24)])
     found = [list(rebatch(stock, seed=0, fast_images=True, presize=30, num_workers=n).train) for n in (1, 0)]
     assert image_differences(*found).max() == 0

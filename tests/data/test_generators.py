@@ -10,6 +10,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from torch.utils.data import DataLoader
 
 from fastbatch import BatchSizeCallback, dls_from_dsets, rebatch
+from tests.data.helpers import column
 from tests.helpers.support import Noisy, learner
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its newest version
@@ -60,7 +61,7 @@ DRAWS = {
 
 def draws(draw, **options):
     dl = dls_from_dsets(Drawing(draw), bs=4, seed=0, **options).train
-    return [value for _ in range(2) for x, _ in dl for value in x.tolist()]
+    return column(dl) + column(dl)
 
 
 @pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
@@ -84,7 +85,7 @@ def test_the_rng_of_a_fastai_loader_is_seeded_for_each_item():
 
     def run(workers):
         dl = rebatch(DataLoaders(Own(range(8), 2)), num_workers=workers, seed=0).train
-        return [value for _ in range(2) for x, _ in dl for value in x.tolist()]
+        return column(dl) + column(dl)
 
     assert len(set(run(0))) == 16 and run(0) == run(2)
 

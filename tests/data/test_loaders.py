@@ -19,6 +19,7 @@ from torch.utils import data
 from fastbatch import DistributedBatchSampler, WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.utils import rng
+from tests.data.helpers import column
 from tests.helpers.planted import Skipping
 from tests.helpers.support import (
     Counting,
@@ -39,10 +40,6 @@ from tests.helpers.support import (
 
 def numbers(dl):
     return [batch[0].tolist() for batch in dl]
-
-
-def flat(dl):
-    return [i for batch in numbers(dl) for i in batch]
 
 
 def drawn(dl):
@@ -138,7 +135,7 @@ def test_a_lone_last_item_joins_the_batch_before():
 def test_the_order_follows_from_the_seed_and_the_count_of_passes():
     def epochs(peek, **options):
         dls = dls_from_dsets(Counting(30), bs=5, num_workers=0, **options)
-        return [(peek and dls.one_batch(), flat(dls.train))[1] for _ in range(2)]
+        return [(peek and dls.one_batch(), column(dls.train))[1] for _ in range(2)]
 
     first, second = epochs(False, seed=3)
     assert first != second and sorted(first) == list(range(30))
@@ -155,9 +152,9 @@ def test_loading_leaves_the_global_generators_alone(images):
 
 def test_copies_go_on_with_the_same_plan():
     dls = dls_from_dsets(Counting(30), Counting(9), bs=5, num_workers=0)
-    flat(dls.train)
+    column(dls.train)
     copies = [copy.deepcopy(dls), pickle.loads(pickle.dumps(dls)), rebatch(dls)]
-    assert [flat(each.train) for each in copies] == [flat(dls.train)] * 3
+    assert [column(each.train) for each in copies] == [column(dls.train)] * 3
 
 
 def test_tabular_rows_come_once_unless_weights_were_given():
@@ -184,11 +181,11 @@ def test_weighted_and_partial_loaders_keep_their_settings_through_new():
 
 def test_n_and_sort_func_are_kept():
     short = rebatch(DataLoaders(TfmdDL(Counting(20), bs=4, n=8, num_workers=0)))
-    assert flat(short.train.new(bs=2)) == flat(short.train.new(bs=2, timeout=0)) == list(range(8))
+    assert column(short.train.new(bs=2)) == column(short.train.new(bs=2, timeout=0)) == list(range(8))
     by_remainder = SortedDL(Counting(6), sort_func=lambda item: int(item[0]) % 3, bs=2, num_workers=0)
     dl = rebatch(DataLoaders(by_remainder)).train
-    assert flat(dl.new(bs=3)) == [2, 5, 1, 4, 0, 3]
-    assert flat(dl.new(Counting(4))) == [2, 1, 0, 3]
+    assert column(dl.new(bs=3)) == [2, 5, 1, 4, 0, 3]
+    assert column(dl.new(Counting(4))) == [2, 1, 0, 3]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -243,7 +240,7 @@ def test_torch_loaders_keep_their_sampler_batch_sampler_and_collate_function(wor
     with pytest.raises(ValueError, match="batch sampler"):
         ours(ragged, bs=2)
     subset = ours(data.DataLoader(dataset, 2, sampler=data.SubsetRandomSampler([9, 1, 4, 7])))
-    assert sorted(flat(subset)) == flat(subset.new(shuffle=False)) == [1, 4, 7, 9]
+    assert sorted(column(subset)) == column(subset.new(shuffle=False)) == [1, 4, 7, 9]
     assert numbers(ours(Doubling(dataset, 2), bs=6)) == [[0, 2, 4, 6, 8, 10], [12, 14, 16, 18, 20, 22]]
 
 
@@ -253,7 +250,7 @@ def test_a_sampler_that_already_shards_is_not_applied_twice():
         data.DataLoader(dataset, 3, sampler=data.DistributedSampler(dataset, 2, 0)),
         data.DataLoader(dataset, batch_sampler=DistributedBatchSampler(dataset, 3, rank=0, world_size=2)),
     ):
-        assert sorted(flat(rebatch(DataLoaders(dl)).train)) == list(range(12))
+        assert sorted(column(rebatch(DataLoaders(dl)).train)) == list(range(12))
 
 
 def test_torch_loaders_train_as_they_do_in_stock_fastai():
@@ -270,7 +267,7 @@ def test_torch_loaders_train_as_they_do_in_stock_fastai():
 def test_a_loader_of_ready_made_batches():
     batches = [(torch.arange(3) + 3 * i, torch.zeros(3)) for i in range(4)]
     for dl in (batches, FastaiLoader(batches, bs=None), data.DataLoader(batches, batch_size=None)):
-        assert flat(rebatch(DataLoaders(dl)).train) == list(range(12))
+        assert column(rebatch(DataLoaders(dl)).train) == list(range(12))
         with pytest.raises(ValueError, match="ready-made"):
             rebatch(DataLoaders(dl), bs=2)
 
@@ -282,7 +279,7 @@ def test_a_stream_gives_each_item_once(workers):
         dls_from_dsets(stream, bs=4, num_workers=workers),
         rebatch(DataLoaders(data.DataLoader(stream, 4)), num_workers=workers),
     ):
-        assert flat(dls.train) == flat(dls.train) == list(range(16)) and len(dls.train) == 4
+        assert column(dls.train) == column(dls.train) == list(range(16)) and len(dls.train) == 4
 
 
 def test_streams_train_and_predict():
@@ -374,7 +371,7 @@ def test_a_sampler_is_told_the_epoch_and_a_loader_may_randomize():
     shifts = []
     for workers in (0, 1):
         dl = rebatch(DataLoaders(Shifting(Counting(4), 2)), seed=0, num_workers=workers).train
-        shifts.append(flat(dl) + flat(dl))
+        shifts.append(column(dl) + column(dl))
     assert shifts[0] == shifts[1] and len(set(shifts[0])) == 2
 
 

@@ -19,28 +19,20 @@ from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import IndexSplitter
 from fasttransform import Transform
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
-from fastbatch.data.workers import starting
+from tests.data.helpers import Window, column, fill, running
 from tests.helpers.processes import run_python
 from tests.helpers.support import Counting, Noisy, assert_close, learner, weights
 
 SIZE = 1
 
 
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
-def method(request, monkeypatch):
-    monkeypatch.setattr(starting, "start_method", lambda: request.param)
+@pytest.fixture(params=["fork", "forkserver"])
+def method(request, start_by):
+    start_by(request.param)
     return request.param
-
-
-def column(dl, index=0):
-    return [value for batch in dl for value in batch[index].tolist()]
-
-
-def running(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 class Changing:
@@ -98,6 +90,7 @@ def note_seed(worker):
     get_worker_info().dataset.seed = get_worker_info().seed
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"], indirect=True)  # each has its own signal mask
 def test_a_pass_calls_the_hook_and_leaves_no_lock_descriptor_or_blocked_signal(method):
     dl = rebatch(DataLoaders(DataLoader(Locking(40), 1, num_workers=1, worker_init_fn=note_seed))).train
     first = list(dl)
@@ -141,7 +134,6 @@ class Counted(Counting):
         return super().__getitem__(i)
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"], indirect=True)
 def test_a_shared_value_stays_shared(method):
     dl = dls_from_dsets(Counted(method), bs=2, num_workers=1).train
     assert os.getpid() not in column(dl, 1) + column(dl, 1) and dl.dataset.loads.value == 8
@@ -164,28 +156,11 @@ class Shaking(Everything):
         return None if (item := super().__getitem__(i)) is None else (item[0] + self.rng.random(), item[1])
 
 
-class Rotating:
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __len__(self):
-        return 8
-
-    def __iter__(self):
-        return iter(range(self.epoch, self.epoch + 8))
-
-
-def fill(items):
-    return default_collate([item or (torch.zeros(6, dtype=torch.float64), torch.tensor(0)) for item in items])
-
-
 def test_a_script_that_uses_all_of_it_gives_what_it_gives_without_workers(method):
     def run(workers):
         for i in range(12):
             Path(f"{i}.txt").write_text("0")
-        sampler = Rotating()
+        sampler = Window()
         train = DataLoader(Everything(12), 4, sampler=sampler, collate_fn=fill)
         dls = rebatch(DataLoaders(train, DataLoader(Shaking(12), 4, collate_fn=fill)), num_workers=workers, seed=0)
         dls.train.cache = True
@@ -209,20 +184,20 @@ class Configured(Counting):
         return size_from(sys.modules[__name__]), 0
 
 
-def test_forked_workers_see_a_module_that_the_script_has_changed(monkeypatch):
-    monkeypatch.setattr(starting, "start_method", lambda: "fork")
+def test_forked_workers_see_a_module_that_the_script_has_changed(start_by, monkeypatch):
+    start_by("fork")
     dl = dls_from_dsets(Configured(2), bs=2, num_workers=1).train
     for size in (1, 2, 3):
         monkeypatch.setitem(globals(), "SIZE", size)
         assert column(dl) == [size] * 2
 
 
-@pytest.mark.parametrize("method", ["forkserver"], indirect=True)
-def test_kept_workers_follow_the_working_directory(method, monkeypatch):
+def test_kept_workers_follow_the_working_directory(start_by, monkeypatch):
     class Relative(Counting):
         def __getitem__(self, i):
             return int(Path("value").read_text()), 0
 
+    start_by("forkserver")
     dl = dls_from_dsets(Relative(2), bs=2, num_workers=1).train
     for value in (1, 2):
         Path(str(value)).mkdir(), monkeypatch.chdir(str(value)), Path("value").write_text(str(value))
@@ -246,8 +221,8 @@ def test_a_getter_that_writes_in_place_never_runs_on_the_original(factory):
     assert (rows == before).all() and dls.valid.num_workers == 1
 
 
-def test_a_fit_leaves_no_process_to_hold_a_pipe_open(monkeypatch):
-    monkeypatch.setattr(starting, "start_method", lambda: "fork")
+def test_a_fit_leaves_no_process_to_hold_a_pipe_open(start_by):
+    start_by("fork")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat:
         (learn := learner(dls_from_dsets(Noisy(16), Noisy(16), bs=4, num_workers=2))).fit(1)
         assert cat.communicate(b"done", timeout=20)[0] == b"done" and learn.train_iter == 4

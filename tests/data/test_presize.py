@@ -21,6 +21,7 @@ from sklearn.datasets import load_sample_images
 
 from fastbatch import DDPCallback, ItemError, ResumeCallback, dls_from_dblock, dls_from_dsets, rebatch
 from fastbatch.data.images import decoding
+from tests.data.helpers import darken
 from tests.helpers.image_pipelines import (
     batches,
     image_differences,
@@ -121,10 +122,6 @@ def test_a_tiff_with_an_orientation_is_opened_as_fastai_opens_it(tmp_path, optio
     grey = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
     stock = scene_dls(write_scenes(tmp_path, [grey], "tif", exif=exif), "same image", None, bs=1)
     assert image_differences(rebatch(stock, **options).valid, stock.valid).max() == 0
-
-
-def darken(image: PILImage):
-    return image.point(lambda value: value // 2)
 
 
 @pytest.mark.filterwarnings("ignore:fast_images has no effect.*darken")

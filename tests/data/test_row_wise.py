@@ -1,7 +1,5 @@
 """Only code that is known to treat each row by itself gets a doubled validation batch."""
 
-from functools import partial
-
 import pytest
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
@@ -32,7 +30,7 @@ def test_fastais_own_pipelines_are_known(images):
     assert all(source_for(dls.valid).builds_rows_alike(may_pad=False) for dls in (vision, tabular))
 
 
-@pytest.mark.parametrize("pad", [pad_input, Pad_Chunk(), partial(pad_input_chunk, pad_first=False)])
+@pytest.mark.parametrize("pad", [pad_input, Pad_Chunk(), pad_input_chunk])
 def test_fastais_padding_is_known_to_pad(pad):
     source = source_for(TfmdDL([(torch.ones(2), 0)], 1, before_batch=pad))
     assert source.builds_rows_alike(may_pad=True) and not source.builds_rows_alike(may_pad=False)

@@ -11,10 +11,9 @@ from fastai.data.core import DataLoaders, TfmdDL
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastbatch import BatchSizeCallback, DDPCallback, WorkersCallback, rebatch
+from tests.data.helpers import NUMBERED, Window, WindowByEpoch
 from tests.helpers.processes import on_ranks, rank
 from tests.helpers.support import Stream, learner, points
-
-NUMBERED = [(torch.full((6,), float(i), dtype=torch.float64), torch.tensor(i % 3)) for i in range(24)]
 
 
 class Steps(Callback):
@@ -163,33 +162,11 @@ def test_a_sampler_that_follows_the_training():
 
 
 def test_a_script_that_sets_the_epoch_of_its_sampler_is_left_to_it():
-    class Staged(Growing):
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __iter__(self):
-            return iter(range(self.epoch, self.epoch + 8))
-
     def run(wrap):
         tell = Callback(before_epoch=lambda cb: sampler.set_epoch(5 * cb.epoch))
-        return steps_of(DataLoader(NUMBERED, 4, sampler=(sampler := Staged())), wrap, cbs=[tell])
+        return steps_of(DataLoader(NUMBERED, 4, sampler=(sampler := WindowByEpoch())), wrap, cbs=[tell])
 
     assert run(rebatch) == run(lambda dls: dls)
-
-
-class Staging:
-    stage = 0
-
-    def set_epoch(self, epoch):
-        self.stage = epoch
-
-    def __len__(self):
-        return 8
-
-    def __iter__(self):
-        return iter(range(self.stage, self.stage + 8))
 
 
 def shifting(by):
@@ -208,7 +185,7 @@ CHANGES = {
 def test_a_script_may_change_its_torch_loader_between_epochs(change, event):
     def run(wrap=lambda dls: dls, cbs=()):
         tell = Callback(**{event: lambda cb: change(cb.dl if event == "before_train" else cb.dls.train, cb.epoch)})
-        return steps_of(DataLoader(NUMBERED, 4, sampler=Staging()), wrap, cbs=[tell, *cbs])
+        return steps_of(DataLoader(NUMBERED, 4, sampler=Window()), wrap, cbs=[tell, *cbs])
 
     assert run(rebatch) == run(cbs=[WorkersCallback(0)]) == run()
 

@@ -15,10 +15,10 @@ from fastai.vision.augment import RandTransform
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, default_collate
 
 from fastbatch import DDPCallback, ItemError, WorkersCallback, dls_from_dsets, rebatch
+from tests.data.helpers import NUMBERED, Window, WindowByEpoch, fill
 from tests.helpers.processes import same_as_one_process, world
 from tests.helpers.support import Noisy, Stream, learner, number_sets, points, weights
 
-NUMBERED = [(torch.full((6,), float(i), dtype=torch.float64), torch.tensor(i % 3)) for i in range(40)]
 WAYS = {"rebatch": (rebatch, list), "callback": (lambda dls: dls, lambda: [WorkersCallback(0)])}
 ways = pytest.mark.parametrize(("wrap", "cbs"), WAYS.values(), ids=WAYS)
 
@@ -31,26 +31,6 @@ class Firsts(Callback):
 
     def before_batch(self):
         self.seen += [int(self.x[0, 0])] * (self.training and not self.iter)
-
-
-class Shards:
-    """Keeps its epoch under a name of its own."""
-
-    shard = 0
-
-    def set_epoch(self, epoch):
-        self.shard = epoch
-
-    def __len__(self):
-        return 8
-
-    def __iter__(self):
-        return iter(range(self.shard, self.shard + 8))
-
-
-class ByAttribute(Shards):
-    epoch = 0
-    shard = property(lambda self: self.epoch, lambda self, value: setattr(self, "epoch", value))
 
 
 def fine_tune(learn, sampler):
@@ -67,11 +47,11 @@ def once(learn, sampler):
 
 
 def by_assignment(learn, sampler):
-    learn.fit(3, cbs=Callback(before_epoch=lambda cb: setattr(sampler, "shard", 7 + 2 * cb.epoch)))
+    learn.fit(3, cbs=Callback(before_epoch=lambda cb: setattr(sampler, "start", 7 + 2 * cb.epoch)))
 
 
 @ways
-@pytest.mark.parametrize("kind", [Shards, ByAttribute])
+@pytest.mark.parametrize("kind", [Window, WindowByEpoch])
 @pytest.mark.parametrize("script", [fine_tune, after_lr_find, once, by_assignment])
 def test_the_scripts_epoch_wins(script, kind, wrap, cbs):
     def run(wrap, cbs):
@@ -92,10 +72,10 @@ def test_the_scripts_epoch_wins_in_a_stream_of_datasets():
 
 
 def test_a_copy_of_a_sampler_has_its_own_epoch_and_nothing_of_ours():
-    rebatch(DataLoaders(DataLoader(NUMBERED, 4, sampler=(sampler := Shards()))))
+    rebatch(DataLoaders(DataLoader(NUMBERED, 4, sampler=(sampler := Window()))))
     for copied in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
         copied.set_epoch(3)
-        assert (copied.shard, sampler.shard) == (3, 0)
+        assert (copied.start, sampler.start) == (3, 0)
     assert b"fastbatch" not in pickle.dumps(sampler)
 
 
@@ -224,10 +204,6 @@ def test_tta_draws_afresh_from_a_transforms_own_generator():
 
 def with_holes(n=12, holes=(3,)):
     return [None if i in holes else item for i, item in enumerate(NUMBERED[:n])]
-
-
-def fill(items):
-    return default_collate([item or (torch.full((6,), -1.0).double(), torch.tensor(0)) for item in items])
 
 
 def drop(items):

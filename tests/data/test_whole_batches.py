@@ -17,6 +17,7 @@ from fastbatch import dls_from_dsets, rebatch
 from fastbatch.data.sources.text import LanguageSource
 from fastbatch.errors import ItemError
 from fastbatch.plan import Shard
+from tests.data.helpers import forbidden
 from tests.helpers.support import Counting, documents, table
 
 
@@ -27,10 +28,6 @@ def described(dl):
         return [stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1 and t.numel()]
 
     return [(type(b), [(type(t), t.dtype, t.shape, strides(t), t.tolist()) for t in b]) for b in dl]
-
-
-def forbidden(*args, **kwargs):
-    raise AssertionError("the slow path was taken")
 
 
 def ours(dl, **options):

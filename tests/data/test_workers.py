@@ -6,7 +6,6 @@ import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -17,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fastbatch import WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
-from fastbatch.data.workers import starting
+from tests.data.helpers import column, running
 from tests.helpers.planted import garbage_for_children
 from tests.helpers.support import Counting, Noisy, image_block, learner, mlp, point_dls, points, weights
 
@@ -25,11 +24,7 @@ OFFSET = 0
 
 
 def pids(dl):
-    return {pid for _, loaded_by in dl for pid in loaded_by.tolist()}
-
-
-def running(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return set(column(dl, 1))
 
 
 def train_noisy(num_workers, callback=False, **options):
@@ -79,7 +74,7 @@ def test_workers_persist_if_asked_and_each_epoch_has_a_new_order():
 def test_assigning_num_workers_loses_no_data():
     dl = dls_from_dsets(Counting(40), bs=5, num_workers=0).train
     dl.num_workers = 4
-    assert dl.num_workers == len(pids(dl)) == 4 and sorted(i for x, _ in dl for i in x.tolist()) == list(range(40))
+    assert dl.num_workers == len(pids(dl)) == 4 and sorted(column(dl)) == list(range(40))
 
 
 def test_workers_end_on_close_and_with_their_loader():
@@ -135,9 +130,9 @@ class Adjustable(Dataset):
 )
 def test_a_changed_dataset_is_seen(change, monkeypatch):
     dl = dls_from_dsets(Adjustable(), bs=2, num_workers=2).train
-    assert {value for x, _ in dl for value in x.tolist()} == {0}
+    assert set(column(dl)) == {0}
     change(dl.dataset, monkeypatch)
-    assert {value for x, _ in dl for value in x.tolist()} == {1}
+    assert set(column(dl)) == {1}
 
 
 def test_progressive_resizing_is_seen(images):
@@ -154,22 +149,22 @@ def test_worker_init_fn_sees_the_users_dataset():
         get_worker_info().dataset.scale = 5
 
     dl = rebatch(DataLoaders(DataLoader(Adjustable(), 2, num_workers=1, worker_init_fn=start)), num_workers=1).train
-    assert {value for x, _ in dl for value in x.tolist()} == {5}
+    assert set(column(dl)) == {5}
 
 
-def test_spawned_workers_give_the_same_batches_and_take_lambdas(monkeypatch, images):
+def test_workers_that_are_not_forked_give_the_same_batches_and_take_lambdas(start_by, images):
     def epochs(count):
         block = image_block(get_y=lambda path: path.parent.name)
         dl = dls_from_dblock(block, images, bs=8, seed=0, num_workers=count).train
         return [[(type(x), x.tolist(), y.tolist()) for x, y in dl] for _ in range(2)]
 
-    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
+    start_by("forkserver")
     dl_workers = len(multiprocessing.active_children())
     assert epochs(1) == epochs(0) and len(multiprocessing.active_children()) <= dl_workers + 2
 
 
-def test_data_that_cannot_be_spawned_is_loaded_here_with_a_warning(monkeypatch):
-    monkeypatch.setattr(starting, "start_method", lambda: "spawn")
+def test_data_that_cannot_be_spawned_is_loaded_here_with_a_warning(start_by):
+    start_by("spawn")
     dataset = Counting(8)
     dataset.lock = threading.Lock()
     dl = dls_from_dsets(dataset, bs=2, num_workers=2).train

@@ -1,6 +1,5 @@
 """Resuming in the middle of a stream gives the weights of an unbroken run, by its `state_dict` where that is exact."""
 
-import logging
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,25 +56,23 @@ def resumed_and_unbroken(make, *cuts, **options):
     return job(make(), "run", **options), job(make(), "unbroken", **options)
 
 
+class NotingStarts(Stateful):
+    """Adds a byte to the file "continued" each time that it is read to its end from a loaded position."""
+
+    def __iter__(self):
+        start = self.position
+        yield from super().__iter__()
+        with open("continued", "ab") as file:
+            file.write(b"." * (start > 0))
+
+
 @ways
 def test_a_state_dict_spares_reading_the_epoch_again(sharded, workers):
     options = {"sharded": sharded, "num_workers": workers, "epochs": 1}
-    stopped(Stateful(range(N)), 19, **options)
+    stopped(NotingStarts(range(N)), 19, **options)
     Path("reads").unlink()
-
-    class Noting(logging.Handler):
-        def emit(self, record):
-            if "Resuming the stream" in record.msg:
-                with open("said", "a") as file:
-                    file.write(record.getMessage() + "\n")
-
-    logger, handler = logging.getLogger("fastbatch"), Noting()
-    logger.addHandler(handler), logger.setLevel(logging.DEBUG)
-    try:
-        result = job(Stateful(range(N)), "run", **options)
-    finally:
-        logger.removeHandler(handler), logger.setLevel(logging.NOTSET)
-    assert Path("said").read_text().count("from its state_dict") == (workers if sharded and workers else 1)
+    result = job(NotingStarts(range(N)), "run", **options)
+    assert Path("continued").stat().st_size == (workers if sharded and workers else 1)
     assert workers or Path("reads").stat().st_size < N / 2  # workers also read the start, to compare it
     assert torch.equal(result, job(Stateful(range(N)), "unbroken", **options))
 
