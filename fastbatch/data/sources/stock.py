@@ -1,6 +1,7 @@
 """Functions that inspect, copy and call stock loaders, for all adapters."""
 
 import random
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
@@ -14,14 +15,14 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fasttransform import Pipeline, Transform, compose_tfms
-from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, Subset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastbatch import compat
 from fastbatch.data import memory_reuse
+from fastbatch.data.row_wise import is_row_wise
 from fastbatch.data.steps import BatchRequest
 from fastbatch.utils import rng
-from fastbatch.utils.packages import package_of
 from fastbatch.utils.patches import patched
 
 PIPELINES = ("after_item", "before_batch", "after_batch")
@@ -62,6 +63,27 @@ def _has_own_length(dl: Any, base: Any) -> bool:
         return True
 
 
+def gives_dataset_items(dl: Any) -> bool:
+    """Whether the items of a fastai loader, before their transforms, are the entries of its dataset."""
+    return bool(dl.indexed) and inherits(dl, DataLoader, "do_item", "create_item")
+
+
+def without_subsets(dataset: Any, keys: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
+    """Return the dataset inside any of torch's `Subset`s, and the indices that `keys` have there."""
+    while type(dataset) is Subset:
+        dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+    return dataset, keys
+
+
+def fetcher(dl: Any) -> Callable[[list[Any]], Any] | None:
+    """Return the dataset's `__getitems__`, if a fastai loader may use it to get a list of items at once."""
+    # A subclass that overrides only `__getitem__` would be bypassed by its parent's `__getitems__`.
+    classes = type(without_subsets(dl.dataset)[0]).__mro__
+    nearest: Any = next((vars(c) for c in classes if vars(c).keys() & {"__getitem__", "__getitems__"}), {})
+    usable = callable(nearest.get("__getitems__")) and hasattr(dl.dataset, "__len__") and gives_dataset_items(dl)
+    return dl.dataset.__getitems__ if usable else None
+
+
 def collates_by_default(dl: Any) -> bool:
     """Whether a fastai loader has no collate function but torch's or fastai's own."""
     return dl.create_batch is default_collate or inherits(dl, DataLoader, "create_batch")
@@ -75,13 +97,9 @@ def only_stacks(dl: Any) -> bool:
 
 
 def builds_rows_alike(dl: Any, may_pad: bool) -> bool:
-    """Whether all code that sees a whole batch is fastai's or torch's. Their padding, or transformers', `may_pad`."""
-    padding = transforms(dl.before_batch)
-    steps = [
-        wrapped_function(step) or step for step in (dl.do_batch, dl.create_batch, *padding, *transforms(dl.after_batch))
-    ]
-    known = ("fastai", "torch", "transformers") if may_pad else () if padding else ("fastai", "torch")
-    return all(package_of(getattr(step, "func", step)) in known for step in steps)
+    """Whether all of a fastai loader's code that sees a whole batch is known to treat each row by itself."""
+    steps = (dl.do_batch, dl.create_batch, *transforms(dl.before_batch), *transforms(dl.after_batch))
+    return all(is_row_wise(wrapped_function(step) or step, may_pad) for step in steps)
 
 
 def item_state(dl: Any) -> Any:
