@@ -57,20 +57,26 @@ MEASUREMENTS = (
 )
 
 
+class Count:
+    """A helper of the user's, with no `state_dict`."""
+
+    value = 0
+
+
 class Averaging(Callback):
     """Keeps state from fit to fit, in a model, a counter and a generator of its own, and trains by it."""
 
     def __init__(self):
-        self.average, self.calls, self.chance = None, 0, random.Random(0)
+        self.average, self.calls, self.chance = None, Count(), random.Random(0)
 
     def before_fit(self):
         self.average = self.average or deepcopy(self.learn.model)
 
     def after_step(self):
-        self.calls += 1
+        self.calls.value += 1
         for own, p in zip(self.average.parameters(), self.learn.model.parameters(), strict=True):
             own.data.lerp_(p.data, self.chance.random())
-            p.data.lerp_(own.data, 1 / (1 + self.calls))
+            p.data.lerp_(own.data, 1 / (1 + self.calls.value))
 
 
 def noisy_model():
