@@ -21,7 +21,7 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `without_bars`           | fastprogress's `NO_BAR`, `print`   | with `DDPCallback`, if the output is a file  |
 | `reading_metrics_with`   | how `Recorder` reads a metric      | during a pass that the ranks share           |
 | `wrapping_compose_tfms`  | `compose_tfms`                     | while tuning times a loader                  |
-| `wrapping_to_device`     | `to_device` in fastai's loader     | while tuning times a stock loader            |
+| `wrapping_to_device`     | `to_device`                        | during a tuning trial                        |
 """
 
 import inspect
@@ -302,6 +302,7 @@ def wrapping_compose_tfms(wrap: Decorator) -> AbstractContextManager[None]:
     return patched(fasttransform.transform, compose_tfms=wrap(fasttransform.transform.compose_tfms))
 
 
-def wrapping_to_device(wrap: Decorator) -> AbstractContextManager[None]:
-    """Make stock loaders move their batches with `wrap(to_device)` inside the block."""
-    return patched(fastai.data.load, to_device=wrap(fastai.data.load.to_device))
+def wrapping_to_device(wrap: Decorator, of_learner: bool = False) -> AbstractContextManager[None]:
+    """Make stock loaders, or else the learner, move batches with `wrap(to_device)` inside the block."""
+    module = fastai.learner if of_learner else fastai.data.load
+    return patched(module, to_device=wrap(module.to_device))

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -95,9 +94,6 @@ def _has_nonzero_grad(p: nn.Parameter) -> bool:
 class GradientReducer:
     """Averages over the ranks the gradients of whichever parameters are trainable in a step."""
 
-    #: Entered around each `backward`. `diagnose` sets it on an instance, to time the averaging.
-    around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
-
     def __init__(self, comm: Communicator, options: Mapping[str, Any]) -> None:
         self.comm = comm
         self.options = {k: v for k, v in options.items() if k not in (*_REFUSED_OPTIONS, *BUFFER_OPTIONS)}
@@ -113,23 +109,22 @@ class GradientReducer:
         With `overlap`, each bucket is averaged as soon as it is ready, and otherwise all of them after backward.
         Without a `loss`, only the gradients that are there already are averaged.
         """
-        with self.around_backward():
-            reached = set() if loss is None else parameters_in_graph(loss, params)
-            with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
-                if loss is not None and (reached is None or not overlap):
-                    run(loss)
-                    loss = None
-                # DDP waits for every parameter, so those that this rank did not use report zeros.
-                unused = [p for p in params if id(p) not in (reached or ())]
-                had_no_grad = [p for p in unused if p.grad is None]
-                if loss is None:
-                    loss = zero_loss_from(params)
-                elif unused:
-                    loss = loss + zero_loss_from(unused)
-                run(self._ddp_for(params)(loss))
-            for p in had_no_grad:
-                if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
-                    p.grad = None
+        reached = set() if loss is None else parameters_in_graph(loss, params)
+        with waiting("the averaging of gradients", self.comm.rank, self.comm.timeout):
+            if loss is not None and (reached is None or not overlap):
+                run(loss)
+                loss = None
+            # DDP waits for every parameter, so those that this rank did not use report zeros.
+            unused = [p for p in params if id(p) not in (reached or ())]
+            had_no_grad = [p for p in unused if p.grad is None]
+            if loss is None:
+                loss = zero_loss_from(params)
+            elif unused:
+                loss = loss + zero_loss_from(unused)
+            run(self._ddp_for(params)(loss))
+        for p in had_no_grad:
+            if not _has_nonzero_grad(p):  # no rank used it; the optimizer must not decay it
+                p.grad = None
 
     def average(self, params: list[nn.Parameter], what: str) -> None:
         """Average the gradients of `params` outside a backward pass. A gradient that no rank has stays None."""

@@ -14,7 +14,6 @@ from inspect import getattr_static
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import fastai.learner
 import torch
 from fastai.callback.core import Callback, CancelEpochException, event
 from fastcore.foundation import L
@@ -258,7 +257,7 @@ class StepTimer(_TrialCallback):
         around_sync, around_gather = partial(watch.phase, "messages"), partial(watch.phase, "gather")
         enter(patched(self.comm, around_sync=around_sync, around_gather=around_gather))
         enter(patched(torch.autograd, backward=partial(self._backward, torch.autograd.backward)))
-        enter(patched(fastai.learner, to_device=self._reporting(fastai.learner.to_device)))
+        enter(fastai_patches.wrapping_to_device(self._reporting, of_learner=True))
         if not isinstance(dl := self.learn.dls.loaders[0], PlannedLoader):  # by module, as workers may get its pickle
             batch_tfms = getattr(getattr(dl, "after_batch", None), "fs", ())
             in_after_batch = partial(self._reporting, when=lambda kwargs: kwargs.get("tfms") is batch_tfms)
