@@ -88,12 +88,12 @@ def _members(obj: Any) -> list[Any]:
 
 def _of_class(kind: type) -> list[Any]:
     members = vars(kind)
-    if packages.is_user_package(packages.package_of(kind)):
+    if packages.may_alter(packages.package_of(kind)):
         return [*(value for name, value in members.items() if _may_load_items(name, value)), *kind.__bases__]
     if packages.package_of(kind) != "fastai":  # which invites users to add methods to its classes
         return []
     functions = (value for value in members.values() if type(value) is FunctionType)
-    added = [f for f in functions if packages.is_user_package(packages.package_of(f))]
+    added = [f for f in functions if packages.may_alter(packages.package_of(f))]
     return [*added, members.get("encodes"), *kind.__bases__]
 
 
@@ -107,7 +107,7 @@ def _of_function(f: FunctionType) -> list[Any]:
     """Return the defaults and the closure of `f` and, if it is the user's, the variables of modules that it names."""
     found: list[Any] = [f.__defaults__, f.__kwdefaults__, *closure_values(f)]
     # Its globals tell where it was written: `functools.wraps` gives a wrapper the `__module__` of what it wraps.
-    if not packages.is_user_package(str(f.__globals__.get("__name__")).partition(".")[0]):
+    if not packages.may_alter(str(f.__globals__.get("__name__")).partition(".")[0]):
         return found
     names = dict.fromkeys(name for code in nested_code(f.__code__) for name in code.co_names)
     found += [vars(f), *map(f.__globals__.get, names_used(f.__code__, "LOAD_GLOBAL"))]

@@ -1,11 +1,13 @@
-"""Telling the libraries that we know from all other code, which counts as the user's wherever it is installed."""
+"""Telling the user's code from that of libraries."""
 
 import sys
+import sysconfig
+from functools import cache
 from types import FunctionType
 from typing import Any
 
-#: Their code is not searched for a dataset's generators or compared with a checkpoint's, and their objects may stand
-#: for files and threads. A name that scripts give to their own modules, such as `datasets`, must not be listed.
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+#: The libraries that we know. A name that scripts give to their own modules, such as `datasets`, must not be listed.
 _LIBRARIES = sys.stdlib_module_names | {
     *("fastbatch", "fastai", "fastcore", "fastprogress", "fasttransform", "plum", "beartype", "typing_extensions"),
     *("torch", "torchaudio", "torchdata", "torchmetrics", "torchvision"),
@@ -43,6 +45,18 @@ def package_of(definition: Any) -> str:
 def is_user_package(package: str) -> bool:
     """Whether `package` is a script, a notebook or any other code than that of the libraries that we know."""
     return package not in _LIBRARIES
+
+
+@cache
+def may_alter(package: str) -> bool:
+    """Whether we may seed the generators of `package`'s modules, and set the attributes of its plain objects.
+
+    Only the user's own project is treated so. No list holds every library, and an installed one may keep a connection
+    in such an object, or name its files from such a generator.
+    """
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = package != "__main__" and (file.startswith(_INSTALLED) or "-packages" in file)
+    return is_user_package(package) and not is_installed
 
 
 def _is_function_of(package: str, function: Any) -> bool:

@@ -119,7 +119,7 @@ def _is_part_of_training(kind: type) -> bool:
     """Whether `kind` is fastai's or the user's, or is known to hold state. Others may stand for a file or a thread."""
     package = packages.package_of(kind)
     known = issubclass(kind, _STATEFUL) or package in ("fastai", "fastcore", "fasttransform")
-    return not issubclass(kind, type) and (known or hasattr(kind, "state_dict") or packages.is_user_package(package))
+    return not issubclass(kind, type) and (known or hasattr(kind, "state_dict") or packages.may_alter(package))
 
 
 def _is_history(values: Any) -> bool:

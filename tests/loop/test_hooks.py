@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Learner, load_learner
+from fastai.learner import load_learner
 
 from fastbatch import BatchSizeCallback, DDPCallback, MicroBatchCallback
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.wrapper import Position, Wrapper
 from tests.helpers.processes import same_as_one_process
-from tests.helpers.support import learner, stock_dls, weights
+from tests.helpers.support import learner, point_dls, stock_dls, weights
 
 HOOK_POINTS = [name for name in vars(Wrapper) if name.startswith("wrap_")]
 
@@ -76,8 +76,8 @@ def test_a_method_that_the_user_sets_on_the_learner_is_wrapped_and_then_put_back
     assert torch.allclose(same_as_one_process(run, 2), weights(twice_the_rate))
 
 
-def test_a_method_that_the_user_puts_around_ours_runs_once_and_is_exported_without_fastbatch():
-    calls, learn = [], learner(stock_dls(val_bs=100), cbs=BatchSizeCallback())
+def test_a_method_that_the_user_puts_around_ours_runs_once_and_is_exported_alone():
+    calls, learn = [], learner(point_dls(val_bs=100), cbs=BatchSizeCallback())
     Hooks.of(learn).attach(wrapper := noting(calls, Position.DEFAULT, "wrap_one_batch"))
     earlier = learn.one_batch
     learn.one_batch = lambda i, b: earlier(i, b)
@@ -86,7 +86,7 @@ def test_a_method_that_the_user_puts_around_ours_runs_once_and_is_exported_witho
     assert len(calls) == len(learn.dls.train) + 1
     learn.export("model.pkl")
     assert b"fastbatch" not in Path("model.pkl").read_bytes()
-    assert load_learner("model.pkl").one_batch.__name__ == "<lambda>" != Learner.one_batch.__name__
+    assert load_learner("model.pkl").one_batch.__name__ == "<lambda>"
 
 
 def test_a_copy_made_in_mid_fit_is_in_no_stage_until_it_runs():

@@ -324,7 +324,7 @@ class Encoder:
         found, count = self._found, len(self.objects)
         before = dict(found.opaque)
         held = {name: self._node(value, f"{path}.{name}") for name, value in attributes_of(x).items()}
-        own = packages.is_user_package(packages.package_of(type(x))) or isinstance(x, nn.Module)
+        own = packages.may_alter(packages.package_of(type(x))) or isinstance(x, nn.Module)
         if len(found.opaque) > len(before) and not own:
             # A library's object around a file or a thread, such as a log writer. Its numbers belong to this process.
             self._forget_all_but(count)
