@@ -1,6 +1,6 @@
 """The plan as a batch sampler for plain torch."""
 
-# %% ../nbs/sampler.ipynb #api
+# %% ../nbs/distributed.ipynb #api
 import inspect
 from collections.abc import Iterator, Sized
 

@@ -1,6 +1,6 @@
 """The same training with less work on the host."""
 
-# %% ../../nbs/fast_step.ipynb #api
+# %% ../../nbs/speed.ipynb #api
 from collections.abc import Callable
 from functools import partial
 from typing import Any

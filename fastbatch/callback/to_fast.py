@@ -1,6 +1,6 @@
 """`Learner.to_fast`, which turns on the fast path in one call."""
 
-# %% ../../nbs/fast_step.ipynb #api
+# %% ../../nbs/speed.ipynb #api
 from contextlib import suppress
 from typing import Any
 

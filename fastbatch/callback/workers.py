@@ -1,6 +1,6 @@
 """Worker counts for a fit."""
 
-# %% ../../nbs/workers.ipynb #api
+# %% ../../nbs/loaders.ipynb #api
 from dataclasses import replace
 from typing import Any
 

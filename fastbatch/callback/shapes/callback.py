@@ -1,6 +1,6 @@
 """A log of the shapes that the model really sees."""
 
-# %% ../../../nbs/shapes.ipynb #api
+# %% ../../../nbs/tutorial_sizes.ipynb #api
 from typing import Any
 
 import pandas as pd
