@@ -1,4 +1,4 @@
-"""Write the figures into the manual. results.json stores them by case, so that a run may cover only some cases."""
+"""Write the figures into the manual and the README. results.json stores them by case, so a run may cover only some."""
 
 import json
 import platform
@@ -17,8 +17,15 @@ from fastbatch import resources
 
 ROOT = Path(__file__).parent.parent
 RESULTS, CHART = ROOT / "bench/results.json", ROOT / "nbs/images/speed.png"
-PAGE, GPU_PAGE = ROOT / "nbs/speed.ipynb", ROOT / "nbs/gpu.ipynb"
-MARK = "<!-- Written by `make bench`. -->"
+PAGE, README = ROOT / "nbs/speed.ipynb", ROOT / "README.md"
+MARK, GPU_MARK = "<!-- Written by `make bench`. -->", "<!-- Written by `make bench` on a GPU. -->"
+#: The README's rows: for each case, the variant that it shows.
+_HEADLINES = {
+    "tabular-fit": "fastbatch, with `FastStepCallback` too",
+    "photos-fit": "fastbatch, `fast_images`, `cache` and `FastStepCallback`",
+    "many-photos": "fastbatch, `fast_images`",
+    "ddp": "`DDPCallback`",
+}
 _CHARTED = (
     "tabular-fit",
     "photos-fit",
@@ -44,7 +51,7 @@ def _spread(spread: Spread, unit: str) -> str:
 
 
 def needs_gpu(case: str) -> bool:
-    """Whether a case runs on a GPU. Those cases have their own page in the manual."""
+    """Whether a case runs on a GPU. Those cases have their own table in the manual."""
     return case.startswith("gpu-")
 
 
@@ -132,22 +139,36 @@ def record(case: str, rows: list[Row], order: list[str]) -> None:
 
 
 def publish() -> None:
-    """Write the tables and the chart from results.json."""
+    """Write the tables, the chart and the README's headlines from results.json."""
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     rows = {name: [_row(fields) for fields in result["rows"]] for name, result in results.items()}
     if charted := [row for name in _CHARTED for row in rows.get(name, ()) if row.unit != "MB"]:
         CHART.parent.mkdir(exist_ok=True)
         chart(charted).savefig(CHART, dpi=110)
-    for page, on_gpu in ((PAGE, False), (GPU_PAGE, True)):
+    for mark, on_gpu in ((MARK, False), (GPU_MARK, True)):
         if names := [name for name in results if needs_gpu(name) == on_gpu]:
             machines = "; and on ".join(dict.fromkeys(results[name]["machine"] for name in names))
-            _write_cell(page, f"Measured on {machines}.\n\n{table([row for name in names for row in rows[name]])}")
+            _write_cell(mark, f"Measured on {machines}.\n\n{table([row for name in names for row in rows[name]])}")
+    _write_headlines(rows)
 
 
-def _write_cell(path: Path, text: str) -> None:
-    page = nbformat.read(path, as_version=4)
-    cell = next((cell for cell in page.cells if cell.source.startswith(MARK)), None)
+def _write_headlines(rows: dict[str, list[Row]]) -> None:
+    """Replace the table that follows `MARK` in the README."""
+    lines = ["| Work | With | Against | Speed |", "|---|---|---|--:|"]
+    for case in filter(rows.__contains__, _HEADLINES):
+        row = {row.name: row for row in rows[case]}[_HEADLINES[case]]
+        lines.append(f"| {row.case} | {row.name} | {rows[case][0].name} | {row.ratio.median:.1f} × |")
+    before, _, after = README.read_text(encoding="utf-8").partition(f"{MARK}\n\n")
+    if not after.startswith("|"):
+        raise RuntimeError(f"{README} has no place for the figures. Add {MARK}, an empty line and a table.")
+    rest = after.partition("\n\n")[2]
+    README.write_text("\n\n".join([before + MARK, "\n".join(lines), rest]), encoding="utf-8")
+
+
+def _write_cell(mark: str, text: str) -> None:
+    page = nbformat.read(PAGE, as_version=4)
+    cell = next((cell for cell in page.cells if cell.source.startswith(mark)), None)
     if cell is None:
-        raise RuntimeError(f"{path} has no cell for the table. Add a Markdown cell that starts with {MARK}")
-    cell.source = f"{MARK}\n\n{text}"
-    nbformat.write(page, path)
+        raise RuntimeError(f"{PAGE} has no cell for the table. Add a Markdown cell that starts with {mark}")
+    cell.source = f"{mark}\n\n{text}"
+    nbformat.write(page, PAGE)

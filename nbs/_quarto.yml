@@ -23,26 +23,13 @@ website:
       - index.ipynb
       - section: Tutorials
         contents: [tutorial_workers.ipynb, tutorial_sizes.ipynb, tutorial_gpus.ipynb]
-      - section: Reference
-        contents:
-          - loaders.ipynb
-          - images.ipynb
-          - workers.ipynb
-          - fast_step.ipynb
-          - shapes.ipynb
-          - distributed.ipynb
-          - clusters.ipynb
-          - huggingface.ipynb
-          - streams.ipynb
-          - recipes.ipynb
-          - sampler.ipynb
-          - speed.ipynb
-          - gpu.ipynb
-          - tuning.ipynb
-          - survival.ipynb
-          - serving.ipynb
-          - command.ipynb
-      - section: Help
-        contents: [migrating.ipynb, troubleshooting.ipynb]
+      - section: Data
+        contents: [loaders.ipynb, streams.ipynb]
+      - section: Training
+        contents: [distributed.ipynb, clusters.ipynb, huggingface.ipynb, recipes.ipynb, survival.ipynb]
+      - section: Faster
+        contents: [speed.ipynb, tuning.ipynb]
+      - command.ipynb
+      - troubleshooting.ipynb
 
 metadata-files: [nbdev.yml]
