@@ -11,9 +11,8 @@ from typing import Any
 from fastai.data.load import DataLoader, fa_collate
 from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
 from fastai.tabular.core import ReadTabBatch, TabDataLoader
-from fastai.text.data import Pad_Chunk, Pad_Input, pad_input_chunk
+from fastai.text.data import Pad_Chunk, Pad_Input
 from fastai.vision import augment
-from fastai.vision.data import bb_pad
 from torch.utils.data import default_collate
 
 _STACKING = (DataLoader.do_batch, DataLoader.create_batch, TabDataLoader.create_batch, fa_collate, default_collate)
@@ -23,7 +22,7 @@ _TRANSFORMS = (
     *(augment.Brightness, augment.Contrast, augment.Saturation, augment.Hue),
     *(augment.RandomResizedCropGPU, augment.RandomErasing),
 )
-_PADDING = (Pad_Chunk, Pad_Input, pad_input_chunk, bb_pad)
+_PADDING = (Pad_Chunk, Pad_Input)
 _OF_TRANSFORMERS = (
     "default_data_collator",
     "DefaultDataCollator",

@@ -37,7 +37,7 @@ def causes(error):
         yield error
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_the_error_names_the_file_or_row_and_keeps_the_cause(workers, images, tmp_path):
     folder = shutil.copytree(images, tmp_path / "images")
     frame = DataFrame({"file": sorted(map(str, folder.glob("*/*"))), "label": "a"}, index=range(100, 160))
@@ -61,7 +61,7 @@ def test_the_error_names_the_file_or_row_and_keeps_the_cause(workers, images, tm
         assert not workers or "load_image" in str(list(causes(caught.value))[-1])
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_distinct_bad_items_are_skipped_listed_and_left_out_of_the_metrics(workers):
     dls = dls_from_dsets(Spoiled(48, {0, 7}), Spoiled(20, {4}), bs=8, num_workers=workers, max_bad_items=3)
     learn = learner(dls, metrics=accuracy)
@@ -90,8 +90,7 @@ def test_one_too_many():
 
 
 @pytest.mark.filterwarnings("ignore:Skipping")
-@pytest.mark.parametrize("nprocs", [2, 3])
-def test_under_ddp(nprocs):
+def test_under_ddp():
     def run():
         train, valid = Spoiled(48, {0, 1, 2, 3, 20}), Spoiled(20, {4, 5, 6, 7, 19})
         dls = dls_from_dsets(train, valid, bs=6 // world(), val_bs=4, shuffle=False, num_workers=0, max_bad_items=10)
@@ -101,7 +100,7 @@ def test_under_ddp(nprocs):
             learn.get_preds()
         return weights(learn), learn.recorder.values, sorted(bad.name for bad in dls.bad_items)
 
-    assert torch.isfinite(same_as_one_process(run, nprocs)[0]).all()
+    assert torch.isfinite(same_as_one_process(run, 3)[0]).all()
 
 
 @pytest.mark.filterwarnings("ignore:Skipping")

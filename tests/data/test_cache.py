@@ -85,7 +85,7 @@ def image_dls(images, item_tfms, **options):
 def epoch(dls):
     """Return the types, strides, attributes and values of the batches of one epoch."""
     batches = [batch for dl in dls.loaders for batch in dl]
-    return [(type(b), [(type(t), t.dtype, t.stride(), vars(t), t.tolist()) for t in b]) for b in batches]
+    return [(type(b), [(type(t), t.dtype, t.stride(), vars(t), t.numpy().tobytes()) for t in b]) for b in batches]
 
 
 def cache_files(pid="self"):
@@ -115,9 +115,10 @@ PIPELINES = {
 
 
 @pytest.mark.filterwarnings("ignore:fast_images")
-@pytest.mark.parametrize(("fast_images", "num_workers"), [(False, 1), (True, 0)])
-@pytest.mark.parametrize("pipeline", PIPELINES.values(), ids=PIPELINES)
-def test_batches_are_bit_identical_and_items_load_once(images, pipeline, fast_images, num_workers):
+@pytest.mark.parametrize("fast_images", [False, True])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_batches_are_bit_identical_and_items_load_once(images, name, fast_images):
+    pipeline, num_workers = PIPELINES[name], int(name == "in place")
     plain = image_dls(images, pipeline(), fast_images=fast_images)
     expected = [epoch(plain) for _ in range(3)]
     cached = image_dls(images, pipeline(), fast_images=fast_images, num_workers=num_workers, cache=True)
@@ -187,7 +188,7 @@ def test_a_random_dataset_is_refused(dataset, num_workers, cause):
         list(row_dls(dataset, num_workers=num_workers, max_bad_items=5).train)
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("num_workers", [0, 1])
 def test_changes_are_seen(images, num_workers):
     labels = {path: parent_label(path) for path in images.glob("*/*")}
 

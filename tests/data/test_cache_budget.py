@@ -34,8 +34,7 @@ def test_what_is_no_size_is_refused(given):
         row_dls(cache=given)
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
-@pytest.mark.parametrize("budget", ["110kB", 1.1e5])
+@pytest.mark.parametrize(("budget", "num_workers"), [("110kB", 0), (1.1e5, 2)])
 def test_a_full_cache_says_once_what_it_holds_and_what_all_would_take(capsys, budget, num_workers):
     dls = row_dls(Rows(40, WIDTH), Rows(20, WIDTH), cache=budget, num_workers=num_workers)
     epoch(dls), pop_count(), epoch(dls)

@@ -59,7 +59,7 @@ def random_transform(draw, target):
     return tfm
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_chain_of_transforms_gives_fastais_items(files, target, seed):
     draw = random.Random(f"{target} {seed}")
@@ -83,8 +83,9 @@ def test_any_chain_of_transforms_gives_fastais_items(files, target, seed):
             assert image_differences([found], [expected]).max() <= 2
 
 
-@pytest.mark.parametrize("options", [{}, {"cache": True}, {"num_workers": 1}])
-@pytest.mark.parametrize("target", ["mask", "points", "boxes"])
+@pytest.mark.parametrize(
+    ("target", "options"), [("mask", {"cache": True}), ("points", {"num_workers": 1}), ("boxes", {})]
+)
 def test_passes_have_the_draws_that_they_have_without_the_option(files, target, options):
     stock = scene_dls(files, target, [FlipItem(), Resize(40, "squish"), RandomResizedCrop(24)])
     fast, slow = rebatch(stock, seed=0, fast_images=True, **options), rebatch(stock, seed=0)

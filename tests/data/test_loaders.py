@@ -225,7 +225,7 @@ def negated(items):
     return -torch.stack([x for x, _ in items]), torch.zeros(len(items))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_torch_loaders_keep_their_sampler_batch_sampler_and_collate_function(workers):
     def ours(dl, **options):
         return rebatch(DataLoaders(dl), num_workers=workers, **options).train

@@ -89,18 +89,20 @@ def test_a_stream_that_needs_worker_init_fn_is_read_in_workers():
 
 
 def test_workers_start_as_the_torch_loader_says():
-    """Spawned workers also share a `multiprocessing.Value`, which can be pickled only for them."""
+    """Workers that are not forked also share a `multiprocessing.Value`, which can be pickled only for them."""
 
     class Shared(Counting):
         def __getitem__(self, i):
             return self.epoch.value, os.getpid()
 
     dataset = Shared(2)
-    dataset.epoch = multiprocessing.get_context("spawn").Value("i", 0)
-    stock = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    dataset.epoch = multiprocessing.get_context("forkserver").Value("i", 0)
+    stock = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="forkserver", persistent_workers=True)
     batches = iter(dl := rebatch(DataLoaders(stock), num_workers=1).train)
     epochs, pids = next(batches)
-    assert epochs.tolist() == [0, 0] and "spawn_main" in " ".join(psutil.Process(int(pids[0])).cmdline())
+    assert epochs.tolist() == [0, 0] and "multiprocessing.forkserver" in " ".join(
+        psutil.Process(int(pids[0])).cmdline()
+    )
     list(batches)
     dataset.epoch.value = 1
     assert [(x.tolist(), y.tolist()) for x, y in dl] == [([1, 1], pids.tolist())]
@@ -167,6 +169,6 @@ def test_each_worker_opens_a_file_for_itself(kind):
 
 @pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="needs Linux")
 def test_a_file_that_stock_fastai_has_opened_here_is_not_shared_by_workers():
-    stock = DataLoaders(TfmdDL(Archive("zip", 256), bs=4, num_workers=0))
+    stock = DataLoaders(TfmdDL(Archive("zip", 128), bs=4, num_workers=0))
     stock.one_batch()
     assert all(torch.equal(found, i) for found, i, _ in rebatch(stock, num_workers=3).train)

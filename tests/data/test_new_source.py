@@ -75,7 +75,7 @@ def test_it_is_resized_and_loaded_in_workers_in_its_own_order():
 
 
 def test_workers_do_not_change_the_result():
-    here, in_workers = train(num_workers=0), train(num_workers=2)
+    here, in_workers = train(num_workers=0), train(num_workers=1)
     assert torch.equal(here[0], in_workers[0])
     assert here[1][1].tolist() == [int(y) for _, y in Noisy(10, 1).points]  # predictions come in dataset order
 
@@ -156,7 +156,7 @@ def test_batches_of_different_sizes_are_kept_and_a_batch_size_is_refused():
 
 def test_batches_of_different_sizes_train_alike_with_workers_on_ranks_and_after_a_resume():
     expected, _ = same_as_one_process(lambda: train_on_buckets(DDPCallback(split_batches=True), num_workers=0), 2)
-    assert torch.equal(train_on_buckets(num_workers=2)[0], expected)
+    assert torch.equal(train_on_buckets(num_workers=1)[0], expected)
     with suppress(PowerCut):
         train_on_buckets(ResumeCallback("run", every=1), Cut(8))
     assert torch.equal(train_on_buckets(ResumeCallback("run", every=1))[0], expected)

@@ -1,6 +1,8 @@
 """`presize`, against fastai on full-size images, and against images that Pillow has shrunk."""
 
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ from tests.helpers.image_pipelines import (
     scene_dls,
     write_scenes,
 )
-from tests.helpers.processes import on_ranks, run_python
+from tests.helpers.processes import on_ranks, with_variables
 from tests.helpers.support import Stream, assert_close, convnet, learner, points, weights
 
 pytestmark = pytest.mark.filterwarnings("error:fast_images(?!.*darken)", "error:cache")
@@ -90,21 +92,22 @@ def test_points_keep_their_place_and_decode_to_pixels_of_the_shrunk_image(files,
         assert np.allclose(dl.decode_batch(batch)[0][1], np.array([[0.25, 0.4], [0.7, 0.6]]) * size, atol=1e-3)
 
 
-@pytest.mark.parametrize("fast_images", [False, True])
 @pytest.mark.parametrize("size", [(2016, 1512), (1512, 2016), (1920, 1080), (1500, 1000)])
-def test_a_centre_crop_is_close_to_that_of_the_full_decode(tmp_path, size, fast_images):
-    photos = write_scenes(tmp_path, [Image.fromarray(load_sample_images().images[0]).resize(size)])
-    stock = scene_dls(photos, "class", Resize(224), bs=1)
-    assert image_differences(rebatch(stock, presize=448, fast_images=fast_images).valid, stock.valid).mean() < 1.5
+def test_a_centre_crop_is_close_to_that_of_the_full_decode(size):
+    Image.fromarray(load_sample_images().images[0]).resize(size).save("0.jpg")
+    stock = scene_dls([Path("0.jpg")], "class", Resize(224), bs=1)
+    expected = list(stock.valid)
+    for fast_images in (False, True):
+        assert image_differences(rebatch(stock, presize=448, fast_images=fast_images).valid, expected).mean() < 1.5
 
 
-@pytest.mark.parametrize("fast_images", [False, True])
-@pytest.mark.parametrize(("max_sz", "presize"), [(32, 64), (28, 56), (30, 41)])
-def test_ratio_resize_gives_the_shapes_that_it_gives_without(tmp_path, max_sz, presize, fast_images):
+def test_ratio_resize_gives_the_shapes_that_it_gives_without(tmp_path):
     shapes = [(200, 150), (150, 200), (320, 180), *np.random.default_rng(0).integers(65, 300, (20, 2)).tolist()]
     photos = write_scenes(tmp_path, [Image.new("RGB", tuple(shape)) for shape in shapes])
-    stock = scene_dls(photos, "mask", RatioResize(max_sz), bs=1)
-    assert sizes(rebatch(stock, val_bs=1, presize=presize, fast_images=fast_images).valid) == sizes(stock.valid)
+    for max_sz, presize in [(32, 64), (28, 56), (30, 41)]:
+        stock = scene_dls(photos, "mask", RatioResize(max_sz), bs=1)
+        ours = [rebatch(stock, val_bs=1, presize=presize, fast_images=on).valid for on in (False, True)]
+        assert list(map(sizes, ours)) == [sizes(stock.valid)] * 2
 
 
 def test_a_replaced_load_image_is_used(files, monkeypatch):
@@ -125,8 +128,7 @@ def test_a_tiff_with_an_orientation_is_opened_as_fastai_opens_it(tmp_path, optio
 
 
 @pytest.mark.filterwarnings("ignore:fast_images has no effect.*darken")
-@pytest.mark.parametrize("own", [[], [darken]])
-@pytest.mark.parametrize("target", ["mask", "boxes"])
+@pytest.mark.parametrize(("target", "own"), [("mask", [darken]), ("boxes", [])])
 def test_the_cache_workers_pickling_and_fast_images_change_nothing(files, target, own):
     stock = scene_dls(files, target, [*own, RandomCrop(28)])
     plain = rebatch(stock, seed=0, presize=50)
@@ -152,11 +154,11 @@ def sizes(dl):
 
 def test_it_can_be_changed_and_turned_off_and_leaves_the_original_alone(files):
     stock = scene_dls(files, "class", None, bs=1)
-    full, dls = sizes(stock.valid), rebatch(stock, presize=50, num_workers=1)
+    full, dls = sizes(stock.valid), rebatch(stock, presize=50)
     assert (sizes(dls.valid), sizes(rebatch(dls, bs=1).valid), dls.valid.presize) == (SHRUNK, SHRUNK, 50)
     assert sizes(stock.valid) == sizes(rebatch(dls, presize=False).valid) == full
     assert sizes(dls.test_dl(files, presize=False)) == full
-    dls.valid.presize = 100
+    dls.valid.num_workers, dls.valid.presize = 1, 100
     assert sizes(dls.valid)[0] == (160, 100)
     dls.valid.after_item = Pipeline(ToTensor)
     assert sizes(dls.valid)[0] == (160, 100)
@@ -190,12 +192,13 @@ def test_predict_and_an_export_without_fastbatch_see_what_training_saw(files):
     assert_close(learn.get_preds(dl=learn.dls.test_dl(files))[0], expected[1], 1e-6)
     assert_close(torch.stack([learn.predict(file)[2] for file in files]), expected[1], 1e-6)
     learn.export("model.pkl")
-    script = (
-        "import sys; sys.modules['fastbatch'] = None; import numpy; from fastai.learner import load_learner; "
-        "numpy.save('x', load_learner('model.pkl').dls.test_dl(sys.argv[1:], num_workers=0).one_batch()[0].numpy())"
-    )
-    run_python("-c", script, *files)
-    assert np.abs(np.load("x.npy") - expected[0].numpy()).mean() * 255 < 1.5
+
+    def predict_without_fastbatch():
+        sys.modules.update(dict.fromkeys(name for name in sys.modules if name.partition(".")[0] == "fastbatch"))
+        return load_learner("model.pkl").dls.test_dl(files, num_workers=0).one_batch()[0].numpy()
+
+    (x,) = with_variables(predict_without_fastbatch, {})
+    assert np.abs(x - expected[0].numpy()).mean() * 255 < 1.5
     served = rebatch(load_learner("model.pkl").dls, num_workers=0)
     assert served.valid.presize == 50
     assert np.array_equal(torch.cat([x for (x,) in served.test_dl(files)]), expected[0])

@@ -5,7 +5,7 @@ import torch
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.tabular.data import TabularDataLoaders
-from fastai.text.data import Pad_Chunk, pad_input, pad_input_chunk
+from fastai.text.data import Pad_Chunk, pad_input
 from fastai.vision.augment import RandTransform, aug_transforms
 from torch.nn import functional
 
@@ -30,7 +30,7 @@ def test_fastais_own_pipelines_are_known(images):
     assert all(source_for(dls.valid).builds_rows_alike(may_pad=False) for dls in (vision, tabular))
 
 
-@pytest.mark.parametrize("pad", [pad_input, Pad_Chunk(), pad_input_chunk])
+@pytest.mark.parametrize("pad", [pad_input, Pad_Chunk()])
 def test_fastais_padding_is_known_to_pad(pad):
     source = source_for(TfmdDL([(torch.ones(2), 0)], 1, before_batch=pad))
     assert source.builds_rows_alike(may_pad=True) and not source.builds_rows_alike(may_pad=False)

@@ -50,16 +50,15 @@ def by_assignment(learn, sampler):
     learn.fit(3, cbs=Callback(before_epoch=lambda cb: setattr(sampler, "start", 7 + 2 * cb.epoch)))
 
 
-@ways
 @pytest.mark.parametrize("kind", [Window, WindowByEpoch])
 @pytest.mark.parametrize("script", [fine_tune, after_lr_find, once, by_assignment])
-def test_the_scripts_epoch_wins(script, kind, wrap, cbs):
+def test_the_scripts_epoch_wins(script, kind):
     def run(wrap, cbs):
         dls = wrap(DataLoaders(DataLoader(NUMBERED, 4, sampler=(sampler := kind())), DataLoader(NUMBERED[:4], 4)))
         script(learn := learner(dls, cbs=[Firsts(), *cbs], lr=0), sampler)
         return learn.firsts.seen
 
-    assert run(wrap, cbs()) == run(lambda dls: dls, [])
+    assert [run(wrap, cbs()) for wrap, cbs in WAYS.values()] == [run(lambda dls: dls, [])] * 2
 
 
 def test_the_scripts_epoch_wins_in_a_stream_of_datasets():

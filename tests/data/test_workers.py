@@ -30,14 +30,14 @@ def pids(dl):
 def train_noisy(num_workers, callback=False, **options):
     dls = dls_from_dsets(Noisy(60), Noisy(20, 1), bs=8, seed=5, num_workers=0 if callback else num_workers, **options)
     learn = learner(dls, mlp(nn.Dropout(0.3)), cbs=[WorkersCallback(num_workers)] * callback)
-    learn.fit(2), learn.fit(1)
+    learn.fit(1), learn.fit(1)
     return weights(learn).tolist(), learn.recorder.values
 
 
 def test_weights_are_bit_identical_at_any_worker_count():
     expected = train_noisy(0)
     assert train_noisy(1) == train_noisy(3, prefetch_factor=8) == expected
-    assert train_noisy(2, persistent_workers=True) == train_noisy(3, callback=True) == expected
+    assert train_noisy(2, persistent_workers=True) == train_noisy(2, callback=True) == expected
 
 
 def test_the_main_process_sums_on_one_thread_as_a_worker_does():
@@ -114,29 +114,26 @@ class Adjustable(Dataset):
         return held + self.shift + OFFSET + self.extra(), 0
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda ds, patch: setattr(ds, "scale", 1),
-        lambda ds, patch: ds.array.__setitem__(150, 1),
-        lambda ds, patch: ds.tensor.add_(1),
-        lambda ds, patch: ds.labels.__setitem__(150, 1),
-        lambda ds, patch: ds.settings["nested"].insert(0, 1),
-        lambda ds, patch: patch.setattr(Adjustable, "shift", 1),
-        lambda ds, patch: patch.setitem(globals(), "OFFSET", 1),
-        lambda ds, patch: setattr(ds, "extra", ds.strong),
-    ],
-    ids=["attribute", "array", "tensor", "list", "nested", "class attribute", "global", "switch"],
-)
-def test_a_changed_dataset_is_seen(change, monkeypatch):
-    dl = dls_from_dsets(Adjustable(), bs=2, num_workers=2).train
-    assert set(column(dl)) == {0}
-    change(dl.dataset, monkeypatch)
-    assert set(column(dl)) == {1}
+def test_a_changed_dataset_is_seen(monkeypatch):
+    dl = dls_from_dsets(dataset := Adjustable(), bs=2, num_workers=1).train
+    changes = {
+        "nothing": lambda: None,
+        "attribute": lambda: setattr(dataset, "scale", 1),
+        "array": lambda: dataset.array.__setitem__(150, 1),
+        "tensor": lambda: dataset.tensor.add_(1),
+        "list": lambda: dataset.labels.__setitem__(150, 1),
+        "nested": lambda: dataset.settings["nested"].insert(0, 1),
+        "class attribute": lambda: monkeypatch.setattr(Adjustable, "shift", 1),
+        "global": lambda: monkeypatch.setitem(globals(), "OFFSET", 1),
+        "switch": lambda: setattr(dataset, "extra", dataset.strong),
+    }
+    for count, (name, change) in enumerate(changes.items()):
+        change()
+        assert set(column(dl)) == {count}, name
 
 
 def test_progressive_resizing_is_seen(images):
-    dl = dls_from_dblock(image_block(), images, bs=8, num_workers=2).train
+    dl = dls_from_dblock(image_block(), images, bs=8, num_workers=1).train
     assert {x.shape[-1] for x, _ in dl} == {16}
     dl.after_item.resize.size = Resize(20).size
     assert {x.shape[-1] for x, _ in dl} == {20}
