@@ -1,5 +1,6 @@
 import random
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fastbatch import dls_from_dsets, rebatch
 from fastbatch.data.sources.text import LanguageSource
+from fastbatch.data.sources.torch_loader import TorchSource
 from fastbatch.errors import ItemError
 from fastbatch.plan import Shard
 from tests.data.helpers import forbidden
@@ -181,6 +183,13 @@ def test_a_random_getitems_gives_each_item_its_own_augmentation(num_workers, wor
         return found
 
     assert items(Batched, world, num_workers) == items(Squares, 1, 0)
+
+
+def test_a_hugging_face_dataset_is_read_a_batch_at_a_time(monkeypatch):
+    """The generators of the library itself must not be taken for the dataset's, which are seeded item by item."""
+    stock = DataLoader(datasets.Dataset.from_dict({"x": range(8)}), 4)
+    monkeypatch.setattr(TorchSource, "item", forbidden)
+    assert [batch["x"].tolist() for batch in ours(stock)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_an_overridden_getitem_is_not_bypassed():
