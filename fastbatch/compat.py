@@ -1,4 +1,4 @@
-"""Every private name of fastai and torch that fastbatch relies on. tests/test_compat.py checks each of them."""
+"""Every private name of fastai, torch and Pillow that fastbatch relies on. tests/test_compat.py checks them."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sized
@@ -14,6 +14,7 @@ from fastai.callback.schedule import combine_scheds
 from fastai.learner import _ConstantFunc
 from fastcore.basics import GetAttr
 from fasttransform.cast import explode_types
+from PIL import Image
 from torch import _C, Tensor
 from torch.distributed import distributed_c10d
 
@@ -216,6 +217,19 @@ def forget_workers(dl: Any) -> None:
 def open_arguments(kind: Any) -> dict[str, Any]:
     """Return the arguments that `create` of a fastai image class passes to `load_image`."""
     return dict(kind._open_args)
+
+
+def png_pixels(compressed: bytes, size: tuple[int, int], own_mode: str, mode: str) -> bytes:
+    """Do as `Image.frombytes(...).convert(mode).tobytes()`, whose Python code takes long for a small image."""
+    core, whole = vars(Image)["core"], (0, 0, *size)
+    image, decoder = core.new(own_mode, size), core.zip_decoder(own_mode, own_mode)
+    decoder.setimage(image, whole)
+    if decoder.decode(compressed) != (-1, 0):
+        raise ValueError("The data is damaged, or ends before the image does.")
+    encoder = core.raw_encoder(mode, mode)
+    encoder.setimage(image if own_mode == mode else image.convert(mode), whole)
+    pixels: bytes = encoder.encode(size[0] * size[1] * len(mode))[2]
+    return pixels
 
 
 def retyped(tensor: Tensor, kind: type) -> Tensor:

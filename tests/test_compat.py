@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import zlib
 from pathlib import Path
 
 import pytest
@@ -162,7 +163,9 @@ def test_no_other_module_uses_a_private_name():
     for file, node in nodes:
         if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastbatch"):
             used += [(file, name) for name in (*node.module.split("."), *(alias.name for alias in node.names))]
-    assert [(file, name) for file, name in used if name == "fake_l" or (name[0] == "_" and name[:2] != "__")] == []
+    assert [
+        (file, name) for file, name in used if name in ("fake_l", "core", "im") or (name[0] == "_" and name[:2] != "__")
+    ] == []
 
 
 def test_the_private_methods_that_a_fast_step_stands_in_for():
@@ -184,3 +187,8 @@ def test_the_hooks_and_buffers_of_a_module():
     for register in (module.register_forward_hook, torch.nn.modules.module.register_module_forward_pre_hook):
         with register(print):
             assert compat.has_hooks(module), CHANGED
+
+
+def test_pillows_core_decodes_the_rows_of_a_png():
+    rows = zlib.compress(bytes([0, 10, 20, 0, 30, 40]))  # each row starts with the number of its filter
+    assert compat.png_pixels(rows, (2, 2), "L", "RGB") == bytes(v for v in (10, 20, 30, 40) for _ in "RGB"), CHANGED

@@ -70,10 +70,11 @@ class ShapeLogCallback(HookedCallback):
         size = f"batches as the loader makes them, {ranks}"
         if bs is not None:
             size = f"batch {shard.local_bs(bs)} per process, {shard.global_bs(bs)} global on {ranks}"
-        parts, workers = [size, f"{len(train)} steps an epoch"], f"{dl_state.worker_count()} workers"
+        count = dl_state.worker_count()
+        parts, workers = [size, f"{len(train)} steps an epoch"], f"{count} worker{'s' * (count != 1)}"
         for valid in (self._dl_state(dl) for dl in rest if len(dl)):
             parts.append(f"validation batch {valid.options.bs or 'as made'}")
-            workers += f" ({valid.worker_count()} in validation)" * (valid.worker_count() != dl_state.worker_count())
+            workers += f" ({valid.worker_count()} in validation)" * (valid.worker_count() != count)
         return "fastbatch: " + ", ".join([*parts, workers])
 
     # Recording

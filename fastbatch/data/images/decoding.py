@@ -1,4 +1,8 @@
-"""Decoding an image file to the pixels that Pillow would give, by the quickest way for its kind."""
+"""Decoding an image file to the pixels that Pillow would give, by the quickest way for its kind.
+
+JPEGs go to simplejpeg, which decodes straight into an array, bundles libjpeg-turbo and needs only NumPy. torchcodec
+must match the installed torch, and torchvision's decoder is deprecated.
+"""
 
 import io
 import struct
@@ -10,6 +14,7 @@ import numpy as np
 from fastai.vision.core import PILMask
 from PIL import ExifTags, Image
 
+from fastbatch import compat
 from fastbatch.data.images.pixels import MODES, Array, Pixels, as_array, resized
 from fastbatch.data.images.shrinking import Pair, Presize
 
@@ -95,7 +100,7 @@ def _plain_png(data: bytes, mode: str) -> _Decoded | None:
     """Hand a plain 8-bit PNG to Pillow's decoder. For a small one, `Image.open` takes longer than the decoding."""
     if not data.startswith(_PNG):
         return None
-    with suppress(struct.error, ValueError, TypeError, AttributeError):  # the last two if `Image.core` has changed
+    with suppress(struct.error, ValueError, TypeError, AttributeError):  # the last two if Pillow's core has changed
         width, height, depth, colour, *methods = struct.unpack_from(">II5B", data, len(_PNG))
         if depth != 8 or colour not in _PNG_MODES or any(methods) or not width * height or _is_too_large(width, height):
             return None
@@ -111,21 +116,9 @@ def _plain_png(data: bytes, mode: str) -> _Decoded | None:
                 return None
             start = end + 4
         if name == b"IEND":
-            return _Decoded(_png_pixels(b"".join(parts), (width, height), _PNG_MODES[colour], mode), (width, height))
+            pixels = compat.png_pixels(b"".join(parts), (width, height), _PNG_MODES[colour], mode)
+            return _Decoded(np.frombuffer(pixels, np.uint8).reshape(height, width, len(mode)), (width, height))
     return None
-
-
-def _png_pixels(compressed: bytes, size: Pair, own_mode: str, mode: str) -> Array:
-    """Do as `as_array(Image.frombytes(...).convert(mode))`, whose Python code takes long for a small image."""
-    core: Any = Image.core  # type: ignore[attr-defined]
-    image, decoder, whole = core.new(own_mode, size), core.zip_decoder(own_mode, own_mode), (0, 0, *size)
-    decoder.setimage(image, whole)
-    if decoder.decode(compressed) != (-1, 0):
-        raise ValueError("The data is damaged, or ends before the image does.")
-    encoder = core.raw_encoder(mode, mode)
-    encoder.setimage(image if own_mode == mode else image.convert(mode), whole)
-    shape = size[1], size[0], len(mode)
-    return np.frombuffer(encoder.encode(shape[0] * shape[1] * shape[2])[2], np.uint8).reshape(shape)
 
 
 def _is_intact(data: bytes, start: int, end: int) -> bool:
