@@ -89,6 +89,7 @@ def _checked(file: Path, check: Callable[[Image.Image], Checked]) -> Checked:
     except Image.DecompressionBombError:
         return Checked(_too_many_pixels())
     except UnidentifiedImageError:
-        return Checked("it is not in a known image format" if os.path.getsize(file) else "it is empty")
+        advice = "" if "HEIF" in Image.OPEN else '. If it is HEIC, pip install "fastbatch[heic]"'
+        return Checked(f"it is not in a known image format{advice}" if os.path.getsize(file) else "it is empty")
     except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged data
         return Checked(getattr(error, "strerror", None) or str(error).strip().rstrip(".") or type(error).__name__)

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from fastbatch.cli.finding import image_extensions
 from fastbatch.cli.messages import InputError, some
-from fastbatch.cli.split_names import TRAIN, VALID, roles
+from fastbatch.cli.split_names import TRAIN, VALID, roles, words_of
 from fastbatch.cli.tables import FILE_HEADER, Table, sample
 
 _LABEL_HEADER = re.compile(r"(label|class|category|target|breed|species)(s|es)?([\W_]?name)?", re.IGNORECASE)
 _IMAGE_WORD = re.compile("image|img|photo|picture|file|fname|path", re.IGNORECASE)
-_IS_VALID = {"true": VALID, "1": VALID, "false": TRAIN, "0": TRAIN}  # the column of fastai's `ColSplitter`
-_MOST_SPLITS = 12  # different values in a column of splits, with all their spellings
+_SPLIT_HEADINGS = (["split"], ["set"], ["subset"])
+_FLAG_HEADINGS = (["is", "valid"], ["isvalid"])  # the column of fastai's `ColSplitter`
+_IS_VALID = {"true": VALID, "1": VALID, "false": TRAIN, "0": TRAIN}
+_MOST_SPLITS = 13  # different values in a column of splits, with all their spellings and the empty one
 
 
 class Columns(NamedTuple):
@@ -40,7 +42,7 @@ def choose(table: Table, file_col: str | None, label_col: str | None) -> Columns
         others, ids = [c for c in columns if c != files], len(table.values(files))
         unlikely = [*splits, *(c for c in naming if len(table.values(c)) >= ids)]
         labels = _label_column(table, [c for c in others if c not in unlikely] or others)
-        if splits.pop(labels, None) and table.heading(labels).lower() != "is_valid":
+        if splits.pop(labels, None) and words_of(table.heading(labels)) not in _FLAG_HEADINGS:
             raise InputError(
                 f"The column {table.name(labels)} of {table.path} has splits, and no other has labels. "
                 "If they are classes, choose it with --label-col."
@@ -109,14 +111,19 @@ def _label_column(table: Table, others: list[int]) -> int:
 
 
 def _roles_in(table: Table, column: int) -> dict[str, str | None]:
-    """Return the split that each value of a column stands for, or nothing if it is not a column of splits."""
-    values = sorted(table.values(column))
-    if len(values) > _MOST_SPLITS:
+    """Return the split that each value of a column stands for, or nothing if it is not a column of splits.
+
+    Under a heading for splits, values that name none are kept, so that their rows are reported and not trained on.
+    """
+    values = sorted({row.cell(column) for row in table.rows})
+    if not 1 < len(values) <= _MOST_SPLITS:
         return {}
-    is_flag = table.heading(column).lower() == "is_valid"
-    found = [_IS_VALID.get(value.lower()) for value in values] if is_flag else roles(values)
-    kinds = set(found) if table.heading(column).lower() in ("split", "set", "subset") else set(found) - {None}
-    return dict(zip(values, found, strict=True)) if TRAIN in kinds and len(kinds) > 1 else {}
+    found, heading = dict(zip(values, roles(values), strict=True)), words_of(table.heading(column))
+    if heading in _FLAG_HEADINGS:
+        return {value: _IS_VALID.get(value.lower().removesuffix(".0"), role) for value, role in found.items()}
+    kinds = set(found.values())
+    is_evident = TRAIN in kinds and len(kinds - {None}) > 1
+    return found if is_evident or (heading in _SPLIT_HEADINGS and len(kinds) > 1) else {}
 
 
 def _names(table: Table, columns: Sequence[int]) -> str:

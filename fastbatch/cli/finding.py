@@ -1,9 +1,10 @@
-"""Listing the images in a folder, and counting the files that are passed over."""
+"""Finding the images in a folder: all of them, and the one that a cell of a table names."""
 
 import os
+import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -19,6 +20,8 @@ _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volum
 _NOT_DECODED = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
 #: A file with any other extension counts if it begins as one of these does. Other formats have no firm signature.
 _SIGNED = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "AVIF", "HEIF")
+
+_Index = dict[str, list[Path]]
 
 
 @dataclass
@@ -36,16 +39,12 @@ class Folder:
 
     def all_images(self) -> list[Path]:
         """Return the images at any depth, sorted."""
-        return sorted(self._walk(), key=lambda file: file.parts)
+        inner = (file for folder in self.subfolders for file in folder.all_images())
+        return sorted([*self.images, *inner], key=lambda file: file.parts)
 
     def count(self) -> int:
         """Return the number of images at any depth."""
         return len(self.images) + sum(folder.count() for folder in self.subfolders)
-
-    def _walk(self) -> Iterator[Path]:
-        yield from self.images
-        for folder in self.subfolders:
-            yield from folder._walk()
 
 
 @cache
@@ -96,13 +95,57 @@ def _listed(path: Path, ignored: Counter[str], only: frozenset[str] | None, real
 def _is_image(file: Path, is_regular: bool, only: frozenset[str] | None) -> bool:
     if file.suffix.lower() in (only or image_extensions()):
         return is_regular or not file.exists()  # a broken link is reported; reading a pipe would never end
-    if is_regular and only is None:
-        # Raw camera files are TIFFs too, of which Pillow would find only the thumbnail.
-        formats = [kind for kind in (*_SIGNED, *([] if file.suffix else ["TIFF"])) if kind in Image.OPEN]
-        with suppress(OSError, ValueError):
-            try:
-                Image.open(file, formats=formats).close()
-            except Image.DecompressionBombError:
-                return True
-            return True
-    return False
+    if not is_regular or only is not None:
+        return False
+    # Raw camera files are TIFFs too, of which Pillow would find only the thumbnail.
+    formats = [kind for kind in (*_SIGNED, *([] if file.suffix else ["TIFF"])) if kind in Image.OPEN]
+    try:
+        with suppress(Image.DecompressionBombError):  # it is an image, and is reported later
+            Image.open(file, formats=formats).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+class FileIndex:
+    """The images of a folder, by the ways in which a table may name them."""
+
+    def __init__(self, root: Folder) -> None:
+        self.root, self.files = root, root.all_images()
+        self._indexes: dict[Callable[[str], str], tuple[_Index, _Index, _Index]] = {}
+
+    def find(self, cell: str) -> list[Path]:
+        """Return the images that `cell` may mean. Letter case and leading zeros count only if they have to."""
+        name = unicodedata.normalize("NFC", cell.replace("\\", "/")).removeprefix("./")
+        return self._find(name, str) or self._find(name, _loosely)
+
+    def _find(self, name: str, spelt: Callable[[str], str]) -> list[Path]:
+        """Look for a path within the folder, then for the end of one, then for a path that leads through the folder."""
+        if spelt not in self._indexes:
+            self._indexes[spelt] = self._index(spelt)
+        inside, ends, whole = self._indexes[spelt]
+        name = spelt(name)
+        return inside.get(name) or ends.get(name) or next((whole[end] for end in _ends(name) if end in whole), [])
+
+    def _index(self, spelt: Callable[[str], str]) -> tuple[_Index, _Index, _Index]:
+        inside, ends, whole = (defaultdict[str, list[Path]](list) for _ in range(3))
+        own_name, depth = self.root.path.resolve().name, len(self.root.path.parts)
+        for file in self.files:
+            path = unicodedata.normalize("NFC", "/".join((own_name, *file.parts[depth:])))
+            for spelling in {spelt(path), spelt(path.removesuffix(file.suffix))}:
+                with_folder, within, *shorter = _ends(spelling)
+                whole[with_folder].append(file)
+                inside[within].append(file)
+                for end in shorter:
+                    ends[end].append(file)
+        return inside, ends, whole
+
+
+def _ends(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _loosely(path: str) -> str:
+    """Undo what a spreadsheet or pandas does to an id such as 0007, which comes back as 7 or 7.0."""
+    return re.sub(r"(?<![^/])0*(\d+?)(?:\.0+)?$", r"\1", path.casefold())

@@ -9,17 +9,15 @@ from typing import Any
 
 import fastai.callback.schedule  # noqa: F401  (adds `fit_one_cycle` and `lr_find`)
 from fastai.callback.core import Callback
-from fastai.torch_core import set_seed
 
 from fastbatch.callback.fast_step import FastStepCallback
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.files import FitFiles
-from fastbatch.cli import images, learning_rate, loaders, models, outputs, processes, report
+from fastbatch.cli import images, learners, outputs, processes, report
 from fastbatch.cli.images import Split
-from fastbatch.cli.messages import InputError, counted, printable
+from fastbatch.cli.messages import InputError, counted
 from fastbatch.cli.report import Epoch
-from fastbatch.cli.split_names import TEST, VALID
 from fastbatch.cli.viewing import AsViewed
 from fastbatch.data.images.suggestion import presize_for
 from fastbatch.environment import find_rank_info
@@ -60,7 +58,7 @@ def finetune(options: Namespace) -> None:
     nprocs = processes.count(options)
     _complete(options)
     if options.arch is not None:
-        models.resolve(options.arch)
+        learners.resolve(options.arch)
     options.out = outputs.writable(options.out, "export.pkl", [options.labels])
     saved = _saved_arguments(options)
     if from_first_release := saved is not None and not any(AsViewed.__name__ in path for path in saved):
@@ -121,20 +119,12 @@ def _opener(options: Namespace, split: Split) -> AsViewed | None:
     return AsViewed(split.levels, presize)
 
 
-def _new_learner(options: Namespace, split: Split, viewed: AsViewed | None) -> Any:
-    set_seed(options.seed)
-    dls = loaders.build(options, split, viewed)
-    if options.arch is None:
-        return models.small_learner(dls)
-    return models.arch_learner(dls, options.arch, options.pretrained, options.size)
-
-
 def _train(options: Namespace, split: Split, viewed: AsViewed | None) -> None:
     ddp = processes.join_ranks("Training")
-    new_learner = partial(_new_learner, options, split, viewed)
-    precision = models.precision(options.precision)
+    new_learner = partial(learners.new_learner, options, split, viewed)
+    precision = learners.precision(options.precision)
     if options.lr == "find" and not options.diagnose:
-        options.lr = learning_rate.find(lambda: new_learner().add_cbs(precision()), _checkpoints(options))
+        options.lr = learners.find_lr(lambda: new_learner().add_cbs(precision()), _checkpoints(options))
     learn = new_learner().add_cbs([ddp, FastStepCallback()])
     with learn.added_cbs(precision()):  # the export predicts in fp32
         if options.diagnose:
@@ -144,7 +134,7 @@ def _train(options: Namespace, split: Split, viewed: AsViewed | None) -> None:
     if find_rank_info().rank == 0:
         with outputs.replacing(options.out) as temporary:
             learn.export(temporary, pickle_module=pickle)  # cloudpickle would copy compiled code of fastai's
-    _report(learn, options.out, split, history)
+    report.report(learn, options.out, split, history)
 
 
 def _fit(learn: Any, options: Namespace) -> list[Epoch]:
@@ -170,24 +160,3 @@ def _fit(learn: Any, options: Namespace) -> list[Epoch]:
     if speed.items:
         say(f"Trained on {speed.items / speed.seconds:,.0f} items a second.")
     return history
-
-
-def _report(learn: Any, out: Path, split: Split, history: list[Epoch]) -> None:
-    splits = {VALID: report.confusion_of(learn, learn.dls.valid)}
-    if split.test:
-        dl = learn.dls.test_dl(split.test, with_labels=True, fast_images=False, cache=False)  # as the export would
-        splits[TEST] = report.confusion_of(learn, dl)
-    say(report.accuracy_table(split.classes, splits))
-    if split.test:
-        say(f"Test accuracy {report.accuracy(splits[TEST]):.2%}.")
-    if report.is_at_chance(splits[VALID]):
-        say(
-            "The model is not clearly better than chance: always naming the largest class scores "
-            f"{report.chance(splits[VALID]):.2%} in validation. Check the labels, raise --epochs, or try --lr find."
-        )
-    table, figure = outputs.beside(out, outputs.HISTORY), outputs.beside(out, outputs.FIGURE)
-    if find_rank_info().rank == 0:
-        report.write_history(table, history)
-        report.write_figure(figure, history, split.classes, splits[VALID])
-    say(printable(f"Wrote {table.name} and {figure.name} beside the model."))
-    say(printable(f"Validation accuracy {report.accuracy(splits[VALID]):.2%}. Exported to {out}"))

@@ -17,7 +17,7 @@ from fastbatch.cli.checking import Checked
 from fastbatch.cli.finding import find_images
 from fastbatch.cli.messages import InputError, aligned, counted, printable, some
 from fastbatch.cli.split_names import TEST, TRAIN, VALID
-from fastbatch.cli.viewing import Levels, levels_for
+from fastbatch.cli.viewing import USUAL_WHITES, Levels
 
 VALID_PCT = 0.2
 _BLANK = 4 / 255  # an image whose values span less than this share of black to white shows nothing
@@ -102,10 +102,13 @@ def from_folder(options: Namespace, only: frozenset[str] | None = None, resuming
 
 
 def _check_classes(options: Namespace, found: layouts.Labelled, classes: set[str], faults: list[str]) -> None:
-    if len(classes) < 2:
-        has = f"only the class {classes.pop()!r}" if classes else "no labels"
+    if not classes:
+        raise InputError(f"{options.labels} labels no training image. {some(faults, 3, ' ') or 'Add rows for them.'}")
+    if len(classes) == 1:
         way_out = "Choose another --label-col." if options.labels else "Give it a subfolder for each of two or more."
-        raise InputError(f"{options.labels or options.folder} has {has}. {some(faults, 3, ' ') or way_out}")
+        raise InputError(
+            f"{options.labels or options.folder} has only the class {min(classes)!r}. {some(faults, 3, ' ') or way_out}"
+        )
     if unknown := next((item for item in found.get(VALID, ()) if item[1] not in classes), None):
         raise InputError(
             f"The validation image {unknown[0]} has the class {unknown[1]!r}, and training has no images of it. "
@@ -166,7 +169,7 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
     for kind, name in (("I", "16-bit or 32-bit"), ("F", "floating-point")):
         if values := by_kind.get(kind):
             lows, highs = zip(*(v.range for v in values.values()), strict=True)
-            black, white = found[kind] = levels_for(kind, min(lows), max(highs))
+            black, white = found[kind] = _levels_for(kind, min(lows), max(highs))
             notes.append(f"In {counted(len(values), f'{name} image')}, {black:g} is black and {white:g} is white.")
             if blank := [str(file) for file, v in values.items() if 0 < v.spread < _BLANK * (white - black)]:
                 notes.append(
@@ -180,6 +183,13 @@ def _levels(files: dict[Path, Checked], notes: list[str]) -> dict[str, Levels]:
             "read. Scale them so that 65,535 is white."
         )
     return found
+
+
+def _levels_for(kind: str, low: float, high: float) -> Levels:
+    """Return the usual black and white, or the values' own range if they would be clipped or very dark."""
+    white = next((white for white in USUAL_WHITES[kind] if white / 4 < high <= white * 1.05), high)
+    black = low if low < -white / 20 else 0.0
+    return (black, white) if white > black else (black, black + 1)
 
 
 def _refuse_similar(found: layouts.Labelled) -> None:

@@ -5,9 +5,8 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from fastbatch.cli import columns
-from fastbatch.cli.finding import Folder
+from fastbatch.cli.finding import FileIndex, Folder
 from fastbatch.cli.layouts import Labelled, from_folders
-from fastbatch.cli.matching import FileIndex
 from fastbatch.cli.messages import InputError, counted, some
 from fastbatch.cli.split_names import TEST, TRAIN, UNLABELLED, VALID, roles
 from fastbatch.cli.tables import Table
@@ -32,37 +31,15 @@ def from_table(
     """
     if not (index := FileIndex(root)).files:
         raise InputError(f"{root.path} has no images.")
-    table, split_of = Table(path, index.__getitem__, [name for name in given if name]), _splits(root)
-    used, reused = columns.choose(table, *given), _folders_that_reuse_names(index.files, split_of)
+    table, split_of = Table(path, index.find, [name for name in given if name]), _splits(root)
+    used = columns.choose(table, *given)
     table.check_line_breaks(used.files, used.labels)
     notes.append(
         f"{path}: files in the column {table.name(used.files)}, labels in {table.name(used.labels)}"
         + ("." if used.splits is None else f", splits in {table.name(used.splits)}.")
     )
-    entries: dict[Path, _Entry] = {}
-    faults = []
-    for row in table.rows:
-        name, label, where = row.cell(used.files), _as_seen(row.cell(used.labels)), f"Row {row.number} of {path}"
-        split = None if used.splits is None else row.cell(used.splits)
-        role, namesakes = used.role_of.get(split or ""), index[name]
-        if not (files := _meant(name, namesakes, role, split_of, reused)):
-            but = f" but for {namesakes[0]}, which is not for training" if namesakes else ""
-            faults.append(f"{where} names {name!r}, which is no image in {root.path}{but}.")
-        elif files[1:]:
-            raise InputError(f"{where} names {name!r}, which may be {some(list(map(str, files)), 3)}. Write its path.")
-        elif not label:
-            faults.append(f"{where} has no label for {name!r}.")
-        elif split is not None and role in (None, UNLABELLED):
-            faults.append(f"{where} has the split {split!r}, and not train, valid or test.")
-        elif (earlier := entries.setdefault(files[0], _Entry(label, role, row.number)))[:2] != (label, role):
-            kind, one, other = (
-                ("splits", earlier.role, role) if earlier.label == label else ("labels", earlier.label, label)
-            )
-            raise InputError(
-                f"Rows {earlier.row} and {row.number} of {path} give {files[0]} two {kind}, {one!r} and {other!r}. "
-                "Keep one."
-            )
-    _refuse_test_names(path, [index[row.cell(used.files)] for row in table.rows], entries, split_of, index.files)
+    entries, faults = _entries(table, used, index, split_of)
+    _refuse_test_names(table, used.files, entries, split_of, index.files)
     named, present = ({split_of[file.parent] for file in files} for files in (entries, index.files))
     is_held_out = named <= {VALID, TEST} and all(entry.role != TRAIN for entry in entries.values())
     if named and is_held_out and (present & {TRAIN, None} or len(named) > 1):
@@ -95,6 +72,36 @@ def from_table(
     return found, faults
 
 
+def _entries(
+    table: Table, used: columns.Columns, index: FileIndex, split_of: _SplitOf
+) -> tuple[dict[Path, _Entry], list[str]]:
+    """Return what the rows say of each image, and a fault for each row that is of no use."""
+    entries, faults = dict[Path, _Entry](), list[str]()
+    reused = _folders_that_reuse_names(index.files, split_of)
+    for row in table.rows:
+        name, label, where = row.cell(used.files), _as_seen(row.cell(used.labels)), f"Row {row.number} of {table.path}"
+        split = None if used.splits is None else row.cell(used.splits)
+        role, namesakes = used.role_of.get(split or ""), index.find(name)
+        if not (files := _meant(name, namesakes, role, split_of, reused)):
+            but = f" but for {namesakes[0]}, which is not for training" if namesakes else ""
+            faults.append(f"{where} names {name!r}, which is no image in {index.root.path}{but}.")
+        elif files[1:]:
+            raise InputError(f"{where} names {name!r}, which may be {some(list(map(str, files)), 3)}. Write its path.")
+        elif not label:
+            faults.append(f"{where} has no label for {name!r}.")
+        elif split is not None and role in (None, UNLABELLED):
+            faults.append(f"{where} has the split {split!r}, and not train, valid or test.")
+        elif (earlier := entries.setdefault(files[0], _Entry(label, role, row.number)))[:2] != (label, role):
+            kind, one, other = (
+                ("splits", earlier.role, role) if earlier.label == label else ("labels", earlier.label, label)
+            )
+            raise InputError(
+                f"Rows {earlier.row} and {row.number} of {table.path} give {files[0]} two {kind}, "
+                f"{one!r} and {other!r}. Keep one."
+            )
+    return entries, faults
+
+
 def _without(folder: Folder, left_out: set[str | None], split_of: _SplitOf) -> Folder:
     """Return `folder` without the splits `left_out`, and without the folders that this leaves empty."""
     kept = [_without(inner, left_out, split_of) for inner in folder.subfolders if split_of[inner.path] not in left_out]
@@ -112,16 +119,15 @@ def _in_class_folders(files: list[Path], wanted: set[str], found: Labelled, spli
 
 
 def _refuse_test_names(
-    path: Path, namesakes: list[list[Path]], entries: dict[Path, _Entry], split_of: _SplitOf, files: list[Path]
+    table: Table, column: int, entries: dict[Path, _Entry], split_of: _SplitOf, files: list[Path]
 ) -> None:
     """Stop if the rows were matched to a part of the training images, but name just those of the test split."""
-    tested = [file for file in files if split_of[file.parent] == TEST]
-    training = [file for file in files if split_of[file.parent] == TRAIN]
-    has_test_names = len(entries) == len(tested) > 0 and set(tested) <= {file for same in namesakes for file in same}
-    if has_test_names and entries.keys() < set(training):
+    tested, training = ({file for file in files if split_of[file.parent] == role} for role in (TEST, TRAIN))
+    is_suspect = len(entries) == len(tested) > 0 and entries.keys() < training
+    if is_suspect and tested <= {file for row in table.rows for file in table.find(row.cell(column))}:
         raise InputError(
-            f"{path} names every test image, such as {tested[0]}, and only some training images, which have the same "
-            "names. Write each image's path in it."
+            f"{table.path} names every test image, such as {min(tested)}, and only some training images, which have "
+            "the same names. Write each image's path in it."
         )
 
 

@@ -14,9 +14,10 @@ _MODEL_EXTENSIONS = (".pkl", ".pickle", ".pt", ".pth")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def writable(out: Path, default_name: str, inputs: Iterable[Path | None] = ()) -> Path:
+def writable(given: str, default_name: str, inputs: Iterable[Path | None] = ()) -> Path:
     """Return the file that `--out` means, after checking that it can be written: now, and not after hours of work."""
-    out = (out / default_name if out.is_dir() else out).absolute()
+    is_folder = given.endswith(("/", os.sep)) or Path(given).is_dir()
+    out = Path(given, default_name if is_folder else "").absolute()
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not an ordinary file. Choose another --out.")
     if out.exists() and any(file is not None and file.exists() and out.samefile(file) for file in inputs):

@@ -2,22 +2,23 @@
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastbatch.cli import outputs
+from fastbatch.cli.images import Split
 from fastbatch.cli.messages import aligned, printable
+from fastbatch.cli.split_names import TEST, VALID
+from fastbatch.environment import find_rank_info
+from fastbatch.output import say
 
 _SHOWN = 30  # classes in the confusion matrix
-
-#: For each pair of an actual and a predicted class, by their numbers, how many images have it.
-Confusion = Counter[tuple[int, int]]
 
 
 class Epoch(NamedTuple):
@@ -29,53 +30,56 @@ class Epoch(NamedTuple):
     accuracy: float
 
 
-def confusion_of(learn: Any, dl: Any) -> Confusion:
-    """Run the model on a labelled loader. Every rank must call this, and gets the whole result."""
+def report(learn: Any, out: Path, split: Split, history: Sequence[Epoch]) -> None:
+    """Print the accuracies, and write the history and the figure beside the model `out`. Every rank must call this."""
+    results = {VALID: _results(learn, learn.dls.valid)}
+    if split.test:
+        dl = learn.dls.test_dl(split.test, with_labels=True, fast_images=False, cache=False)  # as the export would
+        results[TEST] = _results(learn, dl)
+    columns = [_accuracies(each, len(split.classes)) for each in results.values()]
+    say(aligned([["accuracy", *results], *zip(split.classes, *columns, strict=True)]))
+    if split.test:
+        say(f"Test accuracy {results[TEST].right.mean():.2%}.")
+    valid = results[VALID]
+    chance = valid.actual.value_counts(normalize=True).max()
+    if is_at_chance(valid.right.mean(), chance, len(valid)):
+        say(
+            "The model is not clearly better than chance: always naming the largest class scores "
+            f"{chance:.2%} in validation. Check the labels, raise --epochs, or try --lr find."
+        )
+    table, figure = outputs.beside(out, outputs.HISTORY), outputs.beside(out, outputs.FIGURE)
+    if find_rank_info().rank == 0:
+        rows = [(i, row.frozen, *(float(f"{value:.6g}") for value in row[1:])) for i, row in enumerate(history)]
+        outputs.write_table(table, [("epoch", *Epoch._fields), *rows])
+        _write_figure(figure, history, split.classes, valid)
+    say(printable(f"Wrote {table.name} and {figure.name} beside the model."))
+    say(printable(f"Validation accuracy {valid.right.mean():.2%}. Exported to {out}"))
+
+
+def is_at_chance(accuracy: float, chance: float, n: int) -> bool:
+    """Whether a model makes mistakes on `n` images, and beats `chance` by two standard errors at most."""
+    return accuracy < 1 and accuracy <= chance + 2 * math.sqrt(chance * (1 - chance) / n)
+
+
+def _results(learn: Any, dl: Any) -> pd.DataFrame:
+    """Return for each image the numbers of its `actual` and `predicted` class, and whether that is `right`."""
     preds, targets = learn.get_preds(dl=dl)
-    return Counter(zip(targets.tolist(), preds.argmax(1).tolist(), strict=True))
+    actual, predicted = targets.numpy(), preds.argmax(1).numpy()
+    return pd.DataFrame({"actual": actual, "predicted": predicted, "right": actual == predicted})
 
 
-def accuracy(confusion: Confusion) -> float:
-    """Return the share of all images that got their class."""
-    return sum(n for (actual, predicted), n in confusion.items() if actual == predicted) / confusion.total()
+def _accuracies(results: pd.DataFrame, n_classes: int) -> list[str]:
+    counts = results.groupby("actual").right.agg(["sum", "size"]).reindex(range(n_classes), fill_value=0)
+    return [f"{right} of {n}  {right / n:6.1%}" if n else "-" for right, n in counts.to_numpy()]
 
 
-def chance(confusion: Confusion) -> float:
-    """Return the accuracy of always naming the largest class."""
-    return max(Counter(actual for actual, _ in confusion.elements()).values()) / confusion.total()
-
-
-def is_at_chance(confusion: Confusion) -> bool:
-    """Whether the model makes mistakes, and beats `chance` by two standard errors at most."""
-    reached, share = accuracy(confusion), chance(confusion)
-    return reached < 1 and reached <= share + 2 * math.sqrt(share * (1 - share) / confusion.total())
-
-
-def accuracy_table(classes: Sequence[str], splits: dict[str, Confusion]) -> str:
-    """Return the accuracy of each class in each of the `splits`."""
-    columns = []
-    for confusion in splits.values():
-        totals = Counter[int]()
-        for (actual, _), n in confusion.items():
-            totals[actual] += n
-        counts = [(confusion[i, i], totals[i]) for i in range(len(classes))]
-        columns.append([f"{right} of {n}  {right / n:6.1%}" if n else "-" for right, n in counts])
-    return aligned([["accuracy", *splits], *zip(classes, *columns, strict=True)])
-
-
-def write_history(path: Path, history: Sequence[Epoch]) -> None:
-    """Write a row for each epoch, numbered through both stages of a fine-tune."""
-    rows = [(i, row.frozen, *(float(f"{value:.6g}") for value in row[1:])) for i, row in enumerate(history)]
-    outputs.write_table(path, [("epoch", *Epoch._fields), *rows])
-
-
-def write_figure(path: Path, history: Sequence[Epoch], classes: Sequence[str], confusion: Confusion) -> None:
+def _write_figure(path: Path, history: Sequence[Epoch], classes: Sequence[str], results: pd.DataFrame) -> None:
     """Draw the losses and the confusion matrix side by side."""
     height = max(4.5, 2.5 + 0.27 * min(len(classes), _SHOWN))
     figure = Figure(figsize=(5 + height * 1.1, height), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[5, height * 1.1])
     _draw_losses(left, history)
-    _draw_confusion(right, classes, confusion)
+    _draw_confusion(right, classes, results)
     with outputs.replacing(path) as temporary, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(temporary, format="png", dpi=120)
@@ -91,12 +95,13 @@ def _draw_losses(axes: Any, history: Sequence[Epoch]) -> None:
     axes.legend()
 
 
-def _draw_confusion(axes: Any, classes: Sequence[str], confusion: Confusion) -> None:
-    errors = Counter[int]()
-    for pair, n in confusion.items():
-        errors.update(dict.fromkeys(pair, n) if pair[0] != pair[1] else {})
-    shown = sorted(sorted(range(len(classes)), key=lambda i: -errors[i])[:_SHOWN])
-    counts = np.array([[confusion[actual, predicted] for predicted in shown] for actual in shown])
+def _draw_confusion(axes: Any, classes: Sequence[str], results: pd.DataFrame) -> None:
+    errors = np.bincount(
+        results.loc[~results.right, ["actual", "predicted"]].to_numpy().ravel(), minlength=len(classes)
+    )
+    shown = sorted(np.argsort(-errors, kind="stable")[:_SHOWN])
+    pairs = results.value_counts(["actual", "predicted"])
+    counts = np.array([[pairs.get((actual, predicted), 0) for predicted in shown] for actual in shown])
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), n in np.ndenumerate(counts):

@@ -5,11 +5,13 @@ import io
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fastbatch.cli.messages import InputError, some
 
+T = TypeVar("T")
 #: From a cell to the images that it may name.
 Find = Callable[[str], Sequence[Path]]
 
@@ -34,8 +36,21 @@ class Table:
 
     def __init__(self, path: Path, find: Find, given: Sequence[str]) -> None:
         self.path, self.find = path, find
-        rows, self._separator = self._read()
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+        except OSError as error:
+            raise InputError(f"Cannot read --labels {path}: {error.strerror}.") from None
+        lines = [line for line in text.split("\n") if line.strip(_SEPARATORS)]
+        self._separator = max(_SEPARATORS, key=partial(self._images_named, sample(lines)))
+        rows = self._rows(text, self._separator)
         self.matches = _matches(rows, find)  # for each column
+        if not any(self.matches):
+            raise InputError(
+                f"No row of {path} has both the name of an image in the folder and a label. It begins with "
+                f"{some([repr(line[:60]) for line in lines[:3]]) or 'nothing'}. Give the folder that holds its images."
+            )
         best = self.matches.index(max(self.matches))
         at = self._header_index(rows, best, given)
         self.header = [] if at is None else rows[at].cells
@@ -67,29 +82,23 @@ class Table:
                     f"Row {row.number} of {self.path} has a line break in a cell. Look for a quote that is not closed."
                 )
 
-    def _read(self) -> tuple[list[Row], str]:
-        """Return the rows, split by the separator with which most of them name an image, and that separator."""
+    def _images_named(self, lines: list[str], separator: str) -> int:
+        """Return how many images a column names. `csv.Sniffer` would be misled by a title, or by spaces in labels."""
+        rows = [row for line in lines for row in self._rows(line[: csv.field_size_limit()], separator)]
+        return max(_matches(rows, self.find), default=0)
+
+    def _rows(self, text: str, separator: str) -> list[Row]:
+        """Return the rows that are not empty, without their empty last cells."""
+        rows, number = [], 0
         try:
-            text = self.path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f'{self.path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-        except OSError as error:
-            raise InputError(f"Cannot read --labels {self.path}: {error.strerror}.") from None
-        best: tuple[int, list[Row], str | None, str] = 0, [], None, ""
-        for separator in (separator for separator in _SEPARATORS if separator in text):
-            rows, fault = _split(text, separator)
-            if (score := max(_matches(rows, self.find), default=0)) > best[0] or (fault and not best[3]):
-                best = score, rows, fault, separator
-        score, rows, fault, separator = best
-        if fault is not None:
-            raise InputError(f"{self.path} is not a well-formed table: {fault}. Check its quotes.")
-        if not score:
-            lines = some([repr(line[:60]) for line in text.splitlines() if line.strip()][:3]) or "nothing"
-            raise InputError(
-                f"No row of {self.path} has both the name of an image in the folder and a label. "
-                f"It begins with {lines}. Give the folder that holds its images."
-            )
-        return rows, separator
+            for number, raw in enumerate(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1):
+                cells = [unicodedata.normalize("NFC", cell.strip()) for cell in raw]
+                while cells and not cells[-1]:
+                    cells.pop()
+                rows += [Row(number, cells)] if cells else []
+        except csv.Error as error:
+            raise InputError(f"Cannot read row {number + 1} of {self.path}: {error}. Check its quotes.") from None
+        return rows
 
     def _header_index(self, rows: list[Row], column: int, given: Sequence[str]) -> int | None:
         """Return which row is the header. It is at or above the first that names an image, and may be below a title."""
@@ -143,21 +152,7 @@ def _numbers_the_columns(rows: list[Row], at: int) -> bool:
     return any(not any(other.cell(c).isdecimal() for other in rows[at + 1 :]) for c, _ in numbered)
 
 
-def _split(text: str, separator: str) -> tuple[list[Row], str | None]:
-    """Return the rows that are not empty, without their empty last cells, and why reading stopped early, if it did."""
-    rows, number = [], 0
-    try:
-        for number, raw in enumerate(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1):
-            cells = [unicodedata.normalize("NFC", cell.strip()) for cell in raw]
-            while cells and not cells[-1]:
-                cells.pop()
-            rows += [Row(number, cells)] if cells else []
-    except csv.Error as error:
-        return rows, f"row {number + 1}: {error}"
-    return rows, None
-
-
-def sample(rows: list[Row]) -> list[Row]:
+def sample(rows: list[T]) -> list[T]:
     """Return a few hundred of `rows`, evenly spread."""
     return rows[:: 1 + len(rows) // _SAMPLED]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from fastai.vision.core import PILImage
 from fasttransform import Transform
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 with suppress(ImportError):
@@ -21,10 +21,6 @@ Levels = tuple[float, float]  # the values that are black and white
 
 #: For Pillow's integer and floating-point images with more than 8 bits, the values that usually mean white.
 USUAL_WHITES = {"I": (65535.0,), "F": (1.0, 255.0, 65535.0)}
-_T = Image.Transpose
-_TO_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
-               7: _T.TRANSVERSE, 8: _T.ROTATE_90}  # fmt: skip
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 
 
 class AsViewed(Transform):
@@ -42,13 +38,13 @@ class AsViewed(Transform):
         with open_image(item) as image:
             if self.presize and min(image.size) > self.presize:
                 image.draft(None, (self.presize * 3 // 2,) * 2)  # a JPEG is then decoded at a half size or less
-            elif image.format == "JPEG" and _transposition(image) is None:
+            elif image.format == "JPEG" and _orientation(image) not in range(2, 9):
                 return item  # `fast_images` decodes it sooner
             return self._viewed(image)
 
     def _viewed(self, image: Image.Image) -> Image.Image:
         image.load()  # a TIFF turns itself here, and drops its tag
-        transposition = _transposition(image)
+        orientation = _orientation(image)
         if (kind := image.mode[0]) in USUAL_WHITES:
             image = _to_bytes(image, self.levels.get(kind))
         elif image.has_transparency_data:
@@ -56,8 +52,10 @@ class AsViewed(Transform):
         image = image.convert("RGB")
         if self.presize and min(image.size) > self.presize:
             image = ImageOps.cover(image, (self.presize, self.presize), Image.Resampling.BILINEAR)
-        image.info = {}  # with the tag, it would be turned again if it came back
-        return image if transposition is None else image.transpose(transposition)
+        image.info = {}  # `exif_transpose` would write the other tags anew, and fails if one has the wrong type
+        image.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the source. A name would need this package, and compiled code this version of Python."""
@@ -68,13 +66,7 @@ class AsViewed(Transform):
 
 def open_image(file: Any) -> Image.Image:
     """Read the header of an image, from a path or bytes."""
-    try:
-        image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
-    except UnidentifiedImageError:
-        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
-            if stream.read(12)[4:] in _HEIC_BRANDS and "HEIF" not in Image.OPEN:
-                raise OSError('it is HEIC, which needs pip install "fastbatch[heic]", or pillow-heif') from None
-        raise
+    image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
     if image.format == "EPS":  # Pillow would have Ghostscript run it
         image.close()
         raise OSError("it is a PostScript program")
@@ -86,13 +78,6 @@ def value_range(image: Image.Image) -> Levels:
     values = np.asarray(image)
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-
-
-def levels_for(kind: str, low: float, high: float) -> Levels:
-    """Return the usual black and white, or the values' own range if they would be clipped or very dark."""
-    white = next((white for white in USUAL_WHITES[kind] if white / 4 < high <= white * 1.05), high)
-    black = low if low < -white / 20 else 0.0
-    return (black, white) if white > black else (black, black + 1)
 
 
 def _to_bytes(image: Image.Image, levels: Levels | None) -> Image.Image:
@@ -107,8 +92,8 @@ def _to_bytes(image: Image.Image, levels: Levels | None) -> Image.Image:
     return Image.fromarray((shares * 255).round().astype(np.uint8))
 
 
-def _transposition(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> Any:
     try:
-        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # damaged EXIF data raises errors of many kinds, and a viewer ignores it
-        return None
+        return 1

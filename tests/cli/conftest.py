@@ -1,12 +1,24 @@
+from functools import partial
+
 import pytest
 from fastai.vision.learner import vision_learner
+from sklearn.datasets import load_digits
+from sklearn.utils import Bunch
 
-from fastbatch.cli import models
+from fastbatch.cli import images, learners, report
 
 
 @pytest.fixture
 def offline(monkeypatch):
     """The real models, without their downloads."""
     monkeypatch.setattr(
-        models, "vision_learner", lambda *args, **kwargs: vision_learner(*args, **{**kwargs, "pretrained": False})
+        learners, "vision_learner", lambda *args, **kwargs: vision_learner(*args, **{**kwargs, "pretrained": False})
     )
+
+
+@pytest.fixture
+def few_digits(monkeypatch):
+    """Only the first 100 digits, and no figure, which would take as long as their fit."""
+    digits = load_digits()
+    monkeypatch.setattr(images, "load_digits", partial(Bunch, images=digits.images[:100], target=digits.target[:100]))
+    monkeypatch.setattr(report, "_write_figure", lambda *args: None)

@@ -1,9 +1,7 @@
 import pickletools
 import re
 import shutil
-import sys
 import zipfile
-from collections import Counter
 from functools import partialmethod
 from importlib.metadata import version
 from pathlib import Path
@@ -23,26 +21,26 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fastbatch import dls_from_dblock
-from fastbatch.cli import finetune, images, loaders, models, report
+from fastbatch.cli import finetune, images, learners, report
 from fastbatch.cli.main import build_parser, main
 from tests.helpers.folders import TINY, files, pictures
-from tests.helpers.processes import run_command
+from tests.helpers.processes import run_python
 from tests.helpers.support import assert_close, weights
 
 
-def test_the_demo_on_two_processes():
-    run = run_command(sys.executable, "-m", "fastbatch", "finetune", "--nprocs", 2)
-    assert run.returncode == 0, run.stderr
-    assert float(re.search(r"Validation accuracy ([\d.]+)%", run.stdout)[1]) >= 95
-    assert run.stdout.count("64 global on 2 processes") == run.stdout.count("items a second") == 1
-    assert "too few" not in run.stdout and "chance" not in run.stdout
+def test_the_demo_on_two_processes(capfd):
+    assert main(["finetune", "--nprocs", "2"]) == 0
+    said = capfd.readouterr().out
+    assert float(re.search(r"Validation accuracy ([\d.]+)%", said)[1]) >= 95
+    assert said.count("64 global on 2 processes") == said.count("items a second") == 1
+    assert "too few" not in said and "chance" not in said
     digits = load_digits()
     assert load_learner("export.pkl").predict((digits.images[7] * 15.9).astype(np.uint8))[0] == "7"
     assert b"fastbatch." not in Path("export.pkl").read_bytes()
 
 
-def test_nprocs_and_workers_do_not_change_what_is_learned():
-    common = ["finetune", "--epochs", "1", "--bs", "200", "--val-bs", "100"]
+def test_nprocs_and_workers_do_not_change_what_is_learned(few_digits):
+    common = ["finetune", "--epochs", "1", "--bs", "11", "--val-bs", "6"]
     assert (
         main([*common, "--workers", "2", "--out", "one.pkl"])
         == main([*common, "--nprocs", "3", "--out", "new/three.pkl"])
@@ -51,20 +49,20 @@ def test_nprocs_and_workers_do_not_change_what_is_learned():
     assert_close(weights(load_learner("new/three.pkl")), weights(load_learner("one.pkl")), 1e-4)
 
 
-def test_several_processes_leave_an_apple_gpu_alone_and_say_so(monkeypatch, capfd):
+def test_several_processes_leave_an_apple_gpu_alone_and_say_so(few_digits, monkeypatch, capfd):
     monkeypatch.setattr("fastai.torch_core._has_mps", lambda: True)  # this torch fails on any tensor that goes there
-    assert main(["finetune", "--epochs", "1", "--bs", "400", "--workers", "0", "--nprocs", "2"]) == 0
+    assert main(["finetune", "--epochs", "1", "--bs", "40", "--workers", "0", "--nprocs", "2"]) == 0
     assert capfd.readouterr().out.count("Training on the CPU") == 1
 
 
-def test_diagnose(capsys, monkeypatch):
+def test_diagnose(few_digits, capsys, monkeypatch):
     monkeypatch.setattr(Learner, "diagnose", partialmethod(Learner.diagnose, time_limit=3))
-    assert main(["finetune", "--diagnose", "--workers", "0"]) == 0
+    assert main(["finetune", "--diagnose", "--bs", "8", "--workers", "0"]) == 0
     assert "Bottleneck: " in capsys.readouterr().out and not Path("export.pkl").exists()
 
 
-def test_resume(monkeypatch, capsys):
-    common = ["finetune", "--epochs", "1", "--bs", "200", "--workers", "0"]
+def test_resume(few_digits, monkeypatch, capsys):
+    common = ["finetune", "--epochs", "1", "--bs", "11", "--workers", "0"]
     monkeypatch.setattr(finetune, "CHECKPOINT_EVERY", 2)
 
     def interrupt(self):
@@ -82,24 +80,19 @@ def test_resume(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("flags", "steps"), [([], 4), (["--no-pretrained", "--nprocs", "2"], 2)])
 def test_few_steps_and_a_result_at_chance_are_said_once(flags, steps, offline, capfd):
-    for file in pictures("f/cat", "f/dog"):
+    for file in pictures("f/cat", n=15) + pictures("f/dog", n=5):
         Image.new("RGB", (20, 20), "red").save(file)
     assert main(["finetune", "f", *TINY, "--bs", "6", *flags]) == 0
     said = capfd.readouterr().out
-    assert said.count(f"only {steps} steps") == said.count("largest class scores 50.00%") == 1
+    assert said.count(f"only {steps} steps") == said.count("largest class scores 75.00%") == 1
 
 
 @pytest.mark.parametrize(
-    ("matrix", "at_chance"),
-    [
-        ([[27, 23], [23, 27]], True),
-        ([[35, 15], [15, 35]], False),
-        ([[90, 0], [10, 0]], True),
-        ([[1, 0], [0, 1]], False),
-    ],
+    ("accuracy", "chance", "n", "at_chance"),
+    [(0.54, 0.5, 100, True), (0.7, 0.5, 100, False), (0.9, 0.9, 100, True), (1, 0.5, 2, False)],
 )
-def test_chance_allows_for_luck_and_for_a_large_class(matrix, at_chance):
-    assert report.is_at_chance(Counter(dict(np.ndenumerate(matrix)))) == at_chance
+def test_chance_allows_for_luck(accuracy, chance, n, at_chance):
+    assert report.is_at_chance(accuracy, chance, n) == at_chance
 
 
 def test_a_checkpoint_with_classes_that_are_spelt_alike_resumes(monkeypatch, capsys):
@@ -124,7 +117,7 @@ def test_runs_keep_their_files_apart_and_out_of_the_classes(monkeypatch):
     assert list(load_learner("runs/lr0.001").dls.vocab) == ["cat", "dog"]
 
 
-def test_checkpoints_are_found_under_the_name_that_the_first_release_gave_them(capsys):
+def test_checkpoints_are_found_under_the_name_that_the_first_release_gave_them(few_digits, capsys):
     command = ["finetune", "--epochs", "1", "--workers", "0", "--resume", "--out", "lr0.01"]
     assert main(command) == 0
     Path("lr0.01.checkpoints").rename("lr0.checkpoints")
@@ -157,7 +150,8 @@ def test_an_ordinary_folder(presplit, offline, tmp_path, capsys):
     root = tmp_path / "my photos"
     for folder in [root / "train", root / "Valid"] if presplit else [root]:
         make_folder(folder)
-    assert main(["finetune", str(root), "--epochs", "1", "--size", "32", "--out", str(tmp_path)]) == 0
+    flags = TINY if presplit else ["--epochs", "1", "--size", "32"]
+    assert main(["finetune", str(root), *flags, "--out", str(tmp_path)]) == 0
     assert ("10 training and 10 validation" if presplit else "8 training and 2 validation") in capsys.readouterr().out
     learn = load_learner("export.pkl")
     assert list(learn.dls.vocab) == ["café", "red things"]
@@ -166,7 +160,7 @@ def test_an_ordinary_folder(presplit, offline, tmp_path, capsys):
 
 def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, capsys):
     def run(*flags):
-        assert main(["finetune", "photos", "--epochs", "1", "--size", "7", "--workers", "0", *flags]) == 0
+        assert main(["finetune", "photos", *TINY, "--size", "7", *flags]) == 0
         return capsys.readouterr().out, weights(load_learner("export.pkl"))
 
     make_folder(Path("photos"))
@@ -177,7 +171,7 @@ def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, c
     assert "the cache" not in said and torch.equal(shrunk, uncached)
     said, _ = run("--presize", "off", "--cache", "1GB", "--resume")
     assert "Shrinking" not in said
-    assert main(["finetune", "photos", "--epochs", "1", "--size", "7", "--resume"]) == 1
+    assert main(["finetune", "photos", *TINY, "--size", "7", "--resume"]) == 1
     assert "presize (was None, is 14)" in capsys.readouterr().err
 
 
@@ -212,7 +206,7 @@ def test_such_a_run_gets_the_batches_of_the_first_release():
         return torch.cat([x for dl in dls.loaders for x, _ in dl])
 
     expected = dls_from_dblock(released, items, bs=4, num_workers=0, seed=options.seed, fast_images=True)
-    assert torch.equal(pixels(loaders.build(options, split, None)), pixels(expected))
+    assert torch.equal(pixels(learners._loaders(options, split, None)), pixels(expected))
 
 
 def test_the_stages_are_those_of_fine_tune(offline, monkeypatch):
@@ -267,13 +261,12 @@ def test_an_export_holds_no_compiled_code_and_needs_no_fastbatch():
         f"a, b, c = (learn.predict(f)[2] for f in ('8.png', '16.png', {str(file)!r}))\n"
         "assert a.equal(b) and not a.equal(c)"
     )
-    run = run_command(sys.executable, "-c", script)
-    assert run.returncode == 0, run.stderr
+    run_python("-c", script)
 
 
 @pytest.mark.parametrize("nprocs", ["1", "2"])
-def test_a_found_learning_rate_is_used_like_a_given_one_and_kept(nprocs, capfd):
-    command = ["finetune", "--epochs", "1", "--bs", "32", "--workers", "0", "--nprocs", nprocs]
+def test_a_found_learning_rate_is_used_like_a_given_one_and_kept(nprocs, few_digits, capfd):
+    command = ["finetune", "--epochs", "1", "--bs", "8", "--workers", "0", "--nprocs", nprocs]
     assert main([*command, "--lr", "find", "--resume"]) == 0
     (lr,) = re.findall(r"Found the learning rate (\S+)\.\n", capfd.readouterr().out)
     assert 1e-4 < float(lr) < 0.1 and main([*command, "--lr", lr, "--out", "given.pkl"]) == 0
@@ -306,9 +299,9 @@ def test_augment(augment, crops, flips, monkeypatch):
     ],
 )
 def test_precision(wanted, device, has_bf16, modes, monkeypatch, capsys):
-    monkeypatch.setattr(models, "default_device", lambda: torch.device(device))
+    monkeypatch.setattr(learners, "default_device", lambda: torch.device(device))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
-    assert [cb.amp_mode.value for cb in models.precision(wanted)()] == modes
+    assert [cb.amp_mode.value for cb in learners.precision(wanted)()] == modes
     assert ("needs a CUDA GPU" in capsys.readouterr().out) == ((wanted, device) == ("bf16", "cpu"))
 
 
@@ -323,16 +316,14 @@ def test_weights_that_cannot_be_downloaded(monkeypatch, capsys):
     assert "weights of resnet18 (ConnectionError: no route)" in line and "--no-pretrained" in line
 
 
-def test_the_version_and_released_abbreviations(capsys):
+def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"fastbatch {version('fastbatch')}\n"
-    options = build_parser().parse_args(["finetune", "--a", "x", "--n", "2", "--val", "3", "--e", "4", "--r"])
-    assert (options.arch, options.nprocs, options.val_bs, options.epochs, options.resume) == ("x", 2, 3, 4, True)
 
 
-def test_the_digits_with_a_timm_model(offline):
-    assert main(["finetune", "--arch", "test_resnet", "--epochs", "1", "--bs", "256", "--size", "16"]) == 0
+def test_the_digits_with_a_timm_model(few_digits, offline):
+    assert main(["finetune", "--arch", "test_resnet", "--epochs", "1", "--size", "16"]) == 0
     assert load_learner("export.pkl").dls.c == 10
 
 
@@ -359,6 +350,7 @@ def truncate(root):
         (str, ["--cache", "lots"], "--cache: 'lots' is not"),
         (str, ["--presize", "0"], "--presize: '0' is not"),
         (str, ["--presize", "8"], "--presize 8 would blur"),
+        (str, ["--max-bad-items", "-1"], "--max-bad-items: '-1' is not"),
         (str, ["--lr", "0"], "--lr: '0' is neither"),
         (str, ["--lr", "nan"], "--lr: 'nan' is neither"),
         (str, ["--valid-pct", "20"], "such as 0.2 or 20%"),

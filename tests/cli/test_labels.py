@@ -93,6 +93,12 @@ def test_columns_that_are_not_evident(text, flags):
         (",id,label\n" + lines("{i},x{id},{n}"), "'id' .* looks like files"),
         ("id,x,label\n" + lines("{i},{id}.png,{n}"), "'x' .* looks like files"),
         ("id,kind,split\n0000,a,train\n0001,b,train\n0002,b,query\n", "Row 4 of t.csv has the split 'query'"),
+        ("id,label,split\n0000,a,\n0001,b,\n0002,b,test\n", "no training image. Row 2 of t.csv has the split ''"),
+        ("id,label,split\n0000,a,fit\n0001,b,fit\n0002,b,test\n", "Row 2 of t.csv has the split 'fit'"),
+        ("id,label,split\n0000,a,val\n0001,b,test\n", "labels no training image. Add rows"),
+        ("id,label,is_valid\n0000,a,FALSCH\n0001,b,FALSCH\n0002,b,WAHR\n", "Row 2 of t.csv has the split 'FALSCH'"),
+        ("id,label,is_valid\n0000,a,\n0001,b,\n0002,b,TRUE\n", "Row 2 of t.csv has the split ''"),
+        pytest.param('id,breed\n0000,a\n0001,"b\n' + "0002,a\n" * 20_000, "row 3 of t.csv.*quotes", id="long"),
         ("id,set\n0000,train\n0001,test\n", "has splits, and no other has labels"),
         ("id,kind,set\n0000,a,train\n0001,b,train\n0001,b,test\n", "Rows 3 and 4 .* two splits"),
         ("id,kind,set\n0000,a,train\n0001,b,train\n0002,b,val\n0003,b,\n", "Row 5 of t.csv has the split ''"),
@@ -125,6 +131,8 @@ def test_numbers_as_labels_are_not_taken_for_ids_or_for_a_header():
     [
         ("split", "Train,Train,val,val,test,test", [2, 2, 2]),
         ("is_valid", "False,False,True,True,False,False", [4, 2, 0]),
+        ("Is Valid", "FALSE,FALSE,TRUE,TRUE,FALSE,FALSE", [4, 2, 0]),
+        ("isValid", "0.0,0.0,1.0,1.0,0.0,0.0", [4, 2, 0]),
     ],
 )
 def test_a_column_of_splits(heading, values, counts):

@@ -1,5 +1,6 @@
 import csv
 import os
+import runpy
 import shutil
 import sys
 from contextlib import suppress
@@ -19,7 +20,7 @@ from fastbatch.cli import outputs
 from fastbatch.cli.main import main
 from fastbatch.cli.messages import InputError
 from tests.helpers.folders import TINY, picture, pictures
-from tests.helpers.processes import run_command
+from tests.helpers.processes import free_port, with_variables
 
 CLASSES = ["-1", "=2+2", "cat", "label"]
 
@@ -78,11 +79,18 @@ def test_a_single_file(model, capsys):
     assert main(["predict", model, str(file)]) == 1 and "new0.jpg (it is empty)" in capsys.readouterr().err
 
 
-def test_under_torchrun_with_fewer_files_than_ranks(model):
+def test_as_a_module_under_a_launcher_with_fewer_files_than_ranks(model, monkeypatch, capfd):
     picture("new/a.jpg")
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", 2]
-    run = run_command(sys.executable, *launcher, "-m", "fastbatch", "predict", model, "new")
-    assert run.returncode == 0 and run.stdout.count("Wrote 1 row") == 1, run.stderr
+    monkeypatch.setattr(sys, "argv", ["fastbatch", "predict", model, "new"])
+
+    def run():
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module("fastbatch", run_name="__main__")
+        return stop.value.code
+
+    job = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    assert with_variables(run, *({**job, "RANK": rank, "LOCAL_RANK": rank} for rank in (0, 1))) == [0, 0]
+    assert capfd.readouterr().out.count("Wrote 1 row") == 1
     assert_equals_learn_predict(table()[1:], model, "new")
 
 

@@ -40,6 +40,12 @@ def test_damaged_exif_data_is_ignored():
     assert (seen("a.png") == PHOTO).all()
 
 
+def test_a_photo_is_turned_although_pillow_cannot_write_its_other_tags():
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # a resolution as text
+    Image.fromarray(PHOTO).save("a.png", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4))
+    assert (seen("a.png") == np.rot90(PHOTO, -1)).all()
+
+
 @pytest.mark.parametrize(
     ("name", "values"),
     [
@@ -151,7 +157,7 @@ def test_heic_without_its_plugin_names_the_extra(monkeypatch):
     picture("f/cat/a.heic").rename("f/cat/from a phone.jpg")
     monkeypatch.delitem(Image.OPEN, "HEIF")
     monkeypatch.setattr(Image, "ID", [kind for kind in Image.ID if kind != "HEIF"])
-    with pytest.raises(InputError, match=r"from a phone.jpg is unreadable: it is HEIC.*fastbatch\[heic\]"):
+    with pytest.raises(InputError, match=r"from a phone.jpg is unreadable: .*it is HEIC.*fastbatch\[heic\]"):
         split_of("f")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fastbatch.cli import images
-from fastbatch.cli.arguments import build_parser
+from fastbatch.cli.main import build_parser
 
 #: Flags for a quick fit.
 TINY = ["--arch", "test_resnet", "--size", "16", "--epochs", "1", "--workers", "0"]
