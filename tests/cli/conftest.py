@@ -17,8 +17,13 @@ def offline(monkeypatch):
 
 
 @pytest.fixture
-def few_digits(monkeypatch):
-    """Only the first 100 digits, and no figure, which would take as long as their fit."""
+def no_figure(monkeypatch):
+    """Drawing it takes as long as a small fit."""
+    monkeypatch.setattr(report, "_write_figure", lambda *args: None)
+
+
+@pytest.fixture
+def few_digits(no_figure, monkeypatch):
+    """Only the first 100 digits."""
     digits = load_digits()
     monkeypatch.setattr(images, "load_digits", partial(Bunch, images=digits.images[:100], target=digits.target[:100]))
-    monkeypatch.setattr(report, "_write_figure", lambda *args: None)

@@ -29,7 +29,7 @@ from tests.helpers.support import assert_close, weights
 
 
 def test_the_demo_on_two_processes(capfd):
-    assert main(["finetune", "--nprocs", "2"]) == 0
+    assert main(["finetune", "--nprocs", "2", "--workers", "0"]) == 0
     said = capfd.readouterr().out
     assert float(re.search(r"Validation accuracy ([\d.]+)%", said)[1]) >= 95
     assert said.count("64 global on 2 processes") == said.count("items a second") == 1
@@ -79,7 +79,7 @@ def test_resume(few_digits, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("flags", "steps"), [([], 4), (["--no-pretrained", "--nprocs", "2"], 2)])
-def test_few_steps_and_a_result_at_chance_are_said_once(flags, steps, offline, capfd):
+def test_few_steps_and_a_result_at_chance_are_said_once(flags, steps, offline, capfd, no_figure):
     for file in pictures("f/cat", n=15) + pictures("f/dog", n=5):
         Image.new("RGB", (20, 20), "red").save(file)
     assert main(["finetune", "f", *TINY, "--bs", "6", *flags]) == 0
@@ -95,7 +95,7 @@ def test_chance_allows_for_luck(accuracy, chance, n, at_chance):
     assert report.is_at_chance(accuracy, chance, n) == at_chance
 
 
-def test_a_checkpoint_with_classes_that_are_spelt_alike_resumes(monkeypatch, capsys):
+def test_a_checkpoint_with_classes_that_are_spelt_alike_resumes(monkeypatch, capsys, no_figure):
     pictures("f/cat", "f/cat.")
     command = ["finetune", "f", *TINY, "--no-pretrained", "--resume"]
     assert main(command) == 1
@@ -158,7 +158,7 @@ def test_an_ordinary_folder(presplit, offline, tmp_path, capsys):
     assert learn.predict(next(root.rglob("print.jpeg")))[0] in learn.dls.vocab
 
 
-def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, capsys):
+def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, capsys, no_figure):
     def run(*flags):
         assert main(["finetune", "photos", *TINY, "--size", "7", *flags]) == 0
         return capsys.readouterr().out, weights(load_learner("export.pkl"))
@@ -175,7 +175,9 @@ def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, c
     assert "presize (was None, is 14)" in capsys.readouterr().err
 
 
-def test_a_run_of_the_first_release_resumes_with_the_files_and_pixels_that_it_had(offline, monkeypatch, capsys):
+def test_a_run_of_the_first_release_resumes_with_the_files_and_pixels_that_it_had(
+    offline, monkeypatch, capsys, no_figure
+):
     make_folder(Path("photos"))
     command = ["finetune", "photos", *TINY, "--size", "7", "--resume"]
     with monkeypatch.context() as patch:
@@ -209,7 +211,7 @@ def test_such_a_run_gets_the_batches_of_the_first_release():
     assert torch.equal(pixels(learners._loaders(options, split, None)), pixels(expected))
 
 
-def test_the_stages_are_those_of_fine_tune(offline, monkeypatch):
+def test_the_stages_are_those_of_fine_tune(offline, monkeypatch, no_figure):
     def by_fastai(learn, options):
         learn.fine_tune(2, 0.01)
         return [finetune.Epoch(False, *values) for values in learn.recorder.values]
@@ -244,7 +246,7 @@ def test_the_accuracies_are_those_of_the_export(nprocs, offline, capfd):
     assert np.asarray(Image.open("export.report.png")).std() > 10
 
 
-def test_an_export_holds_no_compiled_code_and_needs_no_fastbatch():
+def test_an_export_holds_no_compiled_code_and_needs_no_fastbatch(no_figure):
     pictures("f/cat", "f/dog")
     assert main(["finetune", "f", *TINY, "--no-pretrained"]) == 0
     assert list(pd.read_csv("export.history.csv").frozen) == [False]
@@ -277,7 +279,7 @@ def test_a_found_learning_rate_is_used_like_a_given_one_and_kept(nprocs, few_dig
 
 
 @pytest.mark.parametrize(("augment", "crops", "flips"), [("none", 0, 0), ("light", 1, 0), ("full", 1, 1), (None, 1, 1)])
-def test_augment(augment, crops, flips, monkeypatch):
+def test_augment(augment, crops, flips, monkeypatch, no_figure):
     ramp = Image.fromarray(np.tile(np.arange(0, 240, 4, dtype=np.uint8), (50, 1)))
     for file in pictures("f/cat", "f/dog", suffix="png"):
         ramp.save(file)
