@@ -175,6 +175,12 @@ def test_large_photos_are_shrunk_and_cached_unless_that_is_turned_off(offline, c
     assert "presize (was None, is 14)" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("error:The cache has been emptied")
+def test_images_that_pillow_decodes_stay_in_the_cache(no_figure):
+    pictures("f/cat", "f/dog", n=3, suffix="png")
+    assert main(["finetune", "f", *TINY, "--no-pretrained", "--epochs", "4"]) == 0
+
+
 def test_a_run_of_the_first_release_resumes_with_the_files_and_pixels_that_it_had(
     offline, monkeypatch, capsys, no_figure
 ):

@@ -47,12 +47,13 @@ def decode(data: bytes, kind: type, presize: Presize | None = None, with_info: b
     decoded = None if with_info else _plain_png(data, mode) or _plain_jpeg(data, mode, reduce_to)
     if (decoded := decoded or _with_pillow(data, mode, reduce_to)) is None:
         return None
-    return _as_pixels(decoded, kind, presize)
+    # The cache keeps no `info`, and would take an item that has one for changed.
+    return _as_pixels(decoded if with_info else decoded._replace(info=None), kind, presize)
 
 
 def from_image(image: Image.Image, kind: type, presize: Presize | None = None) -> Pixels:
     """Return the pixels of an image that is in the mode of `kind` already, shrunk to `presize`."""
-    return _as_pixels(_Decoded(as_array(image), (image.width, image.height), 1, image.info), kind, presize)
+    return _as_pixels(_Decoded(as_array(image), (image.width, image.height)), kind, presize)
 
 
 def _as_pixels(decoded: _Decoded, kind: type, presize: Presize | None) -> Pixels:
