@@ -34,7 +34,7 @@ from fastbatch.data.images.decoding import decode
 from fastbatch.errors import ItemError
 from tests.data.helpers import forbidden
 from tests.helpers.processes import on_ranks
-from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, points, weights
+from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, make_images, points, weights
 
 RELOADED = 8  # the items that are compared with their cached copies before each pass
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks into /proc")
@@ -114,14 +114,20 @@ PIPELINES = {
 }
 
 
+@pytest.fixture(scope="module")
+def few_images(tmp_path_factory):
+    """A quarter of them are for validation, which is more than each pass loads again."""
+    return make_images(tmp_path_factory.mktemp("few"), 36)
+
+
 @pytest.mark.filterwarnings("ignore:fast_images")
 @pytest.mark.parametrize("fast_images", [False, True])
 @pytest.mark.parametrize("name", PIPELINES)
-def test_batches_are_bit_identical_and_items_load_once(images, name, fast_images):
+def test_batches_are_bit_identical_and_items_load_once(few_images, name, fast_images):
     pipeline, num_workers = PIPELINES[name], int(name == "in place")
-    plain = image_dls(images, pipeline(), fast_images=fast_images)
+    plain = image_dls(few_images, pipeline(), fast_images=fast_images)
     expected = [epoch(plain) for _ in range(3)]
-    cached = image_dls(images, pipeline(), fast_images=fast_images, num_workers=num_workers, cache=True)
+    cached = image_dls(few_images, pipeline(), fast_images=fast_images, num_workers=num_workers, cache=True)
     assert epoch(cached) == expected[0]
     pop_count()
     assert [epoch(cached), epoch(cached)] == expected[1:] and pop_count() == 4 * RELOADED
