@@ -163,9 +163,8 @@ def test_no_other_module_uses_a_private_name():
     for file, node in nodes:
         if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastbatch"):
             used += [(file, name) for name in (*node.module.split("."), *(alias.name for alias in node.names))]
-    assert [
-        (file, name) for file, name in used if name in ("fake_l", "core", "im") or (name[0] == "_" and name[:2] != "__")
-    ] == []
+    private = [(file, name) for file, name in used if name in ("fake_l", "im") or (name[0] == "_" and name[:2] != "__")]
+    assert private == [] and not any("Image.core" in ast.unparse(tree) for tree in trees.values())
 
 
 def test_the_private_methods_that_a_fast_step_stands_in_for():
