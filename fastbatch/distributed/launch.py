@@ -126,7 +126,8 @@ def _backward_works_after_fork() -> bool:
 
 def _release_openmp() -> None:
     """End GNU OpenMP's threads. A forked child that finds the parent's pool waits for them for ever."""
-    for path in {m.path for m in psutil.Process().memory_maps() if "libgomp" in m.path}:
+    maps = Path("/proc/self/maps").read_bytes().splitlines()  # psutil's `memory_maps` would also count every page
+    for path in {os.fsdecode(line.split(maxsplit=5)[5]) for line in maps if b"libgomp" in line}:
         with suppress(OSError, AttributeError):
             ctypes.CDLL(path).omp_pause_resource_all(1)
 
