@@ -7,12 +7,17 @@ QUARTO_ENV ?= $(abspath .quarto-env)
 export PATH := $(BIN):$(PATH)
 # torch's deprecation notices about fastai would put local paths in the manual.
 export PYTHONWARNINGS := ignore::FutureWarning
+# The checks start many interpreters, and each would compile fastbatch and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jobs test-cluster conformance test-cuda test-oldest test-newest constraints examples kills lint manual docs bench
+.PHONY: demo install test test-jobs test-cluster launchers conformance conformance-all test-cuda test-oldest \
+	test-newest constraints examples kills lint manual quarto docs bench
 
 # On the CPU, since two processes would need two GPUs.
 demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/fastbatch finetune --nprocs 2
+
+install: $(VENV)/.dev $(VENV)/.docs
 
 # These start whole jobs or kernels, or kill and rerun them, and spend most of their time starting up.
 JOBS := tests/cli/test_cli.py tests/cli/test_predict.py \
@@ -26,18 +31,23 @@ test-jobs: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal $(JOBS)
 
 # Real Slurm, Open MPI, MPICH and torchrun on two nodes, which are namespaces of this machine. It skips without root.
-test-cluster: $(VENV)/.dev
-	tests/cluster/install.sh
+test-cluster: launchers $(VENV)/.dev
 	$(BIN)/pytest -q -rs tests/cluster
 
+launchers:
+	tests/cluster/install.sh
+
 conformance: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/integration/test_conformance.py -m "not exhaustive"
+
+conformance-all: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/integration/test_conformance.py
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal -m cuda
 
 examples: $(VENV)/.dev
-	$(BIN)/pytest -q -m examples
+	$(BIN)/pytest -q tests/integration/test_examples.py
 
 # The lower bounds of settings.ini.
 test-oldest:
@@ -50,7 +60,7 @@ test-newest:
 
 # Pins those releases, if everything passes with them. The pins need Python 3.11, so 3.10 goes by settings.ini alone.
 constraints: test-newest
-	$(MAKE) lint conformance manual docs VENV=.venv-newest PINS=
+	$(MAKE) lint conformance-all manual docs VENV=.venv-newest PINS=
 	(echo "# Versions with which all checks pass. Written by make constraints."; \
 	 .venv-newest/bin/python -m pip freeze --exclude-editable | sed 's/$$/; python_version >= "3.11"/') > constraints.txt
 
@@ -68,13 +78,17 @@ manual: $(VENV)/.docs
 	CUDA_VISIBLE_DEVICES= $(BIN)/jupyter execute --timeout 600 $(if $(SAVE),--inplace) $(PAGES)
 	$(if $(SAVE),$(BIN)/nbdev-clean --fname nbs)
 
-# Builds the site in _docs/ from the stored output. Quarto is checked first, or nbdev would try to install it with sudo.
-docs: $(VENV)/.docs
-	@if command -v quarto >/dev/null; then $(BIN)/nbdev-docs; \
+# nbdev would try to install Quarto with sudo.
+quarto:
+	@if command -v quarto >/dev/null; then :; \
 	elif command -v micromamba >/dev/null; then \
 		test -x $(QUARTO_ENV)/bin/quarto || micromamba create -q -y -p $(QUARTO_ENV) -c conda-forge quarto; \
-		micromamba run -p $(QUARTO_ENV) env PATH="$(BIN):$(QUARTO_ENV)/bin:$$PATH" nbdev-docs; \
 	else echo "make docs needs Quarto. Install it, or install micromamba, which will fetch it." >&2; exit 1; fi
+
+# Builds the site in _docs/ from the stored output.
+docs: quarto $(VENV)/.docs
+	@if command -v quarto >/dev/null; then $(BIN)/nbdev-docs; \
+	else micromamba run -p $(QUARTO_ENV) env PATH="$(BIN):$(QUARTO_ENV)/bin:$$PATH" nbdev-docs; fi
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench
