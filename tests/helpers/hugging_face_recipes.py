@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from fastbatch import FastStepCallback, TransformersCallback
 from tests.helpers.hugging_face import BS, LR, TASKS, gpt2, tokenizer
-from tests.helpers.recipes import RECIPES, Recipe
+from tests.helpers.recipes import MODES, RECIPES, STATE, STEP, Recipe
 
 
 class Glued(nn.Module):
@@ -51,16 +51,16 @@ def _lora_with_gradient_checkpointing():
     return model
 
 
-def _add(name, task, make_model=None, seeded=False, others=()):
+def _add(name, task, make_model=None, concerns=STEP, seeded=False, others=()):
     given = task, make_model or task.model
     make, stock = partial(_with_the_callback, *given, others), partial(_with_glue, *given)
-    RECIPES[f"transformers_{name}"] = Recipe(make, {}, seeded, stock, tolerance=1e-5)  # they compute in float32
+    RECIPES[f"transformers_{name}"] = Recipe(make, concerns, {}, seeded, stock, tolerance=1e-5)  # for float32
 
 
 _add("sequence_classification", TASKS["sequence classification"])
 _add("token_classification", TASKS["token classification"])
 _add("causal_language_model", TASKS["causal"])
-_add("masked_language_model", TASKS["masked"], seeded=True)
+_add("masked_language_model", TASKS["masked"], concerns=MODES, seeded=True)
 _add("encoder_decoder", TASKS["encoder-decoder"])
-_add("lora_with_gradient_checkpointing", TASKS["causal"], _lora_with_gradient_checkpointing)
+_add("lora_with_gradient_checkpointing", TASKS["causal"], _lora_with_gradient_checkpointing, STATE)
 _add("with_fast_step", TASKS["token classification"], others=[FastStepCallback])

@@ -1,7 +1,8 @@
-"""Awkward training scripts, and what fastbatch must do with each. test_conformance.py runs them in every mode.
+"""Awkward training scripts, and what fastbatch must do with each. test_conformance.py runs them.
 
 To add one, write a function that returns `script(...)`. Unless `@recipe` says otherwise for a mode, the result must be
-that of stock fastai in one process, with no warning.
+that of stock fastai in one process, with no warning. `make conformance` runs a recipe in the modes that it names as its
+concern, and `make conformance-all` in every mode.
 """
 
 import itertools
@@ -39,6 +40,10 @@ BS, N = 12, 50  # the last batch has 2 items, so some ranks have none
 TRAIN, VALID = points(N), points(30, seed=1)
 MODES = ["rebatch", "workers", "cache", "2 ranks", "3 ranks", "micro", "resume"]
 _GROUPS = {"ranks": MODES[3:5], "divided": MODES[3:6], "every": MODES}
+#: What a recipe may concern: how items are loaded, how a step is divided, or that and what is kept between steps.
+LOADING = ["rebatch", "workers", "cache", "2 ranks", "resume"]
+STEP = ["rebatch", "3 ranks", "micro"]
+STATE = [*STEP, "resume"]
 RECIPES = {}
 
 
@@ -54,16 +59,17 @@ class Outcome:
 @dataclass(frozen=True)
 class Recipe:
     make: object
+    concerns: list
     outcomes: dict
     seeded: bool  # it draws random numbers from the plan's seed, so the answer is `rebatch` without workers
     stock: object = None  # makes the script for stock fastai, if that takes other code than `make`
     tolerance: float = 1e-6
 
 
-def recipe(seeded=False, **outcomes):
+def recipe(concerns=MODES, seeded=False, **outcomes):
     """Register a recipe. Keywords are modes, or the groups of modes in `_GROUPS`; a later one wins."""
     by_mode = {mode: outcome for name, outcome in outcomes.items() for mode in _GROUPS.get(name, [name])}
-    return lambda make: RECIPES.setdefault(make.__name__, Recipe(make, by_mode, seeded))
+    return lambda make: RECIPES.setdefault(make.__name__, Recipe(make, concerns, by_mode, seeded))
 
 
 def script(train=TRAIN, valid=VALID, model=None, ours=(), **kwargs):
@@ -97,7 +103,7 @@ def nothing_awkward():
     return script(metrics=accuracy, opt_func=Adam, lr=0.01)
 
 
-@recipe()
+@recipe(LOADING)
 def file_opened_on_first_use():
     class Records(Scaled):
         file = None
@@ -112,7 +118,7 @@ def file_opened_on_first_use():
     return script(DataLoader(Records(None), BS, num_workers=2))
 
 
-@recipe()
+@recipe(LOADING)
 def dataset_set_up_by_worker_init_fn():
     def start(worker):
         get_worker_info().dataset.factor = 2
@@ -120,27 +126,27 @@ def dataset_set_up_by_worker_init_fn():
     return script(DataLoader(Scaled(lambda self: self.factor), BS, num_workers=1, worker_init_fn=start))
 
 
-@recipe()
+@recipe(LOADING)
 def epoch_in_an_attribute():
     train = Scaled(lambda self: getattr(self, "epoch", 0) + 1)
     return script(train, cbs=Callback(before_epoch=lambda cb: setattr(train, "epoch", cb.epoch)))
 
 
-@recipe()
+@recipe(LOADING)
 def epoch_in_shared_memory():
     epoch = multiprocessing.Value("i", 0)
     tell = Callback(before_epoch=lambda cb: setattr(epoch, "value", cb.epoch))
     return script(Scaled(lambda self: epoch.value + 1), cbs=tell)
 
 
-@recipe()
+@recipe(LOADING)
 def epoch_in_a_file():
     (path := Path(f"epoch-{rank()}")).write_text("0")
     tell = Callback(before_epoch=lambda cb: path.write_text(str(cb.epoch)))
     return script(Scaled(lambda self: int(path.read_text()) + 1), cbs=tell)
 
 
-@recipe()
+@recipe(LOADING)
 def hugging_face_dataset():
     def collate(rows):
         return torch.tensor([row["x"] for row in rows], dtype=torch.float64), torch.tensor([row["y"] for row in rows])
@@ -154,7 +160,7 @@ def _end_at_length(cb):
         raise CancelTrainException
 
 
-@recipe()
+@recipe(LOADING)
 def endless_sampler():
     class Endless:
         def __len__(self):
@@ -166,7 +172,7 @@ def endless_sampler():
     return script(DataLoader(TRAIN, BS, sampler=Endless()), cbs=Callback(after_batch=_end_at_length))
 
 
-@recipe()
+@recipe(LOADING)
 def batch_count_that_varies_by_epoch():
     class Buckets:
         done = 0
@@ -181,7 +187,7 @@ def batch_count_that_varies_by_epoch():
     return script(DataLoader(TRAIN, batch_sampler=Buckets()))
 
 
-@recipe()
+@recipe(LOADING)
 def sampler_with_a_generator_of_its_own():
     class Shuffling:
         def __init__(self):
@@ -196,13 +202,13 @@ def sampler_with_a_generator_of_its_own():
     return script(DataLoader(TRAIN, BS, sampler=Shuffling()))
 
 
-@recipe(workers=Outcome(exception="State that changes within an epoch"), resume=Outcome(raises="state_dict"))
+@recipe(LOADING, workers=Outcome(exception="State that changes within an epoch"), resume=Outcome(raises="state_dict"))
 def dataset_changed_after_each_step():
     train = Scaled(lambda self: 1 + getattr(self, "steps", 0) / 10)
     return script(train, cbs=Callback(after_batch=lambda cb: setattr(train, "steps", cb.train_iter)))
 
 
-@recipe(cache=NO_CACHE)
+@recipe(LOADING, cache=NO_CACHE)
 def loader_that_reads_its_own_bs():
     class Sliced(TfmdDL):
         def do_item(self, i):
@@ -214,7 +220,7 @@ def loader_that_reads_its_own_bs():
     return script(*(Sliced(items, bs=BS, num_workers=0) for items in (TRAIN, VALID)))
 
 
-@recipe()
+@recipe(LOADING)
 def batch_size_changed_between_epochs():
     def grow(cb):
         cb.dls.train.bs += 6
@@ -227,7 +233,7 @@ def stream():
     return script(Stream(TRAIN))
 
 
-@recipe(cache=NO_CACHE, ranks=Outcome(raises="shard"))
+@recipe(LOADING, cache=NO_CACHE, ranks=Outcome(raises="shard"))
 def stream_that_shards_itself_after_its_first_item():
     items = [(x.numpy(), int(y)) for x, y in TRAIN]
     return script(Stream(items[:1] + items[1 + rank() :: world()][: N // world() - 1]))
@@ -247,23 +253,23 @@ def skipped_items():
 # Random numbers
 
 
-@recipe(seeded=True, cache=RANDOM_DATASET)
+@recipe(LOADING, seeded=True, cache=RANDOM_DATASET)
 def augmentation_from_the_global_generators():
     return script(Scaled(lambda self: random.random() + np.random.rand() + torch.rand(())))
 
 
-@recipe(seeded=True, cache=RANDOM_DATASET)
+@recipe(LOADING, seeded=True, cache=RANDOM_DATASET)
 def augmentation_from_a_generator_of_its_own():
     generator = np.random.default_rng()
     return script(Scaled(lambda self: generator.random()))
 
 
-@recipe(every=Outcome(exception="Randomness that no seed reaches"), cache=RANDOM_DATASET)
+@recipe(LOADING, every=Outcome(exception="Randomness that no seed reaches"), cache=RANDOM_DATASET)
 def augmentation_from_the_operating_system():
     return script(Scaled(lambda self: int.from_bytes(os.urandom(3), "big") / 2**24))
 
 
-@recipe(seeded=True, ranks=Outcome(exception="Random collators"))
+@recipe(LOADING, seeded=True, ranks=Outcome(exception="Random collators"))
 def random_collator():
     def mask(items):
         x, y = default_collate(items)
@@ -272,7 +278,7 @@ def random_collator():
     return script(DataLoader(TRAIN, BS, collate_fn=mask))
 
 
-@recipe(seeded=True, divided=Outcome(exception="Dropout"))
+@recipe(STATE, seeded=True, divided=Outcome(exception="Dropout"))
 def dropout():
     class Dropout(nn.Dropout):
         def forward(self, x):  # torch's draws row by row, so that micro-batches happen to get the whole batch's mask
@@ -281,7 +287,7 @@ def dropout():
     return script(model=mlp(Dropout(0.3)))
 
 
-@recipe(seeded=True, ranks=Outcome(exception="Batch augmentations and MixUp"))
+@recipe(STATE, seeded=True, ranks=Outcome(exception="Batch augmentations and MixUp"))
 def mixup():
     train, valid = ([(x.float(), y) for x, y in items] for items in (TRAIN, VALID))
     return script(train, valid, mlp().float(), cbs=MixUp())
@@ -290,7 +296,7 @@ def mixup():
 # What depends on the rest of a batch
 
 
-@recipe(micro=Outcome(exception="BatchNorm in micro-batches"))
+@recipe(STATE, micro=Outcome(exception="BatchNorm in micro-batches"))
 def batch_norm():
     return script(model=mlp(nn.BatchNorm1d(8)))
 
@@ -298,7 +304,7 @@ def batch_norm():
 _BUFFERS = "Buffers that `forward` updates"
 
 
-@recipe(ranks=Outcome(warns="updated the buffers", exception=_BUFFERS), micro=Outcome(exception=_BUFFERS))
+@recipe(STATE, ranks=Outcome(warns="updated the buffers", exception=_BUFFERS), micro=Outcome(exception=_BUFFERS))
 def running_centre_in_a_buffer():
     class Centred(nn.Module):
         def __init__(self):
@@ -313,7 +319,7 @@ def running_centre_in_a_buffer():
     return script(model=mlp(Centred()))
 
 
-@recipe(ranks=Outcome(exception="Mixing the items of a batch"))
+@recipe(STEP, ranks=Outcome(exception="Mixing the items of a batch"))
 def inputs_centred_by_a_callback():
     def centre(cb):
         if cb.training:
@@ -322,7 +328,7 @@ def inputs_centred_by_a_callback():
     return script(cbs=Callback(before_batch=centre))
 
 
-@recipe(ranks=Outcome(exception="Padding"))
+@recipe(STEP, ranks=Outcome(exception="Padding"))
 def padding_that_the_model_sees():
     class Pooled(nn.Module):
         def forward(self, x):
@@ -335,12 +341,12 @@ def padding_that_the_model_sees():
     return script(train, [(x[None], y) for x, y in VALID], nn.Sequential(Pooled(), mlp()))
 
 
-@recipe()
+@recipe(STEP)
 def metric_that_is_no_mean_over_items():
     return script(metrics=lambda pred, y: pred.max())
 
 
-@recipe(every=Outcome(exception="A `val_bs` or `val_mult` that you set"))
+@recipe(STEP, every=Outcome(exception="A `val_bs` or `val_mult` that you set"))
 def such_a_metric_at_a_chosen_size():
     return script(metrics=lambda pred, y: pred.max(), ours=[BatchSizeCallback(val_bs=2 * BS)])
 
@@ -349,12 +355,12 @@ def _contrastive(pred, y):
     return functional.cross_entropy(pred[:, :2] @ pred[:, 1:].T, torch.arange(len(pred)))
 
 
-@recipe()
+@recipe(STEP)
 def contrastive_loss():
     return script(loss_func=_contrastive)
 
 
-@recipe()
+@recipe(STEP)
 def contrastive_loss_that_gathers():
     def loss(pred, y):
         return _contrastive(torch.cat(dist_functional.all_gather(pred)) if dist.is_initialized() else pred, y)
@@ -362,7 +368,7 @@ def contrastive_loss_that_gathers():
     return script(loss_func=loss)
 
 
-@recipe()
+@recipe(STATE)
 def pooled_dice_with_a_learned_temperature():
     def loss(pred, y):
         found, wanted = (pred * temperature).softmax(1), functional.one_hot(y, 3)
@@ -373,7 +379,7 @@ def pooled_dice_with_a_learned_temperature():
     return script(model=model, loss_func=loss)
 
 
-@recipe()
+@recipe(STATE)
 def hardest_examples_picked_by_a_callback():
     def pick(cb):
         if cb.training:
@@ -383,7 +389,7 @@ def hardest_examples_picked_by_a_callback():
     return script(cbs=[Callback(after_pred=pick), GradientAccumulation(BS)])
 
 
-@recipe()
+@recipe(STEP)
 def penalty_on_the_gradient_of_the_inputs():
     def penalise(cb):
         if cb.training:
@@ -401,13 +407,13 @@ def _few_labels(items):
     return [(x, y if i % 12 in (6, 7, 11) or i % 48 == 1 else torch.tensor(-100)) for i, (x, y) in enumerate(items)]
 
 
-@recipe()
+@recipe(STEP)
 def ignored_labels_and_class_weights():
     weight = torch.tensor([1.0, 2, 5], dtype=torch.float64)
     return script(_few_labels(TRAIN), loss_func=nn.CrossEntropyLoss(weight))
 
 
-@recipe()
+@recipe(STEP)
 def summed_loss():
     return script(valid=VALID[:4], loss_func=CrossEntropyLossFlat(reduction="sum"), lr=0.01)
 
@@ -426,17 +432,17 @@ def _loss_in_the_model(**kwargs):
     return script(train, valid, WithLoss(), loss_func=lambda pred, y: pred[0], **kwargs)
 
 
-@recipe(divided=Outcome(raises="LossWeightCallback"))
+@recipe(STEP, divided=Outcome(raises="LossWeightCallback"))
 def loss_computed_by_the_model():
     return _loss_in_the_model()
 
 
-@recipe()
+@recipe(STEP)
 def loss_computed_by_the_model_with_its_weight_declared():
     return _loss_in_the_model(ours=[LossWeightCallback(lambda learn: (learn.y != -100).sum())])
 
 
-@recipe()
+@recipe(STEP)
 def masked_mean_with_its_weight_declared():
     def loss(pred, y):
         return (pred.square().sum(1) * (y > 0)).sum() / (y > 0).sum().clamp(min=1)
@@ -447,12 +453,12 @@ def masked_mean_with_its_weight_declared():
 # Callbacks, buffers and metrics
 
 
-@recipe()
+@recipe(STATE)
 def accumulation_and_clipping():
     return script(cbs=[GradientAccumulation(30), GradientClip(0.1)])
 
 
-@recipe()
+@recipe(STEP)
 def adversarial_second_backward():
     class Adversarial(Callback):
         def after_backward(self):
@@ -465,7 +471,7 @@ def adversarial_second_backward():
     return script(cbs=Adversarial())
 
 
-@recipe()
+@recipe(STATE)
 def averaged_model_swapped_in_for_validation():
     class Averaged(Callback):
         def before_fit(self):
@@ -484,7 +490,7 @@ def averaged_model_swapped_in_for_validation():
     return script(cbs=Averaged())
 
 
-@recipe()
+@recipe(STATE)
 def learning_rate_driven_by_an_array_in_a_callback():
     class Adaptive(Callback):
         def before_fit(self):
@@ -497,7 +503,7 @@ def learning_rate_driven_by_an_array_in_a_callback():
     return script(cbs=Adaptive())
 
 
-@recipe()
+@recipe(STATE)
 def expanded_sparse_and_int16_buffers():
     model = mlp()
     model.register_buffer("expanded", torch.arange(3).expand(2, 3), persistent=False)
@@ -506,7 +512,7 @@ def expanded_sparse_and_int16_buffers():
     return script(model=model)
 
 
-@recipe()
+@recipe(STATE)
 def fast_step_with_accumulation_clipping_and_ignored_labels():
     cbs, loss_func = [GradientAccumulation(2 * BS), GradientClip(0.5)], CrossEntropyLossFlat(ignore_index=0)
     ours = [FastStepCallback()]
@@ -528,6 +534,6 @@ class Confusions(Metric):
         return self.matrix.compute().trace()
 
 
-@recipe()
+@recipe(STATE)
 def metric_from_torchmetrics():
     return script(metrics=[Confusions(), MulticlassAccuracy(3, average="micro")])

@@ -6,7 +6,7 @@ from fastai.metrics import accuracy
 
 from fastbatch import dls_from_dsets
 from tests.helpers.processes import rank, world
-from tests.helpers.recipes import BS, NO_CACHE, N, Outcome, recipe
+from tests.helpers.recipes import BS, LOADING, NO_CACHE, N, Outcome, recipe
 from tests.helpers.streams import Rows, Split, Stateful, from_hf, from_tar, hf_stream, share, tar_files
 from tests.helpers.support import learner
 
@@ -28,22 +28,22 @@ def stream_without_a_length():
     return script(Stateful(range(N)), Rows(range(VAL_N)))
 
 
-@recipe(seeded=True, cache=NO_CACHE)
+@recipe(LOADING, seeded=True, cache=NO_CACHE)
 def shuffled_datasets_stream():
     return script(hf_stream(N, 4).shuffle(seed=0, buffer_size=8), hf_stream(VAL_N, 2), collate_fn=from_hf)
 
 
-@recipe(seeded=True, cache=NO_CACHE)
+@recipe(LOADING, seeded=True, cache=NO_CACHE)
 def datasets_stream_split_by_rank():
     return script(dealt(hf_stream(N, 1)), dealt(hf_stream(VAL_N, 1)), collate_fn=from_hf, sharded=True)
 
 
-@recipe(seeded=True, cache=NO_CACHE)
+@recipe([*LOADING, "3 ranks"], seeded=True, cache=NO_CACHE)
 def stream_split_by_rank_and_not_by_worker():
     return script(Rows(range(rank(), N, world())), Split(share(23, 7, 0)), sharded=True)
 
 
-@recipe(seeded=True, cache=NO_CACHE)
+@recipe(LOADING, seeded=True, cache=NO_CACHE)
 def webdataset_whose_one_shard_leaves_ranks_and_workers_empty():
     def tars(name, size):
         files = tar_files([size], f"{name}-{rank()}")
@@ -54,7 +54,7 @@ def webdataset_whose_one_shard_leaves_ranks_and_workers_empty():
     return script(tars("train", N), tars("valid", VAL_N), sharded=True)
 
 
-@recipe(seeded=True, cache=NO_CACHE, ranks=Outcome(raises="the same items"))
+@recipe(LOADING, seeded=True, cache=NO_CACHE, ranks=Outcome(raises="the same items"))
 def whole_stream_said_to_be_sharded():
     return script(Rows(range(N)), Rows(range(VAL_N)), sharded=True)
 

@@ -1,4 +1,4 @@
-"""Every recipe in every mode: the result of stock fastai, or the warning, error or exception that the table expects."""
+"""Each recipe in each mode: the result of stock fastai, or the warning, error or exception that the table expects."""
 
 import json
 import os
@@ -85,9 +85,15 @@ def assert_learns_alike(trained, name):
     assert torch.cosine_similarity(moved, expected, dim=0) > 0.5
 
 
+CASES = [
+    pytest.param(name, mode, marks=() if mode in recipe.concerns else pytest.mark.exhaustive)
+    for name, recipe in RECIPES.items()
+    for mode in MODES
+]
+
+
 @pytest.mark.conformance
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(("name", "mode"), CASES)
 def test_recipe(name, mode):
     expected = RECIPES[name].outcomes.get(mode, Outcome())
     if expected.raises:
@@ -111,5 +117,5 @@ def test_recipe(name, mode):
 def test_the_manual_lists_the_exceptions_of_the_table_and_no_others():
     cells = json.loads((Path(__file__).parents[2] / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"]
     (section,) = (text for cell in cells if (text := "".join(cell["source"])).startswith("## Exceptions"))
-    in_the_table = {outcome.exception for recipe in RECIPES.values() for outcome in recipe.outcomes.values()}
+    in_the_table = {r.outcomes.get(mode, Outcome()).exception for r in RECIPES.values() for mode in r.concerns}
     assert set(re.findall(r"\*\*(.+?)\*\*", section)) == (in_the_table - {None}) | NOT_IN_THE_TABLE
