@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.core import Callback, CancelBatchException
-from fastai.callback.fp16 import MixedPrecision
 from fastai.data.core import DataLoaders
 from torch.utils.data import DataLoader
 
@@ -18,7 +17,7 @@ from fastbatch import BatchSizeCallback, DDPCallback, ShapeLogCallback, WorkersC
 from fastbatch.compat import LOOP_METHODS
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.patcher import METHOD_HOOKS
-from tests.helpers.support import Seen, float_dls, learner, mlp, point_dls, points, stock_dls, weights
+from tests.helpers.support import CpuPrecision, Seen, float_dls, learner, mlp, point_dls, points, stock_dls, weights
 
 
 def sizes(learn):
@@ -141,11 +140,7 @@ def test_the_public_names_shadow_nothing_of_fastais():
 
 @pytest.mark.parametrize("error", [CancelBatchException, KeyboardInterrupt])
 def test_a_batch_that_ends_early_leaves_autocast_off(error):
-    class OnCpu(MixedPrecision):
-        def before_fit(self):
-            super().before_fit()
-            self.autocast = torch.autocast("cpu", torch.bfloat16)
-
+    class OnCpu(CpuPrecision):
         def after_pred(self):
             super().after_pred()
             if self.training and self.train_iter == 1:

@@ -17,7 +17,7 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import CastToTensor, Learner, Recorder, load_learner
 from fastai.metrics import accuracy
 from fastai.optimizer import Adam, RAdam, ranger
-from fastai.torch_core import TensorBase, TensorImage, params, set_seed
+from fastai.torch_core import TensorBase, TensorImage, set_seed
 from torch import nn
 
 from fastbatch import DDPCallback, FastStepCallback, MicroBatchCallback, ResumeCallback, dls_from_dsets
@@ -25,15 +25,26 @@ from fastbatch.step.fast.events import STEP_EVENTS
 from fastbatch.step.fast.loss import loss_and_copy
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks
-from tests.helpers.support import assert_close, float_dls, learner, mlp, number_sets, points, stock_dls, weights
+from tests.helpers.support import (
+    assert_close,
+    first_and_rest,
+    float_dls,
+    learner,
+    mlp,
+    number_sets,
+    points,
+    stock_dls,
+    weights,
+)
 
 
 def make(*cbs, dls=None, model=None, **kwargs):
     set_seed(0)
     model = mlp(nn.LayerNorm(8)).float() if model is None else model
     kwargs = {"opt_func": Adam, "lr": 0.01, "metrics": accuracy, **kwargs}
-    splitter = lambda model: [params(model[0]), params(model[1:])]  # noqa: E731
-    return learner(float_dls(num_workers=0) if dls is None else dls, model, cbs=list(cbs), splitter=splitter, **kwargs)
+    return learner(
+        float_dls(num_workers=0) if dls is None else dls, model, cbs=list(cbs), splitter=first_and_rest, **kwargs
+    )
 
 
 def results(learn):
@@ -102,8 +113,7 @@ def test_ranks_give_what_one_process_gives_without_it(micro):
         return results(learn)
 
     ours = [partial(DDPCallback, split_batches=True), FastStepCallback, *[partial(MicroBatchCallback, 4)] * micro]
-    for result in on_ranks(lambda: script(*(kind() for kind in ours)), 2):
-        assert_close(result, script(), 2e-6)
+    assert_close(on_ranks(lambda: script(*(kind() for kind in ours)), 2), [script()] * 2, 2e-6)
 
 
 @pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])

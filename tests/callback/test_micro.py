@@ -29,6 +29,7 @@ from tests.helpers.applications import classifier, language_model, without_batch
 from tests.helpers.planted import LOSSES, Holds
 from tests.helpers.processes import on_ranks, rank, world
 from tests.helpers.support import (
+    CpuPrecision,
     assert_close,
     convnet,
     float_dls,
@@ -61,8 +62,10 @@ def test_a_model_that_holds_13_of_48_items(where, capsys):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_fixed_size_is_exact_for_each_kind_of_loss(loss):
-    options = {"loss_func": LOSSES[loss], "lr": 0.02}
-    assert_close(results(mlp(Holds(5, 5)), [MicroBatchCallback(5)], **options), results(mlp(), **options), 1e-5)
+    def run(model, *cbs):
+        return results(model, cbs, point_dls(30, 17), loss_func=LOSSES[loss], lr=0.02)
+
+    assert_close(run(mlp(Holds(5, 5)), MicroBatchCallback(5)), run(mlp()), 1e-5)
 
 
 class Shrink(Callback):
@@ -85,14 +88,9 @@ def test_with_accumulation_clipping_mixup_and_mixed_precision(where):
 
 
 def test_autocast_covers_every_micro_batch():
-    class CpuPrecision(MixedPrecision):
-        def before_fit(self):
-            super().before_fit()
-            self.autocast = torch.autocast("cpu")
-
     model, seen = mlp(Holds(13, 5, "backward")).float(), set()
     model[0].register_forward_hook(lambda module, args, out: seen.add(out.dtype))
-    results(model, [CpuPrecision("bf16"), MicroBatchCallback()], float_dls(150, bs=48))
+    results(model, [CpuPrecision(), MicroBatchCallback()], float_dls(150, bs=48))
     assert seen == {torch.bfloat16} and not torch.is_autocast_enabled("cpu")
 
 
@@ -115,8 +113,7 @@ def test_a_retry_restores_buffers_and_the_random_state(where):
     assert_close(run("auto"), run(12), 0)
 
 
-@pytest.mark.parametrize("nprocs", [2, 3])
-def test_under_ddp_when_only_one_rank_runs_out(nprocs):
+def test_under_ddp_when_only_one_rank_runs_out():
     def run(where, **kwargs):
         holds = Holds(5, 9, where) if rank() == 1 else Holds()
         extra = [MicroBatchCallback(), DDPCallback(split_batches=True, timeout=30)] * (world() > 1)
@@ -125,7 +122,7 @@ def test_under_ddp_when_only_one_rank_runs_out(nprocs):
     def both():
         return run("forward"), run("backward", loss_func=LOSSES["class weights"])
 
-    assert_close(on_ranks(both, nprocs), [both()] * nprocs, 1e-5)
+    assert_close(on_ranks(both, 3), [both()] * 3, 1e-5)
 
 
 @pytest.mark.parametrize(("holds", "min_bs", "size"), [(17, None, 16), (15, None, None), (15, 8, 12), (5, 8, None)])

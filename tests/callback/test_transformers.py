@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers as hf
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.interpret import ClassificationInterpretation, Interpretation
@@ -35,18 +34,15 @@ from fastbatch import (
     dls_from_dsets,
 )
 from fastbatch.callback.transformers.model_loss import ModelLoss
+from tests.helpers.dividing import ddp
 from tests.helpers.hugging_face import BS, TASKS, bert, gpt2, plain_fit, tokenizer
 from tests.helpers.processes import on_ranks, run_python
-from tests.helpers.support import assert_close, weights
+from tests.helpers.support import CpuPrecision, assert_close, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastbatch")
 SEQUENCES, TOKENS, CAUSAL, MASKED = (
     TASKS[name] for name in ("sequence classification", "token classification", "causal", "masked")
 )
-
-
-def shared():
-    return DDPCallback(split_batches=True, timeout=60)
 
 
 def micro_batches(size):
@@ -79,14 +75,14 @@ def test_one_process_trains_as_plain_torch(micro_bs):
 
 @pytest.mark.parametrize(("nprocs", "micro_bs"), [(2, 3), (3, None)])
 def test_ranks_train_as_plain_torch(nprocs, micro_bs):
-    results = on_ranks(lambda: fit_all(lambda: [shared(), *micro_batches(micro_bs)]), nprocs)
+    results = on_ranks(lambda: fit_all(lambda: [ddp(), *micro_batches(micro_bs)]), nprocs)
     assert_close(results, [by_plain_torch()] * nprocs, 1e-5)
 
 
 def test_a_slice_of_one_row_is_padded_as_in_the_global_batch():
     task = TASKS["padded on the left"]
     expected = plain_fit(task.model(), task.dls(bs=2))
-    assert_close(on_ranks(lambda: fitted(task.learner(shared(), dls=task.dls(bs=2))), 2), [expected] * 2, 1e-5)
+    assert_close(on_ranks(lambda: fitted(task.learner(ddp(), dls=task.dls(bs=2))), 2), [expected] * 2, 1e-5)
 
 
 def test_several_labels_are_decoded_before_any_batch_had_labels():
@@ -122,7 +118,7 @@ def test_adapters_and_gradient_checkpointing():
     expected = [plain_fit(make(), CAUSAL.dls()) for make in makers]
 
     def fit():
-        divided = (lambda: [shared()]), (lambda: [shared(), MicroBatchCallback(3)])
+        divided = (lambda: [ddp()]), (lambda: [ddp(), MicroBatchCallback(3)])
         return [[fitted(CAUSAL.learner(*cbs(), model=make())) for make in makers] for cbs in divided]
 
     assert_close(on_ranks(fit, 2), [[expected] * 2] * 2, 1e-5)
@@ -255,15 +251,10 @@ def test_a_loss_func_is_used_in_place_of_the_models():
 
 
 def test_mixed_precision():
-    class OnTheCpu(MixedPrecision):
-        def before_fit(self):
-            super().before_fit()
-            self.autocast = torch.autocast("cpu", torch.bfloat16)
-
     kinds = set()
 
     def fit(task, *cbs):
-        learn = task.learner(OnTheCpu("bf16"), *cbs)
+        learn = task.learner(CpuPrecision(), *cbs)
         learn.model.get_output_embeddings().register_forward_hook(lambda module, args, out: kinds.add(out.dtype))
         return fitted(learn)
 
@@ -287,7 +278,7 @@ def test_texts_that_are_packed_into_one_row():
     def dls():
         return MASKED.dls(collate_fn=hf.DataCollatorWithFlattening())
 
-    trained = on_ranks(lambda: fitted(MASKED.learner(shared(), dls=dls(), model=llama()))[0], 2)
+    trained = on_ranks(lambda: fitted(MASKED.learner(ddp(), dls=dls(), model=llama()))[0], 2)
     assert_close(trained, [plain_fit(llama(), dls())[0]] * 2, 1e-5)
 
 
@@ -297,7 +288,7 @@ def test_texts_that_are_packed_into_one_row():
 def masks(dls, epochs=2):
     seen = []
     record = Callback(before_batch=lambda cb: seen.append((cb.x["input_ids"], cb.y)) if cb.training else None)
-    fitted(MASKED.learner(record, shared(), dls=dls), epochs)
+    fitted(MASKED.learner(record, ddp(), dls=dls), epochs)
     return seen
 
 
@@ -319,7 +310,7 @@ def test_masks_of_a_stream_on_ranks():
     def fit():
         stream, collate = MASKED.rows(2 * BS).to_iterable_dataset(), MASKED.collator(tokenizer())
         dls = dls_from_dsets(stream, n=2 * BS, bs=BS, collate_fn=collate, seed=0, num_workers=0)
-        return fitted(MASKED.learner(shared(), dls=dls))[0]
+        return fitted(MASKED.learner(ddp(), dls=dls))[0]
 
     assert_close(on_ranks(fit, 2), [fit()] * 2, 1e-5)
 
@@ -339,7 +330,7 @@ def test_masks_on_ranks_with_skipped_items_and_a_collator_that_changes_its_items
     def fit():
         dls = dls_from_dsets(Damaged(), bs=BS, collate_fn=collate, max_bad_items=2, seed=0, num_workers=0)
         warnings.filterwarnings("ignore", "Skipping")
-        return fitted(MASKED.learner(shared(), dls=dls))[0]
+        return fitted(MASKED.learner(ddp(), dls=dls))[0]
 
     assert_close(on_ranks(fit, 2), [fit()] * 2, 1e-5)
 
@@ -369,7 +360,7 @@ def test_fastais_metrics_count_only_labels_and_the_users_see_everything():
         expected.append([loss, float((guesses == labels).float().mean()), f1, 1, math.exp(loss)])
 
     def validate_both():
-        return [validate(task, shared(), MicroBatchCallback(3)) for task in (TOKENS, CAUSAL)]
+        return [validate(task, ddp(), MicroBatchCallback(3)) for task in (TOKENS, CAUSAL)]
 
     assert_close([validate_both(), *on_ranks(validate_both, 2)], [expected] * 3, 1e-4)
 
@@ -379,7 +370,7 @@ def test_metrics_of_a_regression_and_of_the_training_set():
     assert error == pytest.approx(loss)
 
     def fit():
-        learn = TOKENS.learner(shared(), metrics=[accuracy, F1Score(average="macro")])
+        learn = TOKENS.learner(ddp(), metrics=[accuracy, F1Score(average="macro")])
         learn.recorder.train_metrics = True
         fitted(learn)
         return list(learn.final_record)
@@ -389,7 +380,7 @@ def test_metrics_of_a_regression_and_of_the_training_set():
 
 def test_get_preds_pads_batches_of_different_lengths():
     def predict():
-        return CAUSAL.learner(shared()).get_preds(with_input=True, with_decoded=True, with_loss=True)
+        return CAUSAL.learner(ddp()).get_preds(with_input=True, with_decoded=True, with_loss=True)
 
     rows = CAUSAL.dls().valid_ds
     assert len({batch["input_ids"].shape[1] for batch in CAUSAL.dls().valid}) > 1
@@ -469,7 +460,7 @@ def test_a_classifier_is_shown_and_interpreted(capsys):
     assert "maybe" in printed(interp.print_classification_report)
 
     def confusion():
-        return ClassificationInterpretation.from_learner(named(SEQUENCES, shared())).confusion_matrix().tolist()
+        return ClassificationInterpretation.from_learner(named(SEQUENCES, ddp())).confusion_matrix().tolist()
 
     expected = confusion_matrix(list(rows["label"]), logits.argmax(1)).tolist()
     assert [confusion(), *on_ranks(confusion, 2)] == [expected] * 3
@@ -555,7 +546,7 @@ def test_a_resumed_fit_is_bit_identical(name):
 
 def test_save_pretrained_gives_the_trained_model():
     def train():
-        fitted(learn := SEQUENCES.learner(shared()))
+        fitted(learn := SEQUENCES.learner(ddp()))
         learn.model.save_pretrained("trained")
 
     on_ranks(train, 2)

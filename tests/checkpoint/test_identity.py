@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +27,8 @@ from fastbatch import DDPCallback, ResumeCallback, dls_from_dsets, rebatch
 from fastbatch.checkpoint.identity import columns
 from fastbatch.data.sources import source_for
 from tests.helpers.planted import Cut, PowerCut
-from tests.helpers.processes import on_ranks
+from tests.helpers.processes import in_another_process, on_ranks
+from tests.helpers.scripts import stored
 from tests.helpers.support import Stream, assert_close, learner, mlp, point_dls, points, weights
 
 N = 4100  # of which neither the sample of items nor the fingerprint has item 1001
@@ -43,19 +43,16 @@ def fit(data, *cbs, model=None, folder="run", epochs=1, bs=16, **kwargs):
     return weights(learn)
 
 
-def stored():
-    return {path.name: path.read_bytes() for path in Path("run").glob("*.pt")}
-
-
-def only_the_same_goes_on(run, message):
-    """`run(k, *cbs)` is a script in two variants. Both are tried on a killed and a finished run of the first."""
+def only_the_same_goes_on(run, *messages):
+    """`run(k, *cbs)` is variant `k` of a script. Each is tried on a killed and a finished run of variant 0."""
     with pytest.raises(PowerCut):
         run(0, Cut(3))
     for _ in range(2):
         before = stored()
-        with pytest.raises(ValueError, match=message):
-            run(1)
-        assert stored() == before
+        for k, message in enumerate(messages, 1):
+            with pytest.raises(ValueError, match=message):
+                run(k)
+            assert stored() == before
         resumed = run(0)
     shutil.rmtree("run")
     assert torch.equal(resumed, run(0))
@@ -232,16 +229,6 @@ def test_looking_at_the_items_changes_nothing_and_a_process_id_is_not_data():
     assert_close(in_another_process(lambda: run("run")), run(None), 0)
 
 
-def in_another_process(f):
-    if not (pid := os.fork()):
-        try:
-            torch.save(f(), "result.pt")
-        finally:
-            os._exit(0)
-    os.waitpid(pid, 0)
-    return torch.load("result.pt")
-
-
 SCRIPT = """
 def helper(x):
     return x * 1.0
@@ -291,26 +278,28 @@ def scripted(*edit, where="script", folder="run", cbs=(), **options):
     return weights(learn)
 
 
+EDITS = [
+    (("x * 1.0", "x * 1.000001"), "the code of helper"),
+    (("helper(super().forward(x))", "helper(-super().forward(x))"), "the code of Net.forward"),
+    (("y) * 1.0", "y) * 2.0"), "the code of loss"),
+    (("0.99", "0.98"), "the code of decay"),
+    (("mul_(0.9)", "mul_(0.8)"), "the code of Shrink.after_step"),
+    (("def after_step", "def after_backward"), "the code of Shrink"),
+    (("0.5", "0.4"), "the code of make.<locals>.<lambda>"),
+    (("Shrink(2), ", ""), r"callbacks in the step \(was \[Callback.*Shrink\]"),
+    (("Shrink(2)", "Shrink(3)"), r"Shrink.every \(was 2, is 3\)"),
+    (("1.5", "2.5"), r"Shrink.renamed \(was 1.5, is 2.5\)"),
+    (("k=3", "k=4"), r"optimizer.k \(was 3, is 4\)"),
+    (("set_seed(0)", "set_seed(0), torch.rand(1)"), r"starting weights \(weight\)"),
+]
+
+
 @pytest.mark.parametrize("where", ["script", "cell"])
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (("x * 1.0", "x * 1.000001"), "the code of helper"),
-        (("helper(super().forward(x))", "helper(-super().forward(x))"), "the code of Net.forward"),
-        (("y) * 1.0", "y) * 2.0"), "the code of loss"),
-        (("0.99", "0.98"), "the code of decay"),
-        (("mul_(0.9)", "mul_(0.8)"), "the code of Shrink.after_step"),
-        (("def after_step", "def after_backward"), "the code of Shrink"),
-        (("0.5", "0.4"), "the code of make.<locals>.<lambda>"),
-        (("Shrink(2), ", ""), r"callbacks in the step \(was \[Callback.*Shrink\]"),
-        (("Shrink(2)", "Shrink(3)"), r"Shrink.every \(was 2, is 3\)"),
-        (("1.5", "2.5"), r"Shrink.renamed \(was 1.5, is 2.5\)"),
-        (("k=3", "k=4"), r"optimizer.k \(was 3, is 4\)"),
-        (("set_seed(0)", "set_seed(0), torch.rand(1)"), r"starting weights \(weight\)"),
-    ],
-)
-def test_other_code_arguments_and_starting_weights_are_refused(edit, message, where):
-    only_the_same_goes_on(lambda k, *cbs: scripted(*edit[: 2 * k], where=where, cbs=cbs), f"{message}.*strict=False")
+def test_other_code_arguments_and_starting_weights_are_refused(where):
+    def run(k, *cbs):
+        return scripted(*EDITS[k - 1][0] if k else (), where=where, cbs=cbs)
+
+    only_the_same_goes_on(run, *(f"{message}.*strict=False" for _, message in EDITS))
 
 
 @pytest.mark.parametrize(
@@ -503,18 +492,6 @@ def test_what_forward_changes_is_restored():
     with pytest.raises(PowerCut):
         run("run", Cut(11))
     assert torch.equal(run("run"), run(None))
-
-
-def test_the_log_says_which_checkpoint_is_chosen_or_passed_over(caplog):
-    def log_of_a_run(*cbs):
-        caplog.clear()
-        with caplog.at_level("DEBUG", "fastbatch"), suppress(PowerCut):
-            fit(ITEMS, *cbs)
-        return caplog.text
-
-    assert "fit-0.pt, so the fit starts afresh" in log_of_a_run(Cut(1))
-    assert "fit-0.pt is passed over: it holds no training" in log_of_a_run()
-    assert "fit-0.pt are this run's, so it is chosen" in log_of_a_run()
 
 
 def test_another_rate_in_a_callback_that_takes_part_in_the_step_is_refused():

@@ -413,7 +413,7 @@ class SavedCurriculum(Curriculum):
 
 
 def curriculum(kind=SavedCurriculum):
-    return dls_from_dsets(kind(), points(21), bs=10, val_bs=8)
+    return dls_from_dsets(kind(), points(21), bs=10, val_bs=8, num_workers=0)
 
 
 def relabel(cb):

@@ -5,13 +5,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.helpers.processes import run_command
+from tests.helpers.processes import run_command, wait_until
 
 PROGRAMS = [
     "unshare",
@@ -27,13 +26,6 @@ PROGRAMS = [
 ]
 UNSHARE = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
-
-
-def wait_until(condition, explain, seconds=150):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.2)
 
 
 class Cluster:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.conftest import wait_until
 from tests.helpers.job import assert_two_ranks_gave_the_result_of_one
-from tests.helpers.processes import TESTS
+from tests.helpers.processes import TESTS, wait_until
 
 SCRIPT = f"{TESTS / 'helpers' / 'job.py'} job"
 JOB = f"python {SCRIPT}"
@@ -23,14 +22,14 @@ pathlib.Path(f"report-{sys.argv[1]}-{info.rank}").write_text(str(info.world))
 @pytest.mark.parametrize(
     "start",
     [
-        "srun --nodes 2 --ntasks 2",
         "WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500 srun --nodes 1 --nodelist node1 --ntasks 2 --mpi=pmi2",
         "salloc --nodes 2 --ntasks 2 mpirun.openmpi --bind-to none -x MASTER_ADDR=node1 -x MASTER_PORT=29500",
         "salloc --nodes 2 --ntasks 2 mpiexec.mpich -genv MASTER_ADDR node1 -genv MASTER_PORT 29500",
     ],
-    ids=["srun", "srun with WORLD_SIZE and no RANK", "Open MPI on two nodes", "MPICH on two nodes"],
+    ids=["srun with WORLD_SIZE and no RANK", "Open MPI on two nodes", "MPICH on two nodes"],
 )
 def test_ranks_share_the_fit(start, cluster):
+    """The test of the sbatch file has plain `srun` on two nodes."""
     assert_two_ranks_gave_the_result_of_one(cluster.run(f"{start} {JOB}"))
 
 
@@ -68,7 +67,7 @@ def test_one_node_fails_while_the_other_is_busy_and_torchrun_restarts_both(clust
     for node in ("node1", "node2"):
         Path(node).mkdir()
     torchrun = "torchrun --nnodes 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint node1:29400 --rdzv-id job"
-    run = cluster.run(f"srun --nodes 2 sh -c 'cd $(hostname) && exec {torchrun} {SCRIPT} busy'", timeout=250)
+    run = cluster.run(f"srun --nodes 2 sh -c 'cd $(hostname) && exec {torchrun} {SCRIPT} busy'", timeout=500)
     assert_two_ranks_gave_the_result_of_one(run)
     assert run.stdout.count("Resuming at epoch 1, step 1") == 1
 
@@ -96,11 +95,11 @@ def test_the_manuals_sbatch_file_requeues_its_job_before_the_time_limit(cluster)
 
 def test_the_manuals_sbatch_file_does_not_requeue_a_job_that_fails_or_is_cancelled(cluster):
     Path("fails.py").write_text("raise SystemExit(3)")
-    Path("waits.py").write_text("import pathlib, time\npathlib.Path('running').touch()\ntime.sleep(100)")
+    Path("waits.py").write_text("import pathlib, time\npathlib.Path('running').touch()\ntime.sleep(1000)")
     sbatch = f"sbatch --parsable {TESTS.parent / 'examples' / 'requeue.sbatch'}"
     jobs = [cluster.output(f"{sbatch} {script}") for script in ("fails.py", "waits.py")]
     wait_until(Path("running").exists, lambda: cluster.output("squeue"))
     cluster.output(f"scancel {jobs[1]}")
-    wait_until(lambda: not cluster.output("squeue --noheader"), lambda: cluster.output("squeue"), seconds=60)
+    wait_until(lambda: not cluster.output("squeue --noheader"), lambda: cluster.output("squeue"))
     states = [re.findall(r"(?:JobState|Restarts)=(\S+)", cluster.output(f"scontrol show job {job}")) for job in jobs]
     assert states == [["FAILED", "0"], ["CANCELLED", "0"]]

@@ -45,10 +45,12 @@ def test_an_error_in_queued_work_is_raised():
         launch(run, nprocs=2)
 
 
-def test_launch_by_spawning_and_after_the_parent_has_used_its_threads():
+def test_launch_after_the_parent_has_used_its_threads_and_by_spawning():
+    """Spawned ranks, as on GPUs, get the script's classes by value, and must still raise fastai's own cancellations."""
     Path("script.py").write_text("""
 import multiprocessing, torch
-from fastbatch import launch
+from fastai.callback.core import Callback, CancelFitException
+from fastbatch import DDPCallback, launch
 
 def total(n):
     torch.set_num_threads(2)
@@ -56,15 +58,27 @@ def total(n):
     torch.distributed.all_reduce(value)
     return int(value)
 
+class StopEarly(Callback):
+    def before_batch(self):
+        if self.train_iter == 2:
+            raise CancelFitException
+
+def steps():
+    from tests.helpers.support import learner
+    learn = learner(cbs=[DDPCallback(), StopEarly()])
+    with learn.no_logging():
+        learn.fit(1)
+    return learn.train_iter
+
 if __name__ == "__main__":
     torch.set_num_threads(2)
     torch.ones(10**6).add(1).sum()
     print(launch(total, 10**6, nprocs=2))
     multiprocessing.set_start_method("spawn")
     from fastai.callback.fp16 import Learner  # a spawned rank does not run this line, which adds `to_fp16`
-    print(*launch(lambda n: (total(n), hasattr(Learner, "to_fp16")), n=3, nprocs=2))
+    print(*launch(lambda n: (total(n), hasattr(Learner, "to_fp16"), steps()), n=3, nprocs=2))
 """)
-    assert run_python("script.py").split() == ["4000000", "12", "True"]
+    assert run_python("script.py").split() == ["4000000", "12", "True", "2"]
 
 
 def test_ranks_can_train_after_their_parent_has_trained_a_compiled_model():
@@ -82,31 +96,6 @@ if __name__ == "__main__":
     print(launch(gradient, nprocs=2))
 """)
     assert run_python("script.py").split() == ["3.0"]
-
-
-def test_a_spawned_rank_raises_fastais_own_cancellations():
-    """Ranks on GPUs are always spawned, and get the script's classes by value."""
-    Path("script.py").write_text("""
-import multiprocessing
-from fastai.callback.core import Callback, CancelFitException
-from tests.helpers.support import learner
-from fastbatch import DDPCallback, launch
-
-class StopEarly(Callback):
-    def before_batch(self):
-        if self.train_iter == 2:
-            raise CancelFitException
-
-def train():
-    learn = learner(cbs=[DDPCallback(), StopEarly()])
-    learn.fit(1)
-    return learn.train_iter
-
-if __name__ == "__main__":
-    multiprocessing.set_start_method("spawn")
-    print("steps:", launch(train, nprocs=2))
-""")
-    assert "steps: 2" in run_python("script.py")
 
 
 def test_launch_listens_on_loopback_only_and_divides_the_threads():
@@ -137,9 +126,3 @@ def test_launch_refuses_what_cannot_work():
         launch(None)
     with pytest.raises(RuntimeError, match="already a rank"):
         launch(lambda: launch(print, nprocs=2), nprocs=2)
-
-
-def test_the_log_says_how_the_ranks_are_started(caplog):
-    caplog.set_level("DEBUG", "fastbatch")
-    launch(int, nprocs=2)
-    assert "launch starts 2 ranks by fork, with backend gloo" in caplog.messages

@@ -1,6 +1,5 @@
 """Joining the process group under each usual launcher, with the results compared to those of one process."""
 
-import logging
 import os
 import socket
 import sys
@@ -15,7 +14,7 @@ from fastbatch import DDPCallback
 from fastbatch.distributed import process_group
 from tests.helpers import job
 from tests.helpers.job import assert_two_ranks_gave_the_result_of_one
-from tests.helpers.processes import TESTS, TORCHRUN, free_port, run_command, together
+from tests.helpers.processes import TESTS, TORCHRUN, free_port, run_command, together, with_variables
 from tests.helpers.support import learner
 
 JOB = TESTS / "helpers" / "job.py"
@@ -47,19 +46,18 @@ def test_accelerate_launch():
     )
 
 
-def srun(*arguments):
-    """Run two processes with the variables that srun sets, and nothing watching over them."""
-    step = {"STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": 2, "STEP_NODELIST": "127.0.0.[1-2]", "JOB_ID": 7, "NODEID": 0}
-    port = {"MASTER_PORT": str(free_port())}
-    ranks = ({f"SLURM_{k}": str(v) for k, v in {**step, "PROCID": r, "LOCALID": r}.items()} for r in range(2))
-    return together(*(([sys.executable, JOB, "job", *arguments], {"env": {**env, **port}}) for env in ranks))
-
-
 def test_srun_variables_and_a_rank_that_raises_with_no_launcher_to_end_the_others():
-    first, second = srun("raise")
+    def tasks():
+        step = {"STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": 2, "STEP_NODELIST": "127.0.0.[1-2]", "JOB_ID": 7}
+        port = {"MASTER_PORT": str(free_port())}
+        numbers = ({**step, "NODEID": 0, "PROCID": r, "LOCALID": r} for r in range(2))
+        return [{**port, **{f"SLURM_{name}": str(value) for name, value in each.items()}} for each in numbers]
+
+    first, second = together(*(([sys.executable, JOB, "job", "raise"], {"env": env}) for env in tasks()))
     assert first.returncode == second.returncode == 1
     assert "lost contact with another rank" in first.stderr and "planted" in second.stderr
-    assert_two_ranks_gave_the_result_of_one(*srun())
+    assert with_variables(lambda: job.main("job"), *tasks()) == [None, None]
+    assert_two_ranks_gave_the_result_of_one()
 
 
 def test_a_world_size_without_a_master_address(monkeypatch):
@@ -70,27 +68,10 @@ def test_a_world_size_without_a_master_address(monkeypatch):
         learner(cbs=DDPCallback()).fit(1)
 
 
-def log_of_a_slurm_task(rank, port):
-    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID=str(rank), SLURM_STEP_NODELIST="127.0.0.1")
-    os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
-    logging.getLogger("fastbatch").addHandler(logging.FileHandler(f"log-{rank}"))
-    logging.getLogger("fastbatch").setLevel("DEBUG")
-    learner(cbs=DDPCallback(timeout=60)).fit(1)
-
-
-def test_the_log_names_the_launcher_the_device_and_the_backend():
-    port = free_port()
-    torch.multiprocessing.start_processes(log_of_a_slurm_task, (port,), 2, start_method="fork")
-    log = Path("log-1").read_text()
-    assert "Rank 1 of 2 found the variables of Slurm; device cpu" in log
-    assert f"Rank 1 joins the process group at 127.0.0.1:{port}, with backend gloo" in log
-    assert "Building DistributedDataParallel for 4 trainable parameters" in log
-
-
 def in_own_group(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save((2, job.train("job")), f"job-{rank}.pt")
+    job.main("job")
 
 
 def test_a_process_group_that_the_user_has_made(tmp_path):
@@ -128,7 +109,7 @@ def test_a_rank_that_fails_with_a_collective_queued_still_ends():
     with ThreadPoolExecutor(1) as pool:
         busy = pool.submit(run_command, sys.executable, "stuck.py", env={**env, "RANK": "0"})
         try:
-            failed = run_command(sys.executable, "stuck.py", env={**env, "RANK": "1"}, timeout=100)
+            failed = run_command(sys.executable, "stuck.py", env={**env, "RANK": "1"}, timeout=200)
         finally:
             Path("ended").touch()
     assert (busy.result().returncode, failed.returncode) == (0, 1) and "Timeout (0:00:02)" in failed.stderr

@@ -4,7 +4,6 @@ import base64
 import io
 import os
 import signal
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 from jupyter_client.manager import KernelManager
 from PIL import Image
 
-from tests.helpers.processes import TESTS
+from tests.helpers.processes import TESTS, has_ended, wait_until
 
 SETUP = """
 import multiprocessing, os, signal, subprocess, sys, time
@@ -88,7 +87,7 @@ class Kernel:
         for file in self.folder.glob("stuck-*"):
             file.unlink()
         self.request = self.client.execute("launch(hang, nprocs=2)", stop_on_error=False)
-        assert comes_true(lambda: len(list(self.folder.glob("stuck-*"))) == 2, 200)
+        wait_until(lambda: len(list(self.folder.glob("stuck-*"))) == 2)
         workers = [psutil.Process(int(file.name.removeprefix("stuck-"))) for file in self.folder.glob("stuck-*")]
         self.started = [p for worker in workers for p in (worker.parent(), *worker.parent().children())]
         assert len(self.started) == 6
@@ -100,20 +99,6 @@ class Kernel:
                 process.kill()
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
-
-
-def comes_true(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(params=["fork", "spawn"])
@@ -163,11 +148,11 @@ def test_a_session(kernel, images):
     kernel.manager.interrupt_kernel()
     reply = kernel.client.get_shell_msg(timeout=60)
     assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (kernel.request, "KeyboardInterrupt")
-    assert comes_true(lambda: all(map(has_ended, started)), 10)
+    wait_until(lambda: all(map(has_ended, started)))
     assert not list(kernel.folder.glob("fastbatch-*"))
 
     started = kernel.start_hanging()
     everything = kernel.process.children(recursive=True)
     kernel.process.send_signal(signal.SIGKILL)  # not its process group, as when it runs out of memory
-    assert comes_true(lambda: all(map(has_ended, [*started, *everything])), 20)
+    wait_until(lambda: all(map(has_ended, [*started, *everything])))
     assert not list(kernel.folder.glob("fastbatch-*"))

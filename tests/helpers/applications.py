@@ -19,7 +19,7 @@ from fastai.vision.data import SegmentationDataLoaders
 from fastai.vision.learner import unet_learner, vision_learner
 from PIL import Image
 from torch import nn
-from torchvision.models import resnet18
+from torchvision.models.resnet import BasicBlock
 
 from fastbatch import DDPCallback, dls_from_dsets
 from tests.helpers.support import image_block, learner, reviews, table
@@ -27,9 +27,14 @@ from tests.helpers.support import image_block, learner, reviews, table
 SMALL_RNN = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 
 
+def small_resnet(**kwargs):
+    stem = nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    return nn.Sequential(*stem, BasicBlock(8, 8), nn.AdaptiveAvgPool2d(1))
+
+
 def vision(images, wrap, **options):
     dls = wrap(image_block(batch_tfms=aug_transforms()).dataloaders(images, bs=6, num_workers=0))
-    return vision_learner(dls, resnet18, pretrained=False, metrics=accuracy, **options), images / "a" / "00.png"
+    return vision_learner(dls, small_resnet, pretrained=False, metrics=accuracy, **options), images / "a" / "00.png"
 
 
 def mask_of(path):

@@ -45,7 +45,7 @@ def fit(learn, *kinds):
 
 
 def ddp():
-    return DDPCallback(split_batches=True, timeout=30)
+    return DDPCallback(split_batches=True, timeout=60)
 
 
 def in_every_way(run, nprocs=2):

@@ -1,10 +1,14 @@
 """A script for real launchers. `job.py NAME [FAULT]` trains, and leaves each rank's result in NAME-RANK.pt."""
 
+import gc
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+
+if __name__ == "__main__":
+    gc.disable()  # while it imports, which is most of this script's time
 
 import torch
 from fastai.callback.core import Callback
@@ -29,7 +33,7 @@ class Fault(Callback):
         if rank() == 0:
             if self.kind == "busy":  # so that it does not notice, and its torchrun has to end it
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                time.sleep(200)
+                time.sleep(1000)
         elif self.kind == "raise":
             raise ZeroDivisionError("planted")
         elif self.kind == "await":
@@ -47,6 +51,11 @@ def train(name, fault=None):
     return weights(learn), list(learn.final_record), learn.get_preds()[0].as_subclass(torch.Tensor)
 
 
+def main(name, fault=None):
+    result = train(name, fault)
+    torch.save((world(), result), f"{name}-{rank()}.pt")
+
+
 def assert_two_ranks_gave_the_result_of_one(*runs):
     """Check that the commands have succeeded, and the results that ranks have left in this folder or below it."""
     assert all(run.returncode == 0 for run in runs), "".join(run.stdout + run.stderr for run in runs)
@@ -55,5 +64,6 @@ def assert_two_ranks_gave_the_result_of_one(*runs):
 
 
 if __name__ == "__main__":
-    result = train(*sys.argv[1:])
-    torch.save((world(), result), f"{sys.argv[1]}-{rank()}.pt")
+    gc.freeze()
+    gc.enable()
+    main(*sys.argv[1:])

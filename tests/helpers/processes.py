@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +41,7 @@ def on_ranks(fn, nprocs):
     return [cloudpickle.loads(Path(f"result-{r}").read_bytes()) for r in range(nprocs)]
 
 
-def with_variables(fn, *envs, timeout=100):
+def with_variables(fn, *envs, timeout=200):
     """Return what `fn()` gives or raises in one forked process for each set of variables. They have no group yet."""
 
     def run(number, env):
@@ -48,6 +49,7 @@ def with_variables(fn, *envs, timeout=100):
         try:
             outcome = fn()
         except Exception as error:
+            traceback.print_exc()
             outcome = error
         (folder / f"outcome-{number}").write_bytes(cloudpickle.dumps(outcome))
 
@@ -65,6 +67,30 @@ def with_variables(fn, *envs, timeout=100):
     return [cloudpickle.loads((folder / f"outcome-{number}").read_bytes()) for number in range(len(envs))]
 
 
+def in_another_process(fn):
+    """Return what `fn()` gives in a forked process, or raise its error."""
+    (outcome,) = with_variables(fn, {}, timeout=400)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def wait_until(condition, explain=str, seconds=200):
+    """Fail with `explain()` unless `condition()` comes true in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.1)
+
+
+def has_ended(process):
+    """Whether a `psutil.Process` has ended, even if nobody has collected its exit code."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def same_as_one_process(fn, nprocs, tolerance=1e-6):
     """Check that `fn()` gives on every rank what it gives in this process, and return that."""
     results = on_ranks(fn, nprocs)
@@ -74,7 +100,7 @@ def same_as_one_process(fn, nprocs, tolerance=1e-6):
     return expected
 
 
-def run_command(*command, timeout=150, **kwargs):
+def run_command(*command, timeout=300, **kwargs):
     """Run a command in a process group of its own, and end what is left of it."""
     env = {
         **os.environ,

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 
 from fastbatch import ResumeCallback, dls_from_dsets
+from tests.helpers.processes import wait_until
 
 
 @contextmanager
@@ -31,13 +31,6 @@ def job(f, *args):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.join()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 150
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def exit_code(process):

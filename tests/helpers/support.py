@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.fp16 import MixedPrecision
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, Datasets, TfmdDL
 from fastai.data.transforms import RandomSplitter, get_image_files, parent_label
@@ -14,6 +15,7 @@ from fastai.learner import AvgSmoothLoss, Learner
 from fastai.losses import BaseLoss, CrossEntropyLossFlat
 from fastai.optimizer import SGD
 from fastai.text.data import LMDataLoader, TensorText
+from fastai.torch_core import params
 from fastai.vision.augment import Resize
 from fastai.vision.data import ImageBlock
 from PIL import Image
@@ -73,6 +75,11 @@ class Stream(IterableDataset):
 def mlp(*middle, seed=0, out=3):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), *middle, nn.Linear(8, out)).double()
+
+
+def first_and_rest(model):
+    """A splitter into two parameter groups, so that `freeze` and `fine_tune` have something to freeze."""
+    return [params(model[0]), params(model[1:])]
 
 
 def point_dls(n=50, n_valid=21, bs=12, **options):
@@ -140,6 +147,17 @@ class Seen(Callback):
 
     def before_batch(self):
         (self.train_batches if self.training else self.valid_batches).append(self.xb[0])
+
+
+class CpuPrecision(MixedPrecision):
+    """fastai's mixed precision, with the CPU's autocast to bfloat16."""
+
+    def __init__(self):
+        super().__init__("bf16")
+
+    def before_fit(self):
+        super().before_fit()
+        self.autocast = torch.autocast("cpu")
 
 
 def make_images(folder, n=60):

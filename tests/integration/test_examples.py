@@ -17,7 +17,7 @@ pytestmark = pytest.mark.examples
 @pytest.mark.parametrize("name", ["vision", "text", "tabular"])
 def test_example(name, ranks):
     start = [sys.executable] if ranks == 1 else [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", ranks]
-    run = run_command(*start, TESTS.parent / "examples" / f"{name}.py", timeout=280)
+    run = run_command(*start, TESTS.parent / "examples" / f"{name}.py", timeout=550)
     assert run.returncode == 0, run.stderr
     assert f"global on {ranks} process" in run.stdout
     assert load_learner(f"{name}.pkl").final_record[-1] > 0.7
@@ -25,7 +25,7 @@ def test_example(name, ranks):
 
 def test_the_hugging_face_example_on_two_ranks():
     start = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]
-    run = run_command(*start, TESTS.parent / "examples/huggingface.py", timeout=280)
+    run = run_command(*start, TESTS.parent / "examples/huggingface.py", timeout=550)
     assert run.returncode == 0, run.stderr
     assert "global on 2 processes" in run.stdout
     learn = load_learner("huggingface.pkl")

@@ -1,8 +1,6 @@
 """The packages that are most often used with fastai, each as its own documentation uses it."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
@@ -23,7 +21,7 @@ from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 
 from fastbatch import DDPCallback, MicroBatchCallback, ResumeCallback, dls_from_dblock, rebatch
 from tests.helpers.applications import without_batch_effects
-from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
+from tests.helpers.processes import in_another_process, on_ranks, rank, same_as_one_process, world
 from tests.helpers.support import Seen, assert_close, convnet, image_block, learner, point_dls, weights
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its newest version
@@ -33,8 +31,7 @@ import albumentations
 @pytest.mark.skipif(find_spec("tsai") is None, reason="tsai needs torch 2.12 or later")
 def test_tsai():
     """In a process of its own, since importing tsai patches `Learner`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(check_tsai).result()
+    in_another_process(check_tsai)
 
 
 def check_tsai():

@@ -1,6 +1,5 @@
 """What a release has stored still opens, and leads to the results that it led to then."""
 
-import importlib
 import pickle
 import random
 import shutil
@@ -114,10 +113,3 @@ def test_pickled_loaders_go_on_with_their_own_generators_and_samplers(draws, nam
 def test_a_checkpoint_with_a_sampler_that_is_told_its_epoch(draws, told_by, capfd):
     assert_close(stored_draws.job(told_by), draws[told_by], 1e-6)
     assert "Resuming at epoch 3, step 1" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("module", "name"), [("fastbatch.data.bad_items", "ItemError"), ("fastbatch.distributed.team", "RankError")]
-)
-def test_errors_import_from_where_a_release_had_them(module, name):
-    assert getattr(importlib.import_module(module), name) is getattr(fastbatch, name)

@@ -4,7 +4,6 @@ import pytest
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam
-from fastai.torch_core import params
 from fastai.vision.augment import RandomResizedCrop
 from PIL import Image
 
@@ -19,7 +18,7 @@ from fastbatch import (
 )
 from tests.helpers.planted import Cut, Holds, PowerCut
 from tests.helpers.processes import on_ranks, rank, world
-from tests.helpers.support import assert_close, convnet, image_block, learner, weights
+from tests.helpers.support import assert_close, convnet, first_and_rest, image_block, learner, weights
 
 
 @pytest.mark.parametrize("direction", [1, -1])
@@ -32,9 +31,8 @@ def test_ddp_cache_fast_images_micro_batches_accumulation_and_resume(direction, 
         block = image_block(item_tfms=RandomResizedCrop(16, min_scale=0.5))
         dls = dls_from_dblock(block, tmp_path / "photos", seed=0, drop_last=False, num_workers=0, **options)
         model = convnet().append(holds or Holds())
-        splitter = lambda model: [params(model[0]), params(model[-2])]  # noqa: E731
         metrics = [accuracy, F1Score(average="macro")]
-        learn = learner(dls, model, opt_func=Adam, splitter=splitter, metrics=metrics, cbs=cbs[::direction])
+        learn = learner(dls, model, opt_func=Adam, splitter=first_and_rest, metrics=metrics, cbs=cbs[::direction])
         learn.fine_tune(2, 0.02)
         return weights(learn), learn.recorder.values, learn.get_preds()
 

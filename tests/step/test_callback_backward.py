@@ -99,9 +99,9 @@ def recipes():
     }
 
 
-def fit(*kinds, loss_func=None, **options):
+def fit(*kinds, loss_func=None, n_valid=4, **options):
     """Fit on batches of 7, 7 and 2, which leave uneven slices and an idle rank."""
-    learn = learner(point_dls(16, 4, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
+    learn = learner(point_dls(16, n_valid, bs=7), loss_func=loss_func or nn.CrossEntropyLoss(CLASS_WEIGHTS), **options)
     learn.create_opt()
     getattr(learn.opt, "opt", learn.opt).learn = learn
     with warnings.catch_warnings():
@@ -124,7 +124,7 @@ def with_a_global_callback():
 @pytest.mark.parametrize("way", [by_class_weights, with_a_global_callback])
 def test_it_has_the_gradient_of_one_process(way):
     def run(*kinds):
-        return {name: fit(way, *kinds, **options) for name, options in recipes().items()}
+        return {name: fit(way, *kinds, n_valid=0, **options) for name, options in recipes().items()}
 
     expected = run()
     assert_close(run(micro_batches), expected, 1e-6)
@@ -169,7 +169,7 @@ def test_on_the_global_batch_any_second_loss_and_any_gradient_is_exact():
 
     expected = run()
     assert_close(run(micro_batches), expected, 1e-6)
-    assert_close(on_ranks(lambda: [run(ddp), run(ddp, micro_batches)], 3), [[expected] * 2] * 3, 1e-6)
+    assert_close(on_ranks(lambda: [run(ddp), run(ddp, micro_batches)], 2), [[expected] * 2] * 2, 1e-6)
 
 
 def test_when_declared_an_early_attack_is_exact_among_ranks_and_stops_in_micro_batches():

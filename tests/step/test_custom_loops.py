@@ -8,14 +8,14 @@ from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.learner import AvgLoss
 from fastai.metrics import LossMetrics, accuracy
-from fastai.torch_core import params
 from torch import nn
 from torch.utils import data
 
-from fastbatch import BatchSizeCallback, DDPCallback, MicroBatchCallback, dls_from_dsets, launch, rebatch
+from fastbatch import BatchSizeCallback, MicroBatchCallback, dls_from_dsets, launch, rebatch
+from tests.helpers.dividing import ddp
 from tests.helpers.planted import Tempered
 from tests.helpers.processes import on_ranks, rank, same_as_one_process
-from tests.helpers.support import assert_close, learner, mlp, point_dls, points, weights
+from tests.helpers.support import assert_close, first_and_rest, learner, mlp, point_dls, points, weights
 
 
 class SelfSupervised(Callback):
@@ -63,16 +63,12 @@ def cases():
 def run_cases(wrap, *kinds):
     results = {}
     for name, (arguments, collate) in cases().items():
-        loaders = [data.DataLoader(points(n, n), bs, collate_fn=collate) for n, bs in ((52, 13), (21, 26))]
+        loaders = [data.DataLoader(points(n, n), bs, collate_fn=collate) for n, bs in ((26, 13), (21, 26))]
         learn = learner(wrap(DataLoaders(*loaders)), **arguments)
         learn.add_cbs([kind() for kind in kinds]).fit(2)
         trained = [p.detach() for p in learn.opt.param_lists[0]]
         results[name] = trained, learn.recorder.values
     return results
-
-
-def ddp():
-    return DDPCallback(split_batches=True)
 
 
 def test_on_our_loaders_and_in_micro_batches():
@@ -106,8 +102,7 @@ def test_accumulated_gradients_on_layers_that_are_then_frozen():
                 self.learn.freeze()
 
     def run():
-        splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
-        learn = learner(splitter=splitter, cbs=[ddp(), GradientAccumulation(36)])
+        learn = learner(splitter=first_and_rest, cbs=[ddp(), GradientAccumulation(36)])
         learn.fine_tune(1), learn.fine_tune(1), learn.fit(1, cbs=FreezeAfterOneStep())
         return weights(learn)
 

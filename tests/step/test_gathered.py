@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.hook import hook_output
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation, GradientClip
@@ -31,7 +30,17 @@ from tests.helpers.applications import classifier, language_model, segmentation,
 from tests.helpers.dividing import SetLoss, contrastive, ddp, fit, in_every_way
 from tests.helpers.planted import CLASS_WEIGHTS, Holds, Tempered
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
-from tests.helpers.support import Stream, assert_close, float_dls, learner, mlp, point_dls, points, weights
+from tests.helpers.support import (
+    CpuPrecision,
+    Stream,
+    assert_close,
+    float_dls,
+    learner,
+    mlp,
+    point_dls,
+    points,
+    weights,
+)
 
 POINTS = points(8)
 Pair = namedtuple("Pair", "logits scale")
@@ -95,7 +104,7 @@ def test_any_loss():
         own = learner(uneven(), loss_func=lambda pred, y: tempered(pred, y).sqrt(), splitter=splitter)
         return {"parameters": own, **{name: learner(uneven(), loss_func=loss) for name, loss in LOSSES.items()}}
 
-    each_is_exact(learners, nprocs=3)
+    each_is_exact(learners)
 
 
 class Returns(nn.Module):
@@ -326,12 +335,6 @@ def test_a_loss_that_is_swapped_in_mid_pass_and_a_step_of_the_learners_own():
     each_is_exact(learners)
 
 
-class CpuPrecision(MixedPrecision):
-    def before_fit(self):
-        super().before_fit()
-        self.autocast = torch.autocast("cpu")
-
-
 def test_with_accumulation_clipping_training_metrics_and_the_fast_step():
     def learners():
         made = {}
@@ -348,7 +351,7 @@ def test_with_accumulation_clipping_training_metrics_and_the_fast_step():
 def test_with_mixed_precision():
     def learners():
         model = Returns(lambda z, m, x: (z, z.mean())).float()
-        return {"": learner(float_dls(), model, loss_func=lambda out, y: dice(out[0], y), cbs=CpuPrecision("bf16"))}
+        return {"": learner(float_dls(), model, loss_func=lambda out, y: dice(out[0], y), cbs=CpuPrecision())}
 
     each_is_exact(learners, tolerance=3e-3)
     assert not torch.is_autocast_enabled("cpu")

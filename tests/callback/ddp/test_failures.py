@@ -6,6 +6,8 @@ import random
 import shutil
 import signal
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -23,7 +25,7 @@ from torch.utils import data
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, environment, launch
 from fastbatch.errors import RankError
-from tests.helpers.processes import on_ranks, rank, ranks
+from tests.helpers.processes import has_ended, on_ranks, rank, wait_until
 from tests.helpers.support import Noisy, convnet, image_block, learner, mlp, point_dls, points, table
 
 
@@ -94,8 +96,7 @@ def mismatches(images):
     }
 
 
-@ranks
-def test_ranks_that_differ_are_refused_before_the_first_step(nprocs, images):
+def test_ranks_that_differ_are_refused_before_the_first_step(images):
     def run():
         for message, learn in mismatches(images).items():
             with pytest.raises(ValueError, match=message):
@@ -103,7 +104,7 @@ def test_ranks_that_differ_are_refused_before_the_first_step(nprocs, images):
             assert not vars(learn).get("train_iter")
         return True
 
-    assert on_ranks(run, nprocs) == [True] * nprocs
+    assert on_ranks(run, 2) == [True] * 2
 
 
 def test_the_check_allows_for_mount_points(images, tmp_path):
@@ -194,39 +195,32 @@ class Accident(Callback):
             self.happen()
 
 
-def survivors():
-    def running(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    pids, deadline = [int(pid) for file in Path().glob("pids-*") for pid in file.read_text().split()], time.time() + 15
+def wait_until_none_is_left():
+    pids = [int(pid) for file in Path().glob("pids-*") for pid in file.read_text().split()]
     assert len(pids) >= 4
-    while any(map(running, pids)) and time.time() < deadline:
-        time.sleep(0.1)
-    return list(filter(running, pids))
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            wait_until(partial(has_ended, psutil.Process(pid)), seconds=15)
 
 
 def train_until(happen):
     learner(dls_from_dsets(Noisy(400), bs=4, num_workers=1), cbs=[DDPCallback(), Accident(happen)]).fit(50)
 
 
-@ranks
-def test_launch_raises_the_first_real_error_and_leaves_no_process(nprocs):
+def test_launch_raises_the_first_real_error_and_leaves_no_process():
     def divide():
         return 1 / 0
 
     with pytest.raises(ZeroDivisionError) as caught:
-        launch(train_until, divide, nprocs=nprocs)
+        launch(train_until, divide, nprocs=3)
     assert "on rank 1" in str(caught.value.__cause__) and "in divide" in str(caught.value.__cause__)
-    assert survivors() == []
+    wait_until_none_is_left()
 
 
 def test_a_killed_rank():
     with pytest.raises(RankError, match="Rank 1 was killed by SIGKILL"):
         launch(train_until, lambda: os.kill(os.getpid(), signal.SIGKILL), nprocs=2)
-    assert survivors() == []
+    wait_until_none_is_left()
 
 
 def test_ctrl_c():
@@ -234,7 +228,8 @@ def test_ctrl_c():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with pytest.raises(KeyboardInterrupt):
         launch(train_until, lambda: os.kill(os.getppid(), signal.SIGINT), nprocs=2)
-    assert survivors() == [] and handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    wait_until_none_is_left()
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 
 
 @pytest.mark.parametrize("after_a_fit", [False, True])

@@ -13,19 +13,28 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.metrics import accuracy
 from fastai.optimizer import Adam
-from fastai.torch_core import params, set_seed
+from fastai.torch_core import set_seed
 from fastai.vision.augment import Resize
 from torch import nn
 
 from fastbatch import DDPCallback, FastStepCallback, ResumeCallback, launch, local_only, rebatch
 from fastbatch.distributed import quiet
 from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
-from tests.helpers.support import assert_close, convnet, image_block, learner, mlp, point_dls, stock_dls, weights
+from tests.helpers.support import (
+    assert_close,
+    convnet,
+    first_and_rest,
+    image_block,
+    learner,
+    mlp,
+    point_dls,
+    stock_dls,
+    weights,
+)
 
 
 def two_groups(bs, dls=point_dls, **kwargs):
-    splitter = lambda model: [params(model[0]), params(model[1:])]  # noqa: E731
-    options = {"splitter": splitter, "opt_func": Adam, "metrics": accuracy, **kwargs}
+    options = {"splitter": first_and_rest, "opt_func": Adam, "metrics": accuracy, **kwargs}
     return learner(dls(48, bs=bs), mlp(nn.BatchNorm1d(8)), **options)
 
 
@@ -35,17 +44,26 @@ def state_of(learn):
     return dict(learn.model.state_dict()), averages, frozen, learn.recorder.values, learn.recorder.losses
 
 
-@pytest.mark.parametrize(("method", "dls"), [("fork", point_dls), ("fork", stock_dls), ("spawn", point_dls)])
-def test_launching_a_method_leaves_the_learner_as_one_process_would(method, dls, monkeypatch):
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)
+@pytest.mark.parametrize("dls", [point_dls, stock_dls])
+def test_launching_a_method_leaves_the_learner_as_one_process_would(dls):
     learn, alone = two_groups(6, dls), two_groups(12, dls)
     launch(learn.fine_tune, 1, base_lr=0.01, nprocs=2), alone.fine_tune(1, base_lr=0.01)
     assert_close(state_of(learn), state_of(alone), 1e-6)
-    if method == "fork":  # the next fit takes the next order, and goes on with the optimizer
-        freeze = Callback(before_fit=lambda cb: cb.learn.freeze())
-        launch(learn.fit, 1, 0.01, cbs=freeze, nprocs=2), alone.fit(1, 0.01, cbs=freeze)
-        assert_close(state_of(learn), state_of(alone), 1e-6)
-        assert_close(launch(learn.get_preds, nprocs=2), alone.get_preds(), 1e-6)
+    # The next fit takes the next order, and goes on with the optimizer.
+    freeze = Callback(before_fit=lambda cb: cb.learn.freeze())
+    launch(learn.fit, 1, 0.01, cbs=freeze, nprocs=2), alone.fit(1, 0.01, cbs=freeze)
+    assert_close(state_of(learn), state_of(alone), 1e-6)
+    assert_close(launch(learn.get_preds, nprocs=2), alone.get_preds(), 1e-6)
+
+
+def test_so_does_launching_spawned_ranks_even_if_the_learner_has_written_a_log(monkeypatch):
+    learn, alone = two_groups(12, cbs=CSVLogger(append=True)), two_groups(12)
+    learn.fit(1, 0.01), alone.fit(1, 0.01)
+    learn.dls.train.bs = 6
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    launch(learn.fine_tune, 1, base_lr=0.01, nprocs=2), alone.fine_tune(1, base_lr=0.01)
+    assert_close(state_of(learn), state_of(alone), 1e-6)
+    assert len(learn.csv_logger.read_log().query("epoch == '0'")) == 3
 
 
 def test_launched_fits_have_a_checkpoint_each_and_use_the_learners_own_callback():
@@ -80,14 +98,6 @@ def test_callbacks_keep_their_state_so_a_worse_launch_does_not_replace_the_best_
         return weights(learn), losses.seen[0], cbs[0].best
 
     assert_close(run(partial(launch, nprocs=2)), run(lambda f, *args, **kwargs: f(*args, **kwargs)), 1e-6)
-
-
-def test_a_learner_that_has_written_a_log_goes_to_spawned_ranks(monkeypatch):
-    learn = learner(cbs=CSVLogger(append=True))
-    learn.fit(1)
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
-    launch(learn.fit, 1, nprocs=2)
-    assert len(learn.csv_logger.read_log().query("epoch == '0'")) == 2
 
 
 def test_loaders_that_are_assigned_before_a_launch_are_converted_and_those_assigned_in_it_are_mentioned():

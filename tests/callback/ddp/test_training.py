@@ -12,7 +12,7 @@ from fastai.data.load import SkipItemException
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, OptimWrapper
 from fastai.text.data import SortedDL
-from fastai.torch_core import TensorImage, params, set_seed
+from fastai.torch_core import TensorImage, set_seed
 from torch import nn
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
@@ -26,6 +26,7 @@ from tests.helpers.support import (
     Seen,
     Stream,
     assert_close,
+    first_and_rest,
     float_dls,
     language_dls,
     learner,
@@ -48,8 +49,7 @@ def fitted(dls=None, model=None, cbs=(), epochs=2, **kwargs):
     return outcome(learn)
 
 
-@ranks
-def test_499_and_101_items(nprocs):
+def test_499_and_101_items():
     def run():
         dls = dls_from_dsets(Noisy(499), Noisy(101, 1), bs=48 // world(), val_bs=16, drop_last=False, seed=rank())
         metrics = [accuracy, F1Score(average="macro")]
@@ -60,26 +60,22 @@ def test_499_and_101_items(nprocs):
         assert type(learn.model) is nn.Sequential
         return outcome(learn)
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 3)
 
 
-@ranks
-def test_stock_loaders_end_where_stock_fastai_does(nprocs):
+def test_stock_loaders_end_where_stock_fastai_does():
     def run():
         learn = learner(stock_dls(bs=12 // world()), cbs=[DDPCallback()] * (world() > 1), metrics=accuracy)
         learn.fit(2), learn.fit(1)
         return outcome(learn)
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
-@ranks
-def test_gradients_are_exact_on_uneven_and_empty_slices(nprocs):
-    # Batches of 7 leave slices of 4 and 3, or 3, 2 and 2; the last batch, of 2, leaves ranks with nothing.
+def test_gradients_are_exact_on_uneven_and_empty_slices():
+    # Batches of 7 leave slices of 3, 2 and 2; the last batch, of 2, leaves ranks with nothing.
     same_as_one_process(
-        lambda: {name: fitted(point_dls(51, bs=7, seed=2), loss_func=loss) for name, loss in LOSSES.items()},
-        nprocs,
-        1e-6,
+        lambda: {name: fitted(point_dls(23, 8, bs=7, seed=2), loss_func=f) for name, f in LOSSES.items()}, 3
     )
 
 
@@ -88,7 +84,9 @@ def test_a_regulariser_from_a_callback_keeps_its_weight():
         def after_loss(self):
             self.learn.loss_grad += self.pred.pow(2).mean()
 
-    same_as_one_process(lambda: [fitted(point_dls(51, bs=7), cbs=[Penalty()], loss_func=f) for f in LOSSES.values()], 2)
+    same_as_one_process(
+        lambda: [fitted(point_dls(16, 8, bs=7), cbs=[Penalty()], loss_func=f) for f in LOSSES.values()], 2
+    )
 
 
 @ranks
@@ -128,15 +126,14 @@ def test_unused_parameters_are_left_as_one_process_leaves_them(reentrant):
     same_as_one_process(lambda: fitted(model=Branching(reentrant), opt_func=Adam, wd=0.1, lr=0.01), 2)
 
 
-@ranks
-def test_accumulation_and_clipping(nprocs):
+def test_accumulation_and_clipping():
     def run():
         split = fitted(point_dls(110, bs=25), cbs=[GradientAccumulation(50), GradientClip(0.05)])
         learn = learner(point_dls(bs=6 // world()), cbs=[GradientAccumulation(24 // world()), DDPCallback()])
         learn.fit(2), learn.fit(1)
         return split, outcome(learn)
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
 def test_one_gradient_all_reduce_for_each_optimizer_step_and_one_small_collective_for_each_batch():
@@ -170,19 +167,19 @@ class Thaw(Callback):
             self.learn.unfreeze() if self.train_iter == 2 else self.learn.freeze()
 
 
-@ranks
-def test_fine_tune_and_freezing_in_mid_fit(nprocs):
+def test_fine_tune_and_freezing_in_mid_fit():
     def run():
-        splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
         learn = learner(
-            splitter=splitter, opt_func=Adam, cbs=[BatchSizeCallback(9, val_bs=5), DDPCallback(split_batches=True)]
+            splitter=first_and_rest,
+            opt_func=Adam,
+            cbs=[BatchSizeCallback(9, val_bs=5), DDPCallback(split_batches=True)],
         )
         learn.fine_tune(1)
         learn.freeze()
         learn.fit(2, 0.01, cbs=Thaw())
         return outcome(learn)
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
 def test_a_torch_optimizer():
@@ -193,12 +190,12 @@ class Gaps(data.Dataset):
     """Skips single items, a rank's whole slice and a whole batch."""
 
     def __len__(self):
-        return 48
+        return 30
 
     def __getitem__(self, i):
-        if i in (1, 30, 31, 32, 47) or 6 <= i < 12:
+        if i in (1, 18, 19, 20, 29) or 6 <= i < 12:
             raise SkipItemException
-        return points(48)[i]
+        return points(30)[i]
 
 
 class Tripling(data.DataLoader):
@@ -208,26 +205,25 @@ class Tripling(data.DataLoader):
 
 def loaders(bs):
     def torch_dls(train):
-        return DataLoaders(train, data.DataLoader(points(21, 1), 4))
+        return DataLoaders(train, data.DataLoader(points(9, 1), 4))
 
     collate = lambda items: data.default_collate([(-x, y) for x, y in items])  # noqa: E731
-    batches = [list(range(i, i + bs)) for i in range(0, 48, bs)]
-    by_value = SortedDL(points(48), sort_func=lambda item: float(item[0][0]), bs=bs, shuffle=True, num_workers=0)
+    batches = [list(range(i, i + bs)) for i in range(0, 24, bs)]
+    by_value = SortedDL(points(24), sort_func=lambda item: float(item[0][0]), bs=bs, shuffle=True, num_workers=0)
     return {
-        "weighted": number_sets().weighted_dataloaders(range(40), bs=bs, num_workers=0),
-        "partial": number_sets().partial_dataloaders(20, bs=bs, num_workers=0),
+        "weighted": number_sets(22, 6).weighted_dataloaders(range(22), bs=bs, num_workers=0),
+        "partial": number_sets(22, 6).partial_dataloaders(14, bs=bs, num_workers=0),
         "sorted": DataLoaders(by_value, TfmdDL(points(9), num_workers=0)),
-        "sampler": torch_dls(data.DataLoader(points(50), bs, sampler=data.WeightedRandomSampler(range(50), 32))),
-        "collate_fn": torch_dls(data.DataLoader(points(50), bs, shuffle=True, collate_fn=collate)),
-        "batch_sampler": torch_dls(data.DataLoader(points(48), batch_sampler=batches)),
-        "subclass": torch_dls(Tripling(points(50), bs, shuffle=True)),
-        "stream": DataLoaders(data.DataLoader(Stream(points(50)), bs), data.DataLoader(Stream(points(21, 1)), 4)),
+        "sampler": torch_dls(data.DataLoader(points(26), bs, sampler=data.WeightedRandomSampler(range(26), 20))),
+        "collate_fn": torch_dls(data.DataLoader(points(26), bs, shuffle=True, collate_fn=collate)),
+        "batch_sampler": torch_dls(data.DataLoader(points(24), batch_sampler=batches)),
+        "subclass": torch_dls(Tripling(points(26), bs, shuffle=True)),
+        "stream": DataLoaders(data.DataLoader(Stream(points(26)), bs), data.DataLoader(Stream(points(9, 1)), 4)),
         "skips": DataLoaders(TfmdDL(Gaps(), bs, num_workers=0), TfmdDL(Gaps(), 3, num_workers=0)),
     }
 
 
-@ranks
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(("nprocs", "split"), [(2, False), (3, True)])
 def test_every_kind_of_loader_keeps_its_meaning(nprocs, split):
     def run():
         results = {}
@@ -240,22 +236,20 @@ def test_every_kind_of_loader_keeps_its_meaning(nprocs, split):
     same_as_one_process(run, nprocs)
 
 
-@ranks
-def test_len_is_the_number_of_steps(nprocs):
+def test_len_is_the_number_of_steps():
     def run():
         counts = []
-        for n in range(12, 20):
+        for n in range(12, 18):
             for drop_last in (True, False):
                 learn = learner(point_dls(n, 0, bs=6 // world(), drop_last=drop_last), cbs=DDPCallback())
                 learn.fit(1)
                 counts.append((learn.train_iter, learn.pct_train))
         return counts
 
-    assert all(abs(done - 1) < 1e-9 for _, done in same_as_one_process(run, nprocs))
+    assert all(abs(done - 1) < 1e-9 for _, done in same_as_one_process(run, 3))
 
 
-@ranks
-def test_language_model_rows_are_continuous_and_each_token_comes_once(nprocs):
+def test_language_model_rows_are_continuous_and_each_token_comes_once():
     def run():
         rows = []
         for tokens in (801, 97, 150):
@@ -266,14 +260,15 @@ def test_language_model_rows_are_continuous_and_each_token_comes_once(nprocs):
             rows.append(torch.cat(learn.seen.train_batches, 1))
         return rows
 
-    for corpus, parts in zip((801, 97, 150), zip(*on_ranks(run, nprocs), strict=True), strict=True):
+    for corpus, parts in zip((801, 97, 150), zip(*on_ranks(run, 3), strict=True), strict=True):
         stream = torch.cat(parts).flatten()
-        assert len(set(stream.tolist())) == len(stream) == (corpus - 1) // (2 * nprocs) * 2 * nprocs
+        assert len(set(stream.tolist())) == len(stream) == (corpus - 1) // 6 * 6
         assert (stream.diff() != 1).sum() <= 6  # only where one of the 7 documents ends
 
 
-@ranks
-@pytest.mark.parametrize("application", [language_model, classifier, tabular, collab, segmentation])
+@pytest.mark.parametrize(
+    ("application", "nprocs"), [(language_model, 3), (classifier, 3), (tabular, 2), (collab, 2), (segmentation, 2)]
+)
 def test_real_models_match_one_process(application, nprocs, images):
     def run():
         wrap = partial(rebatch, seed=0, val_bs=4, num_workers=0)

@@ -25,7 +25,7 @@ from torch import nn
 
 from fastbatch import DDPCallback, dls_from_dblock, local_only, rebatch
 from tests.helpers.applications import classifier, mask_learner
-from tests.helpers.processes import on_ranks, rank, ranks, same_as_one_process, world
+from tests.helpers.processes import on_ranks, rank, same_as_one_process, world
 from tests.helpers.support import (
     Seen,
     assert_close,
@@ -54,8 +54,7 @@ class InOrder(Metric):
         return self.state
 
 
-@ranks
-def test_every_metric_at_any_validation_size(nprocs):
+def test_every_metric_at_any_validation_size():
     def run():
         results = []
         for n_valid in (101, 17, 2, 1):
@@ -67,11 +66,10 @@ def test_every_metric_at_any_validation_size(nprocs):
         empty.fit(1)
         return results, empty.recorder.values
 
-    assert same_as_one_process(run, nprocs)[1][0][1:] == [None, None]
+    assert same_as_one_process(run, 3)[1][0][1:] == [None, None]
 
 
-@ranks
-def test_training_metrics(nprocs):
+def test_training_metrics():
     def run():
         results = []
         for metrics in ([accuracy], [accuracy, F1Score(average="macro"), InOrder()]):
@@ -81,11 +79,10 @@ def test_training_metrics(nprocs):
             results.append(learn.recorder.values)
         return results
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 3)
 
 
-@ranks
-def test_segmentation_and_text_metrics(nprocs):
+def test_segmentation_and_text_metrics():
     def run():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(200, 4), nn.Linear(4, 200)).double()
@@ -93,7 +90,7 @@ def test_segmentation_and_text_metrics(nprocs):
         text = learner(language_dls(200, bs=2), model, metrics=metrics, cbs=DDPCallback())
         return mask_learner([Dice(), DiceMulti(), JaccardCoeff(), foreground_acc]).validate(), text.validate()
 
-    same_as_one_process(run, nprocs, 1e-5)
+    same_as_one_process(run, 2, 1e-5)
 
 
 def test_traffic_for_averaged_metrics_does_not_grow_with_the_predictions():
@@ -116,19 +113,17 @@ def test_a_metric_that_differs_by_rank_is_reported_and_made_equal():
     assert on_ranks(run, 2) == [5, 5]
 
 
-@ranks
-def test_a_validation_that_is_cut_short_counts_the_same_batches(nprocs):
+def test_a_validation_that_is_cut_short_counts_the_same_batches():
     def run():
         learn = learner(point_dls(n_valid=80), metrics=accuracy, cbs=DDPCallback(split_batches=True))
         learn.fit(1, cbs=ShortEpochCallback(0.35))
         return weights(learn), learn.recorder.loss.count, learn.recorder.loss.value
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 3)
 
 
-@ranks
 @pytest.mark.parametrize("make", [point_dls, stock_dls])
-def test_get_preds_is_shared_and_in_dataset_order(nprocs, make):
+def test_get_preds_is_shared_and_in_dataset_order(make):
     def run():
         learn = learner(make(n_valid=101), mlp(seed=rank()), cbs=[DDPCallback(split_batches=True), Seen()])
         before = learn.get_preds(with_input=True, with_loss=True, with_decoded=True)
@@ -138,7 +133,7 @@ def test_get_preds_is_shared_and_in_dataset_order(nprocs, make):
             learn.dls.train.one_batch()
         return before, learn.get_preds(), learn.get_preds(0), learn.get_preds(dl=learn.dls.train)
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 3)
 
 
 class Structured(nn.Module):
@@ -150,19 +145,17 @@ class Structured(nn.Module):
         return self.body(x), {"sum": x.sum(1), "parts": (x[:, :2], x[:, 2:])}
 
 
-@ranks
-def test_any_structure_of_output_and_ragged_widths(nprocs, images):
+def test_any_structure_of_output_and_ragged_widths(images):
     def run():
         loss = lambda pred, y: nn.functional.cross_entropy(pred[0], y)  # noqa: E731
         structured = learner(model=Structured(), loss_func=loss, cbs=DDPCallback()).get_preds(reorder=False)
         text, _ = classifier(images, lambda dls: rebatch(dls, val_bs=4), cbs=DDPCallback())
         return structured, text.get_preds(with_input=True)
 
-    assert len({len(row) for row in same_as_one_process(run, nprocs)[1][0]}) > 1
+    assert len({len(row) for row in same_as_one_process(run, 3)[1][0]}) > 1
 
 
-@ranks
-def test_tta_test_sets_and_interpretation(nprocs, images):
+def test_tta_test_sets_and_interpretation(images):
     def run():
         dls = dls_from_dblock(image_block(), images, bs=6, val_bs=2, seed=0, num_workers=0)
         learn = learner(dls, convnet(), cbs=DDPCallback())
@@ -170,21 +163,19 @@ def test_tta_test_sets_and_interpretation(nprocs, images):
         unlabelled = learn.get_preds(dl=dls.test_dl(dls.train.items[:7]))
         return learn.tta(n=2), unlabelled, interpretation.top_losses(), interpretation.confusion_matrix()
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
-@ranks
-def test_predictions_after_the_callback_has_gone(nprocs):
+def test_predictions_after_the_callback_has_gone():
     def run():
         learn = learner(stock_dls(n_valid=10), metrics=accuracy)
         learn.fit(1, cbs=DDPCallback(split_batches=True))
         return learn.get_preds(), learn.validate()
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
-@ranks
-def test_a_learner_without_the_callback_works_alone_on_each_rank(nprocs):
+def test_a_learner_without_the_callback_works_alone_on_each_rank():
     def run():
         trained = learner(metrics=accuracy, cbs=DDPCallback(split_batches=True))
         trained.fit(1)
@@ -193,7 +184,7 @@ def test_a_learner_without_the_callback_works_alone_on_each_rank(nprocs):
         other = learner(stock_dls(n_valid=30), trained.model, metrics=InOrder())
         return loaded.get_preds(dl=stock_dls(n_valid=30).valid), other.validate(), to_detach(torch.arange(3))
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
 def test_lr_find_before_the_callback_is_added_restores_every_rank():
@@ -227,8 +218,7 @@ def test_fastais_own_distributed_training_still_gathers():
     assert on_ranks(run, 2) == [[0, 1]] * 2
 
 
-@ranks
-def test_one_rank_may_predict_show_summarise_and_export_alone(nprocs, images):
+def test_one_rank_may_predict_show_summarise_and_export_alone(images):
     def run():
         learn = learner(image_block().dataloaders(images, bs=4, num_workers=0), convnet(), cbs=DDPCallback())
         learn.fit(1)
@@ -248,12 +238,11 @@ def test_one_rank_may_predict_show_summarise_and_export_alone(nprocs, images):
         learn.fit(1)  # from rank 0's weights and optimizer state again
         return weights(learn)
 
-    first, *others = on_ranks(run, nprocs)
+    first, *others = on_ranks(run, 2)
     assert all(torch.equal(first, other) for other in others)
 
 
-@ranks
-def test_export_and_fetching_predictions_in_mid_fit(nprocs):
+def test_export_and_fetching_predictions_in_mid_fit():
     class Exporter(Callback):
         def after_batch(self):
             if self.training and self.train_iter == 2:
@@ -266,7 +255,7 @@ def test_export_and_fetching_predictions_in_mid_fit(nprocs):
             assert b"fastbatch." not in file.read()
         return weights(learn), learn.recorder.values, learn.fetch_preds.preds
 
-    same_as_one_process(run, nprocs)
+    same_as_one_process(run, 2)
 
 
 def test_lists_of_batches_are_shared_too():

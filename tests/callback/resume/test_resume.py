@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import signal
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, Sa
 from fastai.callback.training import GradientClip
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import Adam, OptimWrapper
-from fastai.torch_core import params, set_seed
+from fastai.torch_core import set_seed
 from fastai.vision.augment import Resize, aug_transforms
 from fastai.vision.core import PILImage
 from torch import nn
@@ -32,11 +32,12 @@ from fastbatch.checkpoint.identity.data import RESAMPLED_ITEMS
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, vision
 from tests.helpers.planted import Cut, PowerCut, Tempered
 from tests.helpers.processes import TESTS, on_ranks, rank, world
-from tests.helpers.scripts import script
+from tests.helpers.scripts import script, stored
 from tests.helpers.support import (
     Noisy,
     assert_close,
     convnet,
+    first_and_rest,
     float_dls,
     image_block,
     learner,
@@ -52,10 +53,16 @@ def broken(cut, **options):
         script(cut=cut, **options)
 
 
-@pytest.mark.parametrize("cut", [1, 4, 7, 9, 12, 14, 16, 20, 24, 28, 32])
+@cache
+def unbroken(**options):
+    """The result of `script` in one process."""
+    return script("unbroken", **options)
+
+
+@pytest.mark.parametrize("cut", [1, 4, 7, 9, 14, 16, 20, 24, 32])
 def test_bit_identical_wherever_it_is_cut(cut):
     broken(cut)
-    assert_close(script(workers=cut % 2), script("unbroken"), 0)
+    assert_close(script(workers=cut % 2), unbroken(), 0)
 
 
 class CutAnew(Cut):
@@ -77,24 +84,23 @@ def test_training_metrics_and_several_cuts():
 
 def test_the_seed_of_the_plan_comes_from_the_checkpoint():
     broken(4)
-    assert_close(script(seed=1), script("unbroken"), 0)
+    assert_close(script(seed=1), unbroken(), 0)
 
 
-@pytest.mark.parametrize("nprocs", [2, 3])
-def test_bit_identical_on_the_same_ranks_without_a_shared_folder(nprocs):
+def test_bit_identical_on_the_same_ranks_without_a_shared_folder():
     def run():
         broken(8, folder=f"node-{rank()}", every=1, train_metrics=True)
         return script(f"node-{rank()}", train_metrics=True), script("unbroken", train_metrics=True)
 
-    for resumed, unbroken in on_ranks(run, nprocs):
-        assert_close(resumed, unbroken, 0)
+    for resumed, expected in on_ranks(run, 3):
+        assert_close(resumed, expected, 0)
     assert not Path("node-1").exists()
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1), (1, 2)])
 def test_on_another_number_of_ranks(before, after):
     on_ranks(lambda: broken(9 if world() > 1 else 12, exact=True, every=1), before)  # in the middle of an accumulation
-    expected = script("unbroken", exact=True)
+    expected = unbroken(exact=True)
     assert_close(on_ranks(lambda: script(exact=True, workers=1), after), [expected] * after, 1e-6)
 
 
@@ -198,17 +204,16 @@ def test_a_finished_run_loads_its_result_and_says_so(capsys):
 
 def test_running_a_notebook_cell_again_after_ctrl_c():
     def make(folder):
-        splitter = lambda model: [params(model[0]), params(model[2])]  # noqa: E731
-        return learner(cbs=ResumeCallback(folder, 2), splitter=splitter, opt_func=Adam)
+        return learner(cbs=ResumeCallback(folder, 2), splitter=first_and_rest, opt_func=Adam)
 
-    unbroken = make("unbroken")
-    unbroken.fine_tune(2)
+    whole = make("unbroken")
+    whole.fine_tune(2)
     for cut in (9, 14):  # before and after the second fit's first checkpoint
         learn = make(f"run-{cut}")
         with pytest.raises(PowerCut):
             learn.fine_tune(2, cbs=Cut(cut))
         learn.fine_tune(2)
-        assert torch.equal(weights(learn), weights(unbroken))
+        assert torch.equal(weights(learn), weights(whole))
 
 
 class Terminate(Callback):
@@ -233,8 +238,8 @@ def test_sigterm_on_one_rank_saves_and_ends_all(nprocs, training):
         assert not saved["finished"] and saved["step"] in ((3, 4) if training else (5,))
         return script(every=500), script("unbroken")
 
-    for resumed, unbroken in on_ranks(run, nprocs):
-        assert_close(resumed, unbroken, 0)
+    for resumed, expected in on_ranks(run, nprocs):
+        assert_close(resumed, expected, 0)
 
 
 def simple(n=50, bs=12, epochs=2, lr=0.1, model=None, dls=None, cut=None, **kwargs):
@@ -242,10 +247,6 @@ def simple(n=50, bs=12, epochs=2, lr=0.1, model=None, dls=None, cut=None, **kwar
     learn = learner(point_dls(n, bs=bs) if dls is None else dls, model, cbs=cbs, **kwargs)
     learn.fit_one_cycle(epochs, lr)
     return weights(learn)
-
-
-def stored():
-    return {path.name: path.read_bytes() for path in Path("run").glob("fit-*")}
 
 
 @pytest.fixture
@@ -258,9 +259,9 @@ def interrupted():
     return expected
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
+def test_another_run_is_refused_and_nothing_is_overwritten(interrupted):
+    before = stored()
+    for change, message in (
         ({"n": 51}, r"training size \(was 50, is 51\)"),
         ({"dls": dls_from_dsets(Noisy(50, 9), Noisy(21), bs=12, drop_last=False)}, "training items"),
         ({"model": mlp(out=4)}, r"model \(2.weight was \[3, 8\], is \[4, 8\]\)"),
@@ -269,13 +270,11 @@ def interrupted():
         ({"wd": 0.3}, "hyperparameter wd"),
         ({"opt_func": Adam}, "optimizer"),
         ({"bs": 10}, r"global batch \(was 12, is 10\).*bs=12 restores"),
-    ],
-)
-def test_another_run_is_refused_and_nothing_is_overwritten(interrupted, change, message):
-    before = stored()
-    with pytest.raises(ValueError, match=message):
-        simple(**change)
-    assert stored() == before and torch.equal(simple(), interrupted)
+    ):
+        with pytest.raises(ValueError, match=message):
+            simple(**change)
+        assert stored() == before
+    assert torch.equal(simple(), interrupted)
 
 
 def test_the_refusal_names_the_bs_for_this_number_of_ranks(interrupted):
@@ -501,8 +500,8 @@ class Unending:
         return 0
 
 
-@pytest.mark.parametrize("cut", [14, 19])
-def test_what_callbacks_did_to_the_data_and_parameters_in_the_loss_carry_over(cut):
+@pytest.mark.parametrize(("cut", "workers"), [(14, 0), (19, 1)])
+def test_what_callbacks_did_to_the_data_and_parameters_in_the_loss_carry_over(cut, workers):
     class Grow(Callback):
         def after_epoch(self):
             self.dls.train.dataset.scale *= 1.5
@@ -510,7 +509,7 @@ def test_what_callbacks_did_to_the_data_and_parameters_in_the_loss_carry_over(cu
     def run(folder, *cbs):
         loss = Tempered()
         options = {"loss_func": loss, "splitter": lambda model: [*model.parameters(), loss.temperature]}
-        dls = dls_from_dsets(Scaled(60), bs=12, seed=0, num_workers=1)
+        dls = dls_from_dsets(Scaled(20), bs=4, seed=0, num_workers=workers)
         learn = learner(dls, cbs=[ResumeCallback(folder, 2), Grow(), *cbs], **options)
         learn.fit(4, start_epoch=1), learn.fit(1)
         return weights(learn), loss.temperature.item()

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from fastbatch import ResumeCallback, dls_from_dsets
 from fastbatch.utils import signals
 from tests.helpers import signalled
-from tests.helpers.signalled import exit_code, job, wait_until
+from tests.helpers.processes import wait_until
+from tests.helpers.signalled import exit_code, job
 from tests.helpers.support import Noisy, learner
 
 

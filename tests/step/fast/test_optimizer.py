@@ -76,15 +76,15 @@ def history(make, seed, step, zero_grad, dtype):
 
 
 @pytest.mark.parametrize("decouple_wd", [True, False])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_weights_gradients_and_state_are_fastais_after_every_step(name, decouple_wd):
-    make = partial(OPTIMIZERS[name], decouple_wd=decouple_wd)
-    for seed, dtype in enumerate([torch.float32, torch.float64]):
-        ours = history(make, seed + 2 * decouple_wd, MultiTensorStep().step, optimizer.zero_grad, dtype)
-        expected = history(make, seed + 2 * decouple_wd, Optimizer.step, Optimizer.zero_grad, dtype)
-        tolerance = 1e-5 if dtype is torch.float32 else 1e-12
-        torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
-        assert [list(state) for state in ours[-1][2]] == [list(state) for state in expected[-1][2]]
+@pytest.mark.parametrize(("number", "name"), list(enumerate(OPTIMIZERS)))
+def test_weights_gradients_and_state_are_fastais_after_every_step(number, name, decouple_wd):
+    """Each case has other disturbances, and each optimizer has both dtypes."""
+    make, seed = partial(OPTIMIZERS[name], decouple_wd=decouple_wd), 2 * number + decouple_wd
+    dtype, tolerance = (torch.float32, 1e-5) if (number + decouple_wd) % 2 else (torch.float64, 1e-12)
+    ours = history(make, seed, MultiTensorStep().step, optimizer.zero_grad, dtype)
+    expected = history(make, seed, Optimizer.step, Optimizer.zero_grad, dtype)
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+    assert [list(state) for state in ours[-1][2]] == [list(state) for state in expected[-1][2]]
 
 
 def with_gradients(opt):

@@ -121,9 +121,10 @@ def test_ranks_wait_only_for_the_labels_and_report_the_loss_of_the_whole(weight)
         learn, counter = fit(*cbs, n=84, loss_func=loss_func)
         return results(learn), counter.waits, counter.event_waits
 
+    expected = run()[0]
     for result, waits, event_waits in on_ranks(lambda: run(DDPCallback(split_batches=True), FastStepCallback()), 2):
         assert waits == [] and event_waits == 12
-        assert_close(result, run()[0], 1e-5)
+        assert_close(result, expected, 1e-5)
 
 
 @pytest.mark.parametrize("micro", [False, True])
@@ -140,5 +141,4 @@ def test_the_loss_of_the_whole_with_idle_ranks_added_terms_and_cancellations(mic
         return results(fit(Awkward(), *cbs, n=38)[0])
 
     ours = lambda: [DDPCallback(split_batches=True), FastStepCallback(), *[MicroBatchCallback(3)] * micro]  # noqa: E731
-    for result in on_ranks(lambda: run(*ours()), 3):
-        assert_close(result, run(), 1e-5)
+    assert_close(on_ranks(lambda: run(*ours()), 2), [run()] * 2, 1e-5)
