@@ -17,12 +17,12 @@ from fastbatch.checkpoint.identity import data
 from fastbatch.errors import RankError
 from tests.helpers import signalled
 from tests.helpers.processes import on_ranks, rank
-from tests.helpers.scripts import script
+from tests.helpers.scripts import small_script
 from tests.helpers.signalled import exit_code, job
 from tests.helpers.support import assert_close
 
 KILLS = int(os.environ.get("FASTBATCH_KILLS", 4))
-STEPS = 20  # of training in `script`, which writes a checkpoint after each here
+STEPS = 20  # of training in `small_script`, which writes a checkpoint after each here
 
 
 def die():
@@ -74,15 +74,15 @@ def test_a_killed_job_ends_on_the_weights_of_an_unbroken_one(seed, unbroken):
     def doomed():
         if moment != "any" and rank() == 0:
             kill_during_write(step, moment)
-        script(every=1, workers=1, cbs=[KillSoonAfter(step, delay)] * (moment == "any" and rank() == victim))
+        small_script(every=1, workers=1, cbs=[KillSoonAfter(step, delay)] * (moment == "any" and rank() == victim))
         time.sleep(30)  # the kill may come after the last step
 
     with pytest.raises(RankError, match="killed by SIGKILL"):
         on_ranks(doomed, 2)
     assert moment != "write" or list(Path("run").glob("*.tmp"))
     if not unbroken:
-        unbroken["results"] = on_ranks(lambda: script("unbroken"), 2)
-    assert_close(on_ranks(script, 2), unbroken["results"], 0)
+        unbroken["results"] = on_ranks(lambda: small_script("unbroken"), 2)
+    assert_close(on_ranks(small_script, 2), unbroken["results"], 0)
 
 
 MOMENTS = list(product(["fork", "forkserver", "spawn"], ["sampling", "starting", "training"]))

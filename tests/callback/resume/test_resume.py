@@ -32,7 +32,7 @@ from fastbatch.checkpoint.identity.data import RESAMPLED_ITEMS
 from tests.helpers.applications import classifier, collab, language_model, segmentation, tabular, vision
 from tests.helpers.planted import Cut, PowerCut, Tempered
 from tests.helpers.processes import TESTS, on_ranks, rank, world
-from tests.helpers.scripts import script, stored
+from tests.helpers.scripts import small_script, stored
 from tests.helpers.support import (
     Noisy,
     assert_close,
@@ -50,19 +50,19 @@ from tests.helpers.support import (
 
 def broken(cut, **options):
     with pytest.raises(PowerCut):
-        script(cut=cut, **options)
+        small_script(cut=cut, **options)
 
 
 @cache
 def unbroken(**options):
-    """The result of `script` in one process."""
-    return script("unbroken", **options)
+    """The result of `small_script` in one process."""
+    return small_script("unbroken", **options)
 
 
 @pytest.mark.parametrize("cut", [1, 4, 7, 9, 14, 16, 20, 24, 32])
 def test_bit_identical_wherever_it_is_cut(cut):
     broken(cut)
-    assert_close(script(workers=cut % 2), unbroken(), 0)
+    assert_close(small_script(workers=cut % 2), unbroken(), 0)
 
 
 class CutAnew(Cut):
@@ -78,19 +78,19 @@ class CutAnew(Cut):
 def test_training_metrics_and_several_cuts():
     for cut in (4, 9, 6):
         with pytest.raises(PowerCut):
-            script(every=1, train_metrics=True, cbs=[CutAnew(cut)])
-    assert_close(script(train_metrics=True), script("unbroken", train_metrics=True), 0)
+            small_script(every=1, train_metrics=True, cbs=[CutAnew(cut)])
+    assert_close(small_script(train_metrics=True), small_script("unbroken", train_metrics=True), 0)
 
 
 def test_the_seed_of_the_plan_comes_from_the_checkpoint():
     broken(4)
-    assert_close(script(seed=1), unbroken(), 0)
+    assert_close(small_script(seed=1), unbroken(), 0)
 
 
 def test_bit_identical_on_the_same_ranks_without_a_shared_folder():
     def run():
         broken(8, folder=f"node-{rank()}", every=1, train_metrics=True)
-        return script(f"node-{rank()}", train_metrics=True), script("unbroken", train_metrics=True)
+        return small_script(f"node-{rank()}", train_metrics=True), small_script("unbroken", train_metrics=True)
 
     for resumed, expected in on_ranks(run, 3):
         assert_close(resumed, expected, 0)
@@ -101,7 +101,7 @@ def test_bit_identical_on_the_same_ranks_without_a_shared_folder():
 def test_on_another_number_of_ranks(before, after):
     on_ranks(lambda: broken(9 if world() > 1 else 12, exact=True, every=1), before)  # in the middle of an accumulation
     expected = unbroken(exact=True)
-    assert_close(on_ranks(lambda: script(exact=True, workers=1), after), [expected] * after, 1e-6)
+    assert_close(on_ranks(lambda: small_script(exact=True, workers=int(after == 1)), after), [expected] * after, 1e-6)
 
 
 def test_skipped_items_are_not_loaded():
@@ -196,9 +196,9 @@ def test_trackers_logs_scaler_and_callbacks_with_state():
 
 
 def test_a_finished_run_loads_its_result_and_says_so(capsys):
-    expected = script()
+    expected = small_script()
     capsys.readouterr()
-    assert_close(script(cut=1), expected, 0)
+    assert_close(small_script(cut=1), expected, 0)
     assert capsys.readouterr().out.count("already finished") == 3
 
 
@@ -232,11 +232,11 @@ def test_sigterm_on_one_rank_saves_and_ends_all(nprocs, training):
     def run():
         handler = signal.getsignal(signal.SIGTERM)
         with pytest.raises(SystemExit) as stopped:
-            script(every=500, cbs=[Terminate(training)])
+            small_script(every=500, cbs=[Terminate(training)])
         assert stopped.value.code == 143 and signal.getsignal(signal.SIGTERM) is handler
         saved = torch.load("run/fit-0.pt", weights_only=True)
         assert not saved["finished"] and saved["step"] in ((3, 4) if training else (5,))
-        return script(every=500), script("unbroken")
+        return small_script(every=500), small_script("unbroken")
 
     for resumed, expected in on_ranks(run, nprocs):
         assert_close(resumed, expected, 0)
