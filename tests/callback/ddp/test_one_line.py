@@ -12,7 +12,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.metrics import accuracy
-from fastai.optimizer import Adam
+from fastai.optimizer import SGD, Adam
 from fastai.torch_core import set_seed
 from fastai.vision.augment import Resize
 from torch import nn
@@ -57,7 +57,8 @@ def test_launching_a_method_leaves_the_learner_as_one_process_would(dls):
 
 
 def test_so_does_launching_spawned_ranks_even_if_the_learner_has_written_a_log(monkeypatch):
-    learn, alone = two_groups(12, cbs=CSVLogger(append=True)), two_groups(12)
+    make = partial(two_groups, 12, opt_func=partial(SGD, mom=0.9))
+    learn, alone = make(cbs=CSVLogger(append=True)), make()
     learn.fit(1, 0.01), alone.fit(1, 0.01)
     learn.dls.train.bs = 6
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
