@@ -9,7 +9,6 @@ Most are needed because fastai behaves differently as soon as `WORLD_SIZE` is se
 | `disable_gathers`        | `maybe_gather`                     | for good, once a rank is set up to train     |
 | `replace_barrier`        | `distrib_barrier`                  | for good, once the ranks have a communicator |
 | `load_files_with`        | `load_learner`, `load_encoder`     | for good, once the ranks have a communicator |
-| `mark_test_sets`         | `test_dl`                          | for good, once one of our loaders exists     |
 | `call_before_every_fit`  | `Learner.fit`                      | for good, in a process that `launch` started |
 | `allow_no_loss_func`     | `Learner.__init__`                 | for good, with a `TransformersCallback`, or  |
 |                          |                                    | our loaders once transformers is imported    |
@@ -39,9 +38,7 @@ import fastai.torch_core
 import fastprogress.fastprogress
 import fasttransform.transform
 from fastai.callback.schedule import LRFinder
-from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from fastai.tabular.data import TabularDataLoaders
 from fastai.torch_core import maybe_gather
 from fastcore.foundation import L
 from fastcore.imports import noop
@@ -192,25 +189,6 @@ def _replace_in_every_module(stock: Callable[..., Any], replacement: Callable[..
     for module in list(sys.modules.values()):
         if inspect.getattr_static(module, stock.__name__, None) is stock:  # `getattr` would wake lazy modules
             setattr(module, stock.__name__, replacement)
-
-
-# Test sets
-
-
-@cache
-def mark_test_sets(loader_class: type) -> None:
-    """Make `test_dl` pass `test_set=True` to the `new` of a `loader_class`, whose other arguments cannot tell."""
-
-    def marking(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(stock)
-        def test_dl(dls: DataLoaders, *args: Any, **kwargs: Any) -> Any:
-            marks = {"test_set": True} if type(dls.valid) is loader_class else {}
-            return stock(dls, *args, **kwargs | marks)
-
-        return test_dl
-
-    for kind in (DataLoaders, TabularDataLoaders):
-        kind.test_dl = marking(kind.test_dl)
 
 
 # Fits and their output

@@ -32,6 +32,11 @@ class BadItemLog:
         self.role = role  # tells apart the loaders that share `items`
         self.items = {} if items is None else items
 
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the loader is known not to be for training: a later one of a `DataLoaders`, or made from one."""
+        return self.role not in ("", "training")
+
     @classmethod
     def for_test_set(cls) -> "BadItemLog":
         """Return the log for a loader that `test_dl` has made."""

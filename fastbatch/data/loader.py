@@ -82,7 +82,6 @@ class PlannedLoader:
 
     def __init__(self, dl_state: LoaderState, replaced: Any = None) -> None:
         fastai_patches.patch_lr_find_on_ranks()
-        fastai_patches.mark_test_sets(PlannedLoader)
         if "transformers" in sys.modules:  # with `cbs=[TransformersCallback]`, fastai asks for a loss before it exists
             fastai_patches.allow_no_loss_func()
         vars(self).update(dl_state=dl_state, followers=[], current=None, _planned=False, model_head=ModelHead())
@@ -236,7 +235,7 @@ class PlannedLoader:
             kwargs["bs"] = kwargs.pop("batch_size")
         given = {name: kwargs.pop(name) for name in LOADER_OPTIONS & kwargs.keys()}
         seed = checked({"seed": kwargs.pop("seed", None)}).get("seed")
-        test_set = kwargs.pop("test_set", False)  # from `test_dl`
+        test_set = dataset is not None and dl_state.bad_item_log.is_held_out  # which is all that `test_dl` asks for
         if test_set:  # one row for each item, in order, whatever the validation loader does
             given = {"shuffle": False, "drop_last": False, **checked(given)}
         options = _with_assigned(dl_state.options, given)

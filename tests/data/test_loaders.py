@@ -382,18 +382,30 @@ class NotALearner:
 
 
 @pytest.mark.parametrize(
-    ("call", "passes", "found"),
+    ("call", "passes"),
     [
-        (lambda learn: learn.fit(1), 2, True),
-        (lambda learn: learn.validate(), 1, True),
-        (lambda learn: learn.get_preds(), 1, True),
-        (lambda learn: NotALearner().loop(learn.dls.train), 1, False),
+        (lambda learn: learn.fit(1), 2),
+        (lambda learn: learn.validate(), 1),
+        (lambda learn: learn.get_preds(), 1),
+        (lambda learn: NotALearner().loop(learn.dls.train), 0),
     ],
     ids=["fit", "validate", "get_preds", "another loop"],
 )
 @pytest.mark.parametrize("cbs", [lambda: [], lambda: [WorkersCallback(0)]], ids=["bare", "with a callback"])
-def test_a_loader_finds_the_learner_that_loops_over_it(call, passes, found, cbs, monkeypatch):
+def test_a_loader_finds_the_learner_that_loops_over_it(call, passes, cbs, monkeypatch):
     learn, consumers = learner(cbs=cbs()), []
     monkeypatch.setattr(PlannedLoader, "around_pass", lambda consumer, dl: consumers.append(consumer) or nullcontext())
     call(learn)
-    assert consumers == [learn if found else None] * passes
+    assert consumers == [(learn, True)] * passes
+
+
+def test_any_test_dl_gives_every_item_in_order_and_a_new_training_loader_still_shuffles():
+    class Own(DataLoaders):
+        def test_dl(self, items):
+            return self.valid.new(items)
+
+    for kind in (DataLoaders, Own):
+        dls = rebatch(kind(*(TfmdDL(Counting(10), bs=4, shuffle=True, drop_last=True, num_workers=0) for _ in "tv")))
+        assert column(dls.test_dl(Counting(11))) == list(range(11))
+    twice = dls.train.new(Counting(20)).new(Counting(30))
+    assert len(column(twice)) == 28 and column(twice) != list(range(28))
