@@ -17,6 +17,7 @@ from fastbatch.callback.ddp import DDPCallback
 from fastbatch.distributed import communicator, process_group
 from fastbatch.distributed.communicator import Communicator, SingleProcessCommunicator
 from fastbatch.distributed.local import is_local
+from fastbatch.output import say
 from fastbatch.tune.left_out import is_users
 from fastbatch.tune.sandbox import Sandbox
 from fastbatch.utils import checks, rng
@@ -67,8 +68,8 @@ class TuningSession:
         undeclared = [cb for cb in self.sandbox.left_out if is_users(cb) and not hasattr(cb, "run_in_trials")]
         if names := [type(cb).__name__ for cb in undeclared]:
             self.notes.append(
-                f"The trials left out {', '.join(names)}, which may log or save. To measure a callback's cost, set "
-                "run_in_trials = True on it."
+                f"The trials left out {', '.join(names)}, which may log or save. If the step needs a callback, or to "
+                "measure its cost, set run_in_trials = True on it."
             )
 
     def gather(self, value: T) -> list[T]:
@@ -118,7 +119,12 @@ def open_session(learn: Learner, caller: str, time_limit: float) -> Iterator[Tun
             session.bar = progress_bar(range(100), leave=False)
             session.bar.update(0)
             stack.callback(session.bar.update, 100)
-        yield session
+        try:
+            yield session
+        except Exception:
+            for note in session.notes:  # a callback that was left out may be the cause
+                say(note)
+            raise
 
 
 def _join(learn: Learner, caller: str) -> tuple[Communicator, DDPCallback | None]:

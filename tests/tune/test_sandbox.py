@@ -291,3 +291,16 @@ def test_a_callback_may_start_a_pass_of_its_own_which_counts_as_its_cost_and_sav
     assert report.items_per_second * sum(report.phases[0].values()) == pytest.approx(4)
     assert learn.bs_find(max_bs=2, time_limit=1e-6, show_plot=False).bs == 2
     assert list(Path().iterdir()) == []
+
+
+def test_an_error_in_a_trial_names_the_callbacks_that_were_left_out(capsys):
+    class Teacher(Callback):
+        def before_fit(self):
+            self.learn.temperature = 2
+
+        def after_fit(self):
+            del self.learn.temperature
+
+    with pytest.raises(AttributeError, match="temperature"):
+        learner(cbs=[Teacher(), Callback(after_loss=lambda cb: cb.temperature)]).diagnose(time_limit=1e-6)
+    assert "left out Teacher" in capsys.readouterr().out

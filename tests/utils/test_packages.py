@@ -1,4 +1,4 @@
-"""A module's code belongs to a run wherever it is installed."""
+"""A module's code belongs to a run, and its objects to the learner, wherever it is installed."""
 
 import importlib
 import sys
@@ -9,7 +9,15 @@ from fastbatch import ResumeCallback
 from tests.helpers.support import learner
 
 SOURCE = """
+from fastai.callback.core import Callback
 from torch.nn.functional import cross_entropy
+
+class Counter:
+    steps = 0
+
+class Counting(Callback):
+    def __init__(self): self.counter = Counter()
+    def before_step(self): self.counter.steps += 1
 
 def loss(pred, y): return {factor} * cross_entropy(pred, y)
 """
@@ -34,3 +42,10 @@ def test_an_edit_of_its_loss_is_another_run(install):
     learner(loss_func=install().loss, cbs=ResumeCallback("run")).fit(1)
     with pytest.raises(ValueError, match="loss"):
         learner(loss_func=install(factor=20).loss, cbs=ResumeCallback("run")).fit(1)
+
+
+def test_a_trial_restores_the_helpers_of_its_callback(install):
+    learn = learner(cbs=install().Counting())
+    learn.fit(1)
+    learn.diagnose(time_limit=0.1)
+    assert learn.counting.counter.steps == len(learn.dls.train)
