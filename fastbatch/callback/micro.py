@@ -10,7 +10,7 @@ from fastbatch.distributed.sync_bn import find_sync_bn_layers, trains_batch_norm
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.wrapper import Body, Position
 from fastbatch.output import say
-from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
+from fastbatch.step.micro_batches import MicroBatching, MicroBatchRunner, is_stateful
 from fastbatch.step.step import Step
 from fastbatch.utils import checks
 from fastbatch.utils.parameters import named_parameters
@@ -19,7 +19,7 @@ from fastbatch.utils.patches import patched
 _MIN_BS_OF_BATCH_NORM = 16
 
 
-class MicroBatchCallback(HookedCallback):
+class MicroBatchCallback(MicroBatching, HookedCallback):
     """Divides each batch into micro-batches that fit in memory. The update is the same, except with BatchNorm."""
 
     position = Position.MICRO_BATCH
@@ -36,7 +36,7 @@ class MicroBatchCallback(HookedCallback):
         )
         self.min_bs = None if min_bs is None else checks.whole_number("min_bs", min_bs)
         fixed = None if self.micro_bs == "auto" else int(self.micro_bs)
-        self.sizes: dict[str, int | None] = {"train": fixed, "valid": fixed}  # None: whole batches have fitted so far
+        self.sizes = {"train": fixed, "valid": fixed}
         self._runner: MicroBatchRunner | None = None
         self._gradients_held = True
 

@@ -16,7 +16,7 @@ from fastbatch.loop.doubling_rules import masks_padding
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.last_pass import start_log
 from fastbatch.loop.wrapper import Body, OneBatch, Position, Wrapper
-from fastbatch.step.micro_batches import MicroBatchRunner, is_stateful
+from fastbatch.step.micro_batches import MicroBatching, MicroBatchRunner, is_stateful
 from fastbatch.step.out_of_memory import free_attempt, is_out_of_memory
 from fastbatch.step.way import loaded_item_count
 from fastbatch.utils import nested
@@ -98,13 +98,13 @@ def guard_pass(consumer: Consumer, dl: PlannedLoader) -> Iterator[None]:
     start_log(learn, dl)
     guards: list[Wrapper] = [_WorkerGuard(dl)] if dl_state.options.num_workers else []
     if dl_state.options.val_mult is not None and not learn.training:
-        micro = next((cb for cb in learn.cbs if getattr(type(cb), "position", None) is Position.MICRO_BATCH), None)
+        micro = next((cb for cb in learn.cbs if isinstance(cb, MicroBatching)), None)
         if micro is None:
             guards.append(_ValidationGuard(learn, dl))
         if dl_state.half:
             builds_alike = dl_state.source.builds_rows_alike(masks_padding(learn.model))
             iterator.in_halves = consumer.has_stock_loop and not builds_alike
-            guards.append(DoubledBatches(learn, iterator, micro and micro.sizes["valid"]))
+            guards.append(DoubledBatches(learn, iterator, micro.sizes["valid"] if micro else None))
     with ExitStack() as stack:
         for guard in guards:
             stack.enter_context(Hooks.of(learn).attached(guard))

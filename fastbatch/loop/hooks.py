@@ -107,8 +107,11 @@ class Hooks(LoopState):
             vars(self.learn).pop(self.ATTRIBUTE, None)
             return
         vars(self.learn)[self.ATTRIBUTE] = self
-        if not (self.stages and self.patcher.slots):  # in mid-stage, a method may be patched for the moment
-            self.patcher.install([LOOP_METHODS["stage"], *_HOOK_POINTS, *_OF_THE_STEP, *PUBLIC_METHODS])
+        wraps_public = any(type(wrapper).wrap_method is not Wrapper.wrap_method for wrapper in self.wrappers)
+        public = PUBLIC_METHODS if wraps_public else ("add_cbs", "export")
+        names, installed = {LOOP_METHODS["stage"], *_HOOK_POINTS, *_OF_THE_STEP, *public}, self.patcher.slots.keys()
+        # In mid-stage, a method that is not our slot may have been patched only for the moment.
+        self.patcher.install(sorted(names - installed if self.stages else names | installed))
         for name, slot in self.patcher.slots.items():
             inner = self._stand_ins.get(name, slot.own)
             if name in _HOOK_POINTS:
@@ -169,6 +172,7 @@ class Hooks(LoopState):
     def _hidden(self) -> Iterator[None]:
         """Hide every object of ours inside the block, so that an export opens where fastbatch is not installed."""
         learn = self.learn
+        self._connect()  # a method that the user has set since may hold one of our slots
         ours: list[Any] = [cb for cb in learn.cbs if isinstance(cb, Wrapper)]
         # fastai's export clears the batch and replaces the optimizer, which must not happen on one rank in mid-fit.
         cleared = ("dls", "opt", "dl", "xb", "yb", "pred", "loss")

@@ -1,5 +1,6 @@
 """Replacing methods of one `Learner` instance. The class, and other learners, are not touched."""
 
+import inspect
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,10 +17,16 @@ from fastbatch.utils.patches import patched, without
 class Slot:
     """What the learner holds in place of a method. It stays while wrappers come and go, so a user may wrap it."""
 
-    def __init__(self, assigned: Method | None, stock: Method) -> None:
+    def __init__(self, assigned: Method | None, stock: "partial[Any]") -> None:
         self.assigned = assigned  # the method that the user had set on the instance
         self.own = assigned or stock
+        shown = assigned or stock.func
+        self.__name__, self.__doc__ = getattr(shown, "__name__", ""), shown.__doc__
         self.wrapped: Method | None = None  # `own` inside the wrappers; None once the learner has another slot
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self.wrapped or self.own)(*args, **kwargs)

@@ -34,6 +34,12 @@ def is_stateful(model: Any) -> bool:
     return hasattr(model, "reset") and not any(isinstance(module, SentenceEncoder) for module in model.modules())
 
 
+class MicroBatching:
+    """A callback that divides batches. By this base class, lower layers need not import `MicroBatchCallback`."""
+
+    sizes: dict[str, int | None]  # for "train" and "valid"; None while whole batches have fitted
+
+
 class MicroBatchRunner:
     """Runs one batch in micro-batches, by having the step's way call `compute`: the learner's forward, loss and update.
 

@@ -1,6 +1,7 @@
 """Wrappers nest by position, live with methods that the user sets, and leave the learner as it was."""
 
 import copy
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,21 @@ def test_a_misspelt_hook_point_is_refused():
         class Slow(HookedCallback):
             def wrap_fits(self, inner):
                 inner()
+
+
+@pytest.mark.parametrize("cb", [BatchSizeCallback, DDPCallback])
+def test_public_methods_keep_their_help_and_one_that_is_set_later_is_exported(cb):
+    learn, stock = learner(cbs=cb()), learner()
+    for name in ("export", "load", "predict"):
+        ours, theirs = getattr(learn, name), getattr(stock, name)
+        assert (ours.__name__, ours.__doc__, signature(ours)) == (name, theirs.__doc__, signature(theirs))
+    learn.fit(1)
+    learn.predict = abs
+    learn.export("model.pkl")
+    assert load_learner("model.pkl").predict is abs
+
+
+def test_a_new_callback_may_share_the_position_of_micro_batching():
+    beside = type("Beside", (HookedCallback,), {"position": Position.MICRO_BATCH})
+    found = [learner(point_dls(val_bs=None), cbs=cbs).validate() for cbs in ([beside()], [])]
+    assert found[0] == found[1]
