@@ -22,7 +22,8 @@ from fastbatch.utils import packages, rng
 from fastbatch.utils.introspection import closure_values, names_used, nested_code, slot_names
 
 _MAX_LENGTH = 256  # a longer collection holds data, not transforms
-_MAX_OBJECTS = 10_000
+_MAX_OBJECTS = 30_000
+_MAX_WITH_CODE = 10_000  # from here on only attributes are followed, which a large library's code would crowd out
 _COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
 _DATA = (str, bytes, int, float, type(None), PurePath, np.generic, pd.DataFrame, pd.Series, pd.Index)
 _NOT_OWNED = (Learner, Callback)  # these refer to nearly everything
@@ -39,8 +40,9 @@ def find_generators(owner: Any, ignored: Sequence[Any] = ()) -> list[Any]:
         for obj in level:
             by_type[type(obj)].append(obj)  # `isinstance` would believe a proxy's `__class__`
         level = []
+        skipped = (*_DATA, *_NOT_OWNED, *((type, FunctionType) if len(seen) >= _MAX_WITH_CODE else ()))
         for kind, group in by_type.items():
-            if issubclass(kind, _DATA + _NOT_OWNED):
+            if issubclass(kind, skipped):
                 continue
             new = {id(obj): obj for obj in group if id(obj) not in seen}
             seen.update(new)
@@ -88,12 +90,12 @@ def _members(obj: Any) -> list[Any]:
 
 def _of_class(kind: type) -> list[Any]:
     members = vars(kind)
-    if packages.may_alter(packages.package_of(kind)):
+    if packages.is_user_package(packages.package_of(kind)):
         return [*(value for name, value in members.items() if _may_load_items(name, value)), *kind.__bases__]
     if packages.package_of(kind) != "fastai":  # which invites users to add methods to its classes
         return []
     functions = (value for value in members.values() if type(value) is FunctionType)
-    added = [f for f in functions if packages.may_alter(packages.package_of(f))]
+    added = [f for f in functions if packages.is_user_package(packages.package_of(f))]
     return [*added, members.get("encodes"), *kind.__bases__]
 
 
@@ -107,7 +109,7 @@ def _of_function(f: FunctionType) -> list[Any]:
     """Return the defaults and the closure of `f` and, if it is the user's, the variables of modules that it names."""
     found: list[Any] = [f.__defaults__, f.__kwdefaults__, *closure_values(f)]
     # Its globals tell where it was written: `functools.wraps` gives a wrapper the `__module__` of what it wraps.
-    if not packages.may_alter(str(f.__globals__.get("__name__")).partition(".")[0]):
+    if not packages.is_user_package(str(f.__globals__.get("__name__")).partition(".")[0]):
         return found
     names = dict.fromkeys(name for code in nested_code(f.__code__) for name in code.co_names)
     found += [vars(f), *map(f.__globals__.get, names_used(f.__code__, "LOAD_GLOBAL"))]

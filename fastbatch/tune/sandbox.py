@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,6 @@ from fastbatch.sampler import DistributedBatchSampler
 from fastbatch.tune.left_out import END_EVENTS, is_left_out, is_users
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
-from fastbatch.utils.packages import is_user_package, package_of
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import COLLECTIONS, DATA, FEW, MAPPINGS, Rollback
 
@@ -133,20 +132,16 @@ class _Snapshot(Rollback):
     """
 
     def __init__(self, learn: Learner, sources: Iterable[Source], ignored: Iterable[Any]) -> None:
-        super().__init__()
         self._seen = {id(obj): obj for obj in ignored}  # held, so that no id is reused during the walk
         self._data: list[Any] = list(sources)
         self._datasets = {id(source.dl.dataset) for source in self._data}
-        parts = *learn.cbs, learn.model, learn.loss_func, *(source.dl.dataset for source in self._data)
-        definitions = (part if isinstance(part, FunctionType) else type(part) for part in parts)
-        self._packages = set(filter(is_user_package, map(package_of, definitions)))  # even if they are installed
+        super().__init__([*learn.cbs, learn.model, learn.loss_func, *(source.dl.dataset for source in self._data)])
         # Data comes second: a transform that holds the model must not be the way by which that is first reached.
         self._walk([learn, *learn.model.parameters(), *learn.model.buffers()], self.note)
         self._walk(self._data, self._note_data)
 
     def opens(self, kind: type) -> bool:
-        is_helper = package_of(kind) in self._packages and not issubclass(kind, type)
-        return is_helper or issubclass(kind, _OURS) or super().opens(kind)
+        return issubclass(kind, _OURS) or super().opens(kind)
 
     def _walk(self, pending: list[Any], note: Callable[[Any], Iterable[Any]]) -> None:
         while pending:

@@ -35,7 +35,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def names_used(code: CodeType, *opnames: str) -> tuple[str, ...]:
     """Return the names that instructions such as "LOAD_GLOBAL" act on in `nested_code(code)`: in order, once each."""
     instructions = (instruction for each in nested_code(code) for instruction in dis.get_instructions(each))

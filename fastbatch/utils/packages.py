@@ -7,11 +7,12 @@ from types import FunctionType
 from typing import Any
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-#: The libraries that we know. A name that scripts give to their own modules, such as `datasets`, must not be listed.
+#: The libraries that we know. A name that scripts give to their own modules must not be listed.
 _LIBRARIES = sys.stdlib_module_names | {
     *("fastbatch", "fastai", "fastcore", "fastprogress", "fasttransform", "plum", "beartype", "typing_extensions"),
     *("torch", "torchaudio", "torchdata", "torchmetrics", "torchvision"),
     *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "h5py", "spacy"),
+    *("boto3", "botocore", "dask", "fsspec", "librosa", "numba", "polars", "sympy", "xarray"),
     *("PIL", "albumentations", "cv2", "kornia", "skimage"),
     *("accelerate", "huggingface_hub", "peft", "timm", "tokenizers", "transformers", "tsai"),
     *("clearml", "comet_ml", "loguru", "mlflow", "neptune", "optuna", "rich", "tensorboardX", "tqdm", "wandb"),
@@ -44,15 +45,15 @@ def package_of(definition: Any) -> str:
 
 def is_user_package(package: str) -> bool:
     """Whether `package` is a script, a notebook or any other code than that of the libraries that we know."""
-    return package not in _LIBRARIES
+    is_hugging_face = package == "datasets" and "datasets.arrow_dataset" in sys.modules  # scripts use that name too
+    return package not in _LIBRARIES and not is_hugging_face
 
 
 @cache
 def may_alter(package: str) -> bool:
-    """Whether we may seed the generators of `package`'s modules, and set the attributes of its plain objects.
+    """Whether we may set the attributes of any plain object of `package`, which is so for the user's own modules.
 
-    Only the user's own project is treated so. No list holds every library, and an installed one may keep a connection
-    in such an object, or name its files from such a generator.
+    No list holds every library, and an installed one may keep a token, or the position of a pipe, in such an object.
     """
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_installed = package != "__main__" and (file.startswith(_INSTALLED) or "-packages" in file)

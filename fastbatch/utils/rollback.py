@@ -37,8 +37,11 @@ class Rollback:
     Objects keep their identity, so whoever holds one sees it restored. Tensors are copied to the CPU.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parts: Iterable[Any]) -> None:
+        """`parts` are what the user gave us. Helpers from their packages are saved, wherever those are installed."""
         self.undo: list[Callable[[], Any]] = []
+        definitions = (part if type(part) is FunctionType else type(part) for part in parts)
+        self._packages = set(filter(packages.is_user_package, map(packages.package_of, definitions)))
 
     def restore(self) -> None:
         """Write everything back. This may be called more than once."""
@@ -47,7 +50,8 @@ class Rollback:
 
     def opens(self, kind: type) -> bool:
         """Whether the attributes of instances of `kind` are saved."""
-        return _is_part_of_training(kind)
+        is_helper = packages.package_of(kind) in self._packages and not issubclass(kind, type)
+        return is_helper or _is_part_of_training(kind)
 
     def note(self, obj: Any) -> Iterable[Any]:
         """Save `obj` itself, and return the objects that it refers to, which the caller may save too."""
@@ -78,7 +82,7 @@ def rolled_back(*objects: Any) -> Iterator[None]:
     Left out are the parameters, large arrays, datasets and learners that they refer to, and what is inside the members
     of a long collection.
     """
-    rollback, pending = Rollback(), list(objects)
+    rollback, pending = Rollback(objects), list(objects)
     seen: dict[int, Any] = {}  # the objects are held, so that no id is reused
     while pending:
         obj = pending.pop()

@@ -42,6 +42,11 @@ def from_albumentations():
     return lambda: augment(image=np.full((2, 2, 3), 0.5, np.float32))["image"].sum()
 
 
+def deep_beside_much_code():
+    code, nest = [[lambda: None for _ in range(200)] for _ in range(60)], [[[[[[random.Random(1)]]]]]]
+    return lambda: len(code) * nest[0][0][0][0][0][0].random()
+
+
 def from_torch():
     generator = torch.Generator()
     return lambda: torch.rand((), dtype=torch.float64, generator=generator).item()
@@ -56,6 +61,7 @@ DRAWS = {
     "in a global": lambda: lambda: GLOBAL.random(),
     "made on first use": MadeOnFirstUse,
     "albumentations": from_albumentations,
+    "deep beside much code": deep_beside_much_code,
 }
 
 
