@@ -201,5 +201,7 @@ def test_a_test_set_is_whole_and_in_order_whatever_validation_does():
     dls = rebatch(DataLoaders(TfmdDL(points(21), bs=4, num_workers=0), valid))
     assert torch.cat([i for i, _ in dls.test_dl(Counting(10))]).tolist() == list(range(10))
     assert len(dls.test_dl(Counting(10), drop_last=True)) == 2
-    other = dls.valid.new(Spoiled(SkipItemException), bs=8, shuffle=False)  # not a test set, so it is like validation
+    with pytest.raises(ItemError, match="no row for item 5"):
+        list(dls.valid.new(Spoiled(SkipItemException)))
+    other = dls.train.new(Spoiled(SkipItemException), bs=8, drop_last=True)  # not a test set, so it may have gaps
     assert [len(x) for x, _ in other] == [7, 7]
