@@ -28,6 +28,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
+from types import ModuleType
 from typing import Any
 
 import fastai.callback.tracker
@@ -186,9 +187,10 @@ def load_files_with(fetch: Callable[[Any], Any]) -> None:
 def _replace_in_every_module(stock: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     """Replace a function of fastai's, which star imports have put into many modules, the user's among them."""
     replacement = wraps(stock)(replacement)
-    for module in list(sys.modules.values()):
-        if inspect.getattr_static(module, stock.__name__, None) is stock:  # `getattr` would wake lazy modules
-            setattr(module, stock.__name__, replacement)
+    for module in [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]:
+        names = object.__getattribute__(module, "__dict__")  # `vars` would wake lazy modules
+        if names.get(stock.__name__) is stock:
+            names[stock.__name__] = replacement
 
 
 # Fits and their output
