@@ -40,9 +40,9 @@ def find_generators(owner: Any, ignored: Sequence[Any] = ()) -> list[Any]:
         for obj in level:
             by_type[type(obj)].append(obj)  # `isinstance` would believe a proxy's `__class__`
         level = []
-        skipped = (*_DATA, *_NOT_OWNED, *((type, FunctionType) if len(seen) >= _MAX_WITH_CODE else ()))
+        skipped_code = (type, FunctionType) if len(seen) >= _MAX_WITH_CODE else ()
         for kind, group in by_type.items():
-            if issubclass(kind, skipped):
+            if issubclass(kind, (_DATA, _NOT_OWNED, skipped_code)):
                 continue
             new = {id(obj): obj for obj in group if id(obj) not in seen}
             seen.update(new)
