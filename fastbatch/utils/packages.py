@@ -43,10 +43,14 @@ def package_of(definition: Any) -> str:
     return module.partition(".")[0]
 
 
+def is_hugging_face_datasets(package: str) -> bool:
+    """Whether `package` is that library. Scripts give its name to modules of their own too."""
+    return package == "datasets" and "datasets.arrow_dataset" in sys.modules
+
+
 def is_user_package(package: str) -> bool:
     """Whether `package` is a script, a notebook or any other code than that of the libraries that we know."""
-    is_hugging_face = package == "datasets" and "datasets.arrow_dataset" in sys.modules  # scripts use that name too
-    return package not in _LIBRARIES and not is_hugging_face
+    return package not in _LIBRARIES and not is_hugging_face_datasets(package)
 
 
 @cache

@@ -9,7 +9,7 @@ from fastai.data.core import DataLoaders
 from torch.utils.data import DataLoader
 
 from fastbatch import ResumeCallback, dls_from_dsets, rebatch
-from tests.helpers.support import learner
+from tests.helpers.support import learner, points
 
 SOURCE = """
 import numpy as np
@@ -87,3 +87,15 @@ def test_counting_batches_restores_the_helpers_of_its_sampler(install):
     ours = rebatch(DataLoaders(ours, DataLoader(items)), num_workers=0).train
     assert len(ours) == 4
     assert [x.tolist() for x, _ in ours] == [x.tolist() for x, _ in stock]
+
+
+def test_the_fingerprint_counts_in_a_module_of_the_users_that_is_named_datasets(monkeypatch):
+    monkeypatch.delitem(sys.modules, "datasets.arrow_dataset", raising=False)
+
+    def fit(fingerprint):
+        items = type("Items", (list,), {"__module__": "datasets", "fingerprint": fingerprint})(points(16))
+        learner(dls_from_dsets(items, points(8), bs=4, num_workers=0, seed=0), cbs=ResumeCallback("run")).fit(1)
+
+    fit("first")
+    with pytest.raises(ValueError, match="fingerprint"):
+        fit("second")

@@ -55,7 +55,7 @@ def checksums(source: Source) -> Checksums:
     for name in ("fingerprint", "_fingerprint"):  # Hugging Face's is random after some kinds of `map`
         own = vars(dataset).get(name) if hasattr(dataset, "__dict__") else None
         own = own or (getattr(type(dataset), name, None) and getattr(dataset, name))
-        if isinstance(own, str | int) and packages.package_of(type(dataset)) != "datasets":
+        if isinstance(own, str | int) and not packages.is_hugging_face_datasets(packages.package_of(type(dataset))):
             result[f"dataset.{name}"] = 1, zlib.crc32(str(own).encode())
     return result
 
