@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from fastbatch.data.images.decoding import decode
 from fastbatch.errors import ItemError
 from tests.data.helpers import forbidden
 from tests.helpers.processes import on_ranks
+from tests.helpers.signalled import exit_code, job
 from tests.helpers.support import Noisy, Stream, convnet, image_block, learner, make_images, points, weights
 
 RELOADED = 8  # the items that are compared with their cached copies before each pass
@@ -90,8 +92,12 @@ def epoch(dls):
 
 def cache_files(pid="self"):
     """Return the memory of each cache file that a process holds."""
-    links = [link for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()]
-    return {os.readlink(link): link.stat().st_blocks * 512 for link in links if "fastbatch-cache" in os.readlink(link)}
+    files = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # after a pass, the threads of torch's queues are still closing their pipes
+            if "fastbatch-cache" in (name := os.readlink(link)):
+                files[name] = link.stat().st_blocks * 512
+    return files
 
 
 class Speckle(Transform):
@@ -437,12 +443,8 @@ def test_a_kill_leaves_nothing_behind():
         Path("held").write_text("\n".join(cache_files().keys() - inherited))
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if not (pid := os.fork()):
-        try:
-            fill_and_die()
-        finally:
-            os._exit(1)
-    assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+    with job(fill_and_die) as process:
+        assert exit_code(process) == -signal.SIGKILL
     held = Path("held").read_text().splitlines()
     assert len(held) == 2  # the items, and the budget
     assert all(name.startswith("/memfd:") for name in held)  # memory with no name in any folder
