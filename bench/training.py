@@ -2,9 +2,8 @@
 
 import io
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -26,7 +25,7 @@ from bench import data
 from bench.timing import Result, Row, Spread, measure, rate, rows
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dsets, launch
 
-_STEPS, _TURNS = 8, 4  # the steps in a timed DDP epoch, and how many of each kind a round has
+_STEPS, _TURNS = 16, 3  # the steps in a DDP epoch, and how many timed epochs a round has with each loss
 
 
 def learner(dls: Any, model: nn.Module, **kwargs: Any) -> Any:
@@ -50,67 +49,72 @@ def convnet(*layers: tuple[int, int, int]) -> nn.Module:
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 2))
 
 
-def _by_hand(model: nn.Module, items: TensorDataset) -> Callable[[], None]:
+def _by_hand(model: nn.Module, items: TensorDataset) -> Iterator[None]:
+    """Take one step of a plain DDP loop for each `next`."""
     model = DistributedDataParallel(model)
     sampler: DistributedSampler[Any] = DistributedSampler(items)
     loader, optimizer = DataLoader(items, data.BS, sampler=sampler), torch.optim.SGD(model.parameters(), 0.01)
-
-    def epoch() -> None:
+    while True:
         sampler.set_epoch(sampler.epoch + 1)
         for x, y in loader:
             cross_entropy(model(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
-
-    return epoch
+            yield
 
 
 class _TakingTurns(Callback):
-    """Times each epoch of a fit, with a known loss and the user's in turn, and a hand-written one between."""
+    """Follows each step of a fit with a hand-written one. Epochs have a known loss and the user's in turn."""
 
-    def __init__(self, by_hand: Callable[[], None], items: int) -> None:
-        self.by_hand, self.items = by_hand, items
-        self.losses = CrossEntropyLossFlat(), lambda pred, y: cross_entropy(pred, y)
-        self.rates: list[list[float]] = []  # of the hand-written loop, the known loss and the user's
+    def __init__(self, by_hand: Iterator[None]) -> None:
+        self.by_hand = by_hand
+        self.losses_in_turn = CrossEntropyLossFlat(), lambda pred, y: cross_entropy(pred, y)
+        self.seconds: list[tuple[float, float]] = []  # of each epoch: the fit's own, and the hand-written loop's
 
     def before_epoch(self) -> None:
-        if not self.epoch % 2:
-            self.rates.append([rate(self.items, self.by_hand), 0.0, 0.0])
-        self.which = (self.epoch + self.epoch // 2) % 2
-        self.learn.loss_func, self.start = self.losses[self.which], time.perf_counter()
+        self.learn.loss_func = self.losses_in_turn[self.epoch % 2]
+        self.start, self.theirs = time.perf_counter(), 0.0
+
+    def after_batch(self) -> None:
+        start = time.perf_counter()
+        next(self.by_hand)
+        self.theirs += time.perf_counter() - start
 
     def after_epoch(self) -> None:
-        self.rates[-1][1 + self.which] = self.items / (time.perf_counter() - self.start)
+        self.seconds.append((time.perf_counter() - self.start - self.theirs, self.theirs))
 
 
 def ddp(folder: Path) -> list[Row]:
-    """Alternate short epochs on the same ranks, since the differences are smaller than the machine's drift."""
+    """Alternate single steps on the same ranks, since the machine drifts within seconds by more than they differ."""
+    epoch_items = _STEPS * data.BS * 2
 
-    def on_a_rank() -> list[list[float]]:
+    def on_a_rank() -> list[float]:
+        """Return the items a second with the known loss, by hand beside it, with the user's, and by hand beside it."""
         torch.set_num_threads(1)
         layers = (32, 3, 1), (64, 3, 1), (128, 3, 2), (256, 3, 2), (256, 3, 1)
-        items = _random_items(_STEPS * data.BS * 2, 3, 32, 32)
-        turns = _TakingTurns(_by_hand(convnet(*layers), items), len(items))
+        items = _random_items(epoch_items, 3, 32, 32)
+        turns = _TakingTurns(_by_hand(convnet(*layers), items))
         dls = dls_from_dsets(items, bs=data.BS, num_workers=0, seed=0, device="cpu")
         fit(learner(dls, convnet(*layers), cbs=[DDPCallback(), turns]), 2 * (1 + _TURNS))
-        return turns.rates[1:]  # the first steps pay for set-up
+        seconds = torch.tensor(turns.seconds).view(-1, 4)[1:]  # the first steps pay for set-up
+        return (epoch_items / seconds.mean(0)).tolist()
 
-    def variant() -> Iterator[list[list[float]]]:
+    def variant() -> Iterator[list[float]]:
         yield []  # every round has fresh ranks, which warm up by themselves
         while True:
             yield launch(on_a_rank, nprocs=2)
 
-    case, names = "DDP on 2 ranks, one thread each", ("hand-written loop", "`DDPCallback`", "with a loss of your own")
-    measured = measure({case: variant})[case]
-    columns = zip(*(rates for turns in measured.values for rates in turns), strict=True)
-    by_hand, known, own = (Result(list(column), measured.peak_mb) for column in columns)
-    results = dict(zip(names, (by_hand, known, own), strict=True))
-    table = [replace(row, peak_mb=None) for row in rows(case, results).values()]
-    of_known = own.over(known).median
+    case = "DDP on 2 ranks, one thread each"
+    rounds = measure({case: variant})[case].values
+    known, by_hand, own, beside_own = (Result(list(column), 0) for column in zip(*rounds, strict=True))
+    known_ratio, own_ratio = known.over(by_hand), own.over(beside_own)
+    of_known = own_ratio.median / known_ratio.median
     return [
-        table[0],
-        table[1].with_torch_ratio(known.over(by_hand), least=0.97),
-        table[2].with_target(f"≥ 0.9 × the known loss (it is {of_known:.2f})", of_known >= 0.9),
+        Row(case, "hand-written loop", Spread.of(by_hand.values)),
+        Row(case, "`DDPCallback`", Spread.of(known.values), ratio=known_ratio).with_torch_ratio(known_ratio, 0.97),
+        Row(case, "with a loss of your own", Spread.of(own.values), ratio=own_ratio).with_target(
+            f"≥ 0.9 × the known loss (it is {of_known:.2f})", of_known >= 0.9
+        ),
     ]
 
 
