@@ -34,7 +34,7 @@ from fastbatch.distributed.local import lacks_ddp
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.output import say
-from fastbatch.utils import pickling, rng, signals
+from fastbatch.utils import forking, pickling, rng, signals
 from fastbatch.utils.log import logger
 
 T = TypeVar("T")
@@ -113,14 +113,15 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
 
 def _backward_works_after_fork() -> bool:
     """Try it. torch refuses once autograd has started threads, as it does after `torch.compile` even without a GPU."""
-    if not (pid := os.fork()):
-        code = 1
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                torch.ones((), requires_grad=True).neg().backward()
-            code = 0
-        finally:
-            os._exit(code)
+    with forking.gc_disabled():
+        if not (pid := os.fork()):
+            code = 1
+            try:
+                with torch.inference_mode(False), torch.enable_grad():
+                    torch.ones((), requires_grad=True).neg().backward()
+                code = 0
+            finally:
+                os._exit(code)
     return os.waitpid(pid, 0)[1] == 0
 
 
@@ -138,6 +139,7 @@ def _release_openmp() -> None:
 def _run_rank(rank: int, job: _Job) -> None:
     code = 1
     try:
+        forking.collect_only_new_objects()
         multiprocessing.set_start_method(job.start_method, force=True)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -172,7 +174,8 @@ def _call_as_rank(rank: int, job: _Job) -> Any:
     _join_process_group(rank, job.world, job.folder)
     call = job.call or pickle.loads((job.folder / "call").read_bytes())
     rng.set_state(job.rng_state)
-    torch.cuda.manual_seed_all(torch.initial_seed())  # so that the parent's `set_seed` governs the GPU too
+    with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too, and a later launch draws other numbers
+        torch.cuda.manual_seed_all(rng.draw_seed())
     _watch_fits(job.world, job.folder)
     result = call()
     # An NCCL collective returns once it is queued, and the other ranks would wait for ever for one that never runs.
@@ -245,8 +248,9 @@ def _supervise(ranks: list[Any], job: _Job) -> None:
     grace, show_output = _GRACE_AFTER_FAILURE, noop if job.output is None else job.output.show
     with signals.on_sigterm(on_sigterm):
         try:
-            for process in ranks:
-                process.start()
+            with forking.gc_disabled():
+                for process in ranks:
+                    process.start()
             while (running := [p for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
                 wait([p.sentinel for p in running], timeout=0.2)  # a rank's workers keep its sentinel open
                 show_output()

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from fastbatch import WorkersCallback, dls_from_dblock, dls_from_dsets, rebatch, resources
 from tests.data.helpers import column, running
 from tests.helpers.planted import garbage_for_children
+from tests.helpers.processes import on_ranks
 from tests.helpers.support import Counting, Noisy, image_block, learner, mlp, point_dls, points, weights
 
 OFFSET = 0
@@ -298,7 +299,7 @@ def test_rebatch_keeps_a_chosen_count_and_takes_only_fastais_default_for_auto(ma
     assert [dl.num_workers for dl in rebatch(dls, num_workers=3)] == [3, 0]
 
 
-def test_a_new_worker_collects_none_of_its_parents_garbage():
+def test_a_new_worker_or_rank_collects_none_of_its_parents_garbage():
     """On a GPU that garbage holds pinned batches, and freeing one aborts a forked process."""
 
     class Pinned:
@@ -311,6 +312,7 @@ def test_a_new_worker_collects_none_of_its_parents_garbage():
     dls = point_dls(num_workers=1)
     with garbage_for_children(Pinned):
         assert len(list(dls.train)) == 5
+        assert on_ranks(lambda: gc.collect() >= 0, 2) == [True, True]
 
 
 def test_a_pinned_batch_is_copied_to_a_gpu_without_blocking(monkeypatch):

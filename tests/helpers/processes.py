@@ -18,6 +18,7 @@ import pytest
 import torch.distributed as dist
 
 from fastbatch import launch
+from fastbatch.utils import forking
 from tests.helpers.support import assert_close
 
 TESTS = Path(__file__).parents[1]
@@ -45,6 +46,7 @@ def with_variables(fn, *envs, timeout=200):
     """Return what `fn()` gives or raises in one forked process for each set of variables. They have no group yet."""
 
     def run(number, env):
+        forking.collect_only_new_objects()
         os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **{name: str(value) for name, value in env.items()}})
         try:
             outcome = fn()
@@ -56,8 +58,9 @@ def with_variables(fn, *envs, timeout=200):
     folder, deadline = Path.cwd(), time.monotonic() + timeout
     processes = [multiprocessing.get_context("fork").Process(target=run, args=pair) for pair in enumerate(envs)]
     try:
-        for process in processes:
-            process.start()
+        with forking.gc_disabled():
+            for process in processes:
+                process.start()
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
         assert [process.exitcode for process in processes] == [0] * len(envs)

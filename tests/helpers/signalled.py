@@ -12,6 +12,7 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 
 from fastbatch import ResumeCallback, dls_from_dsets
+from fastbatch.utils import forking
 from tests.helpers.processes import wait_until
 
 
@@ -20,11 +21,13 @@ def job(f, *args):
     """`f(*args)` in a process group of its own, of which nothing is left afterwards."""
 
     def run():
+        forking.collect_only_new_objects()
         os.setsid()
         f(*args)
 
     process = multiprocessing.get_context("fork").Process(target=run)
-    process.start()
+    with forking.gc_disabled():
+        process.start()
     try:
         yield process
     finally:

@@ -21,9 +21,9 @@ from fastbatch.data.steps import StepInfo
 from fastbatch.data.workers import starting
 from fastbatch.data.workers.failures import CONNECTION_ERRORS, explain_failure
 from fastbatch.data.workers.parcel import Parcel
-from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, gc_disabled, init_worker
+from fastbatch.data.workers.process import WorkerDataset, WorkerMessage, init_worker
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
-from fastbatch.utils import rng
+from fastbatch.utils import forking, rng
 from fastbatch.utils.log import logger
 
 _EXIT_CODES_WITHOUT_SERVER = {None, 0, 255, -signal.SIGTERM}  # of workers whose fork server SIGTERM has ended
@@ -154,7 +154,7 @@ class WorkerGroup:
     def _send(self, messages: Iterable[WorkerMessage | None], data: Builder | Parcel | None = None) -> None:
         """Have the workers drop any earlier messages and answer these. Start workers if there are none."""
         self._sampler.unsent = messages
-        with warnings.catch_warnings(), rng.fork_rng(), gc_disabled():
+        with warnings.catch_warnings(), rng.fork_rng(), forking.gc_disabled():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores suits I/O
             if self._loader is None:
                 self._start(data)

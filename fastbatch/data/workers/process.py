@@ -8,8 +8,7 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from fastbatch.data.workers.parcel import Parcel
 from fastbatch.data.workers.shared_buffers import SharedBufferPool
 from fastbatch.data.workers.transport import Prepickled
 from fastbatch.plan import derive_seed
-from fastbatch.utils import rng
+from fastbatch.utils import forking, rng
 
 
 class WorkerMessage(NamedTuple):
@@ -100,26 +99,9 @@ def _reopen_files() -> None:
                 os.close(reopened)
 
 
-@contextmanager
-def gc_disabled() -> Iterator[None]:
-    """Disable garbage collection while workers are forked. `init_worker` enables it in each, for new objects only.
-
-    Freeing an inherited tensor that is pinned or on a GPU would abort the worker, and any collection copies the pages
-    that it goes through.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def init_worker(worker_id: int) -> None:
     """Set up a new worker. This is the `worker_init_fn` of torch's loader, and the first of our code to run there."""
-    gc.freeze()
-    gc.enable()
+    forking.collect_only_new_objects()
     # Ctrl-C and a scheduler's SIGTERM reach the whole job, and it is for the main process to act on them. A program
     # that the dataset runs would inherit a signal that is ignored or blocked, but it does not inherit a handler.
     signal.signal(signal.SIGINT, lambda *_: None)
