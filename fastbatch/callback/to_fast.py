@@ -9,19 +9,22 @@ from fastcore.basics import patch
 
 from fastbatch.callback.ddp import DDPCallback
 from fastbatch.callback.fast_step import FastStepCallback
-from fastbatch.data.factories import rebatch
+from fastbatch.data.factories import rebatch, take_loaders
 from fastbatch.data.images.fast import fast_pipeline
 from fastbatch.data.images.opener import NotCoveredError
+from fastbatch.data.loader import PlannedLoader
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.wrapper import Body, Position
+from fastbatch.plan import derive_seed
+from fastbatch.utils import rng
 
 _OF_THESE_LOADERS = ("bs", "val_bs", "n", "val_n", "presize")  # later ones, as for larger images, keep their own
 
 
 @patch  # type: ignore[untyped-decorator]
 def to_fast(self: Learner, **options: Any) -> Learner:
-    """`rebatch` with `options` and `fast_images` where it applies, `FastStepCallback` and `DDPCallback`."""
-    self.dls = _fast(self.dls, options)
+    """`rebatch` in place with `options` and `fast_images` where it applies, `FastStepCallback` and `DDPCallback`."""
+    _make_fast(self.dls, options)
     self.remove_cb(FastLoaders)
     self.add_cb(FastLoaders(self.dls, {k: v for k, v in options.items() if k not in _OF_THESE_LOADERS}))
     for kind in (FastStepCallback, DDPCallback):
@@ -30,13 +33,14 @@ def to_fast(self: Learner, **options: Any) -> Learner:
     return self
 
 
-def _fast(dls: Any, options: dict[str, Any]) -> Any:
-    dls = rebatch(dls, **options)
+def _make_fast(dls: Any, options: dict[str, Any]) -> None:
+    """Change `dls` itself, since a script goes on to edit it under its own name, as in `dls.add_tfms(...)`."""
+    fast = rebatch(dls, **options)
     if "fast_images" not in options:
         with suppress(NotCoveredError):
-            fast_pipeline(dls.train.dl_state.source)
-            return rebatch(dls, fast_images=True)
-    return dls
+            fast_pipeline(fast.train.dl_state.source)
+            fast = rebatch(fast, fast_images=True)
+    take_loaders(dls, fast)
 
 
 class FastLoaders(HookedCallback):
@@ -48,11 +52,15 @@ class FastLoaders(HookedCallback):
         self.converted, self.options = dls, options
 
     def convert(self) -> None:
-        """Replace the learner's loaders, if they are new."""
-        learn = self.learn
-        if (given := learn.dls) is not self.converted:
-            learn.dls = self.converted = _fast(given, self.options)
-            pairs = zip(given.loaders, learn.dls.loaders, strict=True)
+        """Convert the learner's loaders, if they are new."""
+        learn, earlier = self.learn, self.converted
+        if learn.dls is not earlier:
+            given, last = learn.dls.loaders, earlier.loaders[0]
+            # The new order follows from the last. How far a fit has moved torch's generator depends on the ranks.
+            seed = derive_seed(last.dl_state.epoch_seed.peek(), "next loaders") if type(last) is PlannedLoader else None
+            with rng.fork_rng(seed):
+                _make_fast(learn.dls, self.options)
+            self.converted, pairs = learn.dls, zip(given, learn.dls.loaders, strict=True)
             learn.dl = next((new for old, new in pairs if old is vars(learn).get("dl")), vars(learn).get("dl"))
 
     def wrap_fit(self, inner: Body) -> None:

@@ -63,7 +63,7 @@ class Sandbox:
             for cb in learn.cbs:
                 if isinstance(cb, FastLoaders):  # as the next fit would
                     cb.convert()
-            self._dls, self.loaders = learn.dls, [_copy_loader(dl) for dl in learn.dls.loaders]
+            self._dls, self.loaders = copy(learn.dls), [_copy_loader(dl) for dl in learn.dls.loaders]
         with self.entered():
             #: Whether a fit iterates the stock training loader itself, as it does unless a callback of ours adjusts it.
             self.uses_stock_loader = not isinstance(self._for_pass(0), PlannedLoader)

@@ -15,6 +15,7 @@ from fastai.metrics import accuracy
 from fastai.optimizer import SGD, Adam
 from fastai.torch_core import set_seed
 from fastai.vision.augment import Resize
+from fasttransform import Transform
 from torch import nn
 
 from fastbatch import DDPCallback, FastStepCallback, ResumeCallback, launch, local_only, rebatch
@@ -185,3 +186,19 @@ def test_a_warning_that_every_rank_gives_is_shown_once_at_the_users_line(capfd):
     lines = capfd.readouterr().err.splitlines()
     (shared,) = (line for line in lines if "Warning: fast_images has no effect" in line)
     assert shared.startswith(__file__) and sum("Warning: only on rank" in line for line in lines) == 2
+
+
+def test_the_scripts_own_name_for_the_loaders_still_reaches_them_after_to_fast():
+    def run(convert):
+        first, later = stock_dls(shuffle=False), stock_dls(30, shuffle=False)
+        learn, results = convert(learner(first)), []
+        for dls in (first, later):
+            learn.dls = dls
+            learn.fit(1)
+            dls.train.bs, dls.valid = 5, stock_dls(n_valid=7).valid
+            dls.add_tfms([Transform(lambda x: 2 * x if x.is_floating_point() else x)], "after_batch")
+            learn.fit(1)
+            results += [weights(learn), learn.get_preds()]
+        return results
+
+    assert_close(run(lambda learn: learn.to_fast()), run(lambda learn: learn), 1e-6)
