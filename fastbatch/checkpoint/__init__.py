@@ -23,7 +23,7 @@ and setting name in it is part of the format. `stored_names` explains those that
                                 what a rerun must match once it is restored
     trainable, has_gradient, frozen_idx, in_eval_mode
                                 what is frozen, by parameter, group and layer
-    progress, recorder, smooth_loss, metrics, callbacks
+    progress, recorder, smooth_loss, valid_loss, metrics, callbacks
                                 the learner's counters, histories of losses and schedules, and running sums
     sync_bn                     `DDPCallback`'s option, which a rerun that leaves it out takes over if it is False
     logs                        the length of each appended CSV log

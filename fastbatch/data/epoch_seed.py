@@ -45,6 +45,11 @@ class EpochSeed:
         branch.root = self.seed if self.root is None else self.root
         return branch
 
+    @property
+    def branches(self) -> dict[str, int]:
+        """The number of the last branch for each purpose."""
+        return self._branches
+
     def get_state(self) -> Any:
         """Return plain values from which `set_state` repeats the passes to come."""
         return self.seed, self.passes

@@ -4,12 +4,17 @@ import io
 import pickle
 import pkgutil
 import sys
+from collections.abc import Callable, Collection, Sequence
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
 
 from fastbatch.utils.log import logger
+from fastbatch.utils.patches import patched
+
+_receiver = SimpleNamespace(known=())
 
 
 class Pickler(cloudpickle.Pickler):
@@ -36,17 +41,40 @@ def dumps(obj: Any) -> bytes:
     return buffer.getvalue()
 
 
-def pack(obj: Any) -> bytes:
-    """Return `obj` as bytes for `unpack`. It is slower than `dumps`, and meant for objects that may be on a GPU."""
-    buffer = io.BytesIO()
+def pack(obj: Any, known: Sequence[Any] = (), in_main: Collection[str] = ()) -> bytes:
+    """Return `obj` as bytes for `unpack`. It is slower than `dumps`, and meant for objects that may be on a GPU.
+
+    The receiver has its own `known` objects, and its own definitions with the names `in_main`, so those are not copied.
+    """
+    places = {id(each): i for i, each in enumerate(known)}
+
+    class Referring(Pickler):
+        def reducer_override(self, x: Any) -> Any:
+            if id(x) in places:
+                return _known, (places[id(x)],)
+            is_definition = issubclass(type(x), type | FunctionType)
+            if is_definition and x.__module__ in ("__main__", "__mp_main__") and x.__qualname__ in in_main:
+                return pkgutil.resolve_name, (f"__main__:{x.__qualname__}",)
+            return super().reducer_override(x)
+
+    buffer, module = io.BytesIO(), SimpleNamespace(Pickler=Referring, __name__=__name__)
     # torch's default, protocol 2, stores bytes as text: half as long again, and refused from 4 GiB.
-    torch.save(obj, buffer, pickle_module=sys.modules[__name__], pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    torch.save(obj, buffer, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
-def unpack(data: bytes | memoryview) -> Any:
-    """Return the object that was packed, with its tensors on the CPU: the receiver must not use the sender's GPU."""
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+def _known(place: int) -> Any:
+    return _receiver.known[place]
+
+
+def unpack(data: bytes | memoryview, known: Sequence[Any] = (), move: Callable[[Any], Any] | None = None) -> Any:
+    """Return the object that was packed. What was on the sender's GPU is on the CPU, unless `move` places it."""
+
+    def place(storage: Any, location: str) -> Any:
+        return move(storage) if move is not None and location.startswith("cuda") else storage
+
+    with patched(_receiver, known=known):
+        return torch.load(io.BytesIO(data), map_location=place if move else "cpu", weights_only=False)
 
 
 def picklable_error(error: BaseException) -> BaseException:

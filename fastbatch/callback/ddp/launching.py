@@ -1,7 +1,6 @@
 """`launch`: running a function on local ranks, or a method of a learner, which then gets what they have trained."""
 
 # %% ../../../nbs/distributed.ipynb #api
-import io
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,17 +8,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
+from torch import Tensor
 
 from fastbatch import fastai_patches
 from fastbatch.callback.ddp.callback import DDPCallback
+from fastbatch.callback.ddp.replaced import Replacements, definitions_in_main
 from fastbatch.callback.to_fast import FastLoaders
 from fastbatch.checkpoint.identity.script import scripts_of
 from fastbatch.checkpoint.state import learner
 from fastbatch.checkpoint.state.owners import is_data_path
 from fastbatch.checkpoint.state.tracker import Tracker
+from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.launch import run_on_ranks
 from fastbatch.loop.loaders import Loaders
@@ -56,11 +59,10 @@ def launch(
         cb.convert()
     if learn.opt is None:
         learn.create_opt()
-    on_rank = partial(_call_method, _ForEachGpu(learn), method.func.__name__, method.args[1:], method.keywords)
+    launched = _Launched(learn, method.func.__name__, method.args[1:], method.keywords)
     result: T
-    result, state = run_on_ranks(on_rank, nprocs)
-    with _with_given_callbacks(learn, method.keywords):
-        _take_over(learn, state)
+    result, state = run_on_ranks(launched.run, nprocs)
+    launched.take_over(state)
     return result
 
 
@@ -74,76 +76,102 @@ def _as_method(call: partial[Any]) -> partial[Any] | None:
     return call if isinstance(learn, Learner) and getattr(type(learn), name, None) is call.func else None
 
 
-class _ForEachGpu:
-    """Holds a learner. A spawned rank gets a copy, with what was on the caller's GPU on its own."""
+class _Launched:
+    """A call of a learner's method. A spawned rank gets a copy, with what was on the caller's GPU on its own."""
 
-    def __init__(self, learn: Learner) -> None:
-        self.learn, self.scripts = learn, scripts_of(learn)
+    def __init__(self, learn: Learner, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.learn, self.name, self.args, self.kwargs = learn, name, args, kwargs
+        self.scripts, self.in_main = scripts_of(learn), definitions_in_main()
+        self.given_cbs = L(kwargs.get("cbs")).filter(lambda cb: isinstance(cb, Callback))
 
     def __getstate__(self) -> bytes:
-        return pickling.pack(vars(self))
+        # In one piece, since an argument may hold a part of the learner, as a callback that averages the model does.
+        return pickling.pack((vars(self), _gradients(self.learn)))
 
     def __setstate__(self, packed: bytes) -> None:
-        def place(storage: Any, location: str) -> Any:
-            return storage.cuda() if location.startswith("cuda") else storage
-
-        vars(self).update(torch.load(io.BytesIO(packed), map_location=place, weights_only=False))
+        attributes, gradients = pickling.unpack(packed, move=lambda storage: storage.cuda())
+        vars(self).update(attributes)
+        _set_gradients(self.learn, gradients)
         scripts_of(self.learn).update(self.scripts)
 
+    def _with_given_callbacks(self) -> AbstractContextManager[Any]:
+        """Attach the callbacks that the call was given, so that their state is found too."""
+        attached: AbstractContextManager[Any] = self.learn.added_cbs(
+            [cb for cb in self.given_cbs if not isinstance(cb, Wrapper)]
+        )
+        return attached
 
-def _call_method(held: _ForEachGpu, name: str, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """Call a method of the learner on one rank. Return its result, and the learner's state after it."""
-    learn = held.learn
-    cbs = [*learn.cbs, *L(kwargs.get("cbs"))]
-    has_callback = any(cb is DDPCallback or isinstance(cb, DDPCallback) for cb in cbs)
-    with _with_given_callbacks(learn, kwargs):
-        tracker, dls = _tracker(learn), learn.dls
-    with nullcontext() if has_callback else learn.added_cbs(DDPCallback()):
-        result = getattr(learn, name)(*args, **kwargs)
-        seeds = [dl_state.epoch_seed.get_state() for dl_state in _loader_states(learn)]
-    state: dict[str, Any] = {"seeds": seeds, "scripts": scripts_of(learn)}
-    with _with_given_callbacks(learn, kwargs):
-        state |= {"attributes": tracker.capture(mid_pass=False, warn=False), "other_dls": learn.dls is not dls}
-    state |= learner.trained_state(learn)
-    if "losses" in vars(learn.recorder):
-        state |= learner.shared_state(learn, learner.Histories())
-    return result, state
+    def _loader_states(self) -> list[LoaderState]:
+        """Return the states of the learner's loaders, and then those of the loaders that the call was given."""
+        given = [x for x in (*self.args, *self.kwargs.values()) if type(x) is PlannedLoader]
+        return list(map(Loaders(self.learn, list).dl_state, [*self.learn.dls.loaders, *given]))
 
+    def _tracker(self) -> Tracker:
+        return Tracker(self.learn, lambda: [each.source for each in self._loader_states()[: len(self.learn.dls)]])
 
-def _with_given_callbacks(learn: Learner, kwargs: Any) -> AbstractContextManager[Any]:
-    """Attach the callbacks that the call was given, so that their state is found too."""
-    given = L(kwargs.get("cbs")).filter(lambda cb: isinstance(cb, Callback) and not isinstance(cb, Wrapper))
-    attached: AbstractContextManager[Any] = learn.added_cbs(given)
-    return attached
+    def _call(self) -> Any:
+        cbs = [*self.learn.cbs, *L(self.kwargs.get("cbs"))]
+        has_callback = any(cb is DDPCallback or isinstance(cb, DDPCallback) for cb in cbs)
+        with nullcontext() if has_callback else self.learn.added_cbs(DDPCallback()):
+            return getattr(self.learn, self.name)(*self.args, **self.kwargs)
 
+    def run(self) -> tuple[Any, dict[str, Any]]:
+        """Make the call on one rank. Return its result, and on rank 0 the learner's state after it."""
+        if dist.get_rank():
+            return self._call(), {}
+        learn, dls, replacements = self.learn, self.learn.dls, Replacements(self.learn, self.given_cbs)
+        with self._with_given_callbacks():
+            tracker = self._tracker()
+            replacements.note_start(tracker)
+        result = self._call()
+        state = learner.trained_state(learn) | {"gradients": _gradients(learn), "random": rng.get_state()}
+        state |= {"modes": [module.training for module in learn.model.modules()], "scripts": scripts_of(learn)}
+        state["loaders"] = list(map(_progress_of, self._loader_states())) if learn.dls is dls else None
+        with self._with_given_callbacks():
+            state["attributes"] = tracker.capture(mid_pass=False, warn=False)
+            state["replaced"] = replacements.find(tracker, self.in_main)
+        if "losses" in vars(learn.recorder):
+            state |= learner.shared_state(learn, learner.Histories(), finished=True)
+        return result, state
 
-def _loader_states(learn: Learner) -> list[LoaderState]:
-    return list(map(Loaders(learn, list).dl_state, learn.dls.loaders))
-
-
-def _tracker(learn: Learner) -> Tracker:
-    return Tracker(learn, lambda: [dl_state.source for dl_state in _loader_states(learn)])
-
-
-def _take_over(learn: Learner, state: dict[str, Any]) -> None:
-    """Leave `learn` as rank 0's was left, so that the next fit, here or on ranks, goes on from there."""
-    learner.load_weights(learn, state)
-    load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
-    learn.opt.frozen_idx = state["frozen_idx"]
-    tracker = _tracker(learn)  # as for a checkpoint, what the fit has changed in callbacks, layers and transforms
-    tracker.restore(state["attributes"], lambda key: not (state["other_dls"] and is_data_path(key[0])))
-    tracker.load_state_dicts(state["attributes"])
-    if "recorder" in state:
-        learner.restore_records(learn, state)
-        for p, trainable, has_gradient in zip(
-            named_parameters(learn).values(), state["trainable"], state["has_gradient"], strict=True
-        ):
-            p.requires_grad_(trainable)
-            p.grad = torch.zeros_like(p) if has_gradient else None
-    if state["other_dls"]:
-        warnings.warn(_OTHER_DLS, stacklevel=3)
-    else:
-        for dl_state, seed in zip(_loader_states(learn), state["seeds"], strict=True):
+    def take_over(self, state: dict[str, Any]) -> None:
+        """Leave the learner as rank 0's was left, so that the next fit, here or on ranks, goes on from there."""
+        learn, other_dls = self.learn, state["loaders"] is None
+        Replacements(learn, self.given_cbs).apply(state["replaced"])
+        learner.load_weights(learn, state)
+        load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
+        learn.opt.frozen_idx = state["frozen_idx"]
+        _set_gradients(learn, state["gradients"])
+        for module, training in zip(learn.model.modules(), state["modes"], strict=False):
+            module.training = training
+        with self._with_given_callbacks():
+            tracker = self._tracker()  # as for a checkpoint, what the fit has changed in callbacks, layers and data
+            tracker.restore(state["attributes"], lambda key: not (other_dls and is_data_path(key[0])))
+            tracker.load_state_dicts(state["attributes"])
+            if "recorder" in state:
+                learner.restore_records(learn, state)
+        for dl_state, (seed, branches, bad_items) in zip(self._loader_states(), state["loaders"] or (), strict=False):
             dl_state.epoch_seed.set_state(seed)
-    scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
-    rng.draw_seed()  # from which the next ranks, and a torch loader's order, would otherwise start again
+            dl_state.epoch_seed.branches.update(branches)
+            dl_state.bad_item_log.items.update(bad_items)
+        scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
+        rng.set_state(state["random"])
+        rng.draw_seed()  # from which the next ranks' GPUs, and a torch loader's order, would otherwise start again
+        if other_dls:
+            warnings.warn(_OTHER_DLS, stacklevel=3)
+        if names := ", ".join(state["replaced"].left_behind):
+            warnings.warn(f"launch cannot pickle {names}, so here that is as it was before the call.", stacklevel=3)
+
+
+def _progress_of(dl_state: LoaderState) -> tuple[Any, ...]:
+    return dl_state.epoch_seed.get_state(), dl_state.epoch_seed.branches, dl_state.bad_item_log.items
+
+
+def _gradients(learn: Learner) -> list[tuple[bool, Tensor | None]]:
+    """Return whether each parameter is trainable, and its gradient, which fastai carries into the next fit."""
+    return [(p.requires_grad, p.grad) for p in named_parameters(learn).values()]
+
+
+def _set_gradients(learn: Learner, gradients: list[tuple[bool, Tensor | None]]) -> None:
+    for p, (trainable, grad) in zip(named_parameters(learn).values(), gradients, strict=True):
+        p.requires_grad, p.grad = trainable, None if grad is None else torch.empty_like(p).copy_(grad)

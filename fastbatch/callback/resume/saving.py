@@ -130,7 +130,7 @@ class Saver:
             "logs": csv_logs.positions(learn),
             "before_after_fit": earlier_weights,
             **self._gathered(own, tensors),
-            **learner.shared_state(learn, self._histories),
+            **learner.shared_state(learn, self._histories, finished),
         }
 
     def _gathered(self, own: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:

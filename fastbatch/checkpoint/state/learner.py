@@ -74,7 +74,7 @@ def _numbered_callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
         counts[name] += 1
 
 
-def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
+def shared_state(learn: Any, histories: Histories, finished: bool = False) -> dict[str, Any]:
     """Return the state that is the same on all ranks, apart from the weights and the optimizer."""
     recorder, scaler = learn.recorder, vars(learn).get("scaler")
 
@@ -82,14 +82,21 @@ def shared_state(learn: Any, histories: Histories) -> dict[str, Any]:
         hps = vars(holder).get("hps")
         return {} if hps is None else {"hps": {name: histories.packed(values) for name, values in hps.items()}}
 
+    def sums(metric: Any) -> dict[str, Any]:
+        """Return what one of fastai's metrics has accumulated, if it is still needed. A `Tracker` has the user's."""
+        is_needed = (recorder.train_metrics or finished) and inspection.is_fastai_code(type(metric))
+        names = vars(metric).keys() - inspection.constructor_arguments(metric).keys()
+        return _plain_attributes(metric, names) if is_needed else {}
+
     # Reading `recorder.losses` comes first, since it brings a smoothed loss that is recorded late up to date.
-    records = _plain_attributes(recorder, ("iters", "values", "metric_names"))
+    records = _plain_attributes(recorder, ("iters", "values", "metric_names", *("log",) * finished))
     records.update(lrs=histories.packed(recorder.lrs), losses=histories.packed(recorder.losses))
     return {
         "progress": _plain_attributes(learn, _PROGRESS),
         "recorder": {**records, **schedule(recorder)},
         "smooth_loss": _plain_attributes(recorder.smooth_loss),
-        "metrics": [_plain_attributes(metric) if recorder.train_metrics else {} for metric in learn.metrics],
+        "metrics": list(map(sums, learn.metrics)),
+        "valid_loss": sums(recorder.loss),
         "callbacks": {name: schedule(cb) for name, cb in _numbered_callbacks(learn) if isinstance(cb, ParamScheduler)},
         "scaler": None if scaler is None else plain(scaler.state_dict()),
         "in_eval_mode": [name for name, module in learn.model.named_modules() if not module.training],
@@ -169,9 +176,12 @@ def restore_records(learn: Any, saved: Mapping[str, Any]) -> None:
     recorder, records = learn.recorder, saved["recorder"]
     vars(learn).update(saved["progress"])
     vars(recorder).update(records, metric_names=L(records["metric_names"]), values=[L(v) for v in records["values"]])
+    if "log" in records:
+        recorder.log = L(records["log"])
     recorder.lrs = _unpacked(records["lrs"])
     recorder.losses = list(torch.as_tensor(records["losses"], dtype=saved["smooth_loss"]["val"].dtype))
     vars(recorder.smooth_loss).update(saved["smooth_loss"])
+    vars(recorder.loss).update(saved.get("valid_loss", {}))
     for metric, state in zip(learn.metrics, saved["metrics"], strict=True):
         vars(metric).update(state)
     if recorder.values:

@@ -13,10 +13,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, FetchPredsCallback
+from fastai.callback.data import CollectDataCallback
+from fastai.callback.hook import ActivationStats
 from fastai.callback.mixup import MixHandler
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import FilteredBase
 from fastai.learner import Recorder
 from torch import Tensor, nn
@@ -40,8 +43,15 @@ _LEARNER_INTERNALS = {
 _LOADER_INTERNALS = {
     "bs", "shuffle", "drop_last", "n", "rng", "it", "offs", "num_workers", compat.LOADER_ENGINE, *stock.PIPELINES,
 }  # fmt: skip
-_REPORTER_INTERNALS = {"run", "file", "old_logger", "mbar", "pbar", "lrs", "iters", "losses", "values", "log", "hps"}
-_REPORTERS = (CSVLogger, ProgressCallback, ShowGraphCallback, Recorder)
+REPORTER_INTERNALS = {"run", "file", "old_logger", "mbar", "pbar", "lrs", "iters", "losses", "values", "log", "hps"}
+REPORTERS = (CSVLogger, ProgressCallback, ShowGraphCallback, Recorder)
+#: The attribute in which one of fastai's callbacks leaves its result. Of any other, only numbers are tracked.
+RESULTS = {
+    ActivationStats: "stats",
+    CollectDataCallback: "data",
+    FetchPredsCallback: "preds",
+    SaveModelCallback: "last_saved_path",
+}
 #: The attributes in which every `nn.Module` keeps its parameters, buffers, children and hooks.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 #: The attributes in which fastai's RNNs carry state from batch to batch. `learner.rank_state` stores them.
@@ -134,7 +144,7 @@ def of_learner(learn: Any, sources: Iterable[Source], also: Iterable[tuple[str, 
     for path, opt in (("learn's opt", learn.opt), ("learn's opt.opt", vars(learn.opt).get("opt"))):
         if opt is not None:
             found[path] = Owner(opt, Kind.OTHER, _is_counter)  # which its `state_dict` leaves out
-    found["learn"] = Owner(learn, Kind.LEARNER, lambda name, x: x is not learn.metrics and _is_added_by_user(name, x))
+    found["learn"] = Owner(learn, Kind.LEARNER, lambda name, x: x is not learn.metrics and is_added_by_user(name, x))
     for path, name in also:
         if path in found and not name.startswith(_STATE_DICT):
             found[path].also = (*found[path].also, name)
@@ -175,20 +185,21 @@ def _is_counter(name: str, value: Any) -> bool:
     return (is_number(value) or isinstance(value, np.number)) and name != "run"
 
 
-def _is_added_by_user(name: str, value: Any) -> bool:
+def is_added_by_user(name: str, value: Any) -> bool:
+    """Whether this attribute of a learner is neither fastai's nor ours."""
     ours = type(value) is partial or packages.package_of(type(value)) == "fastbatch"
     return name not in _LEARNER_INTERNALS and not ours and not issubclass(type(value), Callback)
 
 
 def _callback_owner(cb: Any) -> Owner:
-    if inspection.has_state_dict(cb) or packages.package_of(type(cb)) == "fastbatch" or type(cb) in _REPORTERS:
+    if inspection.has_state_dict(cb) or packages.package_of(type(cb)) == "fastbatch" or type(cb) in REPORTERS:
         return Owner(cb, Kind.OTHER, lambda name, value: False)
     if inspection.is_user_callback(cb):
-        left_out = {"learn", *(_REPORTER_INTERNALS if isinstance(cb, (*_REPORTERS, ParamScheduler)) else ())}
+        left_out = {"learn", *(REPORTER_INTERNALS if isinstance(cb, (*REPORTERS, ParamScheduler)) else ())}
         return Owner(cb, Kind.CALLBACK, lambda name, value: name not in left_out)
     if isinstance(cb, MixHandler):  # scripts weaken it or switch it off near the end
         return Owner(cb, Kind.OTHER, lambda name, value: name in ("run", "distrib") or _is_counter(name, value))
-    return Owner(cb, Kind.OTHER, _is_counter)
+    return Owner(cb, Kind.OTHER, lambda name, value: name == RESULTS.get(type(cb)) or _is_counter(name, value))
 
 
 def _layer_owner(module: nn.Module, stored: set[int]) -> Owner:

@@ -110,6 +110,11 @@ class Tracker:
         """Return the attributes that may differ from the start. It reads no tensor, since a device may have failed."""
         return self._scan(read_tensors=False).differing(self._start)
 
+    def unreadable(self) -> set[tuple[int, str]]:
+        """Return the attributes that hold more than plain data, each as the id of its owner and its name."""
+        scan = self._scan(lambda owner: not owner.is_data, read_tensors=False)
+        return {(id(scan.owners[path].obj), name) for (path, name), value in scan.values.items() if value.opaque}
+
     # Saving
 
     def _state(self, scan: _Scan, keys: Iterable[Key], without_tensors: Iterable[Key] = ()) -> State:
@@ -187,8 +192,9 @@ class Tracker:
         """Return, by path, the class of each thing in a callback, a `state_dict` or the learner that is not saved."""
         found: dict[str, str] = {}
         for key, value in scan.values.items():
-            kind = scan.owners[key[0]].kind
-            if kind is Kind.CALLBACK or owners.is_in_state_dict(key) or (kind is Kind.LEARNER and key in saved):
+            owner = scan.owners[key[0]]
+            is_whole = owner.kind is Kind.CALLBACK or key[1] == owners.RESULTS.get(type(owner.obj))
+            if is_whole or owners.is_in_state_dict(key) or (owner.kind is Kind.LEARNER and key in saved):
                 found.update(value.opaque)
                 if key in saved and self._initial_constants is not None:
                     made_later = sorted(value.constants.items() - self._initial_constants)

@@ -96,12 +96,12 @@ def _opened_kind(tl: Any) -> type | None:
     return kind if is_fastais and kind in MODES and compat.open_arguments(kind) == {"mode": MODES[kind]} else None
 
 
-def shorter_side(source: Source, count: int = 8) -> int | None:
+def shorter_side(source: Source) -> int | None:
     """Return the median shorter side of the first image in a few items, by their headers. None if they are no files."""
     sides = []
     with suppress(NotCoveredError):
         for column in Opener(source).images[:1]:
-            for key in range(0, n := len(source.dl.dataset), max(1, n // count)):
+            for key in range(0, n := len(source.dl.dataset), max(1, n // 8)):
                 if isinstance(file := column.read(key), str | PathLike):
                     with suppress(OSError), Image.open(file) as image:
                         sides.append(min(image.size))

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import warnings
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,11 +13,14 @@ import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.data import CollectDataCallback
+from fastai.callback.hook import ActivationStats
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientClip
 from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, OptimWrapper
 from fastai.torch_core import set_seed
 from fastai.vision.augment import Resize, aug_transforms
@@ -539,3 +543,21 @@ def test_ctrl_c_with_mixup():
         learn.fit(1, cbs=Cut(3))
     learn.fit(1)
     assert len(learn.recorder.losses) == 5
+
+
+def test_metrics_and_the_results_of_fastais_callbacks_are_those_of_the_whole_fit():
+    def script(folder, *cut):
+        set_seed(0)
+        cbs = [ActivationStats(), CollectDataCallback(), SaveModelCallback()]
+        learn = learner(metrics=[accuracy, F1Score(average="macro")], cbs=ResumeCallback(folder, every=2))
+        learn.validate()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "ResumeCallback")
+            learn.fit(2, cbs=[*cbs, *cut])
+        values = [float(metric.value) for metric in (*learn.metrics, learn.recorder.loss)], learn.recorder.log[:5]
+        return values, cbs[0].layer_stats(0), [loss for *_, loss in cbs[1].data], str(cbs[2].last_saved_path)
+
+    expected = script("unbroken")
+    with pytest.raises(PowerCut):
+        script("run", Cut(12))
+    assert_close([script("run"), script("run")], [expected] * 2)  # the second loads a finished fit

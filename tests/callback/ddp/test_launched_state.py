@@ -1,0 +1,202 @@
+"""What a script finds after `launch(learn.method)`, against the same script in one process."""
+
+import multiprocessing
+import threading
+import warnings
+from copy import deepcopy
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+from fastai.callback.core import Callback, FetchPredsCallback
+from fastai.callback.hook import ActivationStats
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.losses import LabelSmoothingCrossEntropyFlat
+from fastai.metrics import F1Score, accuracy
+from fastai.optimizer import Adam, Lamb, OptimWrapper
+from fastai.torch_core import set_seed
+from fastai.vision.augment import RandomResizedCrop
+from torch import nn
+
+from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock, dls_from_dsets, launch
+from tests.helpers.processes import run_python
+from tests.helpers.support import assert_close, convnet, image_block, learner, mlp, points, stock_dls, weights
+
+
+def same_when_launched(script, make=learner, **options):
+    """Check that `script(learn, call)` gives the same whether `call` launches two ranks or not, and return that."""
+
+    def run(call):
+        set_seed(0)
+        return script(make(cbs=DDPCallback(split_batches=True), **options), call)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "launch cannot")
+        launched = run(partial(launch, nprocs=2))
+    assert_close(launched, run(lambda f, *args, **kwargs: f(*args, **kwargs)), 1e-6)
+    return launched
+
+
+class Average(Callback):
+    """Is given the model, and puts its average in the learner at the end."""
+
+    def __init__(self, trained):
+        self.trained, self.mean = trained, deepcopy(trained)
+
+    def after_step(self):
+        for mean, p in zip(self.mean.parameters(), self.trained.parameters(), strict=True):
+            mean.data.lerp_(p.data, 0.5)
+
+    def after_fit(self):
+        self.learn.model = self.mean
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_accumulated_gradients_and_an_argument_that_holds_the_model(method, monkeypatch):
+    def script(learn, call):
+        learn.add_cb(GradientAccumulation(36)).fit(1)  # each fit leaves 14 of the 50 items for the next
+        call(learn.fit, 1, cbs=(average := Average(learn.model)))
+        left = [p.grad for p in average.trained.parameters()]
+        assert all(grad.any() for grad in left)
+        return weights(learn), left, list(average.trained.parameters())
+
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)
+    same_when_launched(script)
+
+
+@pytest.mark.parametrize("opt_func", [Lamb, partial(OptimWrapper, opt=torch.optim.AdamW)])
+def test_a_new_optimizer_for_a_new_head(opt_func):
+    def script(learn, call):
+        learn.fit(1)
+        learn.model[-1], learn.opt_func = mlp(seed=1)[-1], opt_func
+        call(learn.fit, 1, reset_opt=True)
+        learn.fit(1)
+        return weights(learn)
+
+    same_when_launched(script, opt_func=Adam)
+
+
+def test_metrics_counters_and_the_models_mode():
+    def script(learn, call):
+        learn.validate(), learn.model.train()
+        call(learn.fit, 2)
+        values = [float(metric.value) for metric in (*learn.metrics, learn.recorder.loss)]
+        return values, learn.recorder.log[:5], learn.epoch, learn.n_epoch, [m.training for m in learn.model.modules()]
+
+    same_when_launched(script, metrics=[accuracy, F1Score(average="macro")])
+
+
+class Table(Callback):
+    order = 70  # after the recorder
+
+    def __init__(self, rows):
+        self.table, self.rows, self.frames = pd.DataFrame(columns=["loss"]), rows, []
+
+    def after_epoch(self):
+        self.table.loc[self.epoch] = self.recorder.values[-1][1]
+        self.rows.append(self.epoch)
+        self.frames.append(self.table.copy())
+
+
+def test_what_callbacks_have_collected():
+    def script(learn, call):
+        cbs = [Table(rows := []), FetchPredsCallback(), ActivationStats(), SaveModelCallback(), ShapeLogCallback()]
+        call(learn.fit, 2, cbs=cbs)
+        table, fetched, activations, saver, shapes = cbs
+        assert rows == [0, 1] and saver.last_saved_path.exists() and set(shapes.to_df().epoch) == {0, 1}
+        return table.table.loss.tolist(), list(map(len, table.frames)), fetched.preds, len(activations.stats)
+
+    same_when_launched(script)
+
+
+class Once(Callback):
+    def before_epoch(self):
+        self.learn.loss_func = LabelSmoothingCrossEntropyFlat(eps=0.3)
+
+    def after_fit(self):
+        self.learn.add_cb(GradientClip()).remove_cb(self)
+
+
+def test_a_loss_and_callbacks_that_a_callback_has_changed():
+    def script(learn, call):
+        call(learn.add_cb(Once()).fit, 1)
+        return learn.validate(), [cb.name for cb in learn.cbs]
+
+    same_when_launched(script)
+
+
+def test_what_cannot_be_pickled_is_named_and_the_rest_comes_back():
+    class Locking(Callback):
+        def __init__(self):
+            self.unchanged = threading.Lock()
+
+        def after_fit(self):
+            self.guard, self.frame = threading.Lock(), pd.DataFrame({"a": [1]})
+
+    learn, cb = learner(), Locking()
+    before = weights(learn)
+    with pytest.warns(UserWarning, match=r"cannot pickle Locking\.guard, so"):
+        launch(learn.fit, 1, cbs=cb, nprocs=2)
+    assert cb.frame.a.tolist() == [1] and not torch.equal(weights(learn), before)
+
+
+def test_each_tta_draws_other_augmentations(images):
+    def make(**options):
+        dls = dls_from_dblock(image_block(item_tfms=RandomResizedCrop(8)), images, bs=8, num_workers=0, seed=0)
+        return learner(dls, convnet(), **options)
+
+    def script(learn, call):
+        test = learn.dls.test_dl(learn.dls.valid.items)
+        return [call(learn.tta, n=1, beta=0, dl=dl)[0] for dl in (None, None, test, test)]
+
+    first, second, *of_test_set = same_when_launched(script, make)
+    assert not torch.equal(first, second) and not torch.equal(*of_test_set)
+
+
+def test_loaders_that_are_assigned_between_launches_have_one_order():
+    def script(learn, call):
+        later = stock_dls(36)
+        call(learn.to_fast().fit, 1)
+        learn.dls = later
+        call(learn.fit, 1)
+        return weights(learn)
+
+    same_when_launched(script, lambda **options: learner(stock_dls(), **options))
+
+
+class OneMissing:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, i):
+        return points(24)[i] if i != 5 else {}["file"]
+
+
+def test_skipped_items_are_listed():
+    learn = learner(dls_from_dsets(OneMissing(), points(4), bs=6, num_workers=0, max_bad_items=1), mlp(nn.Dropout()))
+    launch(learn.fit, 1, nprocs=2)
+    assert [bad.name for bad in learn.dls.train.bad_items] == ["training item 5"]
+
+
+IN_MAIN = """
+from fastai.callback.core import Callback
+from fastbatch import launch
+from tests.helpers.support import learner
+
+class Result:
+    def limit(self): return LIMIT
+
+class Keep(Callback):
+    def after_fit(self): self.result = Result()
+
+LIMIT, keep = 1, Keep()
+launch(learner().fit, 1, cbs=keep, nprocs=2)
+LIMIT = 2
+assert type(keep.result) is Result and keep.result.limit() == 2
+"""
+
+
+def test_an_object_of_the_scripts_own_class_is_of_that_class():
+    run_python("-c", IN_MAIN)
