@@ -105,13 +105,17 @@ def _repack(dls: DataLoaders, loaders: list[PlannedLoader], device: Any) -> Data
     elif loaders[0].device is None:
         device = default_device()
     result.to(loaders[0].device if device is None else device)
-    take_loaders(result, result)
+    _make_exportable(result)
     return result
 
 
 def take_loaders(dls: DataLoaders, other: DataLoaders) -> None:
     """Give `dls` the loaders and the device of `other`, which `rebatch` has made of it."""
     vars(dls).update(vars(other))
+    _make_exportable(dls)
+
+
+def _make_exportable(dls: DataLoaders) -> None:
     if not hasattr(dls.loaders[0].dataset, "new_empty"):
         dls.new_empty = partial(_without_items, dls)
 

@@ -32,6 +32,7 @@ from fastbatch.utils import checks, pickling, rng
 from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
 
 T = TypeVar("T")
+_LISTS = (list, tuple, L)
 _OTHER_DLS = (
     "A callback has replaced learn.dls in the ranks, and this learner still has the earlier loaders. Assign the last "
     "ones before you validate, predict or export."
@@ -57,8 +58,6 @@ def launch(
     learn = method.args[0]
     for cb in learn.cbs.filter(lambda cb: isinstance(cb, FastLoaders)):
         cb.convert()
-    if learn.opt is None:
-        learn.create_opt()
     launched = _Launched(learn, method.func.__name__, method.args[1:], method.keywords)
     result: T
     result, state = run_on_ranks(launched.run, nprocs)
@@ -82,7 +81,8 @@ class _Launched:
     def __init__(self, learn: Learner, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.learn, self.name, self.args, self.kwargs = learn, name, args, kwargs
         self.scripts, self.in_main = scripts_of(learn), definitions_in_main()
-        self.given_cbs = L(kwargs.get("cbs")).filter(lambda cb: isinstance(cb, Callback))
+        self.given = [x for each in (*args, *kwargs.values()) for x in (each if type(each) in _LISTS else [each])]
+        self.given_cbs = [x for x in self.given if isinstance(x, Callback)]
 
     def __getstate__(self) -> bytes:
         # In one piece, since an argument may hold a part of the learner, as a callback that averages the model does.
@@ -103,14 +103,14 @@ class _Launched:
 
     def _loader_states(self) -> list[LoaderState]:
         """Return the states of the learner's loaders, and then those of the loaders that the call was given."""
-        given = [x for x in (*self.args, *self.kwargs.values()) if type(x) is PlannedLoader]
+        given = [x for x in self.given if type(x) is PlannedLoader]
         return list(map(Loaders(self.learn, list).dl_state, [*self.learn.dls.loaders, *given]))
 
     def _tracker(self) -> Tracker:
         return Tracker(self.learn, lambda: [each.source for each in self._loader_states()[: len(self.learn.dls)]])
 
     def _call(self) -> Any:
-        cbs = [*self.learn.cbs, *L(self.kwargs.get("cbs"))]
+        cbs = [*self.learn.cbs, *self.given]
         has_callback = any(cb is DDPCallback or isinstance(cb, DDPCallback) for cb in cbs)
         with nullcontext() if has_callback else self.learn.added_cbs(DDPCallback()):
             return getattr(self.learn, self.name)(*self.args, **self.kwargs)
@@ -119,12 +119,14 @@ class _Launched:
         """Make the call on one rank. Return its result, and on rank 0 the learner's state after it."""
         if dist.get_rank():
             return self._call(), {}
-        learn, dls, replacements = self.learn, self.learn.dls, Replacements(self.learn, self.given_cbs)
+        learn, dls, opt = self.learn, self.learn.dls, self.learn.opt
+        replacements = Replacements(learn, self.given_cbs)
         with self._with_given_callbacks():
             tracker = self._tracker()
             replacements.note_start(tracker)
         result = self._call()
-        state = learner.trained_state(learn) | {"gradients": _gradients(learn), "random": rng.get_state()}
+        state = learner.weights(learn) if opt is None or learn.opt is not opt else learner.trained_state(learn)
+        state |= {"gradients": _gradients(learn), "random": rng.get_state()}
         state |= {"modes": [module.training for module in learn.model.modules()], "scripts": scripts_of(learn)}
         state["loaders"] = list(map(_progress_of, self._loader_states())) if learn.dls is dls else None
         with self._with_given_callbacks():
@@ -139,8 +141,9 @@ class _Launched:
         learn, other_dls = self.learn, state["loaders"] is None
         Replacements(learn, self.given_cbs).apply(state["replaced"])
         learner.load_weights(learn, state)
-        load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
-        learn.opt.frozen_idx = state["frozen_idx"]
+        if "optimizer" in state:  # a new one has come whole
+            load_optimizer(learn.opt, state["optimizer"], device_of(learn.model))
+            learn.opt.frozen_idx = state["frozen_idx"]
         _set_gradients(learn, state["gradients"])
         for module, training in zip(learn.model.modules(), state["modes"], strict=False):
             module.training = training

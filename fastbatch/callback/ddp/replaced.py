@@ -1,4 +1,4 @@
-"""Sending back from rank 0 the objects that a launched method has put on the learner, its callbacks and its metrics.
+"""Sending back from rank 0 the objects that a launched method has put in the learner, its callbacks and its layers.
 
 A `Tracker` carries plain data, and writes it into the objects that the script holds. It cannot carry a new optimizer or
 a DataFrame. Both ends belong to one job, so those go by pickle, with references to all that both ends already have.
@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import pandas as pd
 from fastai.learner import Learner
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastbatch.callback.shapes import ShapeLogCallback
-from fastbatch.checkpoint.inspection import is_user_callback
+from fastbatch.checkpoint.inspection import has_state_dict, is_user_callback
 from fastbatch.checkpoint.state import owners
+from fastbatch.checkpoint.state.encoding import hooks_of, is_plain_class
 from fastbatch.checkpoint.state.tracker import Tracker
 from fastbatch.loop.wrapper import Wrapper
 from fastbatch.utils import pickling
@@ -24,12 +27,14 @@ from fastbatch.utils.parameters import device_of, named_parameters
 _OF_LEARNER = {"model", "opt", "opt_func", "loss_func", "splitter", "epoch", "n_epoch", "iter", "n_iter", "training"}
 #: An attribute: the place of its holder in `Replacements.holders`, and its name.
 _Key = tuple[int, str]
+_CALLBACKS: _Key = 0, "cbs"
 
 
 class Replaced(NamedTuple):
     """What rank 0 sends."""
 
     packed: bytes  # the new values by `_Key`
+    in_place: set[_Key]  # those that are still the same object
     left_behind: list[str]  # the user's attributes that could not be pickled
 
 
@@ -44,18 +49,28 @@ class Replacements:
 
     def __init__(self, learn: Learner, given_cbs: Sequence[Any]) -> None:
         self.learn, self.given_cbs = learn, given_cbs
+        layers = list(learn.model.modules())
         self.holders = [learn, *learn.cbs, *given_cbs, *learn.metrics]
+        self._first_layer = len(self.holders)
+        self.holders += [m for m in layers if not isinstance(m, LazyModuleMixin)]  # those build themselves on loading
         data = [part for dl in learn.dls.loaders for part in (dl, getattr(dl, "dataset", dl))]
-        parts = [*learn.model.modules(), *named_parameters(learn).values(), *learn.model.buffers()]
+        parts = [*layers, *named_parameters(learn).values(), *learn.model.buffers()]
         objects = [*self.holders, *parts, learn.opt, learn.loss_func, learn.dls, *data]
-        self.known = [*objects, *map(type, objects)]
+        self.known = [*objects, *map(type, objects), *(table for layer in layers for table in hooks_of(layer))]
         self._start: dict[_Key, Any] = {}
-        self._pickles: dict[_Key, bytes | None] = {}  # of what the tracker cannot read, to see a change in place
+        self._members: dict[_Key, dict[Any, Any]] = {}  # of the layers' tables
+        self._pickles: dict[_Key, bytes | None] = {}  # of what the tracker does not read, to see a change in place
 
     def _attributes(self) -> Iterator[tuple[_Key, Any]]:
-        for i, holder in enumerate(self.holders):
+        for i, holder in enumerate(self.holders[: self._first_layer]):
             yield from (((i, name), x) for name, x in vars(holder).items() if _may_come_back(holder, name, x))
-        yield (0, "cbs"), [cb for cb in self.learn.cbs if not (isinstance(cb, Wrapper) or cb in self.given_cbs)]
+        yield _CALLBACKS, [cb for cb in self.learn.cbs if not (isinstance(cb, Wrapper) or cb in self.given_cbs)]
+
+    def _tables(self) -> dict[_Key, dict[Any, Any]]:
+        """Return copies of the dicts in which the layers keep their children, parameters, buffers and hooks."""
+        layers = list(enumerate(self.holders))[self._first_layer :]
+        held = (((i, name), vars(layer).get(name)) for i, layer in layers for name in owners.MODULE_INTERNALS)
+        return {key: dict(table) for key, table in held if isinstance(table, dict)}
 
     def _pickled(self, value: Any, opened: bool = False) -> bytes | None:
         """Return `value` as bytes, or None if it cannot be pickled, or if it is to be `opened` again and that fails."""
@@ -69,32 +84,60 @@ class Replacements:
         return packed
 
     def _unread(self, tracker: Tracker) -> dict[_Key, bytes | None]:
-        unread, held = tracker.unreadable(), self._attributes()
-        return {(i, name): self._pickled(x) for (i, name), x in held if (id(self.holders[i]), name) in unread}
+        found, unreadable = {}, tracker.unreadable()
+        for (i, name), x in self._attributes():
+            is_log = has_state_dict(self.holders[i]) and isinstance(x, list | dict | pd.DataFrame)
+            if is_log or (id(self.holders[i]), name) in unreadable:
+                found[i, name] = self._pickled(x)
+        return found
 
     def note_start(self, tracker: Tracker) -> None:
         """On rank 0, before the call."""
-        self._start, self._pickles = dict(self._attributes()), self._unread(tracker)
+        self._start, self._members, self._pickles = dict(self._attributes()), self._tables(), self._unread(tracker)
 
     def find(self, tracker: Tracker, in_main: set[str]) -> Replaced:
         """On rank 0, after the call. `in_main` are the caller's `definitions_in_main`."""
-        altered = {key for key, now in self._unread(tracker).items() if now != self._pickles.get(key, b"")}
-        new = {key: x for key, x in self._attributes() if key in altered or x is not self._start.get(key, self)}
-        stay = [key for key, x in new.items() if self._pickled(x, opened=True) is None]
-        packed = pickling.pack({key: x for key, x in new.items() if key not in stay}, self.known, in_main)
+        now = dict(self._attributes())
+        new = {key: x for key, x in now.items() if key not in self._start or x is not self._start[key]}
+        altered = {key: now[key] for key, x in self._unread(tracker).items() if x != self._pickles.get(key, b"")}
+        altered |= {key: x for key, x in self._tables().items() if _ids(x) != _ids(self._members.get(key, {}))}
+        changed = altered | new
+        stay = [key for key, x in changed.items() if self._pickled(x, opened=True) is None]
+        packed = pickling.pack({key: x for key, x in changed.items() if key not in stay}, self.known, in_main)
         users = ((self.holders[i], name) for i, name in stay if not i or is_user_callback(self.holders[i]))
-        return Replaced(packed, [f"{type(holder).__name__}.{name}" for holder, name in users])
+        return Replaced(packed, altered.keys() - new, [f"{type(holder).__name__}.{name}" for holder, name in users])
 
     def apply(self, replaced: Replaced) -> None:
         """In the caller."""
         learn, device = self.learn, device_of(self.learn.model)
-        new = pickling.unpack(replaced.packed, self.known, lambda storage: storage.to(device=device))
-        before = dict(self._attributes())[0, "cbs"]
-        cbs = new.pop((0, "cbs"), before)
+        changed = pickling.unpack(replaced.packed, self.known, lambda storage: storage.to(device=device))
+        before = dict(self._attributes())[_CALLBACKS]
+        cbs = changed.pop(_CALLBACKS, before)
         learn.remove_cbs([cb for cb in before if cb not in cbs])
         learn.add_cbs([cb for cb in cbs if cb not in before])
-        for (i, name), value in new.items():
-            vars(self.holders[i])[name] = value
+        for (i, name), value in changed.items():
+            held = vars(self.holders[i])
+            held[name] = _refilled(held.get(name), value) if (i, name) in replaced.in_place else value
+
+
+def _ids(table: dict[Any, Any]) -> list[tuple[Any, int]]:
+    return [(key, id(value)) for key, value in table.items()]
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """Return `old` with the contents of `new`, since the script may hold it too. Failing that, return `new`."""
+    if isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, dict):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, pd.DataFrame):
+        old.__setstate__(new.__getstate__())
+    elif is_plain_class(type(old)) and hasattr(old, "__dict__"):
+        vars(old).update(vars(new))
+    else:
+        return new
+    return old
 
 
 def _may_come_back(holder: Any, name: str, value: Any) -> bool:

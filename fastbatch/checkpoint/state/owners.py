@@ -141,9 +141,8 @@ def of_learner(learn: Any, sources: Iterable[Source], also: Iterable[tuple[str, 
         if not is_fastai_code(type(metric)):
             found[f"metrics[{i}]"] = Owner(metric, Kind.OTHER)
     found.update({name: _callback_owner(cb) for name, cb in inspection.named_callbacks(learn).items()})
-    for path, opt in (("learn's opt", learn.opt), ("learn's opt.opt", vars(learn.opt).get("opt"))):
-        if opt is not None:
-            found[path] = Owner(opt, Kind.OTHER, _is_counter)  # which its `state_dict` leaves out
+    for path, opt in _optimizers(learn).items():
+        found[path] = Owner(opt, Kind.OTHER, _is_counter)  # which its `state_dict` leaves out
     found["learn"] = Owner(learn, Kind.LEARNER, lambda name, x: x is not learn.metrics and is_added_by_user(name, x))
     for path, name in also:
         if path in found and not name.startswith(_STATE_DICT):
@@ -159,10 +158,12 @@ def known_objects(learn: Any, owners: dict[str, Owner]) -> dict[str, Any]:
     found.update({f"buffer {name}": buffer for name, buffer in stored_buffers(learn.model).items()})
     found.update({f"loader {i}": dl for i, dl in enumerate(learn.dls.loaders)})
     found.update({f"learn's metric {i}": metric for i, metric in enumerate(learn.metrics)})
-    found.update({"learn's dls": learn.dls, "learn's opt": learn.opt})
-    if (inner := vars(learn.opt).get("opt")) is not None:
-        found["learn's opt.opt"] = inner
-    return found
+    return {**found, "learn's dls": learn.dls, **_optimizers(learn)}
+
+
+def _optimizers(learn: Any) -> dict[str, Any]:
+    optimizers = [] if learn.opt is None else inspection.optimizers(learn)
+    return dict(zip(("learn's opt", "learn's opt.opt"), optimizers, strict=False))
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import threading
 import warnings
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -19,6 +20,7 @@ from fastai.optimizer import Adam, Lamb, OptimWrapper
 from fastai.torch_core import set_seed
 from fastai.vision.augment import RandomResizedCrop
 from torch import nn
+from torch.nn.utils import prune
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock, dls_from_dsets, launch
 from tests.helpers.processes import run_python
@@ -76,6 +78,72 @@ def test_a_new_optimizer_for_a_new_head(opt_func):
         return weights(learn)
 
     same_when_launched(script, opt_func=Adam)
+
+
+def test_validating_makes_no_optimizer_that_would_miss_a_new_head():
+    def script(learn, call):
+        call(learn.validate)
+        learn.model[-1] = mlp(seed=1)[-1]
+        call(learn.fit, 1)
+        learn.fit(1)
+        return weights(learn)
+
+    same_when_launched(script, opt_func=Adam)
+
+
+class Surgery(Callback):
+    handle = None
+
+    def before_fit(self):
+        if self.handle is None:
+            self.model[1] = nn.ReLU()
+            prune.l1_unstructured(self.model[0], "weight", 0.5)
+            self.handle = self.model[2].register_forward_hook(lambda layer, x, y: 2 * y)
+
+
+def test_layers_and_hooks_that_a_callback_has_changed():
+    def script(learn, call):
+        surgery, results = Surgery(), []
+        for _ in range(2):
+            call(learn.fit, 1, cbs=surgery)
+            results.append(learn.validate())
+        surgery.handle.remove()
+        return results, learn.validate(), weights(learn)
+
+    same_when_launched(script)
+
+
+class Notes(Callback):
+    def __init__(self, series, frame, run):
+        self.series, self.frame, self.notes = series, frame, run
+
+    def after_epoch(self):
+        self.series.append(pd.Series([self.epoch]))
+        self.frame.loc[self.epoch] = self.notes.last = self.epoch
+        self.notes.frames.append(self.frame.copy())
+
+
+class SavedNotes(Callback):
+    def __init__(self):
+        self.epochs = []
+
+    def after_epoch(self):
+        self.epochs.append(self.epoch)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_objects_that_the_script_shares_with_a_callback_are_filled():
+    def script(learn, call):
+        series, frame, run = [], pd.DataFrame(columns=["a"]), SimpleNamespace(last=None, frames=[])
+        call(learn.fit, 2, 0.1, 0.0, [Notes(series, frame, run), saved := SavedNotes()])
+        return [each[0] for each in series], frame.a.tolist(), run.last, len(run.frames), saved.epochs
+
+    assert same_when_launched(script) == ([0, 1], [0, 1], 1, 2, [0, 1])
 
 
 def test_metrics_counters_and_the_models_mode():
