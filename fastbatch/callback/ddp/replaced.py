@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 from fastai.learner import Learner
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.inspection import has_state_dict, is_user_callback
@@ -50,11 +49,10 @@ class Replacements:
     def __init__(self, learn: Learner, given_cbs: Sequence[Any]) -> None:
         self.learn, self.given_cbs = learn, given_cbs
         layers = list(learn.model.modules())
-        self.holders = [learn, *learn.cbs, *given_cbs, *learn.metrics]
-        self._first_layer = len(self.holders)
-        self.holders += [m for m in layers if not isinstance(m, LazyModuleMixin)]  # those build themselves on loading
+        self.holders = [learn, *learn.cbs, *given_cbs, *learn.metrics, *layers]
+        self._first_layer = len(self.holders) - len(layers)
         data = [part for dl in learn.dls.loaders for part in (dl, getattr(dl, "dataset", dl))]
-        parts = [*layers, *named_parameters(learn).values(), *learn.model.buffers()]
+        parts = [*named_parameters(learn).values(), *learn.model.buffers()]
         objects = [*self.holders, *parts, learn.opt, learn.loss_func, learn.dls, *data]
         self.known = [*objects, *map(type, objects), *(table for layer in layers for table in hooks_of(layer))]
         self._start: dict[_Key, Any] = {}

@@ -268,3 +268,17 @@ assert type(keep.result) is Result and keep.result.limit() == 2
 
 def test_an_object_of_the_scripts_own_class_is_of_that_class():
     run_python("-c", IN_MAIN)
+
+
+def test_lazy_layers_are_refused_until_they_have_run():
+    def script(learn, call):
+        learn.model(*learn.dls.one_batch()[:-1])
+        call(learn.fit, 1)
+        return weights(learn)
+
+    def make(**options):
+        return learner(model=mlp(nn.LazyLinear(8)), **options)
+
+    with pytest.raises(ValueError, match=r"lazy layers.*one_batch"):
+        launch(make().fit, 1, nprocs=2)
+    same_when_launched(script, make)
