@@ -21,7 +21,8 @@ from fastbatch.tune.size_search import HEADROOM, MIN_EPOCH_STEPS, BatchSizeSearc
 from fastbatch.tune.stopwatch import device_wait
 from fastbatch.utils import checks
 
-_MAX_TRIAL_SECONDS = 1.0
+_MAX_TRIAL_SECONDS = 0.5
+_RETIMINGS, _RETIME_SHARE = 3, 0.75  # how often the sizes with this share of the best speed are timed again
 _LIMIT_TEXTS = {
     Limit.MEMORY: "the largest that fits",
     Limit.TIME: "the largest for which there was time; raise time_limit to go on",
@@ -91,7 +92,7 @@ def _validation_state(session: TuningSession) -> LoaderState | None:
 
 
 class _SizeFinder(BatchSizeSearch):
-    """Doubles the size, and bisects if it runs out of memory.
+    """Doubles the size, bisects if it runs out of memory, and times the best sizes again.
 
     With `train`, the finished search for the training loader, it looks for a validation size.
     """
@@ -101,7 +102,7 @@ class _SizeFinder(BatchSizeSearch):
             session,
             dl_state,
             scan_seconds=0.05 * session.time_limit,
-            trial_seconds=min(_MAX_TRIAL_SECONDS, session.time_limit / 60),
+            trial_seconds=min(_MAX_TRIAL_SECONDS, session.time_limit / 100),
             sync_seconds=_averaging_seconds(session) if train is None else 0.0,
             training_batch=None if train is None else train.samples.batch_maker(train.trials[0].size),
             without=(MicroBatchCallback,),  # it would hide running out of memory
@@ -135,6 +136,8 @@ class _SizeFinder(BatchSizeSearch):
             size -= size % 8 if size >= 32 else 0
             if size >= min_bs and all(trial.size != size for trial in self.trials):
                 self.try_size(size, reserve)
+        for _ in range(_RETIMINGS):  # the machine's speed drifts, and a small size with one lucky timing would win
+            self.time_again(self._near_best(_RETIME_SHARE), reserve)
 
     def _is_too_large(self, size: int, reserve: float) -> bool | None:
         limit = self.try_size(size, reserve)
@@ -147,11 +150,14 @@ class _SizeFinder(BatchSizeSearch):
         """Return those that also leave an epoch enough steps, or the smallest if none does."""
         return [trial for trial in super().candidates() if trial.size <= self.ceiling] or self.trials[:1]
 
+    def _near_best(self, share: float) -> list[SizeTrial]:
+        best = max(map(self.rate, self.candidates()))
+        return [trial for trial in self.candidates() if self.rate(trial) >= share * best]
+
     @property
     def suggested(self) -> int:
         """The smallest size near the best speed, among the candidates."""
-        best = max(map(self.rate, self.candidates()))
-        return self.factor * next(trial.size for trial in self.candidates() if self.rate(trial) >= NEAR_BEST * best)
+        return self.factor * self._near_best(NEAR_BEST)[0].size
 
     @property
     def largest(self) -> int:

@@ -36,7 +36,12 @@ class SizeTrial:
     size: int
     peaks: list[int]  # bytes of memory, by rank
     has_headroom: bool  # on every rank
-    timing: TrialResult  # some steps of median speed, on the slowest rank
+    segments: list[TrialResult]  # a few steps each, on the slowest rank
+
+    @property
+    def timing(self) -> TrialResult:
+        """The segment of median speed."""
+        return sorted(self.segments, key=TrialResult.seconds)[(len(self.segments) - 1) // 2]
 
 
 class BatchSizeSearch:
@@ -87,27 +92,33 @@ class BatchSizeSearch:
         began = perf_counter()
         safe = all(session.gather(memory.allows(self._forecast_peak(size))))
         peaks = self._gather_if_it_fits(lambda: self._measure_peak(size)) if safe else None
-        if peaks is not None and (timing := self._time(size)) is not None:
+        if peaks is not None and (segments := self._time(size)):
             used, usable = peaks[session.comm.rank] - memory.baseline, memory.capacity - memory.baseline
-            trial = SizeTrial(size, peaks, all(session.gather(used <= (1 - HEADROOM) * usable)), timing)
+            trial = SizeTrial(size, peaks, all(session.gather(used <= (1 - HEADROOM) * usable)), segments)
             self.trials = sorted([*self.trials, trial], key=lambda trial: trial.size)
             spent = max(session.gather(perf_counter() - began))
-            self._setup_seconds = max(0.0, spent - self._seconds_in_steps(timing.seconds()))
+            self._setup_seconds = max(0.0, spent - self._seconds_in_steps(trial.timing.seconds()))
             return None
         logger.debug("%s=%d %s out of memory.", self.setting, size, "ran" if safe else "is forecast to run")
         self.too_large = size
         return Limit.MEMORY
 
-    def _time(self, size: int) -> TrialResult | None:
-        """Time steps on typical items, and return the segment of median speed, or None if memory runs out."""
+    def time_again(self, trials: list[SizeTrial], reserve: float) -> None:
+        """Time `trials` once more, if there are several and there is time for all."""
+        seconds = sum(self._expected_seconds(trial.size) for trial in trials)
+        for trial in trials if len(trials) > 1 and seconds <= self.session.time_left() - reserve else ():
+            self.session.show_progress(f"{self.setting}={trial.size} again")
+            trial.segments += self._time(trial.size)
+
+    def _time(self, size: int) -> list[TrialResult]:
+        """Time steps on typical items, and return them in segments. There are none if memory runs out."""
         length = TrialLength(min_steps=2, min_seconds=self.trial_seconds, max_seconds=math.inf)
         results = self._gather_if_it_fits(lambda: self._run(self.samples.batch_maker(size), length))
         if results is None:
-            return None
+            return []
         slowest = max((result.after_warmup() for result in results), key=TrialResult.seconds)
         n = max(1, len(slowest.steps) // _SEGMENTS)
-        segments = [slowest.select(slice(i, i + n)) for i in range(0, len(slowest.steps) - n + 1, n)]
-        return sorted(segments, key=TrialResult.seconds)[(len(segments) - 1) // 2]
+        return [slowest.select(slice(i, i + n)) for i in range(0, len(slowest.steps) - n + 1, n)]
 
     def _seconds_in_steps(self, step: float) -> float:
         return 3 * step + max(step, self.trial_seconds)  # two steps for memory, one to warm up, and the timed ones

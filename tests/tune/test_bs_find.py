@@ -56,6 +56,20 @@ def test_the_smallest_size_near_the_best_speed_is_suggested(monkeypatch, clock):
     assert found._asdict() == {"bs": 16, "val_bs": 32, "max_bs": 32, "max_val_bs": 64}
 
 
+def test_a_size_that_was_timed_while_the_machine_was_slow_is_timed_again(clock):
+    seen = []
+
+    class Drifting(nn.Module):
+        """16 rows are 10% faster for each row than 8, but they first run during a slow spell."""
+
+        def forward(self, x):
+            seen.extend([len(x)] if seen[-1:] != [len(x)] else [])
+            wait(0.001 * len(x) * (1 if len(x) == 8 else 1.1 if seen == [8, 16] else 0.9))
+            return x
+
+    assert sizes(learner(point_dls(160, 0), mlp(Drifting())), min_bs=8, max_bs=16).bs == 16 and seen[:2] == [8, 16]
+
+
 @pytest.mark.parametrize(("nprocs", "split", "most"), [(1, False, 16), (2, False, 8), (2, True, 16)])
 def test_the_suggestion_leaves_an_epoch_ten_steps(nprocs, split, most, capfd, clock):
     def run():
