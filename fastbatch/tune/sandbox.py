@@ -35,6 +35,7 @@ from fastbatch.sampler import DistributedBatchSampler
 from fastbatch.tune.left_out import END_EVENTS, is_left_out, is_users
 from fastbatch.utils import rng
 from fastbatch.utils.log import logger
+from fastbatch.utils.parameters import refuse_lazy
 from fastbatch.utils.patches import patched
 from fastbatch.utils.rollback import COLLECTIONS, DATA, FEW, MAPPINGS, Rollback
 
@@ -45,11 +46,7 @@ class Sandbox:
     """Runs one fit after another, each from the state that the learner had when the sandbox was made."""
 
     def __init__(self, learn: Learner) -> None:
-        if any(nn.parameter.is_lazy(p) for p in learn.model.parameters()):
-            raise ValueError(
-                "The model has lazy layers, which a trial would initialise for good. Run one batch through it first, "
-                "as in learn.model(*learn.dls.one_batch()[:-1])."
-            )
+        refuse_lazy(learn.model.parameters(), "The model has lazy layers, which a trial would initialise for good.")
         self.learn = learn
         device = getattr(learn.dls, "device", default_device())
         self.device = torch.device(next(learn.model.parameters()).device if device is None else device)

@@ -1,5 +1,6 @@
 """Listing the parameters that a learner trains, and loading its optimizer's state."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ def named_parameters(learn: Any) -> dict[str, nn.Parameter]:
     known = set(map(id, found.values()))
     others = [p for group in getattr(learn.opt, "param_lists", ()) for p in group if id(p) not in known]
     return {**found, **{f"<optimizer>.{i}": p for i, p in enumerate(others) if isinstance(p, nn.Parameter)}}
+
+
+def refuse_lazy(parameters: Iterable[nn.Parameter], why: str) -> None:
+    """Raise with the sentence `why`, and the way out, if any of `parameters` belongs to a layer that has not run."""
+    if any(map(nn.parameter.is_lazy, parameters)):
+        call = "learn.model(*learn.dls.one_batch()[:-1])"
+        raise ValueError(f"{why} Run one batch through the model first, as in {call}.")
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -17,7 +17,7 @@ from fastbatch.environment import RankInfo
 from fastbatch.fastai_patches import in_distrib_ctx
 from fastbatch.loop.callback import HookedCallback
 from fastbatch.loop.wrapper import Method, Position, Wrapper
-from fastbatch.utils.parameters import named_parameters
+from fastbatch.utils.parameters import named_parameters, refuse_lazy
 
 
 def _device_for(wanted: torch.device, rank_info: RankInfo) -> torch.device:
@@ -79,11 +79,7 @@ class RankCallback(SharesFits, HookedCallback):
         """Refuse ranks that differ, and give all of them rank 0's weights."""
         learn = self.learn
         parameters = named_parameters(learn) if "training" in loaders else dict(learn.model.named_parameters())
-        if any(map(torch.nn.parameter.is_lazy, parameters.values())):
-            raise ValueError(
-                "Ranks cannot share lazy layers, which have no weights yet. Run one batch through the model first, as "
-                "in learn.model(*learn.dls.one_batch()[:-1])."
-            )
+        refuse_lazy(parameters.values(), "Ranks cannot share lazy layers, which have no weights yet.")
         facts: dict[tuple[str, str], Any] = {
             ("", "model"): [(name, tuple(p.shape), str(p.dtype)) for name, p in parameters.items()],
             ("", "metrics"): [getattr(metric, "name", None) for metric in learn.metrics],
