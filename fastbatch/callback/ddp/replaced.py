@@ -62,7 +62,10 @@ class Replacements:
     def _attributes(self) -> Iterator[tuple[_Key, Any]]:
         for i, holder in enumerate(self.holders[: self._first_layer]):
             yield from (((i, name), x) for name, x in vars(holder).items() if _may_come_back(holder, name, x))
-        yield _CALLBACKS, [cb for cb in self.learn.cbs if not (isinstance(cb, Wrapper) or cb in self.given_cbs)]
+        yield _CALLBACKS, self._callbacks()
+
+    def _callbacks(self) -> list[Any]:
+        return [cb for cb in self.learn.cbs if not (isinstance(cb, Wrapper) or cb in self.given_cbs)]
 
     def _tables(self) -> dict[_Key, dict[Any, Any]]:
         """Return copies of the dicts in which the layers keep their children, parameters, buffers and hooks."""
@@ -109,7 +112,7 @@ class Replacements:
         """In the caller."""
         learn, device = self.learn, device_of(self.learn.model)
         changed = pickling.unpack(replaced.packed, self.known, lambda storage: storage.to(device=device))
-        before = dict(self._attributes())[_CALLBACKS]
+        before = self._callbacks()
         cbs = changed.pop(_CALLBACKS, before)
         learn.remove_cbs([cb for cb in before if cb not in cbs])
         learn.add_cbs([cb for cb in cbs if cb not in before])

@@ -84,12 +84,12 @@ def shared_state(learn: Any, histories: Histories, finished: bool = False) -> di
 
     def sums(metric: Any) -> dict[str, Any]:
         """Return what one of fastai's metrics has accumulated, if it is still needed. A `Tracker` has the user's."""
-        is_needed = (recorder.train_metrics or finished) and inspection.is_fastai_code(type(metric))
-        names = vars(metric).keys() - inspection.constructor_arguments(metric).keys()
-        return _plain_attributes(metric, names) if is_needed else {}
+        if not (recorder.train_metrics or finished) or not inspection.is_fastai_code(type(metric)):
+            return {}
+        return _plain_attributes(metric, vars(metric).keys() - inspection.constructor_arguments(metric).keys())
 
     # Reading `recorder.losses` comes first, since it brings a smoothed loss that is recorded late up to date.
-    records = _plain_attributes(recorder, ("iters", "values", "metric_names", *("log",) * finished))
+    records = _plain_attributes(recorder, ["iters", "values", "metric_names"] + (["log"] if finished else []))
     records.update(lrs=histories.packed(recorder.lrs), losses=histories.packed(recorder.losses))
     return {
         "progress": _plain_attributes(learn, _PROGRESS),
