@@ -25,7 +25,8 @@ IGNORED_ARGUMENTS = {
     "training",
     "world_size",
 }
-_STEP_EVENTS = (
+#: The events in which a callback can change a step.
+STEP_EVENTS = (
     "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
 )  # fmt: skip
 
@@ -116,7 +117,7 @@ def has_event(cb: Any, *events: str) -> bool:
 def step_callbacks(learn: Any) -> dict[str, Any]:
     """Return, by name, the user's callbacks that take part in a training step, and so may change what is learned."""
     named = named_callbacks(learn).items()
-    return {name: cb for name, cb in named if is_user_callback(cb) and cb.run_train and has_event(cb, *_STEP_EVENTS)}
+    return {name: cb for name, cb in named if is_user_callback(cb) and cb.run_train and has_event(cb, *STEP_EVENTS)}
 
 
 def optimizers(learn: Any) -> list[Any]:

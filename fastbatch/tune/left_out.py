@@ -13,12 +13,9 @@ from fastai.learner import Recorder, SkipToEpoch
 
 from fastbatch.callback.resume import ResumeCallback
 from fastbatch.callback.shapes import ShapeLogCallback
+from fastbatch.checkpoint.inspection import STEP_EVENTS, has_event
 from fastbatch.utils.packages import package_of
 
-#: The events in which a callback can change a step.
-STEP_EVENTS = (
-    "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step",
-)  # fmt: skip
 #: The events in which callbacks save and report, with `after_batch`. None of these four is fired in a trial.
 END_EVENTS = ("after_train", "after_validate", "after_epoch", "after_fit")
 _LEFT_OUT = (
@@ -44,15 +41,13 @@ def is_left_out(cb: Any) -> bool:
     Otherwise one of fastai's or ours is left out if it is listed here, and its subclasses with it. Any other is left
     out if it hears only of finished batches, passes or fits, since it could overwrite a file from there.
     """
-
-    def has(*names: str) -> bool:  # `getattr` would go on to the learner and the model
-        return any(getattr_static(cb, name, None) for name in names)
-
+    # `getattr` would go on to the learner and the model.
     if (declared := getattr_static(cb, "run_in_trials", None)) is not None:
         return not declared
     if isinstance(cb, Recorder):  # its work is part of every step, and other callbacks read it
         return False
     known = [kind for kind in type(cb).__mro__ if _is_known(kind)]
-    if isinstance(cb, _LEFT_OUT) or has("remove_on_fetch") or any(k.__module__ in _LOGGER_MODULES for k in known):
+    is_logger = any(kind.__module__ in _LOGGER_MODULES for kind in known)
+    if is_logger or isinstance(cb, _LEFT_OUT) or getattr_static(cb, "remove_on_fetch", False):
         return True
-    return not known and has("after_batch", *END_EVENTS) and not has(*STEP_EVENTS)
+    return not known and has_event(cb, "after_batch", *END_EVENTS) and not has_event(cb, *STEP_EVENTS)

@@ -16,7 +16,7 @@ from fastai.data.core import DataLoaders, FilteredBase
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Metric
 from fasttransform import Transform
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import data
 
 from fastbatch import compat
@@ -71,6 +71,8 @@ class Rollback:
         elif rng.is_generator(obj):
             self.undo.append(partial(rng.set_generator_state, obj, rng.generator_state(obj)))
         elif self.opens(kind) and hasattr(obj, "__dict__"):
+            if issubclass(kind, nn.Module):  # parametrizing a layer changes its class
+                self.undo.append(partial(object.__setattr__, obj, "__class__", kind))
             return [vars(obj)]
         return ()
 

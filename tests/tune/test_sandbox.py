@@ -21,6 +21,7 @@ from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabula
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
 from fastai.torch_core import set_seed
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils import data
 
 from fastbatch import (
@@ -188,6 +189,17 @@ def test_hooks_that_a_callback_would_remove_after_the_fit_are_gone():
     learn.remove_cb(Hooking).fit(1)
     plain.fit(1)
     assert_close(weights(learn), weights(plain), tolerance=0)
+
+
+def test_a_layer_that_a_callback_parametrizes_has_its_class_again():
+    class Bound(Callback):
+        def before_fit(self):
+            parametrize.register_parametrization(self.model[0], "weight", nn.Tanh())
+
+    measured, fresh = learner(cbs=Bound()), learner(cbs=Bound())
+    measured.diagnose(time_limit=0.1)
+    assert type(measured.model[0]) is nn.Linear
+    assert_close(measured.validate(), fresh.validate())
 
 
 def test_nothing_is_saved_or_logged_and_callbacks_that_shape_a_step_still_run(capsys):
