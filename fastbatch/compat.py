@@ -1,7 +1,7 @@
 """Every private name of fastai, torch and Pillow that fastbatch relies on. tests/test_compat.py checks them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable, Sized
 from contextlib import AbstractContextManager
 from copy import copy
 from multiprocessing import forkserver
@@ -17,6 +17,7 @@ from fasttransform.cast import explode_types
 from PIL import Image
 from torch import _C, Tensor
 from torch.distributed import distributed_c10d
+from torch.nn.utils import parametrize
 
 #: The private methods of `Learner` that fastbatch wraps or calls, under short names.
 LOOP_METHODS = {
@@ -236,6 +237,15 @@ def retyped(tensor: Tensor, kind: type) -> Tensor:
     """Return `tensor` as a `kind`, without its attributes. fastai replaces `as_subclass` with one that copies them."""
     result: Tensor = _C.TensorBase.as_subclass(tensor, kind)
     return result
+
+
+def set_parametrized_class(layer: Any, kind: type, names: Collection[str]) -> None:
+    """Give a layer of `kind` the class that torch makes for it when the tensors with these `names` are parametrized."""
+    layer.__class__ = kind
+    if names:
+        parametrize._inject_new_class(layer)
+    for name in names:
+        parametrize._inject_property(layer, name)
 
 
 def replace_group_check(check: Callable[[Any], bool]) -> Callable[[Any], bool]:

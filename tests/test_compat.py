@@ -179,6 +179,14 @@ def test_the_private_methods_that_a_fast_step_stands_in_for():
         assert type(compat.retyped(torch.ones(1), TensorImage) + 1) is torch.Tensor, CHANGED
 
 
+def test_the_class_of_a_parametrized_layer():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    old, weight = type(layer), layer.weight
+    compat.set_parametrized_class(layer, torch.nn.Linear, ["weight"])
+    assert type(layer) is not old and vars(type(layer)).keys() == vars(old).keys(), CHANGED
+    assert torch.equal(layer.weight, weight), CHANGED
+
+
 def test_the_hooks_and_buffers_of_a_module():
     module, weight = torch.nn.CrossEntropyLoss(torch.ones(2)), torch.ones(2)
     module.weight = weight

@@ -10,7 +10,10 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
 
+from fastbatch import compat
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
@@ -31,7 +34,15 @@ class Pickler(cloudpickle.Pickler):
                     return pkgutil.resolve_name, (f"{name}:{class_name}",)
         if isinstance(obj, io.TextIOWrapper) and obj.closed:  # as `CSVLogger` keeps after a fit
             return type(None), ()
+        if issubclass(type(obj), nn.Module) and parametrize.is_parametrized(obj):  # torch refuses to pickle its class
+            kind: Any = parametrize.type_before_parametrizations(obj)
+            return _parametrized, (kind, list(obj.parametrizations)), kind.__getstate__(obj)
         return super().reducer_override(obj)
+
+
+def _parametrized(kind: Any, names: list[str]) -> Any:
+    compat.set_parametrized_class(layer := kind.__new__(kind), kind, names)
+    return layer
 
 
 def dumps(obj: Any) -> bytes:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar
 
 import torch
@@ -132,6 +134,8 @@ class _Launched:
         with self._with_given_callbacks():
             state["attributes"] = tracker.capture(mid_pass=False, warn=False)
             state["replaced"] = replacements.find(tracker, self.in_main)
+        if not state["replaced"].has_model:
+            raise _stranded(learn, state["replaced"].left_behind)
         if "losses" in vars(learn.recorder):
             state |= learner.shared_state(learn, learner.Histories(), finished=True)
         return result, state
@@ -164,6 +168,18 @@ class _Launched:
             warnings.warn(_OTHER_DLS, stacklevel=3)
         if names := ", ".join(state["replaced"].left_behind):
             warnings.warn(f"launch cannot pickle {names}, so here that is as it was before the call.", stacklevel=3)
+
+
+def _stranded(learn: Learner, names: list[str]) -> RuntimeError:
+    """Save the weights of a model that cannot be sent to the caller, and return the error that says where they are."""
+    (folder := Path(learn.path, learn.model_dir)).mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=folder, prefix="launched-", suffix=".pth", delete=False) as file:
+        torch.save(learn.model.state_dict(), file.file)
+    return RuntimeError(
+        f"The ranks have put new layers in the model, and launch cannot pickle {', '.join(names)}, so the caller's "
+        f"learner is as it was. The trained weights are in {file.name}. Build the same layers, and call "
+        f"learn.load({Path(file.name).stem!r})."
+    )
 
 
 def _progress_of(dl_state: LoaderState) -> tuple[Any, ...]:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 from fastai.learner import Learner
+from torch.nn.utils import parametrize
 
+from fastbatch import compat
 from fastbatch.callback.shapes import ShapeLogCallback
 from fastbatch.checkpoint.inspection import has_state_dict, is_user_callback
 from fastbatch.checkpoint.state import owners
-from fastbatch.checkpoint.state.encoding import hooks_of, is_plain_class
+from fastbatch.checkpoint.state.encoding import MODULE_HOOKS, hooks_of, is_plain_class
 from fastbatch.checkpoint.state.tracker import Tracker
 from fastbatch.loop.wrapper import Wrapper
 from fastbatch.utils import pickling
@@ -27,6 +29,7 @@ _OF_LEARNER = {"model", "opt", "opt_func", "loss_func", "splitter", "epoch", "n_
 #: An attribute: the place of its holder in `Replacements.holders`, and its name.
 _Key = tuple[int, str]
 _CALLBACKS: _Key = 0, "cbs"
+_MODEL: _Key = 0, "model"
 
 
 class Replaced(NamedTuple):
@@ -35,6 +38,7 @@ class Replaced(NamedTuple):
     packed: bytes  # the new values by `_Key`
     in_place: set[_Key]  # those that are still the same object
     left_behind: list[str]  # the user's attributes that could not be pickled
+    has_model: bool  # whether the caller will have the layers that rank 0's weights belong to
 
 
 def definitions_in_main() -> set[str]:
@@ -105,8 +109,11 @@ class Replacements:
         changed = altered | new
         stay = [key for key, x in changed.items() if self._pickled(x, opened=True) is None]
         packed = pickling.pack({key: x for key, x in changed.items() if key not in stay}, self.known, in_main)
-        users = ((self.holders[i], name) for i, name in stay if not i or is_user_callback(self.holders[i]))
-        return Replaced(packed, altered.keys() - new, [f"{type(holder).__name__}.{name}" for holder, name in users])
+        of_layers = [(i, name) for i, name in stay if i >= self._first_layer]
+        users = [(i, name) for i, name in stay if not i or (i, name) in of_layers or is_user_callback(self.holders[i])]
+        names = [f"{type(self.holders[i]).__name__}.{name}" for i, name in users]
+        has_model = _MODEL not in stay and all(name in MODULE_HOOKS for _, name in of_layers)
+        return Replaced(packed, altered.keys() - new, names, has_model)
 
     def apply(self, replaced: Replaced) -> None:
         """In the caller."""
@@ -116,9 +123,13 @@ class Replacements:
         cbs = changed.pop(_CALLBACKS, before)
         learn.remove_cbs([cb for cb in before if cb not in cbs])
         learn.add_cbs([cb for cb in cbs if cb not in before])
+        kinds = [(x, parametrize.type_before_parametrizations(x)) for x in self.holders[self._first_layer :]]
         for (i, name), value in changed.items():
             held = vars(self.holders[i])
             held[name] = _refilled(held.get(name), value) if (i, name) in replaced.in_place else value
+        for layer, kind in kinds:
+            if parametrize.is_parametrized(layer) or type(layer) is not kind:
+                compat.set_parametrized_class(layer, kind, getattr(layer, "parametrizations", ()))
 
 
 def _ids(table: dict[Any, Any]) -> list[tuple[Any, int]]:

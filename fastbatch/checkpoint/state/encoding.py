@@ -53,7 +53,7 @@ _CONSTANTS = (
 _OPAQUE_PACKAGES = {"pandas", "numpy", "pyarrow", "PIL", "matplotlib", "scipy", "fastprogress", "tqdm", "fastbatch"}
 #: Classes of those packages, and of the standard library, that can.
 _PLAIN_ANYWAY = {"Namespace", "UserDict", "UserList", EpochSeed.__name__}
-_MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
 class Limits(NamedTuple):
@@ -119,12 +119,12 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     if issubclass(kind, DataLoader | data.DataLoader):
         return {name: value for name, value in vars(obj).items() if name in ("rng", "generator")}
     held = {name: getattr(obj, name) for name in slot_names(kind) if hasattr(obj, name)} | getattr(obj, "__dict__", {})
-    return {name: held[name] for name in held if name not in _MODULE_HOOKS} if issubclass(kind, nn.Module) else held
+    return {name: held[name] for name in held if name not in MODULE_HOOKS} if issubclass(kind, nn.Module) else held
 
 
 def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
     """Return the dicts in which a module keeps its hooks."""
-    return [table for name in _MODULE_HOOKS if isinstance(table := vars(module).get(name), dict)]
+    return [table for name in MODULE_HOOKS if isinstance(table := vars(module).get(name), dict)]
 
 
 def is_plain_class(kind: Any) -> bool:

@@ -1,6 +1,7 @@
 """What a script finds after `launch(learn.method)`, against the same script in one process."""
 
 import multiprocessing
+import re
 import threading
 import warnings
 from copy import deepcopy
@@ -14,13 +15,14 @@ from fastai.callback.core import Callback, FetchPredsCallback
 from fastai.callback.hook import ActivationStats
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.layers import Flatten
 from fastai.losses import LabelSmoothingCrossEntropyFlat
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, Lamb, OptimWrapper
 from fastai.torch_core import set_seed
 from fastai.vision.augment import RandomResizedCrop
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock, dls_from_dsets, launch
 from tests.helpers.processes import run_python
@@ -109,6 +111,43 @@ def test_layers_and_hooks_that_a_callback_has_changed():
             results.append(learn.validate())
         surgery.handle.remove()
         return results, learn.validate(), weights(learn)
+
+    same_when_launched(script)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_model_with_parametrizations_and_a_copy_of_it(method, monkeypatch):
+    def script(learn, call):
+        parametrizations.weight_norm(learn.model[0])
+        parametrizations.spectral_norm(learn.model[2])
+        call(learn.fit, 1, cbs=Average(learn.model))
+        return weights(learn), learn.validate()
+
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)
+    same_when_launched(script)
+
+
+class Bound(Callback):
+    """Parametrizes one tensor, or takes its parametrization off."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def before_fit(self):
+        if parametrize.is_parametrized(self.model[0], self.tensor):
+            parametrize.remove_parametrizations(self.model[0], self.tensor)
+        else:
+            parametrize.register_parametrization(self.model[0], self.tensor, nn.Tanh())
+
+
+def test_parametrizations_that_a_callback_adds_and_removes():
+    def script(learn, call):
+        results = []
+        for tensor in ("weight", "bias", "weight", "bias"):
+            call(learn.fit, 1, cbs=Bound(tensor))
+            results.append((learn.validate(), type(learn.model[0]).__name__))
+        learn.export()
+        return results, weights(learn)
 
     same_when_launched(script)
 
@@ -208,6 +247,34 @@ def test_what_cannot_be_pickled_is_named_and_the_rest_comes_back():
     with pytest.warns(UserWarning, match=r"cannot pickle Locking\.guard, so"):
         launch(learn.fit, 1, cbs=cb, nprocs=2)
     assert cb.frame.a.tolist() == [1] and not torch.equal(weights(learn), before)
+
+
+def test_a_hook_that_cannot_be_pickled_is_named_also_on_a_layer_of_fastais():
+    class Hooking(Callback):
+        def before_fit(self):
+            self.model[2].register_forward_hook(partial(lambda lock, *args: None, threading.Lock()))
+
+    with pytest.warns(UserWarning, match=r"cannot pickle Flatten\._forward_hooks, so"):
+        launch(learner(model=mlp(Flatten())).fit, 1, cbs=Hooking(), nprocs=2)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_weights_of_layers_that_cannot_be_pickled_are_saved(whole):
+    class Swap(Callback):
+        def after_fit(self):
+            model = self.learn.model = deepcopy(self.model) if whole else self.model
+            model[0] = nn.Sequential(model[0])
+            model[0].guard = threading.Lock()
+
+    alone, learn = learner(), learner()
+    alone.fit(1)
+    before = weights(learn)
+    with pytest.raises(RuntimeError, match="cannot pickle") as error:
+        launch(learn.fit, 1, cbs=[Swap(), DDPCallback(split_batches=True)], nprocs=2)
+    assert torch.equal(weights(learn), before)
+    learn.model[0] = nn.Sequential(learn.model[0])
+    learn.load(re.search(r"learn.load\('(.*)'\)", str(error.value))[1])
+    assert_close(weights(learn), weights(alone), 1e-6)
 
 
 def test_each_tta_draws_other_augmentations(images):
