@@ -32,6 +32,8 @@ LOOP_METHODS = {
 LOADER_NOTES = frozenset({"_DataLoader__idxs", "_device", "_n_inp", "_types"})
 #: The attribute in which a fastai loader keeps the stand-in that it hands to torch.
 LOADER_ENGINE = "fake_l"
+#: The attributes in which fastai's and torch's loaders keep the iterator of a pass, even once it has been left.
+LOADER_ITERATORS = frozenset({"it", "_iterator"})
 #: The function in `fastai.learner` through which `Recorder` reads the value of a metric.
 METRIC_READER = "_maybe_item"
 #: The method of a loader through which `Interpretation.plot_top_losses` decodes a batch.

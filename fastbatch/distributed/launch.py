@@ -34,7 +34,7 @@ from fastbatch.distributed.local import lacks_ddp
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.output import say
-from fastbatch.utils import forking, pickling, rng, signals
+from fastbatch.utils import forking, global_settings, pickling, rng, signals
 from fastbatch.utils.log import logger
 
 T = TypeVar("T")
@@ -59,6 +59,7 @@ class _Job(NamedTuple):
     folder: Path
     call: Callable[[], Any] | None  # None if it is pickled in the folder, so that spawned ranks start side by side
     modules: list[str]  # to import before that
+    settings: dict[str, Any]
     rng_state: rng.State
     start_method: str | None  # the user's choice, for workers
     output: notebook.CellOutput | None
@@ -96,10 +97,11 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
     with tempfile.TemporaryDirectory(prefix="fastbatch-") as name:
         folder = Path(name)
         if not fork:
-            (folder / "call").write_bytes(pickling.dumps(call))
+            (folder / "call").write_bytes(_pickled(call))
         output = notebook.CellOutput(folder / "output") if notebook.in_kernel() else None
         modules = [] if fork else imports.patching_modules()
-        job = _Job(nprocs, folder, call if fork else None, modules, rng.get_state(), users_method, output)
+        states = global_settings.get_state(), rng.get_state()
+        job = _Job(nprocs, folder, call if fork else None, modules, *states, users_method, output)
         target = _run_rank if fork or output is None else notebook.with_shell(_run_rank)
         context: Any = multiprocessing.get_context(method)
         _supervise([context.Process(target=target, args=(rank, job)) for rank in range(nprocs)], job)
@@ -109,6 +111,16 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
         if result is None and (folder / "trained").exists():
             say(_MODEL_STAYED)
     return result
+
+
+def _pickled(call: Callable[[], Any]) -> bytes:
+    try:
+        return pickling.dumps(call)
+    except Exception as error:  # an object's own `__reduce__` may raise anything
+        raise pickle.PicklingError(
+            f"The ranks are new processes here, and launch cannot send them the learner or the function: {error}. "
+            "Launch a function that makes that object itself, and builds and trains the learner."
+        ) from error
 
 
 def _backward_works_after_fork() -> bool:
@@ -173,6 +185,7 @@ def _call_as_rank(rank: int, job: _Job) -> Any:
     imports.import_all(job.modules)
     _join_process_group(rank, job.world, job.folder)
     call = job.call or pickle.loads((job.folder / "call").read_bytes())
+    global_settings.set_state(job.settings)  # after the imports, since fastai's turns on `cudnn.benchmark`
     rng.set_state(job.rng_state)
     with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too, and a later launch draws other numbers
         torch.cuda.manual_seed_all(rng.draw_seed())

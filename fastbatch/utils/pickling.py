@@ -1,43 +1,65 @@
 """Pickling for another process of the same job, lambdas and what a notebook defines included."""
 
+import importlib
 import io
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Sequence
-from types import FunctionType, SimpleNamespace
+from functools import lru_cache
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
+from fastai.data.load import DataLoader
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils import data
 
 from fastbatch import compat
 from fastbatch.utils.log import logger
 from fastbatch.utils.patches import patched
 
+_CachedFunction = type(lru_cache(abs))
 _receiver = SimpleNamespace(known=())
 
 
 class Pickler(cloudpickle.Pickler):
-    """A cloudpickle pickler that sends the classes from fastai's `mk_class` by name, despite their wrong `__module__`.
-
-    cloudpickle would send a copy, and fastai's loop would not catch a copy of `CancelFitException`.
-    """
+    """A cloudpickle pickler that also takes a learner that has been used, and parametrized layers."""
 
     def reducer_override(self, obj: Any) -> Any:
+        # The classes from fastai's `mk_class` have a wrong `__module__`, so cloudpickle would send copies. fastai's
+        # loop would not catch a copy of `CancelFitException`.
         if isinstance(obj, type) and obj.__module__ == "fastcore.basics":
             class_name = obj.__name__
             for name, module in list(sys.modules.items()):
                 if name.startswith("fastai.") and vars(module).get(class_name) is obj:
                     return pkgutil.resolve_name, (f"{name}:{class_name}",)
+        # cloudpickle takes no module of a subclass, such as `torch.backends.cudnn`.
+        if type(obj) is not ModuleType and issubclass(type(obj), ModuleType) and obj.__name__ in sys.modules:
+            return importlib.import_module, (obj.__name__,)
+        if type(obj) is _CachedFunction and obj.__module__ == "__main__":  # where the receiver would not find it
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, io.TextIOWrapper) and obj.closed:  # as `CSVLogger` keeps after a fit
             return type(None), ()
         if issubclass(type(obj), nn.Module) and parametrize.is_parametrized(obj):  # torch refuses to pickle its class
             kind: Any = parametrize.type_before_parametrizations(obj)
             return _parametrized, (kind, list(obj.parametrizations)), kind.__getstate__(obj)
+        if issubclass(type(obj), DataLoader | data.DataLoader):
+            return tuple(map(_without_iterators, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)))
         return super().reducer_override(obj)
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
+
+
+def _without_iterators(state: Any) -> Any:
+    """Return a loader's state without what `lr_find`, an interrupt or persistent workers have left of a pass."""
+    if type(state) is not dict:
+        return state
+    return {name: None if name in compat.LOADER_ITERATORS else value for name, value in state.items()}
 
 
 def _parametrized(kind: Any, names: list[str]) -> Any:
@@ -78,14 +100,14 @@ def _known(place: int) -> Any:
     return _receiver.known[place]
 
 
-def unpack(data: bytes | memoryview, known: Sequence[Any] = (), move: Callable[[Any], Any] | None = None) -> Any:
+def unpack(packed: bytes | memoryview, known: Sequence[Any] = (), move: Callable[[Any], Any] | None = None) -> Any:
     """Return the object that was packed. What was on the sender's GPU is on the CPU, unless `move` places it."""
 
     def place(storage: Any, location: str) -> Any:
         return move(storage) if move is not None and location.startswith("cuda") else storage
 
     with patched(_receiver, known=known):
-        return torch.load(io.BytesIO(data), map_location=place if move else "cpu", weights_only=False)
+        return torch.load(io.BytesIO(packed), map_location=place if move else "cpu", weights_only=False)
 
 
 def picklable_error(error: BaseException) -> BaseException:

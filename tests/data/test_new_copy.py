@@ -19,6 +19,7 @@ from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import IndexSplitter
 from fasttransform import Transform
+from PIL import Image, ImageFile
 from torch.utils.data import DataLoader, get_worker_info
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
@@ -70,6 +71,23 @@ def test_a_pass_sees_every_change_and_leaves_none(method):
         pids = set(column(dl, 1))
     dl.close()
     assert not any(map(running, pids))
+
+
+class Truncated(Counting):
+    def __getitem__(self, i):
+        return torch.tensor(np.asarray(Image.open(self.file)).mean().item()), 0
+
+
+def test_a_pass_follows_the_default_dtype_and_pillows_settings(method, monkeypatch, request):
+    (dataset := Truncated(2)).file = file = Path("cut.jpg").absolute()
+    Image.effect_noise((64, 64), 50).save(file)
+    dl = rebatch(DataLoaders(DataLoader(dataset, 2, num_workers=1))).train
+    assert [x.dtype for x, _ in dl] == [torch.float32]
+    file.write_bytes(file.read_bytes()[:-500])
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert column(dl) == [dataset[0][0].item()] * 2
 
 
 class Locking(Counting):

@@ -1,6 +1,7 @@
 """`launch`, from a script. test_notebook.py has it in a kernel."""
 
 import ipaddress
+import multiprocessing
 import pickle
 import threading
 from pathlib import Path
@@ -79,6 +80,48 @@ if __name__ == "__main__":
     print(*launch(lambda n: (total(n), hasattr(Learner, "to_fp16"), steps()), n=3, nprocs=2))
 """)
     assert run_python("script.py").split() == ["4000000", "12", "True", "2"]
+
+
+SETTINGS = """
+import functools, multiprocessing, torch
+from fastai.torch_core import set_seed
+from PIL import Image, ImageFile
+from fastbatch import launch
+
+def settings():
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    tf32 = [getattr(each, "fp32_precision", None) for each in (matmul, cudnn, getattr(cudnn, "conv", None))]
+    modes = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled(), matmul.allow_tf32
+    return torch.ones(1).dtype, modes, tf32, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    set_seed(0, reproducible=True)
+    torch.set_default_dtype(torch.float64)
+    torch.use_deterministic_algorithms(True)
+    torch.set_float32_matmul_precision("high")
+    if hasattr(torch.backends.cudnn, "conv"):
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = True, None
+
+    @functools.cache
+    def factorial(n): return n * factorial(n - 1) if n else 1
+
+    in_rank = launch(lambda: (settings(), factorial(4)), nprocs=2)
+    assert in_rank == (settings(), 24), in_rank
+"""
+
+
+def test_spawned_ranks_have_the_callers_settings_and_cached_functions():
+    Path("script.py").write_text(SETTINGS)
+    run_python("script.py")
+
+
+def test_what_cannot_be_sent_to_spawned_ranks_is_named(monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    (learn := learner()).guard = threading.Lock()
+    with pytest.raises(pickle.PicklingError, match=r"cannot send them.*lock.*Launch a function"):
+        launch(learn.fit, 1, nprocs=2)
 
 
 def test_ranks_can_train_after_their_parent_has_trained_a_compiled_model():

@@ -14,7 +14,7 @@ from fastbatch import compat
 from fastbatch.data.build import Builder
 from fastbatch.data.shared_memory import SharedFile
 from fastbatch.data.workers import transport
-from fastbatch.utils import packages, pickling
+from fastbatch.utils import global_settings, packages, pickling
 from fastbatch.utils.tensors import is_plain_data, with_type
 
 
@@ -27,6 +27,7 @@ class Parcel:
 
     pickled: bytes
     shared: list[Any]
+    settings: dict[str, Any]
 
     @classmethod
     def of(cls, builder: Builder) -> "Parcel":
@@ -34,7 +35,7 @@ class Parcel:
         with builder.source.without_main_process_parts():
             pickler = _Pickler(file := io.BytesIO())
             pickler.dump(builder)
-        return cls(file.getvalue(), pickler.shared)
+        return cls(file.getvalue(), pickler.shared, global_settings.get_state(global_settings.OF_LOADING))
 
     @property
     def only_at_start(self) -> bool:
@@ -46,7 +47,7 @@ class Parcel:
         return bytes(ForkingPickler.dumps(self))
 
     def open(self) -> Builder:
-        """Return the builder."""
+        """Return the builder, and give this process the settings that the sender had."""
         shared = self.shared
 
         class Unpickler(pickle.Unpickler):
@@ -55,6 +56,7 @@ class Parcel:
                 return shared.__getitem__ if found is _set_aside else found
 
         builder: Builder = Unpickler(io.BytesIO(self.pickled)).load()
+        global_settings.set_state(self.settings)
         return builder
 
 

@@ -15,14 +15,16 @@ from fastai.callback.core import Callback, FetchPredsCallback
 from fastai.callback.hook import ActivationStats
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.data.core import DataLoaders
 from fastai.layers import Flatten
 from fastai.losses import LabelSmoothingCrossEntropyFlat
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import Adam, Lamb, OptimWrapper
 from fastai.torch_core import set_seed
-from fastai.vision.augment import RandomResizedCrop
+from fastai.vision.augment import RandomResizedCrop, Resize
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.data import DataLoader
 
 from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock, dls_from_dsets, launch
 from tests.helpers.processes import run_python
@@ -125,6 +127,23 @@ def test_a_model_with_parametrizations_and_a_copy_of_it(method, monkeypatch):
 
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)
     same_when_launched(script)
+
+
+def test_spawned_ranks_take_loaders_with_an_unfinished_pass_or_persistent_workers(images, monkeypatch):
+    def make(**options):
+        train = image_block(item_tfms=Resize(16, "squish")).dataloaders(images, bs=8, shuffle=False, num_workers=0)[0]
+        valid = DataLoader([*zip(*train.one_batch(), strict=True)], 4, num_workers=1, persistent_workers=True)
+        return learner(DataLoaders(train, valid), convnet()), options["cbs"]
+
+    def script(made, call):
+        learn, ddp = made
+        learn.lr_find(num_it=2, show_plot=False, suggest_funcs=())
+        learn.validate()
+        call(learn.fit, 1, cbs=ddp)
+        return learn.recorder.values[0][1]
+
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    same_when_launched(script, make)
 
 
 class Bound(Callback):
