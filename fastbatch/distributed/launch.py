@@ -34,7 +34,7 @@ from fastbatch.distributed.local import lacks_ddp
 from fastbatch.environment import RankInfo
 from fastbatch.errors import RankError
 from fastbatch.output import say
-from fastbatch.utils import forking, global_settings, pickling, rng, signals
+from fastbatch.utils import forking, global_settings, notebook_patches, pickling, rng, signals
 from fastbatch.utils.log import logger
 
 T = TypeVar("T")
@@ -96,10 +96,10 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
         torch.cuda.empty_cache()  # what an earlier fit in this process has left, and a rank will need
     with tempfile.TemporaryDirectory(prefix="fastbatch-") as name:
         folder = Path(name)
-        if not fork:
-            (folder / "call").write_bytes(_pickled(call))
-        output = notebook.CellOutput(folder / "output") if notebook.in_kernel() else None
         modules = [] if fork else imports.patching_modules()
+        if not fork:
+            (folder / "call").write_bytes(_pickled(call, notebook_patches.find(modules)))
+        output = notebook.CellOutput(folder / "output") if notebook.in_kernel() else None
         states = global_settings.get_state(), rng.get_state()
         job = _Job(nprocs, folder, call if fork else None, modules, *states, users_method, output)
         target = _run_rank if fork or output is None else notebook.with_shell(_run_rank)
@@ -113,13 +113,13 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
     return result
 
 
-def _pickled(call: Callable[[], Any]) -> bytes:
+def _pickled(call: Callable[[], Any], patches: list[notebook_patches.Patch]) -> bytes:
     try:
-        return pickling.dumps(call)
+        return pickling.dumps((call, patches))
     except Exception as error:  # an object's own `__reduce__` may raise anything
         raise pickle.PicklingError(
-            f"The ranks are new processes here, and launch cannot send them the learner or the function: {error}. "
-            "Launch a function that makes that object itself, and builds and trains the learner."
+            "The ranks are new processes here, and launch cannot send them the learner, the function or what a "
+            f"notebook has patched: {error}. Launch a function that makes that object itself, and builds the learner."
         ) from error
 
 
@@ -184,7 +184,8 @@ def _packed(result: Any) -> bytes:
 def _call_as_rank(rank: int, job: _Job) -> Any:
     imports.import_all(job.modules)
     _join_process_group(rank, job.world, job.folder)
-    call = job.call or pickle.loads((job.folder / "call").read_bytes())
+    call, patches = (job.call, []) if job.call else pickle.loads((job.folder / "call").read_bytes())
+    notebook_patches.apply(patches)
     global_settings.set_state(job.settings)  # after the imports, since fastai's turns on `cudnn.benchmark`
     rng.set_state(job.rng_state)
     with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too, and a later launch draws other numbers

@@ -123,13 +123,45 @@ def check_training(kernel, cell, ranks, own_figures=0):
     return text, Image.open(io.BytesIO(base64.b64decode(figures[0]))).size
 
 
+PATCHES = """
+class Doubled(TensorBase): pass
+
+@IntToFloatTensor
+def encodes(self, x: Doubled): return 2 * x
+
+@ToTensor
+def encodes(self, x: int): return Doubled([x])
+
+@patch
+def create_item(self: TfmdDL, i): return x + 10 if type(x := self._orig_create_item(i)) is int else x
+
+@patch(cls_method=True)
+def kind(cls: Learner): return cls.__name__
+
+@patch(as_prop=True)
+def items_seen(self: Learner): return len(self.dls.train_ds)
+
+stock_validate = Learner.validate
+Learner.validate = lambda self: [100 + stock_validate(self)[0]]
+
+def patched(num_workers):
+    stock = TfmdDL([1, 2], bs=2, after_item=ToTensor, after_batch=IntToFloatTensor)
+    batches = [b.tolist() for b in rebatch(DataLoaders(stock), num_workers=num_workers).train]
+    learn = learner(point_dls(num_workers=0))
+    return batches, learn.kind(), learn.items_seen, learn.validate()
+
+assert patched(0)[:3] == ([[[22], [24]]], "Learner", 50) and patched(0)[3][0] > 100
+assert launch(patched, 1, nprocs=2) == patched(0), "in a rank's worker"
+"""
+
+
 def test_a_session(kernel, images):
     """One test, since starting a kernel takes most of the time."""
-    kernel.run("alone = train(figure=False)\n@patch\ndef greet(self: Learner): pass")
+    kernel.run("alone = train(figure=False)")
     text, shared = check_training(kernel, "shared = launch(train, bs=6, nprocs=2)", 2)  # the kernel's first figure
     _, alone = check_training(kernel, "train();", 1)
     assert shared == alone  # the grid of `fastai.vision`, which `train` does not refer to, in the kernel's style
-    assert text.count("Warning:") == text.count("has patched Learner.greet,") == (0 if kernel.forks else 1)
+    assert "Warning:" not in text
     kernel.run("assert (shared - alone).abs().max() < 1e-5")
     _, _, displays = kernel.run("learn = learner(point_dls(bs=6)).to_fast(); launch(learn.fine_tune, 1, 0.1, nprocs=2)")
     assert sum("valid_loss" in html for html in displays) == 2  # frozen, and then not
@@ -143,6 +175,7 @@ def test_a_session(kernel, images):
             "try: launch(fail, nprocs=2)\nexcept KeyError: pass"
         )
         assert "so far" in text and len(figures) == 1
+    kernel.run(PATCHES)
 
     started = kernel.start_hanging()
     kernel.manager.interrupt_kernel()

@@ -7,6 +7,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from fastai.callback.core import Callback
+from fastai.learner import Learner
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_typed_storage
 
@@ -14,7 +16,7 @@ from fastbatch import compat
 from fastbatch.data.build import Builder
 from fastbatch.data.shared_memory import SharedFile
 from fastbatch.data.workers import transport
-from fastbatch.utils import global_settings, packages, pickling
+from fastbatch.utils import global_settings, notebook_patches, packages, pickling
 from fastbatch.utils.tensors import is_plain_data, with_type
 
 
@@ -32,9 +34,10 @@ class Parcel:
     @classmethod
     def of(cls, builder: Builder) -> "Parcel":
         """Return a copy of `builder` as it is now. Lambdas and what a notebook defines are included."""
+        patches = notebook_patches.find(notebook_patches.fastai_modules(), but=(Learner, Callback))
         with builder.source.without_main_process_parts():
             pickler = _Pickler(file := io.BytesIO())
-            pickler.dump(builder)
+            pickler.dump((builder, patches))
         return cls(file.getvalue(), pickler.shared, global_settings.get_state(global_settings.OF_LOADING))
 
     @property
@@ -47,7 +50,7 @@ class Parcel:
         return bytes(ForkingPickler.dumps(self))
 
     def open(self) -> Builder:
-        """Return the builder, and give this process the settings that the sender had."""
+        """Return the builder, and give this process the sender's settings and patches."""
         shared = self.shared
 
         class Unpickler(pickle.Unpickler):
@@ -55,7 +58,9 @@ class Parcel:
                 found = super().find_class(module, name)
                 return shared.__getitem__ if found is _set_aside else found
 
-        builder: Builder = Unpickler(io.BytesIO(self.pickled)).load()
+        contents: tuple[Builder, list[notebook_patches.Patch]] = Unpickler(io.BytesIO(self.pickled)).load()
+        builder, patches = contents
+        notebook_patches.apply(patches)
         global_settings.set_state(self.settings)
         return builder
 
