@@ -19,7 +19,7 @@ and setting name in it is part of the format. `stored_names` explains those that
     frozen                      the digest of each parameter that `model` leaves out
     tensors, files, own_files   tensors by digest; the files that hold the others; those that this fit has made
     options, growth             the options that the fit has set on loaders; the global batch over `bs`
-    transforms, new_datasets, optimizer_steps, items, changed_columns
+    transforms, new_parts, new_datasets, optimizer_steps, items, changed_columns
                                 what a rerun must match once it is restored
     trainable, has_gradient, frozen_idx, in_eval_mode
                                 what is frozen, by parameter, group and layer

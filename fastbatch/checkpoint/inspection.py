@@ -92,6 +92,18 @@ def losses(learn: Any) -> dict[str, Any]:
     return {"loss_func": loss, "loss_func.func": getattr(loss, "func", None)}
 
 
+def loss_names(learn: Any) -> str:
+    """Return the name of the loss function or of its class, and that of the one inside it."""
+    held = (loss for loss in losses(learn).values() if loss is not None)
+    return " of ".join(str(getattr(loss, "__name__", type(loss).__name__)) for loss in held)
+
+
+def part_names(learn: Any) -> dict[str, str]:
+    """Return what the loss and each layer are. A checkpoint restores their attributes, but cannot replace them."""
+    layers = {f"model.{path}".rstrip("."): class_name_of(layer) for path, layer in learn.model.named_modules()}
+    return {"loss_func": loss_names(learn), **layers}
+
+
 def named_callbacks(learn: Any) -> dict[str, Any]:
     """Return each callback under a name that a rerun gives it too, even if others are added or left out."""
     found: dict[str, Any] = {}

@@ -27,8 +27,9 @@ class Refusal(Enum):
     """Why a divided batch would not have the gradient of the whole. Its value is the text of the error."""
 
     ACTIVATIONS = (
-        f"{_DIVIDED}, and the loss uses a value that the model, a hook or a callback has kept of one part, or draws "
-        f"from a random generator of its own. Return such values from the model, with a row for each item. {DECLARE}"
+        f"{_DIVIDED}, and the loss uses a value that the model, a hook or a callback has kept of one part, draws "
+        "from a random generator of its own, or counts its calls in validation, where ranks take turns. Return such "
+        f"values from the model, with a row for each item, and count steps in a callback. {DECLARE}"
     )
     OTHER_TARGETS = (
         f"{_DIVIDED}, and a callback replaces its targets or its rows in before_batch, where it sees one rank's slice. "

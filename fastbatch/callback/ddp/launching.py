@@ -21,13 +21,13 @@ from fastbatch.callback.ddp.callback import DDPCallback
 from fastbatch.callback.ddp.replaced import Replacements, definitions_in_main
 from fastbatch.callback.to_fast import FastLoaders
 from fastbatch.checkpoint.identity.script import scripts_of
-from fastbatch.checkpoint.state import learner
+from fastbatch.checkpoint.state import learner, loader_options
 from fastbatch.checkpoint.state.owners import is_data_path
 from fastbatch.checkpoint.state.tracker import Tracker
 from fastbatch.data.loader import PlannedLoader
 from fastbatch.data.loader_state import LoaderState
 from fastbatch.distributed.launch import run_on_ranks
-from fastbatch.loop.loaders import Loaders
+from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.patcher import Slot
 from fastbatch.loop.wrapper import Wrapper
 from fastbatch.utils import checks, pickling, rng
@@ -36,8 +36,8 @@ from fastbatch.utils.parameters import device_of, load_optimizer, named_paramete
 T = TypeVar("T")
 _LISTS = (list, tuple, L)
 _OTHER_DLS = (
-    "A callback has replaced learn.dls in the ranks, and this learner still has the earlier loaders. Assign the last "
-    "ones before you validate, predict or export."
+    "In the ranks a callback has replaced learn.dls or one of its loaders, and this learner still has the earlier "
+    "ones. Assign the last ones before you validate, predict or export."
 )
 
 
@@ -62,7 +62,12 @@ def launch(
         cb.convert()
     launched = _Launched(learn, method.func.__name__, method.args[1:], method.keywords)
     result: T
-    result, state = run_on_ranks(launched.run, nprocs)
+    try:
+        result, state = run_on_ranks(launched.run, nprocs)
+    except BaseException:
+        for script in scripts_of(learn).values():
+            script.note_failure_elsewhere()
+        raise
     launched.take_over(state)
     return result
 
@@ -85,6 +90,7 @@ class _Launched:
         self.scripts, self.in_main = scripts_of(learn), definitions_in_main()
         self.given = [x for each in (*args, *kwargs.values()) for x in (each if type(each) in _LISTS else [each])]
         self.given_cbs = [x for x in self.given if isinstance(x, Callback)]
+        self.progress = self._progress()  # which the pickle of a torch loader lacks
 
     def __getstate__(self) -> bytes:
         # In one piece, since an argument may hold a part of the learner, as a callback that averages the model does.
@@ -105,8 +111,21 @@ class _Launched:
 
     def _loader_states(self) -> list[LoaderState]:
         """Return the states of the learner's loaders, and then those of the loaders that the call was given."""
-        given = [x for x in self.given if type(x) is PlannedLoader]
-        return list(map(Loaders(self.learn, list).dl_state, [*self.learn.dls.loaders, *given]))
+        given, hooks = [x for x in self.given if type(x) is PlannedLoader], Hooks.of(self.learn)
+        with hooks.attached(Wrapper()):  # afterwards the hooks stay only if they keep the seed of a torch loader
+            dl_states = list(map(hooks.loaders.dl_state, [*self.learn.dls.loaders, *given]))
+            hooks.loaders.close_stock_loaders()
+        return dl_states
+
+    def _progress(self) -> list[tuple[Any, ...]]:
+        """Return how far each loader has come in its plan, and the items that it has skipped."""
+        return [(x.epoch_seed.get_state(), x.epoch_seed.branches, x.bad_item_log.items) for x in self._loader_states()]
+
+    def _set_progress(self, progress: list[tuple[Any, ...]]) -> None:
+        for dl_state, (seed, branches, bad_items) in zip(self._loader_states(), progress, strict=True):
+            dl_state.epoch_seed.set_state(seed)
+            dl_state.epoch_seed.branches.update(branches)
+            dl_state.bad_item_log.items.update(bad_items)
 
     def _tracker(self) -> Tracker:
         return Tracker(self.learn, lambda: [each.source for each in self._loader_states()[: len(self.learn.dls)]])
@@ -119,9 +138,11 @@ class _Launched:
 
     def run(self) -> tuple[Any, dict[str, Any]]:
         """Make the call on one rank. Return its result, and on rank 0 the learner's state after it."""
+        self._set_progress(self.progress)
         if dist.get_rank():
             return self._call(), {}
-        learn, dls, opt = self.learn, self.learn.dls, self.learn.opt
+        learn, loaders, opt = self.learn, list(self.learn.dls.loaders), self.learn.opt
+        options = loader_options.read(self._loader_states())
         replacements = Replacements(learn, self.given_cbs)
         with self._with_given_callbacks():
             tracker = self._tracker()
@@ -130,7 +151,9 @@ class _Launched:
         state = learner.weights(learn) if opt is None or learn.opt is not opt else learner.trained_state(learn)
         state |= {"gradients": _gradients(learn), "random": rng.get_state()}
         state |= {"modes": [module.training for module in learn.model.modules()], "scripts": scripts_of(learn)}
-        state["loaders"] = list(map(_progress_of, self._loader_states())) if learn.dls is dls else None
+        if list(map(id, learn.dls.loaders)) == list(map(id, loaders)):
+            state["plans"] = self._progress()
+            state["options"] = loader_options.changes(loader_options.read(self._loader_states()), options)
         with self._with_given_callbacks():
             state["attributes"] = tracker.capture(mid_pass=False, warn=False)
             state["replaced"] = replacements.find(tracker, self.in_main)
@@ -142,7 +165,7 @@ class _Launched:
 
     def take_over(self, state: dict[str, Any]) -> None:
         """Leave the learner as rank 0's was left, so that the next fit, here or on ranks, goes on from there."""
-        learn, other_dls = self.learn, state["loaders"] is None
+        learn, other_dls = self.learn, "plans" not in state
         Replacements(learn, self.given_cbs).apply(state["replaced"])
         learner.load_weights(learn, state)
         if "optimizer" in state:  # a new one has come whole
@@ -157,15 +180,13 @@ class _Launched:
             tracker.load_state_dicts(state["attributes"])
             if "recorder" in state:
                 learner.restore_records(learn, state)
-        for dl_state, (seed, branches, bad_items) in zip(self._loader_states(), state["loaders"] or (), strict=False):
-            dl_state.epoch_seed.set_state(seed)
-            dl_state.epoch_seed.branches.update(branches)
-            dl_state.bad_item_log.items.update(bad_items)
         scripts_of(learn).update(state["scripts"])  # by which `ResumeCallback` counts the fits
         rng.set_state(state["random"])
-        rng.draw_seed()  # from which the next ranks' GPUs, and a torch loader's order, would otherwise start again
         if other_dls:
             warnings.warn(_OTHER_DLS, stacklevel=3)
+        else:
+            loader_options.apply(learn.dls.loaders, state["options"])
+            self._set_progress(state["plans"])
         if names := ", ".join(state["replaced"].left_behind):
             warnings.warn(f"launch cannot pickle {names}, so here that is as it was before the call.", stacklevel=3)
 
@@ -180,10 +201,6 @@ def _stranded(learn: Learner, names: list[str]) -> RuntimeError:
         f"learner is as it was. The trained weights are in {file.name}. Build the same layers, and call "
         f"learn.load({Path(file.name).stem!r})."
     )
-
-
-def _progress_of(dl_state: LoaderState) -> tuple[Any, ...]:
-    return dl_state.epoch_seed.get_state(), dl_state.epoch_seed.branches, dl_state.bad_item_log.items
 
 
 def _gradients(learn: Learner) -> list[tuple[bool, Tensor | None]]:

@@ -36,11 +36,18 @@ class _Fit:
     saver: Saver
     termination: signals.Termination
     restorer: InterruptedFit | None = None  # until the checkpoint has been restored
+    restored: InterruptedFit | None = None  # from then until a batch has run
     has_checkpoint: bool = False
     logs: dict[str, Any] = field(default_factory=dict)  # where the CSV logs began, in an attempt that never trained
     batches_to_note: int = STREAM_BATCHES
     last_step: EpochIterator | None = None  # while the learner is as a training step has left it
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
+
+    def check_restored(self) -> None:
+        """Make the last comparison with the checkpoint, once, ahead of writing another."""
+        if (restored := self.restored) is not None:
+            self.restored = None
+            restored.after_first_batch()
 
 
 class ResumeCallback(HookedCallback):
@@ -127,6 +134,7 @@ class ResumeCallback(HookedCallback):
                     say(f"This fit has already finished. Its result was loaded from {self.path}.")
                 else:
                     self._run_and_require_restored(inner)
+                    fit.check_restored()
                     self._write(fit, saver.snapshot(None))
             except (Exception, KeyboardInterrupt):
                 finding.note_interruption(script, saver)
@@ -164,7 +172,7 @@ class ResumeCallback(HookedCallback):
             return
         if fit.restorer is not None:
             fit.restorer.after_planning(self.hooks.current_iterator)
-            fit.restorer = None
+            fit.restorer, fit.restored = None, fit.restorer
         try:
             inner()
         except _LOST_WORKER:
@@ -188,6 +196,7 @@ class ResumeCallback(HookedCallback):
         fit, comm = self._fit, self.hooks.comm
         if fit is None or iterator.step_info is None or not self.hooks.in_own_pass:
             return
+        fit.check_restored()
         # Among ranks a request counts once all have heard of it, so that they stop at the same step.
         stop = fit.termination.requested if comm.world == 1 else comm.stopping
         if iterator.layout.training:

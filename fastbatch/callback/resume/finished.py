@@ -7,7 +7,7 @@ from typing import Any
 from fastai.callback.core import CancelEpochException, CancelFitException, TrainEvalCallback
 from fastai.torch_core import default_device
 
-from fastbatch.callback.resume.restoring import Restorer
+from fastbatch.callback.resume.restoring import ADVICE, Restorer
 from fastbatch.callback.resume.saving import callbacks_needing_before_fit
 from fastbatch.checkpoint.inspection import has_event
 from fastbatch.checkpoint.state import learner
@@ -37,6 +37,11 @@ class FinishedFit(Restorer):
                 self._load_state_before_after_fit()
                 self._fire("after_fit", ending)
             self._load_model_state()
+            replaced = self._replaced_parts()
+            loss = [replaced.pop("loss_func")] if "loss_func" in replaced else []  # the model is whole without it
+            self.saver.refuse(list(replaced.values())[:3], ADVICE)
+        if loss:
+            self._warn(f"ResumeCallback could not restore {loss[0]}. Assign it before you validate or fit again.")
         self._load_training_state()
         learn.loss = None
         return self._changed_items()

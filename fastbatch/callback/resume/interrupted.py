@@ -57,6 +57,11 @@ class InterruptedFit(Restorer):
         if self.saver.rank == 0:
             csv_logs.rewind(self.learn, saved.get("logs", {}))
 
+    def after_first_batch(self) -> None:
+        """Raise if the run had replaced the loss or a layer. Until now `before_batch` might have done so again."""
+        with self._undone_if_refused():
+            self.saver.refuse(list(self._replaced_parts().values())[:3], ADVICE)
+
     def not_reached_error(self) -> ValueError:
         """Return the error for a fit that has passed the checkpoint's epoch, or ended, without being restored."""
         return ValueError(

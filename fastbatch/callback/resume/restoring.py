@@ -11,7 +11,7 @@ from fastbatch.callback.resume.saving import Saver, loader_states, on_first_rank
 from fastbatch.checkpoint.identity import data
 from fastbatch.checkpoint.identity.script import Checkpoint
 from fastbatch.checkpoint.identity.settings import other_run_error
-from fastbatch.checkpoint.inspection import is_user_callback, loss_of, named_callbacks
+from fastbatch.checkpoint.inspection import is_user_callback, loss_of, named_callbacks, part_names
 from fastbatch.checkpoint.state import learner, loader_options
 from fastbatch.checkpoint.state.encoding import digests_in, named_in
 from fastbatch.checkpoint.state.owners import is_data_path, loader_rolled_back
@@ -113,6 +113,11 @@ class Restorer:
         saver.options = loader_options.rescaled(saved.get("options", []), saved.get(BS_FACTOR, 1), saver.bs_factor)
         loader_options.apply(self.learn.dls.loaders, saver.options)
         self._load_attributes(self.attributes)
+
+    def _replaced_parts(self) -> dict[str, str]:
+        """Describe, by path, the loss and the layers that the run had replaced, and this one has not."""
+        now, then = part_names(self.learn), self.saved.get("new_parts", {}).items()
+        return {at: f"{at}, which that run had replaced by {name}" for at, name in then if now.get(at) != name}
 
     def _changed_items(self) -> list[str]:
         """Return how the training items differ from those at the time of the checkpoint."""

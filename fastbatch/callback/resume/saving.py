@@ -59,6 +59,7 @@ class Saver:
         self.stream: dict[str, Any] | None = None  # how the first pass began, if its items cannot be sampled
         self._changed_columns: tuple[int, columns.Checksums] = -1, {}  # the epoch of the last look, and its result
         self._datasets = [dl_state.source.dl.dataset for dl_state in loader_states(hooks)]
+        self._first_parts = inspection.part_names(hooks.learn).items()
         self._histories, self._frozen = learner.Histories(), learner.FrozenWeights()
         self._before_after_fit: tuple[State, dict[str, Any]] | None = None
 
@@ -121,6 +122,7 @@ class Saver:
             "options": self.options,
             BS_FACTOR: self.bs_factor,
             "transforms": inspection.describe_transforms(learn.dls.loaders[0]),
+            "new_parts": dict(sorted(inspection.part_names(learn).items() - self._first_parts)),
             "new_datasets": {
                 i: self.hooks.loaders.fingerprint(dl)
                 for i, (dl, dl_state, first) in pairs

@@ -19,6 +19,10 @@ _DATA_ADVICE = (
     "If a split or a sampler is drawn at random, give it a seed. If an earlier fit changes the dataset, give that "
     "`state_dict` and `load_state_dict`."
 )
+_CELL_ADVICE = (
+    "That fit was interrupted in this process. To go on from it, run only that fit again, or build the learner anew "
+    "and run all its fits."
+)
 
 
 @dataclass
@@ -71,7 +75,9 @@ class Script:
             described = [settings.describe(name, old[name], now.get(name), shard) for name in other_settings]
             parts, advice = [part for part, _ in described] + other_data, [advice for _, advice in described]
             advice += [_DATA_ADVICE] * bool(other_data)
-            if not settings.ESSENTIAL.isdisjoint(other_settings) or (saved["finished"] and "epochs" in other_settings):
+            advice += [_CELL_ADVICE] * (self.interrupted and self.fit > 0)
+            cannot_go_on = "epochs" in other_settings and (saved["finished"] or saved["epoch"] >= now["epochs"])
+            if cannot_go_on or not settings.ESSENTIAL.isdisjoint(other_settings):
                 raise settings.other_run_error(files.newest, parts, advice)
             settings.refuse(files.newest, parts, advice, strict, warn=not shard.rank)
             saved["differences"] = other_settings + other_data
@@ -79,6 +85,11 @@ class Script:
             self._refuse_to_copy_another_learner()
         self.last_settings, _last_script[self.folder] = now, self
         return files, saved
+
+    def note_failure_elsewhere(self) -> None:
+        """Note that ranks have failed, which had a copy of the learner. They may have begun the next fit."""
+        if FitFiles(self.folder, self.fit).newest.exists():
+            self.interrupted, self.last_settings = True, {}
 
     def _rewind(
         self, now: dict[str, Any], read: Callable[[FitFiles], Checkpoint | None]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastbatch.checkpoint.inspection import class_name_of, has_state_dict, named_callbacks
+from fastbatch.checkpoint.inspection import class_name_of, has_state_dict, loss_names, named_callbacks
 from fastbatch.checkpoint.state import encoding, owners
 from fastbatch.checkpoint.state.decoding import ABSENT, Decoder, NotRebuiltError
 from fastbatch.checkpoint.state.encoding import Encoded, Encoder, Node, digests_in, equal, named_in
@@ -67,7 +67,7 @@ class Tracker:
         self._named: set[str] = set()  # what the user has been told cannot be saved
         scan = self._scan()
         self._start, self._start_values = scan.nodes, self._state(scan, scan.small())
-        self._start_callbacks, self._start_structure = set(named_callbacks(learn)), _structure(learn.model)
+        self._start_callbacks, self._start_structure = set(named_callbacks(learn)), _structure(learn)
         self._pass_start = self._state(scan, [])
 
     # Watching
@@ -183,7 +183,7 @@ class Tracker:
         """Return the callbacks that have set up what no checkpoint holds: a hook, a function, an optimizer's part."""
         with_files = {path for (path, _), value in scan.values.items() if value.opaque}  # they might overwrite a log
         candidates = [path for path, owner in scan.owners.items() if _is_callback(owner) and path not in with_files]
-        if _structure(self.learn.model) != self._start_structure:  # and nothing tells which of them has changed it
+        if _structure(self.learn) != self._start_structure:  # and nothing tells which of them has changed it
             return candidates
         made = {key: x for key, x in scan.values.items() if key[0] in candidates and key in saved & self.changed}
         return sorted({path for (path, _), x in made.items() if x.constants or _names_own_parameter(x.node)})
@@ -281,9 +281,10 @@ def _names_own_parameter(node: Node) -> bool:
     return any(path.startswith("parameter <optimizer>") for path in named_in(node, "same", "id", "view"))
 
 
-def _structure(model: nn.Module) -> list[tuple[int, int]]:
-    """Return the identity of each layer, and the number of hooks on it."""
-    return [(id(module), sum(map(len, encoding.hooks_of(module)))) for module in model.modules()]
+def _structure(learn: Any) -> list[Any]:
+    """Return what the loss is, the identity of each layer, and the number of hooks on it."""
+    layers = [(id(layer), sum(map(len, encoding.hooks_of(layer)))) for layer in learn.model.modules()]
+    return [loss_names(learn), *layers]
 
 
 def _subset(state: State, keys: set[Key]) -> State:

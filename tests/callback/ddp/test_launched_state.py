@@ -26,9 +26,19 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.data import DataLoader
 
-from fastbatch import DDPCallback, ShapeLogCallback, dls_from_dblock, dls_from_dsets, launch
+from fastbatch import DDPCallback, ShapeLogCallback, WorkersCallback, dls_from_dblock, dls_from_dsets, launch
 from tests.helpers.processes import run_python
-from tests.helpers.support import assert_close, convnet, image_block, learner, mlp, points, stock_dls, weights
+from tests.helpers.support import (
+    assert_close,
+    convnet,
+    image_block,
+    learner,
+    mlp,
+    point_dls,
+    points,
+    stock_dls,
+    weights,
+)
 
 
 def same_when_launched(script, make=learner, **options):
@@ -318,6 +328,43 @@ def test_loaders_that_are_assigned_between_launches_have_one_order():
         return weights(learn)
 
     same_when_launched(script, lambda **options: learner(stock_dls(), **options))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_torch_loaders_go_on_with_their_order_and_the_script_with_its_draws(method, monkeypatch):
+    def make(**options):
+        return learner(DataLoaders(DataLoader(points(50), 12, shuffle=True), DataLoader(points(9), 4)), **options)
+
+    def script(learn, call):
+        learn.add_cb(WorkersCallback(0)).fit(1)  # with which one process follows a plan too
+        torch.manual_seed(1)
+        call(learn.fit, 1)
+        learn.fit(1)
+        return weights(learn), torch.rand(3)
+
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)
+    same_when_launched(script, make)
+
+
+@pytest.mark.parametrize("dls", [point_dls, stock_dls])
+def test_a_batch_size_that_a_callback_has_set(dls):
+    def grow(cb):
+        cb.dls.train.bs = 16 + cb.epoch
+
+    def script(learn, call):
+        call(learn.fit, 2, cbs=Callback(before_epoch=grow))
+        learn.fit(1)
+        return learn.dls.train.bs, learn.dls.valid.bs, weights(learn)
+
+    assert same_when_launched(script, lambda **options: learner(dls(), **options))[0] == 17
+
+
+def test_a_single_loader_that_a_callback_has_replaced_is_named():
+    def replace(cb):
+        cb.dls.loaders[0] = cb.dls.train.new(bs=6)
+
+    with pytest.warns(UserWarning, match="one of its loaders"):
+        launch(learner().fit, 1, cbs=Callback(before_epoch=replace), nprocs=2)
 
 
 class OneMissing:

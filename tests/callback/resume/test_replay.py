@@ -5,6 +5,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.mixup import MixUp
+from fastai.losses import FocalLossFlat
 from fastai.optimizer import RMSProp
 from fastai.torch_core import set_seed
 from torch import nn
@@ -159,6 +160,48 @@ def test_an_optimizer_that_was_replaced_after_an_epoch_is_refused():
         run("run", Callback(after_epoch=replace), Cut(13))
     with pytest.raises(ValueError, match="the optimizer, which that run had replaced"):
         run("run", Callback(after_epoch=replace))
+
+
+class Replaces(Callback):
+    """Replaces the loss or the dropout once, in `event` of the second epoch."""
+
+    def __init__(self, part, event):
+        self.part = part
+        setattr(self, event, self.replace)
+
+    def before_fit(self):
+        pass
+
+    def replace(self):
+        if self.epoch == 1 and self.part == "loss_func":
+            self.learn.loss_func = FocalLossFlat()
+        elif self.epoch == 1:
+            self.model[1] = nn.Tanh()
+
+
+@pytest.mark.parametrize("part", ["loss_func", "model.1"])
+@pytest.mark.parametrize("event", ["before_train", "after_epoch"])
+def test_a_loss_or_layer_that_a_rerun_would_not_replace_is_refused(part, event):
+    with pytest.raises(PowerCut):
+        run("cut", Replaces(part, event), Cut(13))
+    named = f"{part}, which that run had replaced by (Focal|Tanh)"
+    for _ in range(2):  # the checkpoint stays
+        with pytest.raises(ValueError, match=f"{named}.*before_epoch"):
+            run("cut", Replaces(part, event))
+    run("finished", Replaces(part, event))
+    with pytest.warns(match=named) if part == "loss_func" else pytest.raises(ValueError, match=named):
+        run("finished", Replaces(part, event))
+
+
+@pytest.mark.parametrize("part", ["loss_func", "model.1"])
+def test_a_loss_or_layer_that_before_epoch_replaces_is_there_again(part):
+    def results(folder, *cbs):
+        run(folder, cb := Replaces(part, "before_epoch"), *cbs)
+        return weights(cb.learn).tolist(), cb.learn.validate()
+
+    with pytest.raises(PowerCut):
+        results("run", Cut(13))
+    assert results("run") == results("run") == results(None)
 
 
 def test_a_function_that_the_dataset_was_given_after_an_epoch_stops_the_rerun():

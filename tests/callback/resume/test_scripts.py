@@ -18,10 +18,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from fastbatch import DDPCallback, ResumeCallback, rebatch
+from fastbatch import DDPCallback, ResumeCallback, launch, rebatch
 from tests.helpers.planted import Cut, PowerCut
 from tests.helpers.processes import on_ranks
-from tests.helpers.support import assert_close, convnet, learner, mlp, point_dls, points, weights
+from tests.helpers.support import assert_close, convnet, first_and_rest, learner, mlp, point_dls, points, weights
 
 
 def member(folder="run", *cbs):
@@ -88,6 +88,33 @@ def test_a_cell_that_is_run_again_before_or_after_a_checkpoint(cut, every):
     with pytest.raises(PowerCut):
         cell(learn)
     assert_close(cell(learn.remove_cb(Cut)), cell(make("unbroken")), 0)
+
+
+def test_a_cell_of_launches_that_is_run_again():
+    def cell(learn, cbs=None):
+        launch(learn.fit, 1, 0.01, nprocs=2), launch(learn.fit_one_cycle, 2, 0.01, cbs=cbs, nprocs=2)
+        return weights(learn)
+
+    learn, unbroken = (learner(cbs=ResumeCallback(folder, 2), opt_func=Adam) for folder in ("run", "unbroken"))
+    with pytest.raises(PowerCut):
+        cell(learn, Cut(3))
+    assert_close(cell(learn), cell(unbroken), 0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_cell_that_has_unfrozen_the_model_is_told_how_to_go_on(strict):
+    def make(folder):
+        learn = learner(cbs=ResumeCallback(folder, 2, strict), splitter=first_and_rest)
+        learn.freeze(), learn.fit(1), learn.unfreeze()
+        return learn
+
+    learn, unbroken = make("run"), make("unbroken")
+    with pytest.raises(PowerCut):
+        learn.fit(3, cbs=Cut(12))
+    with pytest.raises(ValueError, match=r"epochs.*run only that fit again.*has not been touched\.$"):
+        learn.fit(1)
+    learn.fit(3), unbroken.fit(3)
+    assert_close(weights(learn), weights(unbroken), 0)
 
 
 def test_a_script_that_failed_before_its_first_checkpoint_may_be_mended():
