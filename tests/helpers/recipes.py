@@ -301,6 +301,23 @@ def batch_norm():
     return script(model=mlp(nn.BatchNorm1d(8)))
 
 
+_COUNTS = {"2 ranks": Outcome(raises="counts its calls"), "3 ranks": Outcome(exception="A loss that counts its calls")}
+
+
+@recipe([*STATE, "2 ranks"], **_COUNTS)
+def warm_up_by_calls_of_the_loss():
+    """There are three validation batches, so only three ranks count alike."""
+
+    class WarmedUp(nn.Module):
+        calls = 0
+
+        def forward(self, pred, y):
+            self.calls += 1
+            return functional.cross_entropy(pred, y) + self.calls / 100 * pred.pow(2).mean()
+
+    return script(valid=DataLoader(VALID, 10), loss_func=WarmedUp())
+
+
 _BUFFERS = "Buffers that `forward` updates"
 
 
