@@ -9,15 +9,17 @@ from contextlib import suppress
 
 from fastai.learner import Learner
 
-from fastbatch.utils.notebook_patches import fastai_modules, is_interactive
+from fastbatch.utils.notebook_patches import is_interactive
 
 
 def patching_modules() -> list[str]:
     """Return the names of fastai's imported modules. Without a script, add those that build on fastai, as tsai's do."""
     namespaces = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
-    others = [name for name, held in namespaces.items() if held.get("Learner") is Learner and held.get("__spec__")]
-    wanted = {*fastai_modules(), *(others if is_interactive() else ())}
-    return [name for name in namespaces if name in wanted]
+    return [
+        name
+        for name, held in namespaces.items()
+        if name.startswith("fastai.") or (held.get("Learner") is Learner and held.get("__spec__") and is_interactive())
+    ]
 
 
 def import_all(names: list[str]) -> None:

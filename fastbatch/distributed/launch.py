@@ -98,7 +98,7 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
         folder = Path(name)
         modules = [] if fork else imports.patching_modules()
         if not fork:
-            (folder / "call").write_bytes(_pickled(call, notebook_patches.find(modules)))
+            (folder / "call").write_bytes(_packed_call(call))
         output = notebook.CellOutput(folder / "output") if notebook.in_kernel() else None
         states = global_settings.get_state(), rng.get_state()
         job = _Job(nprocs, folder, call if fork else None, modules, *states, users_method, output)
@@ -113,13 +113,16 @@ def run_on_ranks(call: Callable[[], T], nprocs: int) -> T:
     return result
 
 
-def _pickled(call: Callable[[], Any], patches: list[notebook_patches.Patch]) -> bytes:
+def _packed_call(call: Callable[[], Any]) -> bytes:
+    """Return `call` and a notebook's patches in one piece, so that they go on sharing objects and global variables."""
+    patches = notebook_patches.find(object)
     try:
-        return pickling.dumps((call, patches))
+        return pickling.pack((call, patches), outward=True)
     except Exception as error:  # an object's own `__reduce__` may raise anything
+        patched = "".join(f", the patch of {cls.__name__}.{name or member.__name__}" for cls, name, member in patches)
         raise pickle.PicklingError(
-            "The ranks are new processes here, and launch cannot send them the learner, the function or what a "
-            f"notebook has patched: {error}. Launch a function that makes that object itself, and builds the learner."
+            f"The ranks are new processes here, and launch cannot send them the learner{patched} or the function: "
+            f"{error}. Launch a function that makes that object itself, and builds the learner."
         ) from error
 
 
@@ -184,8 +187,9 @@ def _packed(result: Any) -> bytes:
 def _call_as_rank(rank: int, job: _Job) -> Any:
     imports.import_all(job.modules)
     _join_process_group(rank, job.world, job.folder)
-    call, patches = (job.call, []) if job.call else pickle.loads((job.folder / "call").read_bytes())
-    notebook_patches.apply(patches)
+    if (call := job.call) is None:  # what was on the caller's GPU goes to this rank's
+        call, patches = pickling.unpack((job.folder / "call").read_bytes(), move=lambda storage: storage.cuda())
+        notebook_patches.apply(patches)
     global_settings.set_state(job.settings)  # after the imports, since fastai's turns on `cudnn.benchmark`
     rng.set_state(job.rng_state)
     with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too, and a later launch draws other numbers

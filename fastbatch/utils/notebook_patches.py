@@ -1,6 +1,6 @@
-"""Giving a spawned rank or worker the methods that a notebook has added to the classes that fastai's modules hold.
+"""Giving a spawned rank or worker the methods that a notebook has added to the classes of fastai and other libraries.
 
-A pickle names such a class, and a new process runs no cell, so it would use fastai's own methods without a word.
+A pickle names such a class, and a new process runs no cell, so it would use the original methods without a word.
 """
 
 import sys
@@ -26,23 +26,20 @@ def is_interactive() -> bool:
     return "__file__" not in vars(sys.modules["__main__"])
 
 
-def fastai_modules() -> list[str]:
-    """Return the names of fastai's imported modules."""
-    return [name for name in list(sys.modules) if name.startswith("fastai.")]
-
-
-def find(modules: Iterable[str], but: tuple[type, ...] = ()) -> list[Patch]:
-    """Return the patches of the classes in these `modules`, other than subclasses of `but`."""
-    if not is_interactive():
-        return []
-    held = (x for name in modules for x in getattr(sys.modules[name], "__dict__", {}).values())
-    classes = {id(x): x for x in held if issubclass(type(x), type)}.values()
-    return [patch for cls in classes if not issubclass(cls, but) for patch in _patches_of(cls)]
+def find(*roots: type) -> list[Patch]:
+    """Return the patches of `roots` and their subclasses. A notebook's own classes are pickled whole."""
+    classes, pending = {}, list(roots) if is_interactive() else []
+    while pending:
+        if id(cls := pending.pop()) not in classes:
+            classes[id(cls)] = cls
+            pending += type.__subclasses__(cls)
+    return [patch for cls in classes.values() if package_of(cls) != "__main__" for patch in _patches_of(cls)]
 
 
 def _patches_of(cls: type) -> Iterator[Patch]:
+    is_transform = issubclass(cls, Transform)
     for name, member in vars(cls).items():
-        if issubclass(cls, Transform) and package_of(type(member)) == "plum":
+        if is_transform and package_of(type(member)) == "plum":
             cases = (method.implementation for method in member.methods)
             yield from (Patch(cls, None, case) for case in cases if _is_from_cell(case))
         elif any(map(_is_from_cell, _functions_in(member))):

@@ -19,6 +19,7 @@ from torch.utils import data
 
 from fastbatch import compat
 from fastbatch.utils.log import logger
+from fastbatch.utils.notebook_patches import is_interactive
 from fastbatch.utils.patches import patched
 
 _CachedFunction = type(lru_cache(abs))
@@ -27,6 +28,8 @@ _receiver = SimpleNamespace(known=())
 
 class Pickler(cloudpickle.Pickler):
     """A cloudpickle pickler that also takes a learner that has been used, and parametrized layers."""
+
+    for_new_process = False  # and not for the one that has started this one
 
     def reducer_override(self, obj: Any) -> Any:
         # The classes from fastai's `mk_class` have a wrong `__module__`, so cloudpickle would send copies. fastai's
@@ -39,8 +42,10 @@ class Pickler(cloudpickle.Pickler):
         # cloudpickle takes no module of a subclass, such as `torch.backends.cudnn`.
         if type(obj) is not ModuleType and issubclass(type(obj), ModuleType) and obj.__name__ in sys.modules:
             return importlib.import_module, (obj.__name__,)
-        if type(obj) is _CachedFunction and obj.__module__ == "__main__":  # where the receiver would not find it
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is _CachedFunction and obj.__module__ == "__main__" and is_interactive():
+            if self.for_new_process or "<locals>" in obj.__qualname__:  # the receiver would not find it by its name
+                return _cached, (obj.__wrapped__, obj.cache_parameters())
+            return pkgutil.resolve_name, (f"__main__:{obj.__qualname__}",)
         if isinstance(obj, io.TextIOWrapper) and obj.closed:  # as `CSVLogger` keeps after a fit
             return type(None), ()
         if issubclass(type(obj), nn.Module) and parametrize.is_parametrized(obj):  # torch refuses to pickle its class
@@ -74,14 +79,17 @@ def dumps(obj: Any) -> bytes:
     return buffer.getvalue()
 
 
-def pack(obj: Any, known: Sequence[Any] = (), in_main: Collection[str] = ()) -> bytes:
+def pack(obj: Any, known: Sequence[Any] = (), in_main: Collection[str] = (), outward: bool = False) -> bytes:
     """Return `obj` as bytes for `unpack`. It is slower than `dumps`, and meant for objects that may be on a GPU.
 
     The receiver has its own `known` objects, and its own definitions with the names `in_main`, so those are not copied.
+    With `outward`, it is a process that this one starts.
     """
     places = {id(each): i for i, each in enumerate(known)}
 
     class Referring(Pickler):
+        for_new_process = outward
+
         def reducer_override(self, x: Any) -> Any:
             if id(x) in places:
                 return _known, (places[id(x)],)

@@ -83,10 +83,15 @@ if __name__ == "__main__":
 
 
 SETTINGS = """
-import functools, multiprocessing, torch
+import functools, multiprocessing, threading, torch
 from fastai.torch_core import set_seed
 from PIL import Image, ImageFile
 from fastbatch import launch
+
+LOCK = threading.Lock()
+
+@functools.cache
+def guarded(): return LOCK.locked()
 
 def settings():
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
@@ -103,12 +108,8 @@ if __name__ == "__main__":
     if hasattr(torch.backends.cudnn, "conv"):
         torch.backends.cudnn.conv.fp32_precision = "ieee"
     ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = True, None
-
-    @functools.cache
-    def factorial(n): return n * factorial(n - 1) if n else 1
-
-    in_rank = launch(lambda: (settings(), factorial(4)), nprocs=2)
-    assert in_rank == (settings(), 24), in_rank
+    in_rank, function = launch(lambda: (settings(), guarded), nprocs=2)
+    assert in_rank == settings() and function is guarded, in_rank
 """
 
 

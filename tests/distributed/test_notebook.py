@@ -129,8 +129,14 @@ class Doubled(TensorBase): pass
 @IntToFloatTensor
 def encodes(self, x: Doubled): return 2 * x
 
+@functools.cache
+def factorial(n): return n * factorial(n - 1) if n else 1
+
+@patch
+def area(x: Image.Image): return x.width * x.height
+
 @ToTensor
-def encodes(self, x: int): return Doubled([x])
+def encodes(self, x: int): return Doubled([x * Image.new("L", (factorial(3), 1)).area() // 6])
 
 @patch
 def create_item(self: TfmdDL, i): return x + 10 if type(x := self._orig_create_item(i)) is int else x
@@ -151,7 +157,23 @@ def patched(num_workers):
     return batches, learn.kind(), learn.items_seen, learn.validate()
 
 assert patched(0)[:3] == ([[[22], [24]]], "Learner", 50) and patched(0)[3][0] > 100
-assert launch(patched, 1, nprocs=2) == patched(0), "in a rank's worker"
+assert launch(lambda: (patched(1), factorial), nprocs=2) == (patched(0), factorial), "in a rank's worker"
+
+@patch
+def _step(self: Learner):
+    nn.utils.clip_grad_norm_(learn.model.parameters(), LIMIT)
+    self.opt.step()
+
+def lower(cb):
+    global LIMIT
+    LIMIT /= 2
+
+results = []
+for n in (1, 2):
+    LIMIT, learn = 0.1, learner(point_dls(bs=12 // n, num_workers=0))
+    launch(learn.fit, 2, cbs=Callback(before_epoch=lower), nprocs=n)
+    results.append(weights(learn))
+assert torch.allclose(*results, atol=1e-6), "with the notebook's globals"
 """
 
 

@@ -30,7 +30,7 @@ from fastbatch.distributed.launch import run_on_ranks
 from fastbatch.loop.hooks import Hooks
 from fastbatch.loop.patcher import Slot
 from fastbatch.loop.wrapper import Wrapper
-from fastbatch.utils import checks, pickling, rng
+from fastbatch.utils import checks, rng
 from fastbatch.utils.parameters import device_of, load_optimizer, named_parameters
 
 T = TypeVar("T")
@@ -92,12 +92,11 @@ class _Launched:
         self.given_cbs = [x for x in self.given if isinstance(x, Callback)]
         self.progress = self._progress()  # which the pickle of a torch loader lacks
 
-    def __getstate__(self) -> bytes:
-        # In one piece, since an argument may hold a part of the learner, as a callback that averages the model does.
-        return pickling.pack((vars(self), _gradients(self.learn)))
+    def __getstate__(self) -> tuple[Any, ...]:
+        return vars(self), _gradients(self.learn)
 
-    def __setstate__(self, packed: bytes) -> None:
-        attributes, gradients = pickling.unpack(packed, move=lambda storage: storage.cuda())
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        attributes, gradients = state
         vars(self).update(attributes)
         _set_gradients(self.learn, gradients)
         scripts_of(self.learn).update(self.scripts)

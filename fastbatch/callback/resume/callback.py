@@ -36,18 +36,12 @@ class _Fit:
     saver: Saver
     termination: signals.Termination
     restorer: InterruptedFit | None = None  # until the checkpoint has been restored
-    restored: InterruptedFit | None = None  # from then until a batch has run
+    restored: InterruptedFit | None = None  # from then until a training step has run
     has_checkpoint: bool = False
     logs: dict[str, Any] = field(default_factory=dict)  # where the CSV logs began, in an attempt that never trained
     batches_to_note: int = STREAM_BATCHES
     last_step: EpochIterator | None = None  # while the learner is as a training step has left it
     before_validation: tuple[dict[str, Any], float] | None = None  # a snapshot, and the checksum of its weights
-
-    def check_restored(self) -> None:
-        """Make the last comparison with the checkpoint, once, ahead of writing another."""
-        if (restored := self.restored) is not None:
-            self.restored = None
-            restored.after_first_batch()
 
 
 class ResumeCallback(HookedCallback):
@@ -134,7 +128,6 @@ class ResumeCallback(HookedCallback):
                     say(f"This fit has already finished. Its result was loaded from {self.path}.")
                 else:
                     self._run_and_require_restored(inner)
-                    fit.check_restored()
                     self._write(fit, saver.snapshot(None))
             except (Exception, KeyboardInterrupt):
                 finding.note_interruption(script, saver)
@@ -196,7 +189,6 @@ class ResumeCallback(HookedCallback):
         fit, comm = self._fit, self.hooks.comm
         if fit is None or iterator.step_info is None or not self.hooks.in_own_pass:
             return
-        fit.check_restored()
         # Among ranks a request counts once all have heard of it, so that they stop at the same step.
         stop = fit.termination.requested if comm.world == 1 else comm.stopping
         if iterator.layout.training:
@@ -209,7 +201,9 @@ class ResumeCallback(HookedCallback):
                 self._stop(self._write(fit, snapshot))
 
     def _after_training_step(self, fit: _Fit, iterator: EpochIterator, steps_done: int, stop: bool) -> None:
-        fit.last_step = iterator
+        if fit.restored is not None:  # ahead of writing another checkpoint
+            fit.restored.after_first_step()
+        fit.last_step, fit.restored = iterator, None
         due, is_last = self.learn.train_iter % self.every == 0, steps_done == self.learn.n_iter
         if not (stop or due or is_last):
             return

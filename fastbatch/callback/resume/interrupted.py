@@ -10,7 +10,7 @@ from fastcore.foundation import L
 
 from fastbatch.callback.resume.restoring import ADVICE, Restorer
 from fastbatch.checkpoint.identity.settings import optimizer_steps, other_run_error
-from fastbatch.checkpoint.inspection import describe_transforms
+from fastbatch.checkpoint.inspection import describe_transforms, step_callbacks
 from fastbatch.checkpoint.state import csv_logs
 from fastbatch.checkpoint.state.owners import is_data_path
 from fastbatch.checkpoint.state.tracker import Key
@@ -26,6 +26,7 @@ class InterruptedFit(Restorer):
     """Skips the epochs that a checkpoint has done, and restores it around the planning of the interrupted pass."""
 
     _changed_by_planning: Set[Key] = frozenset()
+    _left_to_the_step: Set[str] = frozenset()  # replaced parts, which `before_batch` may replace again
 
     def skip_epoch(self) -> None:
         """Fire `before_epoch`, in which a callback may unfreeze or resize, and show the epoch's row again."""
@@ -57,10 +58,11 @@ class InterruptedFit(Restorer):
         if self.saver.rank == 0:
             csv_logs.rewind(self.learn, saved.get("logs", {}))
 
-    def after_first_batch(self) -> None:
-        """Raise if the run had replaced the loss or a layer. Until now `before_batch` might have done so again."""
-        with self._undone_if_refused():
-            self.saver.refuse(list(self._replaced_parts().values())[:3], ADVICE)
+    def after_first_step(self) -> None:
+        """Raise if the step's callbacks have not replaced the loss or a layer again either."""
+        if still := [what for path, what in self._replaced_parts().items() if path in self._left_to_the_step]:
+            with self._undone_if_refused():
+                self.saver.refuse(still[:3], ADVICE)
 
     def not_reached_error(self) -> ValueError:
         """Return the error for a fit that has passed the checkpoint's epoch, or ended, without being restored."""
@@ -71,7 +73,7 @@ class InterruptedFit(Restorer):
         )
 
     def _refuse_replaced_parts(self) -> None:
-        """Raise if the run had replaced transforms, the optimizer or a dataset, and `before_epoch` has not again."""
+        """Raise if the run had replaced a part of the learner or of its data, and `before_epoch` has not again."""
         saved, loaders = self.saved, self.learn.dls.loaders
         if (steps := optimizer_steps(self.learn)) != saved.get("optimizer_steps", steps):
             raise other_run_error(self.saver.files.newest, ["the optimizer, which that run had replaced"], [ADVICE])
@@ -82,6 +84,10 @@ class InterruptedFit(Restorer):
         ]
         if (now := describe_transforms(loaders[0])) != saved["transforms"]:
             found.append(f"the transforms (it had come to {saved['transforms']}, and this one has {now})")
+        if step_callbacks(self.learn):
+            self._left_to_the_step = self._replaced_parts().keys()
+        else:
+            found += list(self._replaced_parts().values())[:3]
         self.saver.refuse(found, ADVICE)
 
     def _find_what_planning_changes(self) -> None:

@@ -4,13 +4,19 @@ import io
 import pickle
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
+from pathlib import PurePath
 from typing import Any
 
+import pandas as pd
 import torch
-from fastai.callback.core import Callback
-from fastai.learner import Learner
+from fastai.data.core import FilteredBase
+from fastai.data.load import DataLoader
+from fastcore.foundation import L
+from fasttransform import Pipeline, Transform
+from PIL.Image import Image
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_typed_storage
+from torch.utils.data import Dataset
 
 from fastbatch import compat
 from fastbatch.data.build import Builder
@@ -18,6 +24,12 @@ from fastbatch.data.shared_memory import SharedFile
 from fastbatch.data.workers import transport
 from fastbatch.utils import global_settings, notebook_patches, packages, pickling
 from fastbatch.utils.tensors import is_plain_data, with_type
+
+#: The classes whose patches a worker gets. That of another, such as `Learner`, may refer to what cannot be pickled.
+_OF_LOADING = (
+    DataLoader, Dataset, FilteredBase, Image, L, pd.DataFrame, pd.Series, Pipeline, PurePath, Tensor, torch.nn.Module,
+    Transform,
+)  # fmt: skip
 
 
 @dataclass
@@ -34,7 +46,7 @@ class Parcel:
     @classmethod
     def of(cls, builder: Builder) -> "Parcel":
         """Return a copy of `builder` as it is now. Lambdas and what a notebook defines are included."""
-        patches = notebook_patches.find(notebook_patches.fastai_modules(), but=(Learner, Callback))
+        patches = notebook_patches.find(*_OF_LOADING)
         with builder.source.without_main_process_parts():
             pickler = _Pickler(file := io.BytesIO())
             pickler.dump((builder, patches))
@@ -76,6 +88,7 @@ def _is_from_multiprocessing(obj: Any) -> bool:
 class _Pickler(pickling.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.for_new_process = True
         self.shared: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:

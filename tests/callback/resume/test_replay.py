@@ -5,7 +5,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.mixup import MixUp
-from fastai.losses import FocalLossFlat
+from fastai.losses import CrossEntropyLossFlat, FocalLossFlat
 from fastai.optimizer import RMSProp
 from fastai.torch_core import set_seed
 from torch import nn
@@ -202,6 +202,31 @@ def test_a_loss_or_layer_that_before_epoch_replaces_is_there_again(part):
     with pytest.raises(PowerCut):
         results("run", Cut(13))
     assert results("run") == results("run") == results(None)
+
+
+@pytest.mark.parametrize("event", ["before_train", "before_batch"])
+def test_a_loss_for_training_only_resumes_ahead_of_validation(event):
+    def choose(cb):
+        cb.learn.loss_func = FocalLossFlat() if cb.training else CrossEntropyLossFlat()
+
+    def job(folder, *cbs):
+        return run(folder, Callback(**{event: choose}, before_validate=choose), *cbs)
+
+    with pytest.raises(PowerCut):
+        job("run", Cut(15))  # the last validation batch, after the checkpoint of step 12
+    assert torch.equal(job("run"), job(None))
+
+
+def test_a_loss_that_was_replaced_in_one_step_is_refused_after_the_next():
+    def replace(cb):
+        if cb.train_iter == 2:
+            cb.learn.loss_func = FocalLossFlat()
+
+    with pytest.raises(PowerCut):
+        run("run", Callback(before_batch=replace), Cut(8))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="loss_func, which that run had replaced"):
+            run("run", Callback(before_batch=replace))
 
 
 def test_a_function_that_the_dataset_was_given_after_an_epoch_stops_the_rerun():
