@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fastbatch import dls_from_dblock, dls_from_dsets, rebatch
 from tests.data.helpers import Window, column, fill, running
-from tests.helpers.processes import run_python
+from tests.helpers.processes import run_python, wait_until
 from tests.helpers.support import Counting, Noisy, assert_close, learner, weights
 
 SIZE = 1
@@ -121,6 +121,40 @@ def test_a_pass_calls_the_hook_and_leaves_no_lock_descriptor_or_blocked_signal(m
         run(dl)
         with open("lock", "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+KILLED = """
+import multiprocessing, os, signal, sys, time
+from pathlib import Path
+from fastbatch import dls_from_dsets
+
+def kill(main):
+    Path("worker").write_text(str(os.getpid()))
+    os.kill(main, signal.SIGKILL)
+    time.sleep(1)
+
+class Killing:
+    def __init__(self): self.main = os.getpid()
+    def __len__(self): return 4
+    def __getitem__(self, i): kill(self.main), time.sleep(1000)
+
+multiprocessing.set_start_method(sys.argv[1])
+dataset = Killing()
+if sys.argv[1] == "fork":
+    os.register_at_fork(after_in_child=lambda: kill(dataset.main))
+list(dls_from_dsets(dataset, bs=2, num_workers=1, n_inp=1).train)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_worker_ends_with_a_main_process_that_is_killed_as_it_starts_or_in_mid_item(method):
+    assert subprocess.run([sys.executable, "-c", KILLED, method], timeout=200).returncode == -signal.SIGKILL
+    worker = int(Path("worker").read_text())
+    try:
+        wait_until(lambda: not running(worker), seconds=30)
+    finally:
+        if running(worker):
+            os.kill(worker, signal.SIGKILL)
 
 
 class Unpicklable(Transform):

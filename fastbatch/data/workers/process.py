@@ -115,7 +115,9 @@ def init_worker(worker_id: int) -> None:
 def _exit_with_parent() -> None:
     """End this worker once the main process has ended, even in the middle of an item."""
     parent: Any = multiprocessing.parent_process()
-    started_by = os.getppid()  # under forkserver that is the server, which may end before the main process does
-    while os.getppid() == started_by or (started_by != parent.pid and parent.is_alive()):
+    # `is_alive` watches a pipe, which the main process's other children may hold open. It must do if the fork server
+    # has started this worker, or if the main process has already gone.
+    is_child = os.getppid() == parent.pid
+    while os.getppid() == parent.pid if is_child else parent.is_alive():
         time.sleep(0.5)
     os._exit(0)
