@@ -7,7 +7,7 @@ one type after another.
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -19,7 +19,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from fastbatch.utils import packages, rng
-from fastbatch.utils.introspection import closure_values, names_used, nested_code, slot_names
+from fastbatch.utils.introspection import CachedFunction, closure_values, names_used, nested_code, slot_names
 
 _MAX_LENGTH = 256  # a longer collection holds data, not transforms
 _MAX_OBJECTS = 30_000
@@ -65,7 +65,7 @@ def _referents(obj: Any) -> Iterable[Any]:
         return obj.__func__, obj.__self__
     if issubclass(kind, BuiltinFunctionType):
         return [obj.__self__]
-    if kind in (staticmethod, classmethod, type(lru_cache(abs))):
+    if kind in (staticmethod, classmethod, CachedFunction):
         return [obj.__wrapped__]
     if kind in (property, cached_property):
         return [obj.fget if kind is property else obj.func]

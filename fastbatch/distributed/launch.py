@@ -192,7 +192,7 @@ def _call_as_rank(rank: int, job: _Job) -> Any:
         notebook_patches.apply(patches)
     global_settings.set_state(job.settings)  # after the imports, since fastai's turns on `cudnn.benchmark`
     rng.set_state(job.rng_state)
-    with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too, and a later launch draws other numbers
+    with rng.fork_rng():  # so the parent's `set_seed` governs the GPU too
         torch.cuda.manual_seed_all(rng.draw_seed())
     _watch_fits(job.world, job.folder)
     result = call()

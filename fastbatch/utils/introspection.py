@@ -7,6 +7,9 @@ from functools import cache, lru_cache
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
+#: The class of what `lru_cache` and `cache` return, which has no public name.
+CachedFunction = type(lru_cache(abs))
+
 
 @cache
 def slot_names(kind: type, with_c_fields: bool = False) -> tuple[str, ...]:

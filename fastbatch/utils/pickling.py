@@ -18,11 +18,11 @@ from torch.nn.utils import parametrize
 from torch.utils import data
 
 from fastbatch import compat
+from fastbatch.utils.introspection import CachedFunction
 from fastbatch.utils.log import logger
 from fastbatch.utils.notebook_patches import is_interactive
 from fastbatch.utils.patches import patched
 
-_CachedFunction = type(lru_cache(abs))
 _receiver = SimpleNamespace(known=())
 
 
@@ -42,7 +42,7 @@ class Pickler(cloudpickle.Pickler):
         # cloudpickle takes no module of a subclass, such as `torch.backends.cudnn`.
         if type(obj) is not ModuleType and issubclass(type(obj), ModuleType) and obj.__name__ in sys.modules:
             return importlib.import_module, (obj.__name__,)
-        if type(obj) is _CachedFunction and obj.__module__ == "__main__" and is_interactive():
+        if type(obj) is CachedFunction and obj.__module__ == "__main__" and is_interactive():
             if self.for_new_process or "<locals>" in obj.__qualname__:  # the receiver would not find it by its name
                 return _cached, (obj.__wrapped__, obj.cache_parameters())
             return pkgutil.resolve_name, (f"__main__:{obj.__qualname__}",)

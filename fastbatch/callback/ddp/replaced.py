@@ -109,10 +109,9 @@ class Replacements:
         changed = altered | new
         stay = [key for key, x in changed.items() if self._pickled(x, opened=True) is None]
         packed = pickling.pack({key: x for key, x in changed.items() if key not in stay}, self.known, in_main)
-        of_layers = [(i, name) for i, name in stay if i >= self._first_layer]
-        users = [(i, name) for i, name in stay if not i or (i, name) in of_layers or is_user_callback(self.holders[i])]
+        users = [(i, name) for i, name in stay if not i or i >= self._first_layer or is_user_callback(self.holders[i])]
         names = [f"{type(self.holders[i]).__name__}.{name}" for i, name in users]
-        has_model = _MODEL not in stay and all(name in MODULE_HOOKS for _, name in of_layers)
+        has_model = _MODEL not in stay and all(name in MODULE_HOOKS for i, name in stay if i >= self._first_layer)
         return Replaced(packed, altered.keys() - new, names, has_model)
 
     def apply(self, replaced: Replaced) -> None:

@@ -86,9 +86,10 @@ def _is_from_multiprocessing(obj: Any) -> bool:
 
 
 class _Pickler(pickling.Pickler):
+    for_new_process = True
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.for_new_process = True
         self.shared: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
